@@ -1,0 +1,94 @@
+//! The command line: the only code that prints. Data goes to standard output, everything else to
+//! standard error. Exit status 0 is success, 1 failure and 2 misuse.
+
+mod daemon;
+mod env;
+mod import;
+mod list;
+mod log;
+mod mount;
+mod output;
+mod places;
+mod progress;
+mod remove;
+mod status;
+mod units;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+
+use places::StorePlace;
+
+/// A plugin cache that Terraform, OpenTofu and TFLint can share safely.
+#[derive(Parser)]
+#[command(name = "providerfs", version, max_term_width = 110)]
+struct Arguments {
+    /// Where packages are kept [default: $PROVIDERFS_STORE, else providerfs in the XDG data directory]
+    #[arg(long, global = true, value_name = "DIR", help_heading = "Global options")]
+    store: Option<PathBuf>,
+
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    Mount(mount::Mount),
+    Unmount(mount::Unmount),
+    Run(env::Run),
+    Env(env::Env),
+    Import(import::Import),
+    List(list::List),
+    Remove(remove::Remove),
+    Status(status::Status),
+    #[command(hide = true)]
+    Daemon(daemon::Daemon),
+}
+
+/// A failure that has been reported in full already.
+#[derive(Debug, thiserror::Error)]
+#[error("failed")]
+struct Reported;
+
+pub fn main() -> ExitCode {
+    let Arguments { store, command } = Arguments::parse();
+    log::start(match &command {
+        Command::Daemon(daemon) => daemon.log_style(),
+        Command::Mount(mount) if mount.foreground => log::Style::Daemon(None),
+        _ => log::Style::Command,
+    });
+    match dispatch(&StorePlace::new(store), command) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            if !error.is::<Reported>() {
+                tracing::error!("{error:#}");
+            }
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn dispatch(store: &StorePlace, command: Command) -> Result<()> {
+    match command {
+        Command::Mount(command) => command.run(store),
+        Command::Unmount(command) => command.run(),
+        Command::Run(command) => command.run(store),
+        Command::Env(command) => command.run(),
+        Command::Import(command) => command.run(store),
+        Command::List(command) => command.run(store),
+        Command::Remove(command) => command.run(store),
+        Command::Status(command) => command.run(),
+        Command::Daemon(command) => command.run(store),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_definitions_are_consistent() {
+        <super::Arguments as clap::CommandFactory>::command().debug_assert();
+    }
+}

@@ -1,0 +1,58 @@
+//! The hidden command that a mount's supervisor and server run as.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+
+use super::log::Style;
+use super::places::StorePlace;
+use crate::mount::{self, MountOptions, MountPoint, Plan, Role};
+use crate::sys;
+
+#[derive(clap::Args)]
+pub struct Daemon {
+    role: Role,
+    dir: PathBuf,
+    #[arg(long)]
+    log: Option<PathBuf>,
+    #[command(flatten)]
+    options: MountOptions,
+}
+
+impl Daemon {
+    pub fn log_style(&self) -> Style {
+        Style::Daemon(self.log.clone())
+    }
+
+    pub fn run(self, store: &StorePlace) -> Result<()> {
+        sys::daemon::name_this_process();
+        if matches!(self.role, Role::Supervisor) {
+            sys::daemon::detach();
+        }
+        // A server that has lost a thread would hang some requests. One that has died is replaced.
+        std::panic::set_hook(Box::new(|panic| {
+            tracing::error!("{panic}");
+            std::process::abort();
+        }));
+        let mut started: bool = false;
+        let serving = || {
+            started = true;
+            mount::report_start(Ok(()));
+        };
+        let run = || -> Result<()> {
+            let plan: Plan =
+                Plan { store: store.open()?, point: MountPoint::new(&self.dir)?, options: self.options, log: self.log };
+            match self.role {
+                Role::Supervisor => mount::supervise(&plan, serving),
+                Role::Server => mount::serve(&plan, serving),
+            }
+        };
+        match run() {
+            Err(error) if !started => {
+                mount::report_start(Err(format!("{error:#}")));
+                Err(super::Reported.into())
+            }
+            outcome => outcome,
+        }
+    }
+}

@@ -1,0 +1,106 @@
+//! `list`.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use jiff::Timestamp;
+use serde::Serialize;
+
+use super::output;
+use super::places::StorePlace;
+use crate::package::{Origin, Package, Selector};
+use crate::store::{Generation, Leases, Store};
+use crate::text;
+
+/// List the packages in the store
+#[derive(clap::Args)]
+pub struct List {
+    /// Only these: [HOST/]NAMESPACE/TYPE[@VERSION]
+    #[arg(value_name = "PACKAGE")]
+    packages: Vec<Selector>,
+
+    /// Print a JSON array, with hashes
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Serialize)]
+struct Row<'a> {
+    kind: &'static str,
+    address: &'a str,
+    version: Option<&'a str>,
+    platform: Option<&'a str>,
+    path: &'a str,
+    h1: &'a str,
+    zh: Option<&'a str>,
+    zip_h1: Option<&'a str>,
+    size: u64,
+    origin: &'a Origin,
+    added: Timestamp,
+    last_used: Option<Timestamp>,
+    open: bool,
+}
+
+impl<'a> Row<'a> {
+    fn new(store: &Store, leases: &Leases, package: &'a Package) -> Result<Self> {
+        Ok(Self {
+            kind: if package.id.is_provider() { "provider" } else { "tflint-plugin" },
+            address: package.id.address(),
+            version: package.id.version(),
+            platform: package.id.platform(),
+            path: package.id.path(),
+            h1: &package.h1,
+            zh: package.zh.as_deref(),
+            zip_h1: package.zip_h1.as_deref(),
+            size: package.size(),
+            origin: &package.origin,
+            added: package.added,
+            last_used: store.last_use(package),
+            // Packages share small files such as a licence, so only the executable tells.
+            open: package.executable().map_or(Ok(false), |file| leases.blob_is_held(file.blob))?,
+        })
+    }
+
+    fn cells(&self) -> [String; 6] {
+        let used: String = if self.open {
+            "open now".to_owned()
+        } else {
+            self.last_used.map_or_else(|| "never".to_owned(), output::ago)
+        };
+        [
+            self.address.to_owned(),
+            self.version.unwrap_or("-").to_owned(),
+            self.platform.unwrap_or("(tflint)").to_owned(),
+            text::size(self.size),
+            used,
+            format!("{} {}", self.origin.kind, output::ago(self.added)),
+        ]
+    }
+}
+
+impl List {
+    pub fn run(self, store: &StorePlace) -> Result<()> {
+        let store: Store = store.open()?;
+        let generation: Arc<Generation> = store.current()?;
+        let leases: Arc<Leases> = store.leases()?;
+        let is_wanted = |package: &&Arc<Package>| {
+            self.packages.is_empty() || self.packages.iter().any(|one| one.matches(&package.id))
+        };
+        let mut packages: Vec<&Arc<Package>> = generation.packages.values().filter(is_wanted).collect();
+        packages.sort_by_cached_key(|package| package.id.sort_key());
+        let rows: Vec<Row<'_>> =
+            packages.into_iter().map(|package| Row::new(&store, &leases, package)).collect::<Result<_>>()?;
+        if self.json {
+            return output::json(&rows);
+        }
+        if rows.is_empty() {
+            tracing::info!(
+                "no {}packages in {}",
+                if self.packages.is_empty() { "" } else { "such " },
+                store.root().display()
+            );
+            return Ok(());
+        }
+        output::table(["PACKAGE", "VERSION", "PLATFORM", ">SIZE", "LAST USED", "ADDED BY"], rows.iter().map(Row::cells))
+    }
+}

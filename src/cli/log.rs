@@ -1,0 +1,94 @@
+//! Where messages go and how they look. Every message becomes exactly one escaped line here, so a
+//! name from outside can neither forge a line nor drive a terminal, whoever logs it.
+
+use std::fmt;
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+
+use tracing::field::{Field, Visit};
+use tracing::level_filters::LevelFilter;
+use tracing::{Event, Level, Subscriber};
+use tracing_subscriber::fmt::format::Writer;
+use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
+use tracing_subscriber::registry::LookupSpan;
+
+use super::progress;
+use crate::text;
+
+/// A log that passes this size becomes `NAME.log.1`, in place of the one before.
+const ROTATE_AT: u64 = 4 << 20;
+
+#[derive(Clone)]
+pub enum Style {
+    Command,
+    /// With times, to a file or else to standard error.
+    Daemon(Option<PathBuf>),
+}
+
+pub fn start(style: Style) {
+    let setting: Option<String> = std::env::var("PROVIDERFS_LOG").ok().filter(|level| !level.is_empty());
+    let level: Option<LevelFilter> = setting.as_deref().map_or(Some(LevelFilter::INFO), |level| level.parse().ok());
+    // A command's own error is always shown.
+    let limit: LevelFilter = level.unwrap_or(LevelFilter::INFO).max(LevelFilter::ERROR);
+    let sink: Style = style.clone();
+    let subscriber = tracing_subscriber::fmt().log_internal_errors(false).with_max_level(limit);
+    let _ = subscriber.with_writer(move || sink.clone()).event_format(style).try_init();
+    if level.is_none() {
+        tracing::warn!("ignoring PROVIDERFS_LOG={}; use error, warn, info or debug", setting.unwrap_or_default());
+    }
+}
+
+#[derive(Default)]
+struct Message(String);
+
+impl Visit for Message {
+    fn record_debug(&mut self, field: &Field, value: &dyn fmt::Debug) {
+        if field.name() == "message" {
+            self.0 = format!("{value:?}");
+        }
+    }
+}
+
+impl<S: Subscriber + for<'a> LookupSpan<'a>, N: for<'a> FormatFields<'a> + 'static> FormatEvent<S, N> for Style {
+    fn format_event(&self, _: &FmtContext<'_, S, N>, mut writer: Writer<'_>, event: &Event<'_>) -> fmt::Result {
+        let level: Level = *event.metadata().level();
+        // Libraries warn of what is normal here, such as an operation that is left unimplemented.
+        let is_ours: bool = event.metadata().target().starts_with(env!("CARGO_CRATE_NAME"));
+        if !is_ours && level != Level::ERROR && LevelFilter::current() < LevelFilter::DEBUG {
+            return Ok(());
+        }
+        let mut message: Message = Message::default();
+        event.record(&mut message);
+        let message = text::printable(&message.0);
+        match (self, level) {
+            (Self::Daemon(_), _) => writeln!(writer, "{:.3} {level:5} {message}", jiff::Timestamp::now()),
+            (Self::Command, Level::ERROR) => writeln!(writer, "error: {message}"),
+            (Self::Command, Level::WARN) => writeln!(writer, "warning: {message}"),
+            (Self::Command, _) => writeln!(writer, "{message}"),
+        }
+    }
+}
+
+impl Write for Style {
+    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+        match self {
+            Self::Daemon(Some(path)) => append(path, line)?,
+            Self::Daemon(None) | Self::Command => progress::around_bars(|| io::stderr().write_all(line))?,
+        }
+        Ok(line.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// Opens the file for each line, so that the supervisor and the server both follow a rotation.
+fn append(path: &Path, line: &[u8]) -> io::Result<()> {
+    if path.metadata().is_ok_and(|metadata| metadata.len() > ROTATE_AT) {
+        std::fs::rename(path, path.with_added_extension("1"))?;
+    }
+    File::options().append(true).create(true).mode(0o600).open(path)?.write_all(line)
+}

@@ -1,0 +1,101 @@
+//! `status`.
+
+use anyhow::{Result, anyhow};
+use serde_json::{Value, json};
+
+use super::output;
+use super::places::Directory;
+use crate::mount::{MountPoint, State};
+use crate::{fs, text};
+
+/// Show whether a mount serves, and what it has been doing
+///
+/// The exit status is 1 unless it serves.
+#[derive(clap::Args)]
+pub struct Status {
+    #[command(flatten)]
+    directory: Directory,
+
+    /// Print a JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+impl Status {
+    pub fn run(self) -> Result<()> {
+        let point: MountPoint = self.directory.point()?;
+        let state: State = point.state()?;
+        if self.json {
+            output::json(&to_json(&point, &state)?)?;
+        } else if let State::Serving(status) = &state {
+            output::fields(describe(&point, status))?;
+        }
+        point.problem(&state).map_or(Ok(()), |problem| Err(anyhow!(problem)))
+    }
+}
+
+fn to_json(point: &MountPoint, state: &State) -> Result<Value> {
+    let (name, mut report): (&str, Value) = match state {
+        State::Serving(status) => ("serving", serde_json::to_value(status)?),
+        State::Unmounted => ("unmounted", json!({})),
+        State::Dead => ("dead", json!({})),
+        State::Hung => ("hung", json!({})),
+        State::Private => ("private", json!({})),
+    };
+    if let Some(fields) = report.as_object_mut() {
+        fields.extend([("state".to_owned(), json!(name)), ("mountpoint".to_owned(), json!(point.to_string()))]);
+    }
+    Ok(report)
+}
+
+fn describe(point: &MountPoint, status: &fs::Status) -> Vec<(&'static str, String)> {
+    let fs::Status { mount, counters, .. } = status;
+    let mut rows: Vec<(&'static str, String)> = vec![
+        ("Mount", format!("{point} {}", mount.options.join(" "))),
+        (
+            "State",
+            format!("serving since {}, pid {}, version {}", output::ago(mount.started), mount.pid, mount.version),
+        ),
+        ("Store", mount.store.clone()),
+        ("Log", mount.log.clone().unwrap_or_else(|| "standard error".to_owned())),
+        (
+            "Generation",
+            format!("{} ({}, {})", status.generation, text::count(status.packages, "package"), text::size(status.size)),
+        ),
+        (
+            "Read path",
+            status.read_path.clone()
+                + &status.fallback_reason.as_ref().map(|why| format!(": {why}")).unwrap_or_default(),
+        ),
+        ("Files", format!("{} open now, {} opened in all", status.open_files, counters.opens)),
+        (
+            "Installs",
+            format!(
+                "{} published, {} rewrites, {} discarded",
+                counters.published, counters.rewrites, counters.discarded
+            ),
+        ),
+    ];
+    rows.extend(status.installs.iter().map(|install| {
+        let (size, started) = (text::size(install.bytes), output::ago(install.started));
+        (
+            "Installing",
+            format!("{} by {} (pid {}), {size} since {started}", install.package, install.program, install.pid),
+        )
+    }));
+    rows.push(("Refusals", counters.refusals.to_string()));
+    rows.extend(status.refusals.iter().map(|refusal| {
+        (
+            "",
+            format!(
+                "{}: {} of {} by {}: {}",
+                output::ago(refusal.time),
+                refusal.operation,
+                refusal.path,
+                refusal.program,
+                refusal.reason
+            ),
+        )
+    }));
+    rows
+}

@@ -1,0 +1,115 @@
+//! SHA-256 digests, and the `h1:` and `zh:` package hashes of Terraform's lock files.
+
+use std::fmt;
+use std::str::FromStr;
+
+use base64::Engine as _;
+use serde::{Deserialize, Serialize};
+use sha2::{Digest as _, Sha256};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
+pub struct Digest([u8; 32]);
+
+#[derive(Debug, thiserror::Error)]
+#[error("a SHA-256 digest has 64 hexadecimal digits")]
+pub struct NotADigest;
+
+impl Digest {
+    pub fn of(bytes: &[u8]) -> Self {
+        Self(Sha256::digest(bytes).into())
+    }
+
+    /// The first 64 bits.
+    pub fn prefix(&self) -> u64 {
+        self.0.first_chunk().map_or(0, |bytes| u64::from_be_bytes(*bytes))
+    }
+
+    /// The `zh:` hash of the zip that has this digest.
+    pub fn zh(&self) -> String {
+        format!("zh:{self}")
+    }
+}
+
+impl fmt::Display for Digest {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.iter().try_for_each(|byte| write!(formatter, "{byte:02x}"))
+    }
+}
+
+impl FromStr for Digest {
+    type Err = NotADigest;
+
+    fn from_str(text: &str) -> Result<Self, NotADigest> {
+        if text.len() != 64 {
+            return Err(NotADigest);
+        }
+        let mut bytes: [u8; 32] = [0; 32];
+        let mut digits = text.bytes().map(|digit| char::from(digit).to_digit(16));
+        for byte in &mut bytes {
+            let high: u32 = digits.next().flatten().ok_or(NotADigest)?;
+            let low: u32 = digits.next().flatten().ok_or(NotADigest)?;
+            *byte = (high << 4 | low) as u8;
+        }
+        Ok(Self(bytes))
+    }
+}
+
+impl TryFrom<String> for Digest {
+    type Error = NotADigest;
+
+    fn try_from(text: String) -> Result<Self, NotADigest> {
+        text.parse()
+    }
+}
+
+impl From<Digest> for String {
+    fn from(digest: Digest) -> Self {
+        digest.to_string()
+    }
+}
+
+#[derive(Clone, Default)]
+pub struct Hasher(Sha256);
+
+impl Hasher {
+    pub fn update(&mut self, bytes: &[u8]) {
+        self.0.update(bytes);
+    }
+
+    /// The digest of everything so far.
+    pub fn digest(&self) -> Digest {
+        Digest(self.0.clone().finalize().into())
+    }
+}
+
+/// The `h1:` hash of a set of files. Whole names sort as bytes, which is not tree-walk order.
+pub fn h1<'a>(files: impl IntoIterator<Item = (&'a str, Digest)>) -> String {
+    let mut files: Vec<(&str, Digest)> = files.into_iter().collect();
+    files.sort_unstable();
+    let mut summary: Hasher = Hasher::default();
+    for (name, digest) in files {
+        summary.update(format!("{digest}  {name}\n").as_bytes());
+    }
+    format!("h1:{}", base64::engine::general_purpose::STANDARD.encode(summary.digest().0))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn h1_of_no_files() {
+        assert_eq!(h1([]), "h1:47DEQpj8HBSa+/TImW+5JCeuQeRkm5NMpJWZG3hSuFU=");
+    }
+
+    #[test]
+    fn hex_round_trips_and_rejects_the_rest() {
+        let digest = Digest::of(b"abc");
+        assert!(digest.to_string().starts_with("ba7816bf8f01cfea"));
+        assert_eq!(digest.to_string().to_uppercase().parse::<Digest>().unwrap(), digest);
+        for bad in ["", &"g".repeat(64), &"+1".repeat(32), &"é".repeat(32), &"0".repeat(65)] {
+            assert!(bad.parse::<Digest>().is_err(), "{bad}");
+        }
+    }
+}

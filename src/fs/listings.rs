@@ -1,0 +1,79 @@
+//! Which generation each process listed, so that a name it has just seen still resolves.
+//!
+//! Terraform lists every directory of the cache and then `lstat`s each entry. One ENOENT voids the
+//! whole scan, so removing any package could fail any `init`. Scans go depth first: the directories
+//! from the root to the latest listing are all that a process can still be working through.
+
+use std::collections::VecDeque;
+use std::num::NonZeroUsize;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use lru::LruCache;
+use parking_lot::Mutex;
+
+use crate::store::Generation;
+use crate::sys::process::Process;
+
+/// How long a process may pause between listings and still count as scanning.
+const GRACE: Duration = Duration::from_secs(60);
+const PROCESSES: NonZeroUsize = NonZeroUsize::new(512).unwrap();
+const OUTSIDER_GENERATIONS: usize = 32;
+
+struct Trail {
+    process: Arc<Process>,
+    directories: Vec<(Arc<str>, Arc<Generation>)>,
+    latest: Instant,
+}
+
+pub struct Listings {
+    trails: Mutex<LruCache<u32, Trail>>,
+    /// Callers in another PID namespace cannot be told apart, so all of them get the grace.
+    outsiders: Mutex<VecDeque<(Instant, Arc<Generation>)>>,
+}
+
+impl Default for Listings {
+    fn default() -> Self {
+        Self { trails: Mutex::new(LruCache::new(PROCESSES)), outsiders: Mutex::default() }
+    }
+}
+
+fn is_above(directory: &str, path: &str) -> bool {
+    super::ancestors(path).any(|ancestor| ancestor == directory)
+}
+
+impl Listings {
+    pub fn record(&self, process: Arc<Process>, directory: Arc<str>, generation: Arc<Generation>) {
+        let mut trails = self.trails.lock();
+        let earlier: Option<Trail> = trails.pop(&process.pid).filter(|trail| Arc::ptr_eq(&trail.process, &process));
+        let mut directories = earlier.map(|trail| trail.directories).unwrap_or_default();
+        directories.retain(|(listed, _)| is_above(listed, &directory));
+        directories.push((directory, generation));
+        trails.put(process.pid, Trail { process, directories, latest: Instant::now() });
+    }
+
+    pub fn remember_for_outsiders(&self, generation: &Arc<Generation>) {
+        let mut outsiders = self.outsiders.lock();
+        outsiders.truncate(OUTSIDER_GENERATIONS - 1);
+        outsiders.push_front((Instant::now(), Arc::clone(generation)));
+    }
+
+    /// The generations in which this process may have seen `path`.
+    pub fn seen_by(&self, process: Option<&Arc<Process>>, path: &str) -> Vec<Arc<Generation>> {
+        let Some(process) = process else {
+            return self.outsiders.lock().iter().map(|(_, generation)| Arc::clone(generation)).collect();
+        };
+        let trails = self.trails.lock();
+        let trail: Option<&Trail> = trails.peek(&process.pid).filter(|trail| Arc::ptr_eq(&trail.process, process));
+        let nearest = trail.and_then(|trail| trail.directories.iter().rfind(|(listed, _)| is_above(listed, path)));
+        nearest.map(|(_, generation)| Arc::clone(generation)).into_iter().collect()
+    }
+
+    pub fn expire(&self) {
+        self.outsiders.lock().retain(|(withdrawn, _)| withdrawn.elapsed() < GRACE);
+        let mut trails = self.trails.lock();
+        let is_over = |trail: &Trail| trail.latest.elapsed() > GRACE || !trail.process.is_alive();
+        let over: Vec<u32> = trails.iter().filter(|(_, trail)| is_over(trail)).map(|(pid, _)| *pid).collect();
+        over.iter().for_each(|pid| drop(trails.pop(pid)));
+    }
+}

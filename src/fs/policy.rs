@@ -1,0 +1,106 @@
+//! Who may install. The uid is the security boundary; the program's name only prevents accidents.
+
+use std::collections::BTreeSet;
+use std::fmt;
+use std::path::PathBuf;
+use std::str::FromStr;
+
+use globset::GlobMatcher;
+
+use super::error::Reason;
+use crate::sys::process::Process;
+
+const CLIENTS: [&str; 3] = ["terraform", "tofu", "tflint"];
+/// Cut to the 15 bytes that the kernel keeps of a name.
+const PLUGINS: [&str; 2] = ["terraform-provi", "tflint-ruleset-"];
+
+/// The uids that may install, besides root and the mount's owner.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Installers {
+    Listed(BTreeSet<u32>),
+    Any,
+}
+
+impl Installers {
+    pub fn contains(&self, uid: u32) -> bool {
+        match self {
+            Self::Listed(uids) => uids.contains(&uid),
+            Self::Any => true,
+        }
+    }
+}
+
+impl FromStr for Installers {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        if text.trim().eq_ignore_ascii_case("any") {
+            return Ok(Self::Any);
+        }
+        let uids: Result<BTreeSet<u32>, _> = text.split(',').map(|uid| uid.trim().parse()).collect();
+        uids.map(Self::Listed)
+            .map_err(|_| "give numeric uids joined by commas (`id -u NAME` prints one), or `any`".to_owned())
+    }
+}
+
+impl fmt::Display for Installers {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Listed(uids) => {
+                formatter.write_str(&uids.iter().map(u32::to_string).collect::<Vec<String>>().join(","))
+            }
+            Self::Any => formatter.write_str("any"),
+        }
+    }
+}
+
+pub struct Policy {
+    pub read_only: bool,
+    pub owner: u32,
+    pub uids: Vec<Installers>,
+    pub programs: Vec<GlobMatcher>,
+}
+
+impl Policy {
+    pub(super) fn admit(&self, uid: u32, process: &Process) -> Result<(), Reason> {
+        if self.read_only {
+            return Err(Reason::ReadOnlyMount);
+        }
+        let name: String = process.name();
+        if !self.is_installer(&name) && !process.executable().is_some_and(|path| self.is_installer_path(path)) {
+            return Err(Reason::NotAnInstaller(name));
+        }
+        if uid != 0 && uid != self.owner && !self.uids.iter().any(|uids| uids.contains(uid)) {
+            return Err(Reason::Uid(uid));
+        }
+        Ok(())
+    }
+
+    fn is_installer(&self, name: &str) -> bool {
+        let starts = |prefixes: &[&str]| prefixes.iter().any(|prefix| name.starts_with(prefix));
+        (starts(&CLIENTS) && !starts(&PLUGINS)) || self.programs.iter().any(|glob| glob.is_match(name))
+    }
+
+    fn is_installer_path(&self, path: PathBuf) -> bool {
+        path.file_name().is_some_and(|name| self.is_installer(&name.to_string_lossy()))
+            || self.programs.iter().any(|glob| glob.is_match(&path))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn clients_install_and_their_plugins_do_not() {
+        let programs = vec![globset::Glob::new("/opt/*/tf").unwrap().compile_matcher()];
+        let policy = Policy { read_only: false, owner: 0, uids: vec![], programs };
+        for name in ["terraform", "terraform1.5.7", "terraform_1.9", "tofu", "tflint"] {
+            assert!(policy.is_installer(name), "{name}");
+        }
+        for name in ["terragrunt", "terraform-provi", "terraform-provider-aws", "tflint-ruleset-aws", "cp", "tf"] {
+            assert!(!policy.is_installer(name), "{name}");
+        }
+        assert!(policy.is_installer_path("/opt/bin/tf".into()) && policy.is_installer_path("/x/tofu".into()));
+    }
+}

@@ -1,0 +1,121 @@
+//! Opening, reading and closing files.
+
+use std::fs::File;
+use std::io::{Read, Seek, SeekFrom};
+use std::sync::Arc;
+
+use super::Fs;
+use super::blobs::OpenBlob;
+use super::callers::Caller;
+use super::error::{BAD_HANDLE, FsError, NOT_FOUND, Reason};
+use super::handles::{Handle, HandleId};
+use super::install::{Install, ReadBack};
+use super::nodes::{Node, NodeId, PublishedFile};
+use super::sink::Written;
+use crate::digest::Digest;
+
+/// How the kernel should move an open file's bytes.
+pub enum Io {
+    /// Every call comes to the daemon, and so does every close.
+    Direct,
+    /// Through the inode's page cache, which is kept.
+    Cached,
+    /// By itself, from this blob.
+    Passthrough(Digest, Arc<File>),
+}
+
+pub struct OpenFile {
+    pub handle: HandleId,
+    pub io: Io,
+}
+
+pub enum Opened {
+    Ready(OpenFile),
+    /// This open completes an install. Settle it, which can take seconds, and open again.
+    AfterSettling(Arc<Install>),
+}
+
+impl Fs {
+    pub fn open(&self, caller: Caller, id: NodeId, flags: i32) -> Result<Opened, FsError> {
+        let node: Node = self.nodes.get(id)?;
+        let is_retry: bool = self.marks.clear(caller.thread);
+        if flags & libc::O_ACCMODE != libc::O_RDONLY || flags & libc::O_TRUNC != 0 {
+            // A mark that no retry followed must not cost an installer its rewrite.
+            if is_retry && matches!(node, Node::Shared(_)) {
+                return Err(FsError::Plain(libc::ESTALE));
+            }
+            return self.open_for_writing(caller, id, node, flags).map(Opened::Ready);
+        }
+        let direct = |handle: Handle| OpenFile { handle: self.handles.insert(handle), io: Io::Direct };
+        Ok(Opened::Ready(match node {
+            Node::Directory(_) => return Err(FsError::Plain(libc::EISDIR)),
+            Node::Private(file) | Node::Read(file) => {
+                self.divert_to_shared(caller, &file, is_retry)?;
+                self.nodes.replace(id, Node::Read(file.clone()));
+                self.open_blob(file)?
+            }
+            Node::Shared(file) => self.open_blob(file)?,
+            Node::Draft(install, _) if !caller.belongs_to(&install.owner) => return Err(NOT_FOUND),
+            Node::Draft(install, path) => match install.read_back(&path)? {
+                ReadBack::Complete => return Ok(Opened::AfterSettling(install)),
+                ReadBack::File(Written::Staged(blob)) => direct(Handle::Staged(blob)),
+                ReadBack::File(Written::Published(file)) => {
+                    self.divert_to_shared(caller, &file, is_retry || install.is_pending())?;
+                    self.open_blob(file)?
+                }
+            },
+            Node::Lock(path) => self.open_lock(path),
+            Node::Status => direct(Handle::Status(serde_json::to_vec(&self.status()).unwrap_or_default())),
+        }))
+    }
+
+    /// Without passthrough, private inodes share no pages. ESTALE makes the kernel walk the path
+    /// again, and the mark leads that walk to the shared inode.
+    fn divert_to_shared(&self, caller: Caller, file: &PublishedFile, is_last_try: bool) -> Result<(), FsError> {
+        if is_last_try || caller.thread == 0 || self.has_passthrough() {
+            return Ok(());
+        }
+        self.marks.set(caller.thread, self.nodes.file_id(file));
+        Err(FsError::Plain(libc::ESTALE))
+    }
+
+    fn open_blob(&self, file: PublishedFile) -> Result<OpenFile, FsError> {
+        let path: String = file.path();
+        let open = || -> Result<OpenFile, Reason> {
+            let blob: OpenBlob = self.blobs.open(file)?;
+            let io: Io = match self.has_passthrough() {
+                true => Io::Passthrough(blob.file.entry.blob, self.blobs.descriptor(&blob)?),
+                false => Io::Cached,
+            };
+            Ok(OpenFile { handle: self.handles.insert(Handle::Blob(blob)), io })
+        };
+        open().inspect(|_| self.activity.count(|counters| counters.opens += 1)).map_err(|reason| reason.at(path))
+    }
+
+    pub fn read(&self, handle: HandleId, offset: u64, size: usize) -> Result<Vec<u8>, FsError> {
+        match &*self.handles.get(handle)? {
+            Handle::Blob(blob) => self.blobs.read(blob, offset, size).map_err(|reason| reason.at(blob.file.path())),
+            Handle::Staged(blob) => {
+                let mut file: File = blob.open().map_err(|error| Reason::from(error).at(""))?;
+                let mut bytes: Vec<u8> = Vec::with_capacity(size);
+                let read =
+                    file.seek(SeekFrom::Start(offset)).and_then(|_| file.take(size as u64).read_to_end(&mut bytes));
+                read.map(|_| bytes).map_err(|_| FsError::Plain(libc::EIO))
+            }
+            Handle::Status(bytes) => Ok(bytes.iter().skip(offset as usize).take(size).copied().collect()),
+            Handle::Lock(_) => Ok(Vec::new()),
+            Handle::Writer(..) | Handle::Directory(_) => Err(BAD_HANDLE),
+        }
+    }
+
+    /// The last reference to an open file or directory has gone.
+    pub fn release(&self, id: HandleId) {
+        match self.handles.remove(id).as_deref() {
+            // A provider that ran for a day was in use until now.
+            Some(Handle::Blob(blob)) => self.blobs.record_use(blob),
+            Some(Handle::Writer(install, writer)) => install.release(writer),
+            Some(Handle::Lock(path)) => self.close_lock(path, id),
+            Some(Handle::Directory(_) | Handle::Staged(_) | Handle::Status(_)) | None => {}
+        }
+    }
+}

@@ -1,0 +1,180 @@
+//! What a mount says about itself, through an unlisted file in its root. Whoever can use the mount
+//! can read it, from any container, and an answer proves that the mount serves.
+
+use std::collections::VecDeque;
+
+use jiff::Timestamp;
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+use super::Fs;
+use super::callers::Caller;
+use super::error::FsError;
+
+pub const STATUS_FILE: &str = ".providerfs-status";
+const KEPT_REFUSALS: usize = 10;
+/// Between two calls of `Fs::tidy`. One `rm -rf` is refused once for each file.
+const LOGGED_REFUSALS: u64 = 200;
+
+/// What stays the same for the life of a mount.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct MountInfo {
+    pub mountpoint: String,
+    pub store: String,
+    /// None in the foreground, where the log is standard error.
+    pub log: Option<String>,
+    /// The flags that it was mounted with, each as `--flag` or `--flag=value`.
+    pub options: Vec<String>,
+    /// The serving process.
+    pub pid: u32,
+    pub started: Timestamp,
+    pub version: String,
+}
+
+/// Every field has a default, so that a command can read the status of an older daemon.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Status {
+    #[serde(flatten)]
+    pub mount: MountInfo,
+    pub generation: u64,
+    pub packages: usize,
+    pub size: u64,
+    pub read_only: bool,
+    /// `passthrough` or `fallback`.
+    pub read_path: String,
+    pub fallback_reason: Option<String>,
+    pub open_files: usize,
+    pub inodes: usize,
+    pub installs: Vec<InstallStatus>,
+    pub counters: Counters,
+    pub refusals: Vec<Refusal>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct InstallStatus {
+    pub package: String,
+    pub program: String,
+    pub pid: u32,
+    pub uid: u32,
+    pub bytes: u64,
+    pub started: Timestamp,
+}
+
+/// Since the serving process started.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Counters {
+    /// Of published files, for reading or running.
+    pub opens: u64,
+    /// Installs that made a generation.
+    pub published: u64,
+    /// Installs of what was there already.
+    pub rewrites: u64,
+    /// Installs that failed or were cut short.
+    pub discarded: u64,
+    pub refusals: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Refusal {
+    pub time: Timestamp,
+    pub operation: String,
+    pub path: String,
+    pub program: String,
+    pub pid: u32,
+    pub uid: u32,
+    /// The cause and the remedy.
+    pub reason: String,
+}
+
+#[derive(Default)]
+pub struct Activity {
+    counters: Mutex<Counters>,
+    /// The latest ones, and how many there have been since the log's budget was reset.
+    refusals: Mutex<(VecDeque<Refusal>, u64)>,
+}
+
+impl Activity {
+    pub fn count(&self, update: impl FnOnce(&mut Counters)) {
+        update(&mut self.counters.lock());
+    }
+
+    /// Returns whether the log has room for it.
+    fn note(&self, refusal: Refusal) -> bool {
+        self.count(|counters| counters.refusals += 1);
+        let (latest, recent) = &mut *self.refusals.lock();
+        latest.truncate(KEPT_REFUSALS - 1);
+        latest.push_front(refusal);
+        *recent += 1;
+        *recent <= LOGGED_REFUSALS
+    }
+
+    pub fn reset_log_budget(&self) {
+        let recent: u64 = std::mem::take(&mut self.refusals.lock().1);
+        if recent > LOGGED_REFUSALS {
+            tracing::warn!("{} more refusals were not logged", recent - LOGGED_REFUSALS);
+        }
+    }
+}
+
+impl Fs {
+    /// Logs a failure, if it is worth logging, and returns its error number.
+    pub fn report(&self, caller: Caller, operation: &str, error: FsError) -> i32 {
+        let (path, reason) = match error {
+            FsError::Plain(errno) => return errno,
+            FsError::Refused { path, reason } => (path, reason),
+        };
+        let (program, pid): (String, u32) = self
+            .callers
+            .identify(caller)
+            .map_or_else(|| ("a process".to_owned(), 0), |process| (process.name(), process.pid));
+        let line: String =
+            format!("refused {operation} of {path:?} by {program} (pid {pid}, uid {}): {reason}", caller.uid);
+        let (operation, uid) = (operation.to_owned(), caller.uid);
+        if self.activity.note(Refusal {
+            time: Timestamp::now(),
+            operation,
+            path,
+            program,
+            pid,
+            uid,
+            reason: reason.to_string(),
+        }) {
+            tracing::warn!("{line}");
+        }
+        reason.errno()
+    }
+
+    pub fn status(&self) -> Status {
+        let generation = self.generation();
+        let fallback_reason: Option<String> =
+            self.kernel.get().and_then(|kernel| kernel.passthrough().err()).map(str::to_owned);
+        let pending = self.installs.all().into_iter().filter(|install| install.is_pending());
+        let installs = pending.map(|install| InstallStatus {
+            package: install.id.path().to_owned(),
+            program: install.program.clone(),
+            pid: install.owner.pid,
+            uid: install.uid,
+            bytes: install.bytes(),
+            started: install.started,
+        });
+        let counters: Counters = self.activity.counters.lock().clone();
+        let refusals: Vec<Refusal> = self.activity.refusals.lock().0.iter().cloned().collect();
+        Status {
+            mount: self.info.clone(),
+            generation: generation.number,
+            packages: generation.packages.len(),
+            size: generation.size(),
+            read_only: self.policy.read_only,
+            read_path: if fallback_reason.is_some() { "fallback" } else { "passthrough" }.to_owned(),
+            fallback_reason,
+            open_files: self.open_files(),
+            inodes: self.nodes.len(),
+            installs: installs.collect(),
+            counters,
+            refusals,
+        }
+    }
+}

@@ -1,0 +1,88 @@
+//! Bringing packages in from zips and directories. One call makes one generation, and a package
+//! that fails does not hold up the others.
+
+mod archive;
+mod assembly;
+mod directory;
+mod discover;
+mod error;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use crate::package::{Origin, Package, PackageId};
+use crate::store::{Candidate, Cause, Generation, Outcome, Staging, Store, StoreError};
+use assembly::Assembly;
+
+pub use directory::fingerprint;
+pub use discover::{Given, Naming, discover, scan_cache};
+pub use error::ImportError;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Form {
+    Zip,
+    /// A provider's directory, or a TFLint plugin's file.
+    Unpacked,
+}
+
+#[derive(Clone, Debug)]
+pub struct Source {
+    pub id: PackageId,
+    pub path: PathBuf,
+    pub form: Form,
+}
+
+pub trait Progress: Sync {
+    /// Starts a task of so many bytes, which ends when the result is dropped.
+    fn begin(&self, label: &str, bytes: u64) -> Box<dyn Task>;
+}
+
+pub trait Task {
+    fn advance(&self, bytes: u64);
+}
+
+pub struct Report {
+    pub generation: Arc<Generation>,
+    /// One for each source, in order.
+    pub results: Vec<Result<(Arc<Package>, Outcome), ImportError>>,
+}
+
+/// Reads and checks one package. Without `staging` it is only hashed.
+fn unpack(source: &Source, staging: Option<&Staging>, progress: &dyn Progress) -> Result<Candidate, ImportError> {
+    let path: PathBuf = std::path::absolute(&source.path).unwrap_or_else(|_| source.path.clone());
+    let assembly: Assembly<'_> =
+        Assembly::new(source.id.clone(), Origin::new("import", path.to_string_lossy()), staging);
+    match source.form {
+        Form::Zip => archive::unpack(&source.path, assembly, progress),
+        Form::Unpacked => directory::unpack(&source.path, assembly, progress),
+    }
+}
+
+pub fn import(
+    store: &Store,
+    sources: &[Source],
+    replace: bool,
+    cause: Cause,
+    progress: &dyn Progress,
+) -> Result<Report, StoreError> {
+    store.sweep_staging()?;
+    let known: Arc<Generation> = store.current()?;
+    let staging: Staging = store.staging();
+    let mut candidates: Vec<Candidate> = Vec::new();
+    let mut unpacked: Vec<Result<Arc<Package>, ImportError>> = Vec::new();
+    for source in sources {
+        // What the store has already will be the same or be refused, and needs no space either way.
+        let staging: Option<&Staging> = (replace || !known.packages.contains_key(&source.id)).then_some(&staging);
+        unpacked.push(
+            unpack(source, staging, progress).map(|candidate| Arc::clone(&candidates.push_mut(candidate).package)),
+        );
+    }
+    let (generation, outcomes) = store.publish(&known, &candidates, replace, cause)?;
+    store.notify_mounts();
+    let mut outcomes = outcomes.into_iter();
+    let results = unpacked.into_iter().map(|result| match (result?, outcomes.next().unwrap_or(Outcome::Present)) {
+        (_, Outcome::Conflict(difference)) => Err(ImportError::Conflict(difference)),
+        published => Ok(published),
+    });
+    Ok(Report { generation, results: results.collect() })
+}

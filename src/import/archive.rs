@@ -1,0 +1,100 @@
+//! Unpacks a zip into the tree that Terraform would make of it: names are cleaned, a symlink becomes
+//! a file that holds its target, and of two entries with one name the last wins.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::{self, BufReader, Read};
+use std::path::Path;
+
+use zip::read::{Config, ZipFileEntry};
+use zip::result::ZipError;
+use zip::unstable::read::ZipIterable;
+use zip::{System, ZipReadOptions};
+
+use super::assembly::Assembly;
+use super::{ImportError, Progress};
+use crate::digest::{self, Digest, Hasher};
+use crate::package::{self, Flaw, MAX_ENTRIES};
+use crate::store::Candidate;
+
+/// One line of the central directory.
+struct Entry {
+    name: String,
+    path: String,
+    is_directory: bool,
+    executable: bool,
+}
+
+impl Entry {
+    fn new(entry: &ZipFileEntry<'_>) -> Result<Self, Flaw> {
+        let raw: &[u8] = entry.name_raw();
+        let name: &str = str::from_utf8(raw).map_err(|_| Flaw::BadName(String::from_utf8_lossy(raw).into_owned()))?;
+        // Go reads a Unix mode only from archives that were made on Unix or macOS.
+        let attributes: u32 = entry.external_attributes();
+        let (mode, is_directory): (u32, bool) = match entry.system() {
+            System::Unix | System::OsDarwin => (attributes >> 16, attributes >> 16 & libc::S_IFMT == libc::S_IFDIR),
+            _ => (0, attributes & 0x10 != 0),
+        };
+        Ok(Self {
+            name: name.to_owned(),
+            path: package::clean_archive_name(name)?,
+            is_directory: is_directory || name.ends_with('/'),
+            executable: mode & 0o111 != 0,
+        })
+    }
+}
+
+pub fn unpack(path: &Path, mut assembly: Assembly<'_>, progress: &dyn Progress) -> Result<Candidate, ImportError> {
+    let open = || File::open(path).map_err(ImportError::reading(path));
+    let not_a_zip = |error: ZipError| ImportError::NotAZip(error.to_string());
+    // Unlike `ZipArchive`, this neither loads a million entries before they can be counted, nor
+    // hides an entry whose name comes again.
+    let mut index = ZipIterable::try_new(BufReader::new(open()?), Config::default()).map_err(not_a_zip)?;
+    if index.len() > MAX_ENTRIES {
+        return Err(Flaw::TooManyEntries.into());
+    }
+    let mut declared: u64 = 0;
+    for raw in index.files().map_err(not_a_zip)? {
+        let raw: ZipFileEntry<'_> = raw.map_err(not_a_zip)?;
+        declared = declared.saturating_add(raw.size());
+        package::check_size(declared)?;
+        let entry: Entry = Entry::new(&raw)?;
+        if entry.is_directory { assembly.add_directory(&entry.path) } else { assembly.reserve_file(&entry.path) }?;
+    }
+
+    let task = progress.begin(&assembly.id.to_string(), declared);
+    let mut body: BufReader<File> = BufReader::with_capacity(256 << 10, open()?);
+    let mut names: Vec<String> = Vec::new();
+    let mut contents: HashMap<String, Digest> = HashMap::new();
+    for raw in index.files().map_err(not_a_zip)? {
+        let raw: ZipFileEntry<'_> = raw.map_err(not_a_zip)?;
+        let Entry { name, path, is_directory, executable } = Entry::new(&raw)?;
+        let damaged =
+            |error: &dyn std::fmt::Display| ImportError::DamagedEntry { name: name.clone(), cause: error.to_string() };
+        let digest: Digest = if is_directory {
+            Digest::of(b"")
+        } else {
+            let reader = raw.with_reader(&mut body, ZipReadOptions::new()).map_err(|error| match error {
+                ZipError::Io(_) | ZipError::InvalidArchive(_) => damaged(&error),
+                _ => ImportError::UnsupportedEntry { name: name.clone(), cause: error.to_string() },
+            })?;
+            assembly.add_file(&path, executable, reader, &*task, |error| damaged(&error))?
+        };
+        contents.insert(name.clone(), digest);
+        names.push(name);
+    }
+    let zip_h1: String = digest::h1(names.iter().filter_map(|name| Some((name.as_str(), *contents.get(name)?))));
+    assembly.finish(Some((hash_file(open()?).map_err(ImportError::reading(path))?.zh(), zip_h1)))
+}
+
+fn hash_file(mut file: File) -> io::Result<Digest> {
+    let mut hasher: Hasher = Hasher::default();
+    let mut buffer: Vec<u8> = vec![0; 256 << 10];
+    loop {
+        let length: usize = file.read(&mut buffer)?;
+        match buffer.get(..length) {
+            Some(chunk @ [_, ..]) => hasher.update(chunk),
+            _ => return Ok(hasher.digest()),
+        }
+    }
+}

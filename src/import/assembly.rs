@@ -1,0 +1,85 @@
+//! Streams files into staging and makes a checked package of them, whatever they come from.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::sync::Arc;
+
+use super::{ImportError, Task};
+use crate::digest::{Digest, Hasher};
+use crate::package::{self, FileEntry, Flaw, Origin, Package, PackageId, Tree};
+use crate::store::{BlobWriter, Candidate, StagedBlob, Staging};
+
+pub struct Assembly<'a> {
+    pub id: PackageId,
+    origin: Origin,
+    staging: Option<&'a Staging>,
+    tree: Tree<Option<(FileEntry, Option<StagedBlob>)>>,
+    bytes: u64,
+    buffer: Vec<u8>,
+}
+
+impl<'a> Assembly<'a> {
+    pub fn new(id: PackageId, origin: Origin, staging: Option<&'a Staging>) -> Self {
+        Self { id, origin, staging, tree: Tree::default(), bytes: 0, buffer: vec![0; 256 << 10] }
+    }
+
+    pub fn add_directory(&mut self, path: &str) -> Result<(), Flaw> {
+        self.tree.add_directory(path)
+    }
+
+    /// Checks a file's name and place, so that a bad one is refused before any bytes are read.
+    pub fn reserve_file(&mut self, path: &str) -> Result<(), Flaw> {
+        if path.is_empty() && self.id.is_provider() {
+            return Err(Flaw::FileAndDirectory(".".to_owned()));
+        }
+        self.tree.add_file(path, None)
+    }
+
+    /// A later file of the same path replaces an earlier one.
+    pub fn add_file(
+        &mut self,
+        path: &str,
+        executable: bool,
+        mut contents: impl Read,
+        task: &dyn Task,
+        read_error: impl Fn(io::Error) -> ImportError,
+    ) -> Result<Digest, ImportError> {
+        let mut writer: Option<BlobWriter> = self.staging.map(Staging::writer).transpose()?;
+        let mut hasher: Hasher = Hasher::default();
+        let mut size: u64 = 0;
+        loop {
+            let length: usize = contents.read(&mut self.buffer).map_err(&read_error)?;
+            let Some(chunk @ [_, ..]) = self.buffer.get(..length) else { break };
+            size += length as u64;
+            // The declared sizes were checked, but an archive can lie and a file can grow.
+            package::check_size(self.bytes + size)?;
+            match &mut writer {
+                Some(writer) => writer.write(chunk)?,
+                None => hasher.update(chunk),
+            }
+            task.advance(length as u64);
+        }
+        self.bytes += size;
+        let staged: Option<StagedBlob> = writer.as_mut().map(BlobWriter::finish).transpose()?;
+        let blob: Digest = staged.as_ref().map_or_else(|| hasher.digest(), |staged| staged.digest);
+        self.tree.add_file(path, Some((FileEntry { path: path.to_owned(), size, blob, executable }, staged)))?;
+        Ok(blob)
+    }
+
+    /// `zip` is the archive's `zh:` and its own `h1:`.
+    pub fn finish(self, zip: Option<(String, String)>) -> Result<Candidate, ImportError> {
+        let (files, blobs): (Vec<FileEntry>, Vec<Option<StagedBlob>>) = self.tree.files.into_values().flatten().unzip();
+        let blobs: BTreeMap<Digest, StagedBlob> = blobs.into_iter().flatten().map(|blob| (blob.digest, blob)).collect();
+        let mut package: Package = Package::new(self.id, files, self.tree.directories, self.origin);
+        (package.zh, package.zip_h1) = zip.unzip();
+        if let Some(staged) = blobs.get(&package.executable()?.blob) {
+            let file: File = staged.open()?;
+            let checked = package.check_executable(&|buffer, offset| file.read_exact_at(buffer, offset));
+            checked.map_err(ImportError::reading(Path::new("the staged executable")))??;
+        }
+        Ok(Candidate { package: Arc::new(package), blobs: blobs.into_values().collect() })
+    }
+}

@@ -1,0 +1,36 @@
+//! providerfs: Terraform's plugin cache as an immutable view of content-addressed blobs.
+//!
+//! A module imports only from lower layers; `tests/it/layers.rs` reads this table.
+//!
+//! ```text
+//! 7 cli
+//! 6 mount
+//! 5 fuse
+//! 4 fs import
+//! 3 store
+//! 2 package
+//! 1 address
+//! 0 digest executable sys text
+//! ```
+
+// A panic in the daemon would fail somebody's apply.
+#![cfg_attr(not(test), deny(clippy::unwrap_used, clippy::expect_used, clippy::panic, clippy::indexing_slicing))]
+
+mod address;
+mod cli;
+mod digest;
+mod executable;
+mod fs;
+mod fuse;
+mod import;
+mod mount;
+mod package;
+mod store;
+mod sys;
+mod text;
+
+use std::process::ExitCode;
+
+fn main() -> ExitCode {
+    cli::main()
+}

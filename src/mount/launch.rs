@@ -1,0 +1,88 @@
+//! Starting a daemon process and learning how its start went.
+//!
+//! The child writes one line of JSON on its standard output: that it serves, or its whole error.
+
+use std::fs::File;
+use std::io::{BufRead, BufReader, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::PathBuf;
+use std::process::{Child, Command, Stdio};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+
+use super::{MountOptions, MountPoint};
+use crate::store::Store;
+use crate::sys;
+
+const START_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// Everything that a daemon needs to know.
+pub struct Plan {
+    pub store: Store,
+    pub point: MountPoint,
+    pub options: MountOptions,
+    /// Without one, the log is standard error.
+    pub log: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, Debug, clap::ValueEnum)]
+pub enum Role {
+    Supervisor,
+    Server,
+}
+
+impl Role {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Supervisor => "supervisor",
+            Self::Server => "server",
+        }
+    }
+}
+
+/// Tells the parent how the start went. Only the first call counts.
+pub fn report_start(outcome: Result<(), String>) {
+    let _ = writeln!(std::io::stdout(), "{}", serde_json::json!(outcome));
+}
+
+/// Returns once the child serves.
+pub fn launch(plan: &Plan, role: Role) -> Result<Child> {
+    let mut command: Command = sys::daemon::this_program();
+    command.arg("--store").arg(plan.store.root()).args(["daemon", role.name()]).args(plan.options.arguments());
+    if let Some(log) = &plan.log {
+        // What is not logged, such as a panic, goes there too. A full disk must not stop the mount.
+        let file = File::options().append(true).create(true).mode(0o600).open(log);
+        command.arg("--log").arg(log).stderr(file.map_or_else(|_| Stdio::null(), Stdio::from));
+    }
+    command.arg(plan.point.path()).stdin(Stdio::null()).stdout(Stdio::piped());
+    let mut child: Child = command.spawn().with_context(|| format!("cannot start the {}", role.name()))?;
+
+    let (sender, answer) = std::sync::mpsc::channel::<String>();
+    let output = child.stdout.take();
+    std::thread::Builder::new()
+        .spawn(move || output.and_then(|output| sender.send(BufReader::new(output).lines().next()?.ok()?).ok()))?;
+    let reported: Option<Result<(), String>> =
+        answer.recv_timeout(START_TIMEOUT).ok().and_then(|line| serde_json::from_str(&line).ok());
+    if reported == Some(Ok(())) {
+        return Ok(child);
+    }
+    if reported.is_none() {
+        let _ = child.kill();
+    }
+    let status = child.wait()?;
+    let log: String = plan.log.as_ref().map(|log| format!("; see {}", log.display())).unwrap_or_default();
+    Err(anyhow!(
+        reported
+            .and_then(Result::err)
+            .unwrap_or_else(|| format!("the {} did not start serving ({status}){log}", role.name()))
+    ))
+}
+
+/// The daemons of the mount at this point that this process can see.
+pub fn daemons(point: &MountPoint) -> Vec<sys::process::Process> {
+    let is_daemon = |arguments: &[String]| matches!(arguments, [_, _, _, daemon, .., last] if daemon == "daemon" && **last == *point.path().to_string_lossy());
+    sys::process::Process::all()
+        .filter(|process| process.name() == "providerfs" && is_daemon(&process.arguments()))
+        .collect()
+}

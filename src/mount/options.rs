@@ -1,0 +1,73 @@
+//! The flags that shape a mount.
+
+use globset::Glob;
+
+use crate::fs::{Installers, Policy};
+use crate::sys;
+
+#[derive(Clone, Debug, Default, clap::Args)]
+#[command(next_help_heading = "Mount options")]
+pub struct MountOptions {
+    /// Refuse installs too: serve only what the store already has
+    #[arg(long)]
+    pub read_only: bool,
+
+    /// Serve this generation and no later one (implies --read-only)
+    #[arg(long, value_name = "N")]
+    pub generation: Option<u64>,
+
+    /// Let other users read and run what is in the cache
+    ///
+    /// Without root, this needs the line `user_allow_other` in /etc/fuse.conf.
+    #[arg(long)]
+    pub allow_other: bool,
+
+    /// Let these uids install too (implies --allow-other)
+    ///
+    /// Root and the user who mounts always may. Everybody on the mount runs what an installer has
+    /// put there, unless a lock file says otherwise.
+    #[arg(long, value_name = "UID,..|any", conflicts_with_all = ["read_only", "generation"])]
+    pub allow_install: Vec<Installers>,
+
+    /// Treat programs whose name or path matches as clients, like terraform*, tofu* and tflint*
+    #[arg(long, value_name = "GLOB", conflicts_with_all = ["read_only", "generation"])]
+    pub installer: Vec<Glob>,
+
+    /// Serve reads from the daemon even where the kernel could read blobs itself
+    #[arg(long)]
+    pub no_passthrough: bool,
+}
+
+impl MountOptions {
+    pub fn is_read_only(&self) -> bool {
+        self.read_only || self.generation.is_some()
+    }
+
+    pub fn is_shared(&self) -> bool {
+        self.allow_other || !self.allow_install.is_empty()
+    }
+
+    pub fn policy(&self) -> Policy {
+        Policy {
+            read_only: self.is_read_only(),
+            owner: sys::daemon::uid(),
+            uids: self.allow_install.clone(),
+            programs: self.installer.iter().map(Glob::compile_matcher).collect(),
+        }
+    }
+
+    /// The flags again, with the implied ones spelt out.
+    pub fn arguments(&self) -> Vec<String> {
+        let switches = [
+            ("--read-only", self.is_read_only()),
+            ("--allow-other", self.is_shared()),
+            ("--no-passthrough", self.no_passthrough),
+        ];
+        let switches = switches.into_iter().filter(|(_, set)| *set).map(|(flag, _)| flag.to_owned());
+        switches
+            .chain(self.generation.map(|number| format!("--generation={number}")))
+            .chain(self.allow_install.iter().map(|uids| format!("--allow-install={uids}")))
+            .chain(self.installer.iter().map(|glob| format!("--installer={glob}")))
+            .collect()
+    }
+}

@@ -1,0 +1,131 @@
+//! A directory to mount on: what is mounted there, whether it answers, and whose turn it is to change that.
+
+use std::fmt;
+use std::fs::File;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+
+use crate::fs::{STATUS_FILE, Status};
+use crate::sys::mounts::MountEntry;
+use crate::{fuse, sys};
+
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
+/// Long enough for another `mount` to import a large cache.
+const TURN_TIMEOUT: Duration = Duration::from_secs(900);
+
+/// Absolute, and without symlinks.
+#[derive(Clone, Debug)]
+pub struct MountPoint(PathBuf);
+
+pub enum State {
+    /// No providerfs, though perhaps a volume or another filesystem.
+    Unmounted,
+    Serving(Box<Status>),
+    /// Its server has gone, and every call gives ENOTCONN.
+    Dead,
+    Hung,
+    /// Another user's, without `--allow-other`.
+    Private,
+}
+
+/// The right to mount or unmount, until it is dropped.
+pub struct Turn {
+    _lock: Option<File>,
+}
+
+impl MountPoint {
+    pub fn new(path: &Path) -> Result<Self> {
+        sys::files::resolve(path).map(Self).with_context(|| format!("cannot resolve {}", path.display()))
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.0
+    }
+
+    /// The providerfs mount on top of this directory.
+    pub fn entry(&self) -> Result<Option<MountEntry>> {
+        let table: Vec<MountEntry> = sys::mounts::table().context("cannot read the mount table; is /proc mounted?")?;
+        let top: Option<MountEntry> = table.into_iter().rfind(|entry| entry.point == self.0);
+        Ok(top.filter(|entry| entry.kind.strip_prefix("fuse.") == Some(fuse::SUBTYPE)))
+    }
+
+    pub fn state(&self) -> Result<State> {
+        if self.entry()?.is_none() {
+            return Ok(State::Unmounted);
+        }
+        // The status file is never cached, unlike the directory's attributes. The read may never return.
+        let (sender, answer) = std::sync::mpsc::channel::<io::Result<Vec<u8>>>();
+        let path: PathBuf = self.0.join(STATUS_FILE);
+        std::thread::Builder::new().spawn(move || sender.send(std::fs::read(path))).context("cannot start a thread")?;
+        let error: io::Error = match answer.recv_timeout(ANSWER_TIMEOUT) {
+            Ok(Ok(bytes)) => {
+                return Ok(State::Serving(serde_json::from_slice(&bytes).context("cannot read the mount's status")?));
+            }
+            Ok(Err(error)) => error,
+            Err(_) => return Ok(State::Hung),
+        };
+        match error.raw_os_error() {
+            Some(libc::ENOTCONN | libc::ECONNABORTED | libc::ECONNREFUSED) => Ok(State::Dead),
+            Some(libc::EACCES) => Ok(State::Private),
+            // It was unmounted in between, or is hidden under a mount on a directory above.
+            Some(libc::ENOENT) => Ok(State::Unmounted),
+            _ => Err(anyhow!("cannot read the status of the mount on {self}: {error}")),
+        }
+    }
+
+    /// Detaches the mount if it is dead. Returns the state that is left.
+    pub fn clear_dead(&self) -> Result<State> {
+        loop {
+            match self.state()? {
+                State::Dead => sys::mounts::unmount(&self.0, true).with_context(|| {
+                    format!("cannot detach the dead mount on {self}; as root, run `umount -l` on it")
+                })?,
+                state => return Ok(state),
+            }
+        }
+    }
+
+    /// Waits for others that mount or unmount here. The lock is on the parent directory: it is the
+    /// one thing that they share whatever their store, and that stays the same across a mount.
+    pub fn take_turn(&self) -> Result<Turn> {
+        // A parent that cannot be read cannot be locked. Going on unlocked only risks a race.
+        let Some(parent) = self.0.parent().and_then(|parent| File::open(parent).ok()) else {
+            return Ok(Turn { _lock: None });
+        };
+        let announce = || tracing::info!("waiting for another process that is mounting beside or on {self}");
+        match sys::files::lock_within(&parent, TURN_TIMEOUT, announce) {
+            Err(error) if error.kind() == io::ErrorKind::TimedOut => {
+                Err(anyhow!("the parent directory of {self} stayed locked; end the process that holds a flock on it"))
+            }
+            _ => Ok(Turn { _lock: Some(parent) }),
+        }
+    }
+
+    /// Why the mount is of no use, and the remedy.
+    pub fn problem(&self, state: &State) -> Option<String> {
+        let word: String = crate::text::shell_path(&self.0);
+        Some(match state {
+            State::Serving(_) => return None,
+            State::Unmounted => format!("providerfs is not mounted on {self}; run `providerfs mount {word}`"),
+            State::Dead => format!("the mount on {self} is dead: its daemon has gone; run `providerfs mount {word}`"),
+            State::Hung => format!(
+                "the mount on {self} does not answer; resume its daemon if that is stopped, or run `providerfs unmount \
+                 --lazy {word}` and mount again"
+            ),
+            State::Private => {
+                format!(
+                    "the mount on {self} belongs to another user; have them mount with --allow-other, or use another directory"
+                )
+            }
+        })
+    }
+}
+
+impl fmt::Display for MountPoint {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.display().fmt(formatter)
+    }
+}

@@ -1,0 +1,99 @@
+//! The `mount` command's part: everything that can fail is tried here, where the user sees it.
+
+use std::fs::File;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+
+use super::launch::{Plan, Role, launch};
+use super::point::Turn;
+use super::{MountOptions, MountPoint, State, adopt, supervise};
+use crate::fs::Status;
+use crate::import::Progress;
+use crate::store::Store;
+use crate::sys;
+
+pub enum Started {
+    Already(Box<Status>),
+    Background(Box<Status>),
+    /// It served in the foreground, and has been unmounted.
+    Ended,
+}
+
+/// Mounts unless providerfs serves there already.
+pub fn start(
+    store: &Path,
+    point: &MountPoint,
+    options: &MountOptions,
+    foreground: bool,
+    progress: &dyn Progress,
+) -> Result<Started> {
+    if let State::Serving(status) = point.state()? {
+        return Ok(Started::Already(status));
+    }
+    check_apart(store, point)?;
+    check_machine(options)?;
+    let create = |path: &Path| {
+        std::fs::create_dir_all(path)
+            .with_context(|| format!("cannot use {point} as the mount point; give a directory that you may write to"))
+    };
+    point.path().parent().map_or(Ok(()), create)?;
+    let turn: Turn = point.take_turn()?;
+    match point.clear_dead()? {
+        State::Unmounted => create(point.path())?,
+        State::Serving(status) => return Ok(Started::Already(status)),
+        state => bail!(point.problem(&state).unwrap_or_default()),
+    }
+
+    let store: Store = Store::open(store)?;
+    store.require_owner()?;
+    // A fixed generation would not show what is imported now.
+    if options.generation.is_none() {
+        adopt::adopt(&store, point, progress)?;
+    }
+    let log: Option<PathBuf> = (!foreground).then(|| store.log_path(point.path()));
+    let plan: Plan = Plan { store, point: point.clone(), options: options.clone(), log };
+    if foreground {
+        return supervise(&plan, || drop(turn)).map(|()| Started::Ended);
+    }
+    // The supervisor outlives this process. If this process becomes a command that never waits for
+    // it, it is at worst a zombie until that command ends.
+    launch(&plan, Role::Supervisor)?;
+    match point.state()? {
+        State::Serving(status) => Ok(Started::Background(status)),
+        state => Err(anyhow!(point.problem(&state).unwrap_or_default())),
+    }
+}
+
+fn check_apart(store: &Path, point: &MountPoint) -> Result<()> {
+    let store: PathBuf = sys::files::resolve(store).with_context(|| format!("cannot resolve {}", store.display()))?;
+    ensure!(
+        !store.starts_with(point.path()),
+        "the store {} is inside the mount point {point}, where the mount would hide it; choose a store elsewhere with --store",
+        store.display()
+    );
+    ensure!(
+        !point.path().starts_with(&store),
+        "the mount point {point} is inside the store {}; mount elsewhere",
+        store.display()
+    );
+    Ok(())
+}
+
+fn check_machine(options: &MountOptions) -> Result<()> {
+    let device: &str = sys::mounts::FUSE_DEVICE;
+    if let Err(error) = File::options().read(true).write(true).open(device) {
+        let remedy: &str = match error.kind() {
+            io::ErrorKind::PermissionDenied => "give it mode 0666, as the fuse3 package does, or run as root",
+            _ => "load the fuse module with `modprobe fuse`",
+        };
+        bail!("cannot open {device}: {error}; {remedy} (a container needs --device {device} and --cap-add SYS_ADMIN)");
+    }
+    ensure!(
+        options.is_read_only() || sys::process::proc_is_ours(),
+        "/proc belongs to another PID namespace, so installers cannot be recognised; mount this namespace's own \
+         /proc, or use --read-only"
+    );
+    Ok(())
+}

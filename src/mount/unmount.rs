@@ -1,0 +1,68 @@
+//! Unmounting, with patience for processes that are on their way out.
+
+use std::io;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, anyhow};
+
+use super::{MountPoint, launch};
+use crate::sys::process::Process;
+use crate::{sys, text};
+
+const FIRST_DELAY: Duration = Duration::from_millis(10);
+const LONGEST_DELAY: Duration = Duration::from_secs(1);
+/// The daemons may live on for a cloned mount namespace, so the wait for them is short.
+const EXIT_WAIT: Duration = Duration::from_secs(1);
+const NAMED_HOLDERS: usize = 20;
+
+/// Returns whether anything was mounted.
+pub fn unmount(point: &MountPoint, timeout: Duration, lazy: bool) -> Result<bool> {
+    let daemons: Vec<Process> = if lazy { Vec::new() } else { launch::daemons(point) };
+    let start: Instant = Instant::now();
+    let mut delay: Duration = FIRST_DELAY;
+    loop {
+        // Taken for one attempt at a time, so that the waiting holds up nobody.
+        let turn = point.take_turn()?;
+        if point.entry()?.is_none() {
+            return Ok(delay > FIRST_DELAY);
+        }
+        match sys::mounts::unmount(point.path(), lazy) {
+            Ok(()) => break,
+            Err(_) if point.entry()?.is_none() => break,
+            Err(error) if error.kind() != io::ErrorKind::ResourceBusy => {
+                return Err(anyhow!(
+                    "cannot unmount {point}: {error}; run this as the user who mounted it, or as root"
+                ));
+            }
+            Err(_) if start.elapsed() >= timeout => return Err(busy(point)),
+            Err(_) => drop(turn),
+        }
+        std::thread::sleep(delay.min(timeout.saturating_sub(start.elapsed())));
+        delay = (delay * 2).min(LONGEST_DELAY);
+    }
+    let unmounted: Instant = Instant::now();
+    while daemons.iter().any(Process::is_alive) && unmounted.elapsed() < EXIT_WAIT {
+        std::thread::sleep(Duration::from_millis(2));
+    }
+    Ok(true)
+}
+
+fn busy(point: &MountPoint) -> anyhow::Error {
+    let describe = |process: Process| {
+        let held = process.holds(point.path()).into_iter().next()?;
+        Some(format!("{} (pid {}) holds {}", process.name(), process.pid, held.display()))
+    };
+    let mut holders: Vec<String> = Process::all().filter_map(describe).collect();
+    if holders.len() > NAMED_HOLDERS {
+        let more: usize = holders.drain(NAMED_HOLDERS..).count();
+        holders.push(format!("and {more} more"));
+    }
+    if holders.is_empty() {
+        holders.push("it is held by a process of another user or container, or by a mount inside it".to_owned());
+    }
+    let word: String = text::shell_path(point.path());
+    anyhow!(
+        "{point} is busy: {}; wait or end them, or detach it now with `providerfs unmount --lazy {word}`",
+        holders.join(", ")
+    )
+}

@@ -1,0 +1,115 @@
+//! Packages: what names one, what it holds, and what makes one fit to publish. No I/O.
+
+mod id;
+mod selector;
+mod tree;
+
+use std::collections::BTreeSet;
+use std::io;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use crate::digest::{self, Digest};
+use crate::executable::{self, ReadAt};
+
+pub use id::{PackageId, RULESET_PREFIX, split_path};
+pub use selector::Selector;
+pub use tree::{Flaw, MAX_ENTRIES, Tree, check_size, children, clean_archive_name, join, parent};
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct FileEntry {
+    /// Relative to the package. A TFLint plugin is one file, whose path is empty.
+    pub path: String,
+    pub size: u64,
+    pub blob: Digest,
+    pub executable: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Origin {
+    /// How it arrived: `install` or `import`.
+    pub kind: String,
+    /// The installing program, or the imported path.
+    pub source: String,
+}
+
+impl Origin {
+    pub fn new(kind: &str, source: impl Into<String>) -> Self {
+        Self { kind: kind.to_owned(), source: source.into() }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Package {
+    pub id: PackageId,
+    /// Sorted by path.
+    pub files: Vec<FileEntry>,
+    /// Every directory inside the package, empty ones too.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub directories: BTreeSet<String>,
+    pub h1: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub zh: Option<String>,
+    /// The `h1:` of the zip itself, which differs when the zip has directory entries or odd names.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub zip_h1: Option<String>,
+    pub origin: Origin,
+    pub added: Timestamp,
+}
+
+impl Package {
+    pub fn new(id: PackageId, mut files: Vec<FileEntry>, directories: BTreeSet<String>, origin: Origin) -> Self {
+        files.sort_unstable_by(|a, b| a.path.cmp(&b.path));
+        let h1: String = digest::h1(files.iter().map(|file| (id.file_name(&file.path), file.blob)));
+        Self { id, files, directories, h1, zh: None, zip_h1: None, origin, added: Timestamp::now() }
+    }
+
+    pub fn size(&self) -> u64 {
+        self.files.iter().map(|file| file.size).sum()
+    }
+
+    pub fn file(&self, path: &str) -> Option<&FileEntry> {
+        let index: usize = self.files.binary_search_by(|file| file.path.as_str().cmp(path)).ok()?;
+        self.files.get(index)
+    }
+
+    pub fn has_directory(&self, path: &str) -> bool {
+        if path.is_empty() { self.id.is_provider() } else { self.directories.contains(path) }
+    }
+
+    /// The file that the client will run.
+    pub fn executable(&self) -> Result<&FileEntry, Flaw> {
+        let found: Option<&FileEntry> = self.files.iter().find(|file| self.id.is_executable(&file.path));
+        found.ok_or_else(|| Flaw::NoExecutable(self.id.executable_name()))
+    }
+
+    /// Checks that the executable, whose bytes `read_at` gives, is as long as its headers say.
+    pub fn check_executable(&self, read_at: ReadAt<'_>) -> io::Result<Result<(), Flaw>> {
+        let file: &FileEntry = match self.executable() {
+            Ok(file) => file,
+            Err(flaw) => return Ok(Err(flaw)),
+        };
+        // TFLint creates the file before it writes, and counts an empty one as installed for good.
+        let least: u64 = u64::from(!self.id.is_provider());
+        let declared: u64 = executable::declared_length(read_at, file.size)?.max(least);
+        let name: String = self.id.file_name(&file.path).to_owned();
+        Ok(if declared > file.size { Err(Flaw::Truncated { name, size: file.size, declared }) } else { Ok(()) })
+    }
+
+    /// The first way in which `other` has different contents. Like `h1:`, it ignores modes.
+    pub fn difference(&self, other: &Self) -> Option<String> {
+        let changed = other.files.iter().find_map(|theirs| {
+            let name: &str = self.id.file_name(&theirs.path);
+            match self.file(&theirs.path) {
+                None => Some(format!("{name:?} is a new file")),
+                Some(ours) if ours.blob != theirs.blob => Some(format!("{name:?} has other bytes")),
+                Some(_) => None,
+            }
+        });
+        changed.or_else(|| {
+            let missing: &FileEntry = self.files.iter().find(|ours| other.file(&ours.path).is_none())?;
+            Some(format!("{:?} is missing", missing.path))
+        })
+    }
+}

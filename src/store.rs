@@ -1,0 +1,192 @@
+//! The store on disk. This module alone knows the format, which `docs/store-format.md` describes.
+//!
+//! Readers take no lock: a generation is immutable, and `current` names it only once it is durable.
+//! Writers hold [`Store::lock`] for the swap alone, never while bytes arrive.
+
+mod adoptions;
+mod error;
+mod generation;
+mod leases;
+mod live;
+mod publish;
+mod staging;
+
+use std::fs::{DirBuilder, File, OpenOptions, Permissions};
+use std::io::{self, Write};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+use jiff::Timestamp;
+
+use crate::digest::Digest;
+use crate::package::{Package, PackageId};
+use crate::sys;
+
+pub use adoptions::Adoptions;
+use error::Context;
+pub use error::StoreError;
+pub use generation::{Cause, Generation};
+pub use leases::{Lease, Leases};
+pub use live::Doorbell;
+pub use publish::{Candidate, Outcome};
+pub use staging::{BlobWriter, StagedBlob, Staging};
+
+const FORMAT: u32 = 1;
+const FORMAT_PREFIX: &str = "providerfs store format ";
+const DIRECTORIES: [&str; 7] = ["adopted", "blobs", "generations", "logs", "mounts", "staging", "used"];
+const LOCK_TIMEOUT: Duration = Duration::from_secs(300);
+
+#[derive(Clone, Debug)]
+pub struct Store {
+    root: PathBuf,
+    owner: u32,
+}
+
+/// Proof that the caller is the only writer.
+struct StoreLock {
+    _file: File,
+}
+
+impl Store {
+    /// Opens the store, and makes it if there is none.
+    pub fn open(path: &Path) -> Result<Self, StoreError> {
+        let root: PathBuf = sys::files::resolve(path).context("resolve", path)?;
+        let format: PathBuf = root.join("format");
+        if !format.try_exists().context("read", &format)? {
+            Self { root: root.clone(), owner: sys::daemon::uid() }.create()?;
+        }
+        let text: String = std::fs::read_to_string(&format).context("read", &format)?;
+        match text.strip_prefix(FORMAT_PREFIX).and_then(|number| number.trim().parse::<u32>().ok()) {
+            Some(FORMAT) => Ok(Self { owner: format.metadata().context("read", &format)?.uid(), root }),
+            Some(found) if found > FORMAT => Err(StoreError::NewerFormat { root, found, supported: FORMAT }),
+            _ => Err(StoreError::Damaged { path: format, cause: "it names no format".to_owned() }),
+        }
+    }
+
+    /// Safe to race and to interrupt: `format` is written last.
+    fn create(&self) -> Result<(), StoreError> {
+        if let Some(parent) = self.root.parent() {
+            std::fs::create_dir_all(parent).context("create", parent)?;
+        }
+        make_private_directory(&self.root)?;
+        for entry in std::fs::read_dir(&self.root).context("list", &self.root)? {
+            let name: String = entry.context("list", &self.root)?.file_name().to_string_lossy().into_owned();
+            let ours: [&str; 7] = ["lock", "leases", "current", "current.new", "format", "format.new", "lost+found"];
+            if !ours.contains(&name.as_str()) && !DIRECTORIES.contains(&name.as_str()) {
+                return Err(StoreError::NotAStore { root: self.root.clone(), entry: name });
+            }
+        }
+        // The root of a volume may belong to someone else. What is inside is private either way.
+        let _ = std::fs::set_permissions(&self.root, Permissions::from_mode(0o700));
+        let lock: StoreLock = self.lock()?;
+        if self.root.join("format").exists() {
+            return Ok(());
+        }
+        for name in DIRECTORIES {
+            make_private_directory(&self.root.join(name))?;
+        }
+        let leases: PathBuf = self.root.join("leases");
+        private_file().open(&leases).context("create", &leases)?;
+        if !self.root.join("current").exists() {
+            replace_file(&lock, &self.root.join("current"), b"0\n")?;
+        }
+        replace_file(&lock, &self.root.join("format"), format!("{FORMAT_PREFIX}{FORMAT}\n").as_bytes())?;
+        // A parent that cannot be read cannot be synced, and was not made here.
+        let _ = self.root.parent().map(sys::files::sync_directory);
+        Ok(())
+    }
+
+    pub fn root(&self) -> &Path {
+        &self.root
+    }
+
+    /// Files that another user wrote, root included, would be unreadable to the owner's mounts.
+    pub fn require_owner(&self) -> Result<(), StoreError> {
+        let uid: u32 = sys::daemon::uid();
+        if uid == self.owner {
+            Ok(())
+        } else {
+            Err(StoreError::NotOwner { root: self.root.clone(), owner: self.owner, uid })
+        }
+    }
+
+    fn lock(&self) -> Result<StoreLock, StoreError> {
+        self.require_owner()?;
+        let path: PathBuf = self.root.join("lock");
+        let file: File = private_file().open(&path).context("open", &path)?;
+        let announce = || tracing::info!("waiting for another providerfs process to unlock {}", path.display());
+        match sys::files::lock_within(&file, LOCK_TIMEOUT, announce) {
+            Err(error) if error.kind() == io::ErrorKind::TimedOut => Err(StoreError::Locked { path }),
+            outcome => outcome.context("lock", &path).map(|()| StoreLock { _file: file }),
+        }
+    }
+
+    fn blob_path(&self, blob: Digest) -> PathBuf {
+        self.root.join(format!("blobs/{blob}"))
+    }
+
+    pub fn open_blob(&self, blob: Digest, size: u64) -> Result<File, StoreError> {
+        let path: PathBuf = self.blob_path(blob);
+        let file: File = File::open(&path).context("open", &path)?;
+        let found: u64 = file.metadata().context("read", &path)?.len();
+        if found != size {
+            return Err(StoreError::Damaged { path, cause: format!("it has {found} bytes instead of {size}") });
+        }
+        Ok(file)
+    }
+
+    /// Any regular file on the store's filesystem, for probing what the kernel can do with one.
+    pub fn sample_file(&self) -> io::Result<File> {
+        File::open(self.root.join("format"))
+    }
+
+    /// Where the mount at this point logs when it runs in the background.
+    pub fn log_path(&self, mountpoint: &Path) -> PathBuf {
+        self.root.join(format!("logs/{}.log", mount_key(mountpoint)))
+    }
+
+    fn use_path(&self, id: &PackageId) -> PathBuf {
+        self.root.join(format!("used/{}", Digest::of(id.path().as_bytes())))
+    }
+
+    pub fn record_use(&self, id: &PackageId) -> Result<(), StoreError> {
+        let path: PathBuf = self.use_path(id);
+        private_file().open(&path).and_then(|file| file.set_modified(SystemTime::now())).context("update", &path)
+    }
+
+    /// When a file of the package was last opened or closed through a mount.
+    pub fn last_use(&self, package: &Package) -> Option<Timestamp> {
+        self.use_path(&package.id).metadata().ok()?.modified().ok()?.try_into().ok()
+    }
+}
+
+/// A file name that people can match to the mount point, and that no other mount point has.
+fn mount_key(mountpoint: &Path) -> String {
+    let name = mountpoint.file_name().unwrap_or_default().to_string_lossy();
+    let name: String = name.chars().filter(|c| c.is_ascii_alphanumeric() || *c == '-').take(40).collect();
+    format!("{}-{:016x}", name.trim_start_matches('-'), Digest::of(mountpoint.as_os_str().as_encoded_bytes()).prefix())
+}
+
+fn private_file() -> OpenOptions {
+    let mut options: OpenOptions = OpenOptions::new();
+    options.read(true).write(true).create(true).truncate(false).mode(0o600);
+    options
+}
+
+fn make_private_directory(path: &Path) -> Result<(), StoreError> {
+    DirBuilder::new().recursive(true).mode(0o700).create(path).context("create", path)
+}
+
+/// Replaces a file atomically and durably. The lock makes one temporary name enough.
+fn replace_file(_lock: &StoreLock, path: &Path, contents: &[u8]) -> Result<(), StoreError> {
+    let temporary: PathBuf = path.with_extension("new");
+    let write = || -> io::Result<()> {
+        let mut file: File = private_file().truncate(true).open(&temporary)?;
+        file.write_all(contents)?;
+        file.sync_all()?;
+        std::fs::rename(&temporary, path)?;
+        sys::files::sync_directory(path.parent().unwrap_or(path))
+    };
+    write().context("write", path).inspect_err(|_| drop(std::fs::remove_file(&temporary)))
+}

@@ -1,0 +1,30 @@
+//! Which packages were imported from underneath a mount point, so that each is imported once: a
+//! later mount is quick, and does not bring back what has been removed since.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use super::{Context, Store, StoreError, mount_key, replace_file};
+use crate::package::PackageId;
+
+/// For each package, a fingerprint of the original's names, sizes and times.
+pub type Adoptions = BTreeMap<PackageId, String>;
+
+impl Store {
+    fn adoptions_path(&self, mountpoint: &Path) -> PathBuf {
+        self.root.join(format!("adopted/{}.json", mount_key(mountpoint)))
+    }
+
+    /// A record that cannot be read counts as empty, which only costs another import.
+    pub fn adoptions(&self, mountpoint: &Path) -> Adoptions {
+        let bytes: Vec<u8> = std::fs::read(self.adoptions_path(mountpoint)).unwrap_or_default();
+        serde_json::from_slice(&bytes).unwrap_or_default()
+    }
+
+    pub fn record_adoptions(&self, mountpoint: &Path, adoptions: &Adoptions) -> Result<(), StoreError> {
+        let path: PathBuf = self.adoptions_path(mountpoint);
+        let bytes: Vec<u8> = serde_json::to_vec(adoptions).map_err(io::Error::from).context("write", &path)?;
+        replace_file(&self.lock()?, &path, &bytes)
+    }
+}

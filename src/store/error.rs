@@ -1,0 +1,68 @@
+//! What can go wrong with a store, each with its remedy.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+#[derive(Debug, thiserror::Error)]
+pub enum StoreError {
+    #[error("cannot {action} {}: {error}{}", path.display(), remedy(error))]
+    Io { action: &'static str, path: PathBuf, error: io::Error },
+    #[error(
+        "the store {} has format {found}, newer than format {supported} that this providerfs reads; \
+         upgrade providerfs, or choose another store with --store",
+        root.display()
+    )]
+    NewerFormat { root: PathBuf, found: u32, supported: u32 },
+    #[error(
+        "{} is not a providerfs store, and is not empty (it holds {entry:?}); choose a new or empty directory with --store",
+        root.display()
+    )]
+    NotAStore { root: PathBuf, entry: String },
+    #[error(
+        "the store {} belongs to uid {owner}, and this is uid {uid}; run the command as its owner, or choose another \
+         store with --store",
+        root.display()
+    )]
+    NotOwner { root: PathBuf, owner: u32, uid: u32 },
+    #[error("{} is damaged: {cause}; restore it from a backup, or start a new store with --store", path.display())]
+    Damaged { path: PathBuf, cause: String },
+    #[error("the store has no generation {number}; the current one is {current}")]
+    NoGeneration { number: u64, current: u64 },
+    #[error("{} stayed locked for minutes; resume or end the stopped providerfs process that holds it", path.display())]
+    Locked { path: PathBuf },
+}
+
+fn remedy(error: &io::Error) -> &'static str {
+    match error.kind() {
+        io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => {
+            "; free some space on the store's disk and try again"
+        }
+        io::ErrorKind::PermissionDenied => {
+            "; run the command as the store's owner, or choose another store with --store"
+        }
+        io::ErrorKind::ReadOnlyFilesystem | io::ErrorKind::NotADirectory | io::ErrorKind::AlreadyExists => {
+            "; choose a writable directory outside any providerfs mount with --store"
+        }
+        _ => "",
+    }
+}
+
+impl StoreError {
+    /// The error number, if the cause is a lack of space.
+    pub fn lack_of_space(&self) -> Option<i32> {
+        match self {
+            Self::Io { error, .. } => error.raw_os_error().filter(|code| matches!(*code, libc::ENOSPC | libc::EDQUOT)),
+            _ => None,
+        }
+    }
+}
+
+pub(super) trait Context<T> {
+    fn context(self, action: &'static str, path: &Path) -> Result<T, StoreError>;
+}
+
+impl<T> Context<T> for io::Result<T> {
+    fn context(self, action: &'static str, path: &Path) -> Result<T, StoreError> {
+        self.map_err(|error| StoreError::Io { action, path: path.to_owned(), error })
+    }
+}

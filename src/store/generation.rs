@@ -1,0 +1,240 @@
+//! Generations: numbered, immutable sets of packages.
+//!
+//! A manifest records one change. Now and then it also lists everything else, so that loading reads
+//! a bounded chain while the history as a whole grows only linearly with the number of packages.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::ops::Bound;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::{Context, Store, StoreError, StoreLock, replace_file};
+use crate::package::{Package, PackageId};
+use crate::sys;
+
+/// By whom and why a generation was made.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Cause {
+    pub reason: String,
+    pub program: String,
+    pub uid: u32,
+    pub pid: u32,
+}
+
+impl Cause {
+    /// A change that this process decided on.
+    pub fn command(reason: impl Into<String>) -> Self {
+        Self {
+            reason: reason.into(),
+            program: "providerfs".to_owned(),
+            uid: sys::daemon::uid(),
+            pid: std::process::id(),
+        }
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+struct Manifest {
+    number: u64,
+    created: Timestamp,
+    #[serde(flatten)]
+    cause: Cause,
+    added: Vec<Arc<Package>>,
+    removed: Vec<PackageId>,
+    /// The packages that this change left alone. Without it, they come from the manifest before.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    kept: Option<Vec<Arc<Package>>>,
+}
+
+/// Generation 0 is the empty store, and has no manifest.
+#[derive(Clone, Debug, Default)]
+pub struct Generation {
+    pub number: u64,
+    pub created: Timestamp,
+    pub packages: BTreeMap<PackageId, Arc<Package>>,
+    /// Manifests since the last one with `kept`.
+    chain: usize,
+}
+
+impl Generation {
+    fn apply(&mut self, manifest: Manifest) {
+        self.chain += 1;
+        if let Some(kept) = manifest.kept {
+            self.chain = 0;
+            self.packages = kept.into_iter().map(|package| (package.id.clone(), package)).collect();
+        }
+        for id in &manifest.removed {
+            self.packages.remove(id);
+        }
+        self.packages.extend(manifest.added.into_iter().map(|package| (package.id.clone(), package)));
+        (self.number, self.created) = (manifest.number, manifest.created);
+    }
+
+    /// The packages that `other` lacks, or has in another form.
+    pub fn not_in<'a>(&'a self, other: &'a Self) -> impl Iterator<Item = &'a PackageId> {
+        self.packages.iter().filter(|(id, package)| other.packages.get(*id) != Some(package)).map(|(id, _)| id)
+    }
+
+    /// The bytes of its blobs, each counted once.
+    pub fn size(&self) -> u64 {
+        let blobs = self.packages.values().flat_map(|package| &package.files).map(|file| (file.blob, file.size));
+        blobs.collect::<std::collections::HashMap<_, u64>>().values().sum()
+    }
+
+    /// The names in a directory above packages, each with whether it is a directory itself.
+    pub fn entries(&self, directory: &str) -> impl Iterator<Item = (&str, bool)> {
+        let prefix: String = if directory.is_empty() { String::new() } else { format!("{directory}/") };
+        let mut from: Bound<String> = Bound::Included(prefix.clone());
+        std::iter::from_fn(move || {
+            let (id, _) =
+                self.packages.range::<str, _>((from.as_ref().map(String::as_str), Bound::Unbounded)).next()?;
+            let rest: &str = id.path().strip_prefix(&prefix)?;
+            if let Some((name, _)) = rest.split_once('/') {
+                // '0' follows '/', so this skips exactly what lies under the name.
+                from = Bound::Included(format!("{prefix}{name}0"));
+                Some((name, true))
+            } else {
+                from = Bound::Excluded(id.path().to_owned());
+                Some((rest, id.is_provider()))
+            }
+        })
+    }
+}
+
+impl Store {
+    fn manifest_path(&self, number: u64) -> PathBuf {
+        self.root.join(format!("generations/{number}.json"))
+    }
+
+    pub fn current_number(&self) -> Result<u64, StoreError> {
+        let path: PathBuf = self.root.join("current");
+        let text: String = std::fs::read_to_string(&path).context("read", &path)?;
+        text.trim().parse().map_err(|_| StoreError::Damaged { path, cause: "it holds no generation number".to_owned() })
+    }
+
+    fn manifest(&self, number: u64) -> Result<Manifest, StoreError> {
+        let path: PathBuf = self.manifest_path(number);
+        let bytes: Vec<u8> = std::fs::read(&path).context("read", &path)?;
+        let cause: String = match serde_json::from_slice::<Manifest>(&bytes) {
+            Ok(manifest) if manifest.number == number => return Ok(manifest),
+            Ok(manifest) => format!("it describes generation {}", manifest.number),
+            Err(error) => error.to_string(),
+        };
+        Err(StoreError::Damaged { path, cause })
+    }
+
+    /// Builds generation `number` from `base`, an earlier one, reading no more manifests than it must.
+    fn load(&self, base: &Generation, number: u64) -> Result<Generation, StoreError> {
+        let mut chain: Vec<Manifest> = Vec::new();
+        for number in (base.number + 1..=number).rev() {
+            chain.push(self.manifest(number)?);
+            if chain.last().is_some_and(|manifest| manifest.kept.is_some()) {
+                break;
+            }
+        }
+        let mut generation: Generation = base.clone();
+        chain.into_iter().rev().for_each(|manifest| generation.apply(manifest));
+        Ok(generation)
+    }
+
+    pub fn current(&self) -> Result<Arc<Generation>, StoreError> {
+        self.advance(&Arc::default())
+    }
+
+    /// The current generation, which is `known` itself if nothing has changed.
+    pub fn advance(&self, known: &Arc<Generation>) -> Result<Arc<Generation>, StoreError> {
+        match self.current_number()? {
+            number if number == known.number => Ok(Arc::clone(known)),
+            number if number > known.number => self.load(known, number).map(Arc::new),
+            number => self.load(&Generation::default(), number).map(Arc::new),
+        }
+    }
+
+    pub fn generation(&self, number: u64) -> Result<Arc<Generation>, StoreError> {
+        let current: u64 = self.current_number()?;
+        // A manifest above `current` is what a killed publisher left.
+        if number > current {
+            return Err(StoreError::NoGeneration { number, current });
+        }
+        self.load(&Generation::default(), number).map(Arc::new)
+    }
+
+    /// Makes the next generation current. `base` must be current, and the added blobs durable.
+    pub(super) fn commit(
+        &self,
+        lock: &StoreLock,
+        base: &Generation,
+        added: Vec<Arc<Package>>,
+        removed: Vec<PackageId>,
+        cause: Cause,
+    ) -> Result<Arc<Generation>, StoreError> {
+        let kept: Option<Vec<Arc<Package>>> = (base.chain >= (base.packages.len() / 8).max(32)).then(|| {
+            let mut kept: BTreeMap<PackageId, Arc<Package>> = base.packages.clone();
+            for id in added.iter().map(|package| &package.id).chain(&removed) {
+                kept.remove(id);
+            }
+            kept.into_values().collect()
+        });
+        let manifest: Manifest =
+            Manifest { number: base.number + 1, created: Timestamp::now(), cause, added, removed, kept };
+        let path: PathBuf = self.manifest_path(manifest.number);
+        replace_file(lock, &path, &serde_json::to_vec(&manifest).map_err(io::Error::from).context("write", &path)?)?;
+        replace_file(lock, &self.root.join("current"), format!("{}\n", manifest.number).as_bytes())?;
+        let mut next: Generation = base.clone();
+        next.apply(manifest);
+        Ok(Arc::new(next))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::package::Origin;
+
+    fn package(path: &str) -> Arc<Package> {
+        Arc::new(Package::new(path.parse().unwrap(), vec![], Default::default(), Origin::new("import", "test")))
+    }
+
+    #[test]
+    fn every_generation_loads_as_it_was_made_across_checkpoints() {
+        let scratch = tempfile::tempdir().unwrap();
+        let store = Store::open(scratch.path()).unwrap();
+        let lock = store.lock().unwrap();
+        let mut history = vec![store.current().unwrap()];
+        for step in 0..80 {
+            let base = history.last().unwrap();
+            let removed = base.packages.keys().take(usize::from(step % 3 == 2)).cloned().collect();
+            let added = vec![package(&format!("h/n/t/{}.0.0/a_b", step % 50))];
+            history.push(store.commit(&lock, base, added, removed, Cause::command("test")).unwrap());
+        }
+        assert!(history.last().unwrap().chain < 40);
+        for made in &history {
+            assert_eq!(store.generation(made.number).unwrap().packages, made.packages);
+            assert_eq!(store.advance(made).unwrap().packages, history[80].packages);
+        }
+        assert!(matches!(store.generation(81), Err(StoreError::NoGeneration { .. })));
+    }
+
+    #[test]
+    fn entries_name_each_child_once() {
+        let paths = [
+            "h/n/t/1.0.0/a_b",
+            "h/n/t/1.0.0/a_bc",
+            "h/n/t/1.0.0-rc/a_b",
+            "h/n/t/1.0.0/tflint-ruleset-x",
+            "h/n/t2/1.0.0/a_b",
+            "tflint-ruleset-y",
+        ];
+        let packages = paths.map(package).into_iter().map(|package| (package.id.clone(), package)).collect();
+        let generation = Generation { packages, ..Default::default() };
+        let entries = |directory| generation.entries(directory).collect::<Vec<_>>();
+        assert_eq!(entries(""), [("h", true), ("tflint-ruleset-y", false)]);
+        assert_eq!(entries("h/n/t"), [("1.0.0-rc", true), ("1.0.0", true)]);
+        assert_eq!(entries("h/n/t/1.0.0"), [("a_b", true), ("a_bc", true), ("tflint-ruleset-x", false)]);
+        assert_eq!(entries("h/n/t/1.0"), []);
+    }
+}

@@ -1,0 +1,133 @@
+//! Changing what the store holds: one lock, one new generation.
+//!
+//! The order is blobs durable, manifest durable, `current` renamed, its directory synced. A crash at
+//! any point leaves the old generation or the new one.
+
+use std::collections::{BTreeMap, HashMap};
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use super::{Cause, Context, Generation, StagedBlob, Store, StoreError, StoreLock};
+use crate::digest::Digest;
+use crate::package::{Package, PackageId};
+use crate::sys;
+
+/// A checked package, with those of its blobs that the store may lack.
+pub struct Candidate {
+    pub package: Arc<Package>,
+    pub blobs: Vec<StagedBlob>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    Added,
+    Replaced,
+    /// The store has the same contents already.
+    Present,
+    /// The store has other contents under this name, in the way described, and keeps them.
+    Conflict(String),
+}
+
+fn judge(existing: Option<&Arc<Package>>, package: &Package, replace: bool) -> Outcome {
+    match existing.map(|existing| existing.difference(package)) {
+        None => Outcome::Added,
+        Some(_) if replace => Outcome::Replaced,
+        Some(None) => Outcome::Present,
+        Some(Some(difference)) => Outcome::Conflict(difference),
+    }
+}
+
+impl Store {
+    /// Publishes the candidates as one generation, or none if nothing is new. Returns the current
+    /// generation and an outcome for each. `known` is any generation, the later the cheaper.
+    pub fn publish(
+        &self,
+        known: &Arc<Generation>,
+        candidates: &[Candidate],
+        replace: bool,
+        cause: Cause,
+    ) -> Result<(Arc<Generation>, Vec<Outcome>), StoreError> {
+        // Syncing a gigabyte takes seconds, so it happens before the lock. A rewrite needs neither.
+        let base: Arc<Generation> = self.advance(known)?;
+        let (outcomes, fresh) = sift(&base, candidates, replace);
+        if fresh.is_empty() {
+            return Ok((base, outcomes));
+        }
+        blobs_of(&fresh).values().try_for_each(|blob| blob.sync())?;
+
+        let lock: StoreLock = self.lock()?;
+        let base: Arc<Generation> = self.advance(&base)?;
+        let (outcomes, fresh) = sift(&base, candidates, replace);
+        if fresh.is_empty() {
+            return Ok((base, outcomes));
+        }
+        let mut created: Vec<PathBuf> = Vec::new();
+        let added: Vec<Arc<Package>> = fresh.iter().map(|candidate| Arc::clone(&candidate.package)).collect();
+        let next =
+            self.add_blobs(&fresh, &mut created).and_then(|()| self.commit(&lock, &base, added, Vec::new(), cause));
+        // A failure after the rename has published the generation all the same.
+        if next.is_err() && self.current_number().is_ok_and(|number| number == base.number) {
+            created.iter().for_each(|path| drop(std::fs::remove_file(path)));
+        }
+        Ok((next?, outcomes))
+    }
+
+    fn add_blobs(&self, fresh: &[&Candidate], created: &mut Vec<PathBuf>) -> Result<(), StoreError> {
+        let staged: HashMap<Digest, &StagedBlob> = blobs_of(fresh);
+        for blob in staged.values() {
+            let path: PathBuf = self.blob_path(blob.digest);
+            if !path.exists() {
+                created.push(path.clone());
+            }
+            // Bytes that were just hashed replace any older copy, which may have rotted since.
+            blob.sync()?;
+            blob.place_at(&path)?;
+        }
+        for file in fresh.iter().flat_map(|candidate| &candidate.package.files) {
+            if !staged.contains_key(&file.blob) {
+                self.open_blob(file.blob, file.size)?;
+            }
+        }
+        let blobs: PathBuf = self.root.join("blobs");
+        sys::files::sync_directory(&blobs).context("sync", &blobs)
+    }
+
+    /// Withdraws the packages that `choose` picks from the current generation. Their blobs stay.
+    pub fn withdraw<E: From<StoreError>>(
+        &self,
+        cause: Cause,
+        choose: impl FnOnce(&Generation) -> Result<Vec<Arc<Package>>, E>,
+    ) -> Result<(Arc<Generation>, Vec<Arc<Package>>), E> {
+        let known: Arc<Generation> = self.current()?;
+        let lock: StoreLock = self.lock()?;
+        let base: Arc<Generation> = self.advance(&known)?;
+        let chosen: Vec<Arc<Package>> = choose(&base)?;
+        if chosen.is_empty() {
+            return Ok((base, chosen));
+        }
+        let removed: Vec<PackageId> = chosen.iter().map(|package| package.id.clone()).collect();
+        Ok((self.commit(&lock, &base, Vec::new(), removed, cause)?, chosen))
+    }
+}
+
+/// Judges each candidate, and picks those that change something. Of two with one name, the first wins.
+fn sift<'a>(base: &Generation, candidates: &'a [Candidate], replace: bool) -> (Vec<Outcome>, Vec<&'a Candidate>) {
+    let mut fresh: BTreeMap<&PackageId, &Candidate> = BTreeMap::new();
+    let mut outcomes: Vec<Outcome> = Vec::with_capacity(candidates.len());
+    for candidate in candidates {
+        let id: &PackageId = &candidate.package.id;
+        let outcome: Outcome = match fresh.get(id) {
+            Some(first) => judge(Some(&first.package), &candidate.package, false),
+            None => judge(base.packages.get(id), &candidate.package, replace),
+        };
+        if matches!(outcome, Outcome::Added | Outcome::Replaced) {
+            fresh.insert(id, candidate);
+        }
+        outcomes.push(outcome);
+    }
+    (outcomes, fresh.into_values().collect())
+}
+
+fn blobs_of<'a>(candidates: &[&'a Candidate]) -> HashMap<Digest, &'a StagedBlob> {
+    candidates.iter().flat_map(|candidate| &candidate.blobs).map(|blob| (blob.digest, blob)).collect()
+}

@@ -1,0 +1,8 @@
+//! Everything that is particular to Linux, and the only `unsafe` code.
+
+#![allow(unsafe_code)]
+
+pub mod daemon;
+pub mod files;
+pub mod mounts;
+pub mod process;

@@ -1,0 +1,132 @@
+//! File locks, durability and free space.
+
+use std::fs::{File, TryLockError};
+use std::io;
+use std::os::fd::AsRawFd;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use nix::fcntl::{FcntlArg, fcntl};
+
+pub fn sync_directory(path: &Path) -> io::Result<()> {
+    File::open(path)?.sync_all()
+}
+
+/// Takes an exclusive `flock`, or gives up with `TimedOut`. `announce` runs once if the wait is long.
+pub fn lock_within(file: &File, limit: Duration, announce: impl FnOnce()) -> io::Result<()> {
+    let start: Instant = Instant::now();
+    let mut announce = Some(announce);
+    loop {
+        match file.try_lock() {
+            Ok(()) => return Ok(()),
+            Err(TryLockError::Error(error)) => return Err(error),
+            Err(TryLockError::WouldBlock) if start.elapsed() > limit => return Err(io::ErrorKind::TimedOut.into()),
+            Err(TryLockError::WouldBlock) => {}
+        }
+        if let Some(announce) = announce.take_if(|_| start.elapsed() > Duration::from_secs(2)) {
+            announce();
+        }
+        std::thread::sleep((start.elapsed() / 8).clamp(Duration::from_micros(200), Duration::from_millis(10)));
+    }
+}
+
+#[derive(Clone, Copy)]
+pub enum ByteLock {
+    Shared,
+    Exclusive,
+    Unlocked,
+}
+
+fn byte_range(offset: i64, lock: ByteLock) -> libc::flock {
+    // SAFETY: `flock` is plain integers, with padding that differs between targets.
+    let mut range: libc::flock = unsafe { std::mem::zeroed() };
+    range.l_type = match lock {
+        ByteLock::Shared => libc::F_RDLCK,
+        ByteLock::Exclusive => libc::F_WRLCK,
+        ByteLock::Unlocked => libc::F_UNLCK,
+    } as libc::c_short;
+    range.l_start = offset as libc::off_t;
+    range.l_len = 1;
+    range
+}
+
+/// Locks one byte without waiting. The lock belongs to the open file, not to the process, so that
+/// closing another descriptor of the same file does not drop it.
+pub fn lock_byte(file: &File, offset: i64, lock: ByteLock) -> io::Result<()> {
+    fcntl(file, FcntlArg::F_OFD_SETLK(&byte_range(offset, lock)))?;
+    Ok(())
+}
+
+/// Whether another open file holds a lock on this byte.
+pub fn byte_is_locked(file: &File, offset: i64) -> io::Result<bool> {
+    let mut range: libc::flock = byte_range(offset, ByteLock::Exclusive);
+    fcntl(file, FcntlArg::F_OFD_GETLK(&mut range))?;
+    Ok(i32::from(range.l_type) != libc::F_UNLCK)
+}
+
+/// A short name for `name` in an open directory: a socket's address holds only 108 bytes.
+pub fn short_path(directory: &File, name: impl AsRef<Path>) -> PathBuf {
+    Path::new(&format!("/proc/self/fd/{}", directory.as_raw_fd())).join(name)
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Space {
+    pub block_size: u64,
+    pub blocks: u64,
+    pub free_blocks: u64,
+    pub available_blocks: u64,
+    pub inodes: u64,
+    pub free_inodes: u64,
+}
+
+#[allow(clippy::useless_conversion, reason = "these fields have 32 bits on some targets")]
+pub fn space(path: &Path) -> io::Result<Space> {
+    let stat = nix::sys::statvfs::statvfs(path)?;
+    Ok(Space {
+        block_size: stat.fragment_size().into(),
+        blocks: stat.blocks().into(),
+        free_blocks: stat.blocks_free().into(),
+        available_blocks: stat.blocks_available().into(),
+        inodes: stat.files().into(),
+        free_inodes: stat.files_free().into(),
+    })
+}
+
+/// The absolute path without symlinks, even if its end is missing or is a dead mount.
+pub fn resolve(path: &Path) -> io::Result<PathBuf> {
+    resolve_within(&std::path::absolute(path)?, 40)
+}
+
+fn resolve_within(path: &Path, links: u8) -> io::Result<PathBuf> {
+    let Some(parent) = path.parent() else {
+        return Ok(path.to_owned());
+    };
+    let mut resolved: PathBuf = resolve_within(parent, links)?;
+    let Some(name) = path.file_name() else {
+        resolved.pop();
+        return Ok(resolved);
+    };
+    // Unlike `stat`, `readlink` of a mount point sends the mount no request.
+    match std::fs::read_link(resolved.join(name)) {
+        Ok(_) if links == 0 => Err(io::Error::from_raw_os_error(libc::ELOOP)),
+        Ok(target) => resolve_within(&resolved.join(target), links - 1),
+        Err(_) => Ok(resolved.join(name)),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn resolves_links_and_missing_ends() {
+        let scratch = tempfile::tempdir().unwrap();
+        let root = scratch.path().canonicalize().unwrap();
+        std::fs::create_dir_all(root.join("a/b")).unwrap();
+        std::os::unix::fs::symlink("a/b", root.join("link")).unwrap();
+        std::os::unix::fs::symlink("loop", root.join("loop")).unwrap();
+        assert_eq!(resolve(&root.join("link/./new/deeper/")).unwrap(), root.join("a/b/new/deeper"));
+        assert_eq!(resolve(&root.join("link/../c")).unwrap(), root.join("a/c"));
+        assert_eq!(resolve(&root.join("loop")).unwrap_err().raw_os_error(), Some(libc::ELOOP));
+    }
+}

@@ -1,0 +1,110 @@
+//! The mount table, and unmounting with or without privileges.
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::io;
+use std::os::fd::AsFd;
+use std::os::unix::ffi::OsStringExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Output};
+
+use nix::errno::Errno;
+use nix::mount::{MntFlags, umount2};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+
+const TABLE: &str = "/proc/self/mountinfo";
+pub const FUSE_DEVICE: &str = "/dev/fuse";
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct MountEntry {
+    /// `major:minor`, which tells one FUSE connection from another.
+    pub device: String,
+    pub point: PathBuf,
+    pub kind: String,
+    pub source: PathBuf,
+}
+
+/// Every mount, the later ones on top.
+pub fn table() -> io::Result<Vec<MountEntry>> {
+    Ok(std::fs::read(TABLE)?.split(|byte| *byte == b'\n').filter_map(parse_line).collect())
+}
+
+fn parse_line(line: &[u8]) -> Option<MountEntry> {
+    let mut fields = line.split(|byte| *byte == b' ');
+    let device: String = String::from_utf8_lossy(fields.nth(2)?).into_owned();
+    let point: PathBuf = unescape(fields.nth(1)?);
+    fields.find(|field| *field == b"-")?;
+    let kind: String = String::from_utf8_lossy(fields.next()?).into_owned();
+    Some(MountEntry { device, point, kind, source: unescape(fields.next()?) })
+}
+
+/// The kernel writes white space and backslashes as `\ooo`.
+fn unescape(mut field: &[u8]) -> PathBuf {
+    let mut bytes: Vec<u8> = Vec::with_capacity(field.len());
+    loop {
+        field = match field {
+            [b'\\', a @ b'0'..=b'3', b @ b'0'..=b'7', c @ b'0'..=b'7', rest @ ..] => {
+                bytes.push((a - b'0') << 6 | (b - b'0') << 3 | (c - b'0'));
+                rest
+            }
+            [byte, rest @ ..] => {
+                bytes.push(*byte);
+                rest
+            }
+            [] => return OsString::from_vec(bytes).into(),
+        };
+    }
+}
+
+/// Tells when the table has changed, which spares reading it: a busy node has thousands of mounts.
+pub struct TableWatch(File);
+
+impl TableWatch {
+    pub fn new() -> io::Result<Self> {
+        File::open(TABLE).map(Self)
+    }
+
+    pub fn changed(&self) -> bool {
+        poll(&mut [PollFd::new(self.0.as_fd(), PollFlags::POLLPRI)], PollTimeout::ZERO) != Ok(0)
+    }
+}
+
+/// One attempt. A mount that is in use gives `ResourceBusy` unless `lazy` is set.
+pub fn unmount(point: &Path, lazy: bool) -> io::Result<()> {
+    let detach: MntFlags = if lazy { MntFlags::MNT_DETACH } else { MntFlags::empty() };
+    match umount2(point, MntFlags::UMOUNT_NOFOLLOW | detach) {
+        Err(Errno::EPERM) => unmount_with_helper(point, lazy),
+        outcome => Ok(outcome?),
+    }
+}
+
+fn unmount_with_helper(point: &Path, lazy: bool) -> io::Result<()> {
+    let run = |helper: &str| -> io::Result<Output> {
+        Command::new(helper).env("LC_ALL", "C").arg(if lazy { "-uz" } else { "-u" }).arg("--").arg(point).output()
+    };
+    let output: Output = run("fusermount3").or_else(|_| run("fusermount")).map_err(|error| {
+        io::Error::other(format!("only root can unmount without fusermount3, which did not start: {error}"))
+    })?;
+    let message: String = String::from_utf8_lossy(&output.stderr).trim().to_owned();
+    if output.status.success() {
+        Ok(())
+    } else if message.to_lowercase().ends_with("resource busy") {
+        Err(io::ErrorKind::ResourceBusy.into())
+    } else {
+        Err(io::Error::other(message))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn parses_optional_fields_and_escapes() {
+        let line =
+            br"36 35 0:52 / /my\040cache\134x rw,nosuid shared:1 master:2 - fuse.providerfs /a\011b rw,user_id=0";
+        let entry = parse_line(line).unwrap();
+        assert_eq!((entry.device.as_str(), entry.kind.as_str()), ("0:52", "fuse.providerfs"));
+        assert_eq!((entry.point, entry.source), ("/my cache\\x".into(), "/a\tb".into()));
+    }
+}

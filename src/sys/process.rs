@@ -1,0 +1,136 @@
+//! Other processes, through `/proc`.
+//!
+//! A [`Process`] holds its `/proc` directory open. Once the process is gone every read through that
+//! descriptor fails, so a reused id is never taken for it.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+
+use nix::fcntl::{AtFlags, OFlag, openat, readlinkat};
+use nix::sys::stat::{Mode, fstatat};
+
+/// The flag in `stat` that a thread has from the moment it starts to die.
+const PF_EXITING: u64 = 0x4;
+
+#[derive(Debug)]
+pub struct Process {
+    pub pid: u32,
+    directory: File,
+}
+
+/// A field of a `status` file. Unlike `stat` and `exe`, that file can be read while the process is
+/// in the middle of an exec and waits for this daemon.
+fn field<'a>(status: &'a str, name: &str) -> Option<&'a str> {
+    status.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(":\t"))
+}
+
+impl Process {
+    pub fn open(pid: u32) -> io::Result<Self> {
+        Ok(Self { pid, directory: File::open(format!("/proc/{pid}"))? })
+    }
+
+    /// Every process that this one can see.
+    pub fn all() -> impl Iterator<Item = Self> {
+        let entries = std::fs::read_dir("/proc").into_iter().flatten().flatten();
+        entries.filter_map(|entry| Self::open(entry.file_name().to_str()?.parse().ok()?).ok())
+    }
+
+    /// The id of the process that a thread belongs to.
+    pub fn id_of_thread(thread: u32) -> Option<u32> {
+        field(&Self::open(thread).ok()?.read("status").ok()?, "Tgid")?.parse().ok()
+    }
+
+    fn read(&self, name: &str) -> io::Result<String> {
+        let mut file: File = openat(&self.directory, name, OFlag::O_RDONLY | OFlag::O_CLOEXEC, Mode::empty())?.into();
+        let mut bytes: Vec<u8> = Vec::with_capacity(2048);
+        file.read_to_end(&mut bytes)?;
+        Ok(String::from_utf8_lossy(&bytes).into_owned())
+    }
+
+    fn link(&self, name: &str) -> Option<PathBuf> {
+        let target: PathBuf = readlinkat(&self.directory, name).ok()?.into();
+        Some(
+            target
+                .to_str()
+                .and_then(|text| text.strip_suffix(" (deleted)"))
+                .map_or_else(|| target.clone(), PathBuf::from),
+        )
+    }
+
+    pub fn has_thread(&self, thread: u32) -> bool {
+        fstatat(&self.directory, format!("task/{thread}").as_str(), AtFlags::empty()).is_ok()
+    }
+
+    /// False from the moment it is a zombie. A failure that proves nothing, such as running out of
+    /// descriptors, counts as alive.
+    pub fn is_alive(&self) -> bool {
+        match self.read("status") {
+            Ok(status) => {
+                !(field(&status, "State").is_some_and(|state| state.starts_with(['Z', 'X']))
+                    && matches!(field(&status, "Threads"), Some("0" | "1")))
+            }
+            Err(error) => !matches!(error.raw_os_error(), Some(libc::ESRCH | libc::ENOENT)),
+        }
+    }
+
+    /// The kernel's name for it, at most 15 bytes.
+    pub fn name(&self) -> String {
+        self.read("status").ok().and_then(|status| field(&status, "Name").map(str::to_owned)).unwrap_or_default()
+    }
+
+    pub fn arguments(&self) -> Vec<String> {
+        self.read("cmdline").unwrap_or_default().split_terminator('\0').map(str::to_owned).collect()
+    }
+
+    /// Unreadable for another user's process, unless this one is privileged.
+    pub fn executable(&self) -> Option<PathBuf> {
+        self.link("exe")
+    }
+
+    /// Whether the thread is being torn down. When that cannot be read, it is.
+    pub fn is_exiting(&self, thread: u32) -> bool {
+        let flags = || -> Option<u64> {
+            let stat: String = self.read(&format!("task/{thread}/stat")).ok()?;
+            // The name before the closing bracket may hold anything.
+            stat.rsplit_once(") ")?.1.split(' ').nth(6)?.parse().ok()
+        };
+        flags().is_none_or(|flags| flags & PF_EXITING != 0)
+    }
+
+    /// The paths under `root` that it runs, works in, holds open or maps. Sends the mount no request.
+    pub fn holds(&self, root: &Path) -> Vec<PathBuf> {
+        let descriptors =
+            std::fs::read_dir(super::files::short_path(&self.directory, "fd")).into_iter().flatten().flatten();
+        let links = ["exe", "cwd", "root"].map(str::to_owned).into_iter();
+        let links = links.chain(descriptors.map(|entry| format!("fd/{}", entry.file_name().display())));
+        let maps: String = self.read("maps").unwrap_or_default();
+        let mapped = maps.lines().filter_map(|line| line.get(line.find('/')?..));
+        let mapped = mapped.map(|path| PathBuf::from(path.strip_suffix(" (deleted)").unwrap_or(path)));
+        links.filter_map(|name| self.link(&name)).chain(mapped).filter(|path| path.starts_with(root)).collect()
+    }
+}
+
+/// Whether `/proc` numbers processes as FUSE requests do, which is by this PID namespace.
+pub fn proc_is_ours() -> bool {
+    std::fs::read_link("/proc/self").is_ok_and(|link| link == Path::new(&std::process::id().to_string()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_zombie_has_ended() {
+        let mut child = std::process::Command::new("sleep").arg("60").spawn().unwrap();
+        let process = Process::open(child.id()).unwrap();
+        assert!(process.is_alive() && process.has_thread(child.id()) && !process.is_exiting(child.id()));
+        assert!(!process.has_thread(std::process::id()));
+        child.kill().unwrap();
+        let flags = nix::sys::wait::WaitPidFlag::WEXITED | nix::sys::wait::WaitPidFlag::WNOWAIT;
+        nix::sys::wait::waitid(nix::sys::wait::Id::Pid(nix::unistd::Pid::from_raw(child.id() as i32)), flags).unwrap();
+        assert!(!process.is_alive() && process.is_exiting(child.id()));
+        child.wait().unwrap();
+        assert!(!process.is_alive() && !process.has_thread(child.id()));
+    }
+}

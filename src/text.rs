@@ -1,0 +1,84 @@
+//! Values as people read them, and outside names made safe for a terminal, a log or a shell.
+
+use std::borrow::Cow;
+use std::path::Path;
+
+/// Escapes whatever could start a new line, drive a terminal or reorder the text around it.
+pub fn printable(text: &str) -> Cow<'_, str> {
+    if !text.contains(is_unprintable) {
+        return Cow::Borrowed(text);
+    }
+    let mut escaped: String = String::with_capacity(text.len() + 8);
+    for character in text.chars() {
+        if is_unprintable(character) {
+            escaped.extend(character.escape_default());
+        } else {
+            escaped.push(character);
+        }
+    }
+    Cow::Owned(escaped)
+}
+
+pub fn is_unprintable(character: char) -> bool {
+    character.is_control()
+        || matches!(
+            character,
+            '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}'
+        )
+}
+
+/// One word of a POSIX shell command.
+pub fn shell_word(word: &str) -> String {
+    // Quoting fails only on NUL, which no path or argument can hold.
+    shlex::try_quote(word).map_or_else(|_| "''".to_owned(), Cow::into_owned)
+}
+
+pub fn shell_path(path: &Path) -> String {
+    shell_word(&path.to_string_lossy())
+}
+
+pub fn size(bytes: u64) -> String {
+    let mut value: f64 = bytes as f64;
+    let mut unit: &str = "B";
+    for larger in ["KiB", "MiB", "GiB", "TiB", "PiB"] {
+        if value < 1023.95 {
+            break;
+        }
+        value /= 1024.0;
+        unit = larger;
+    }
+    if unit == "B" { format!("{bytes} B") } else { format!("{value:.1} {unit}") }
+}
+
+/// A span of time in its largest whole unit.
+pub fn span(seconds: u64) -> String {
+    match seconds {
+        0..60 => format!("{seconds}s"),
+        60..3600 => format!("{}m", seconds / 60),
+        3600..86400 => format!("{}h", seconds / 3600),
+        _ => format!("{}d", seconds / 86400),
+    }
+}
+
+/// `1 package`, `2 packages`.
+pub fn count(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn escapes_only_what_could_mislead() {
+        assert_eq!(printable("a\nb\x1b[2J\u{202e}"), "a\\nb\\u{1b}[2J\\u{202e}");
+        assert_eq!(printable("münchen.example/a b"), "münchen.example/a b");
+    }
+
+    #[test]
+    fn sizes_change_unit_before_rounding_to_1024() {
+        assert_eq!(size(1023), "1023 B");
+        assert_eq!(size(1024 * 1024 - 1), "1.0 MiB");
+        assert_eq!(size(1_329_979_641), "1.2 GiB");
+    }
+}
