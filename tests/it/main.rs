@@ -1,0 +1,30 @@
+//! The integration tests: the real binary, on real mounts, under real clients.
+//!
+//! `tests/run` sets up what they need. `support::harness` says how each one is isolated.
+
+#[macro_use]
+mod support;
+
+mod clients;
+mod commands;
+mod immutability;
+mod import;
+mod installs;
+mod layers;
+mod lifecycle;
+mod reading;
+mod storms;
+
+fn main() -> std::process::ExitCode {
+    support::harness::main(&[
+        clients::TESTS,
+        commands::TESTS,
+        immutability::TESTS,
+        import::TESTS,
+        installs::TESTS,
+        layers::TESTS,
+        lifecycle::TESTS,
+        reading::TESTS,
+        storms::TESTS,
+    ])
+}

@@ -1,0 +1,155 @@
+//! Many real clients at once. Each storm has a control, which shows the fault on a plain directory.
+
+use crate::support::*;
+
+tests![
+    no_lock_files_cold_then_warm: ALL,
+    control_no_lock_files_fail_on_a_plain_directory: ANY,
+    five_clients_with_and_without_lock_files: BOTH,
+    terragrunt_run_all: ANY,
+    unpacked_mirror: BOTH,
+    control_an_unpacked_mirror_fails_on_a_plain_directory: ANY,
+    tflint_installs_in_parallel_while_its_plugin_runs: BOTH,
+    control_tflint_fails_on_a_plain_directory: ANY,
+    a_provider_that_outlives_its_build_keeps_running: BOTH,
+    control_a_running_provider_fails_init_on_a_plain_directory: ANY,
+];
+
+fn no_lock_files_cold_then_warm() {
+    let _upstream = Upstream::mirror(&[NULL, RANDOM]);
+    mount("");
+    all_pass(storm(&projects("cold", storm_size())));
+    all_pass(storm(&projects("warm", 15)));
+    assert_eq!(published(), [NULL.path(), RANDOM.path()]);
+    assert_eq!((generation(), counter("refusals"), counter("discarded")), (2, 0, 0));
+    let one_copy = NULL.executable().metadata().unwrap().len() + RANDOM.executable().metadata().unwrap().len();
+    wait_until("the store holds one copy", || (one_copy..one_copy + (1 << 20)).contains(&bytes_in("store")));
+    println!("{} bytes in the store; {:.1} MiB resident at most", bytes_in("store"), peak_resident_mib());
+    assert!(peak_resident_mib() < 64.0);
+}
+
+/// Requires that some runs failed in one of these ways.
+fn assert_fault(runs: &[Run], faults: &[&str]) {
+    println!("{} of {} pass", runs.iter().filter(|run| run.code == 0).count(), runs.len());
+    assert!(runs.iter().any(|run| run.code != 0 && faults.iter().any(|fault| has(&run.err, fault))), "{runs:#?}");
+}
+
+fn control_no_lock_files_fail_on_a_plain_directory() {
+    let _upstream = Upstream::mirror(&[NULL, RANDOM]);
+    fs::create_dir("cache").unwrap();
+    assert_fault(&storm(&projects("cold", storm_size())), &["text file busy", "Required plugins are not installed"]);
+}
+
+fn five_clients_with_and_without_lock_files() {
+    let _upstream = Upstream::mirror(&[NULL, RANDOM]);
+    let mut scripts = Vec::new();
+    for client in CLIENTS.map(tool) {
+        project(client);
+        sh(format!("unset TF_PLUGIN_CACHE_DIR; {}", init(client, client))).ok();
+    }
+    for round in 0..4 {
+        for client in CLIENTS {
+            let directory = format!("{round}/{client}");
+            project(&directory);
+            if round % 2 == 0 {
+                fs::copy(format!("{client}/{LOCK_FILE}"), format!("{directory}/{LOCK_FILE}")).unwrap();
+            }
+            scripts.push(format!("{} && cmp {LOCK_FILE} /tmp/{client}/{LOCK_FILE}", init_and_plan(client, &directory)));
+        }
+    }
+    mount("");
+    all_pass(in_parallel(15, scripts));
+    // Each host names packages of its own, but the same bytes are stored once.
+    assert_eq!((published().len(), fs::read_dir("store/blobs").unwrap().count(), counter("refusals")), (4, 3, 0));
+}
+
+fn terragrunt_run_all() {
+    let _upstream = Upstream::mirror(&[NULL, RANDOM]);
+    mount("");
+    for (client, published_by_now) in [(terraform(), 2), (tofu(), 4)] {
+        projects(client, 8).iter().for_each(|unit| write(format!("{unit}/terragrunt.hcl"), ""));
+        let terragrunt = tool("terragrunt-1.0.6");
+        let run = sh(format!("cd {client} && TG_TF_PATH={client} {terragrunt} run --all --non-interactive -- plan"));
+        assert_eq!(run.ok().matches("2 to add").count(), 8);
+        assert_eq!(published().len(), published_by_now);
+    }
+}
+
+fn use_unpacked_mirror() {
+    sh(format!("mkdir mirror && cp -r {}/* {}/* mirror", NULL.mirror().display(), RANDOM.mirror().display())).ok();
+    sh(format!("cp -r mirror/{HOST} mirror/registry.opentofu.org")).ok();
+    install_from_directory("/tmp/mirror");
+}
+
+fn unpacked_mirror() {
+    use_unpacked_mirror();
+    let before = tree("mirror");
+    mount("");
+    let clients = CLIENTS.map(tool);
+    let directories = projects("p", 30);
+    all_pass(in_parallel(15, directories.iter().zip(clients.iter().cycle()).map(|(d, c)| init_and_plan(c, d))));
+    assert_eq!((tree("cache"), tree("mirror")), (before.clone(), before));
+}
+
+fn control_an_unpacked_mirror_fails_on_a_plain_directory() {
+    use_unpacked_mirror();
+    fs::create_dir("cache").unwrap();
+    // The window is short, so it can take more than one storm to hit it.
+    let mut storms = (0..20).map(|round| storm(&projects(&round.to_string(), 30)));
+    assert_fault(&storms.find(|runs| runs.iter().any(|run| run.code != 0)).unwrap(), &["/tmp/cache", ".terraform/"]);
+}
+
+/// Fifteen first installs, each followed by a run of the plugin.
+fn tflint_storm(version_directory: &str) -> (String, Vec<Run>) {
+    let source = Upstream::start().release_ruleset(program("ruleset"));
+    let tflint = tool("tflint-0.62.1");
+    let script = |index| {
+        let directory = format!("{version_directory}/{index}");
+        write(format!("{directory}/main.tf"), "");
+        let plugin = format!("enabled = true\nversion = \"0.1.0\"\nsource = {source:?}\nsignature = \"none\"");
+        let bundled = "plugin \"terraform\" {\nenabled = false\n}";
+        write(format!("{directory}/.tflint.hcl"), format!("plugin \"demo\" {{\n{plugin}\n}}\n{bundled}\n"));
+        format!(
+            "cd {directory} && export TFLINT_PLUGIN_DIR=/tmp/cache && {tflint} --init && {tflint} --version && {tflint} --force"
+        )
+    };
+    let runs = in_parallel(15, (0..15).map(script));
+    (format!("{source}/0.1.0/tflint-ruleset-demo"), runs)
+}
+
+fn tflint_installs_in_parallel_while_its_plugin_runs() {
+    mount("");
+    for round in 0..2 {
+        let (path, runs) = tflint_storm(&round.to_string());
+        assert!(runs.iter().all(|run| run.code != 0 || has(&run.out, "+ ruleset.terraform")), "{runs:#?}");
+        all_pass(runs);
+        assert!(published().contains(&path));
+        assert!(fs::read(format!("cache/{path}")).unwrap() == program("ruleset"));
+    }
+    assert_eq!((generation(), counter("refusals")), (2, 0));
+}
+
+fn control_tflint_fails_on_a_plain_directory() {
+    fs::create_dir("cache").unwrap();
+    let mut storms = (0..20).map(|round| tflint_storm(&round.to_string()).1);
+    assert_fault(&storms.find(|runs| runs.iter().any(|run| run.code != 0)).unwrap(), &["text file busy"]);
+}
+
+fn a_provider_that_outlives_its_build_keeps_running() {
+    let _upstream = Upstream::mirror(&[NULL, RANDOM]);
+    mount("");
+    let provider = orphaned_provider("first");
+    all_pass(in_parallel(4, projects("p", 20).iter().map(|directory| init(terraform(), directory))));
+    assert!(is_alive(provider));
+    assert_eq!(counter("rewrites"), 40);
+    assert_eq!(list()[0]["open"], true);
+    sh(format!("cmp /proc/{provider}/exe {}", NULL.executable().display())).ok();
+}
+
+fn control_a_running_provider_fails_init_on_a_plain_directory() {
+    let _upstream = Upstream::mirror(&[NULL, RANDOM]);
+    fs::create_dir("cache").unwrap();
+    orphaned_provider("first");
+    project("second");
+    sh(init(terraform(), "second")).fails(&["text file busy"]);
+}

@@ -1,0 +1,23 @@
+//! What the tests are written with. Every test has a `/tmp` of its own, which is also its working
+//! directory: the mount point is `cache` and the store is `store`.
+
+#[macro_use]
+pub mod harness;
+pub mod https;
+pub mod mount;
+pub mod packages;
+pub mod projects;
+pub mod puppet;
+pub mod shell;
+pub mod upstream;
+
+pub use std::fs;
+
+pub use harness::{Test, need_root, tool};
+pub use mount::*;
+pub use nix::sys::signal::Signal;
+pub use packages::*;
+pub use projects::*;
+pub use puppet::Puppet;
+pub use shell::*;
+pub use upstream::Upstream;

@@ -1,0 +1,95 @@
+//! The mount on `cache`, and the store behind it.
+
+use std::fs;
+
+use serde_json::Value;
+
+use super::harness::{Mode, leave_out, mode};
+use super::{Signal, assert_has, process_field, read, sh, signal, wait_until};
+
+pub fn need_fuse() {
+    if let Err(error) = fs::File::options().read(true).write(true).open("/dev/fuse") {
+        leave_out(&format!("needs /dev/fuse ({error}): install the fuse3 package, or run tests/run as root"));
+    }
+}
+
+/// Mounts on the read path that the test is being run for.
+#[track_caller]
+pub fn mount(flags: &str) {
+    need_fuse();
+    sh(format!("providerfs mount {flags} {}", if mode() == Mode::Fallback { "--no-passthrough" } else { "" })).ok();
+    match mode() {
+        Mode::Any => {}
+        Mode::Passthrough => assert_eq!(status()["read_path"], "passthrough"),
+        Mode::Fallback | Mode::Rootless => assert_eq!(status()["read_path"], "fallback"),
+    }
+}
+
+#[track_caller]
+pub fn unmount() {
+    sh("providerfs unmount --timeout 60s").ok();
+}
+
+#[track_caller]
+pub fn status() -> Value {
+    sh("providerfs status --json").json()
+}
+
+pub fn counter(name: &str) -> u64 {
+    status()["counters"][name].as_u64().unwrap()
+}
+
+pub fn server_pid() -> u32 {
+    status()["pid"].as_u64().unwrap() as u32
+}
+
+/// The most that the serving process has had resident.
+pub fn peak_resident_mib() -> f64 {
+    process_field(server_pid(), "VmHWM").unwrap().trim_end_matches(" kB").parse::<f64>().unwrap() / 1024.0
+}
+
+#[track_caller]
+pub fn assert_logged(parts: &[&str]) {
+    assert_has(&read(status()["log"].as_str().unwrap()), parts);
+}
+
+#[track_caller]
+pub fn list() -> Vec<Value> {
+    sh("providerfs list --json").json().as_array().unwrap().clone()
+}
+
+/// The path of each package in the store.
+#[track_caller]
+pub fn published() -> Vec<String> {
+    list().iter().map(|package| package["path"].as_str().unwrap().to_owned()).collect()
+}
+
+pub fn generation() -> u64 {
+    read("store/current").trim().parse().unwrap()
+}
+
+/// How many filesystems are mounted on `cache`.
+pub fn mounts() -> usize {
+    read("/proc/self/mountinfo").lines().filter(|line| line.contains(" /tmp/cache ")).count()
+}
+
+/// The bytes of the files under a directory.
+pub fn bytes_in(directory: &str) -> u64 {
+    let sizes = sh(format!("find {directory} -ignore_readdir_race -type f -printf '%s\\n'")).out;
+    sizes.lines().map(|size| size.parse::<u64>().unwrap()).sum()
+}
+
+/// Puts the store on a disk of this size.
+pub fn small_store(size: &str) {
+    sh(format!("mkdir store && mount -t tmpfs -o size={size} none store")).ok();
+}
+
+/// `kill -9`, and waits until another process serves.
+pub fn kill_server() {
+    let old = server_pid();
+    signal(old, Signal::SIGKILL);
+    wait_until("another process serves", || {
+        let run = sh("providerfs status --json");
+        run.code == 0 && run.json()["pid"] != old
+    });
+}

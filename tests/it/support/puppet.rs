@@ -1,0 +1,197 @@
+//! A process that makes one system call at a time, on request, under any name.
+//!
+//! Real clients cannot be stopped at a chosen byte. A puppet named `terraform` can, and like a Go
+//! program it makes each call from another thread.
+
+use std::fs::{self, File, Permissions};
+use std::io::{self, BufRead, BufReader, Lines, Seek, SeekFrom, Write};
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt, symlink};
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::{Child, ChildStdout, Command, ExitCode, Stdio};
+use std::{env, thread};
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use nix::fcntl::{FcntlArg, fcntl};
+
+use super::{Package, sha256};
+
+/// The text of a success, or an error number.
+pub type Outcome = Result<String, i32>;
+
+pub struct Puppet {
+    child: Child,
+    answers: Lines<BufReader<ChildStdout>>,
+}
+
+impl Puppet {
+    pub fn named(name: &str) -> Self {
+        Self::start(Self::command(name)).unwrap()
+    }
+
+    pub fn named_as(name: &str, uid: u32) -> Self {
+        let mut command = Self::command(name);
+        command.uid(uid).gid(uid);
+        Self::start(command).unwrap()
+    }
+
+    fn command(name: &str) -> Command {
+        let path = format!("/tmp/home/puppets/{name}");
+        fs::create_dir_all("/tmp/home/puppets").unwrap();
+        let _ = symlink("/tmp/bin/it", &path);
+        Command::new(path)
+    }
+
+    /// Runs a copy of [`super::program`].
+    pub fn run(path: &str) -> io::Result<Self> {
+        Self::start(Command::new(path))
+    }
+
+    fn start(mut command: Command) -> io::Result<Self> {
+        let mut child = command.arg("--puppet").stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
+        let mut puppet = Self { answers: BufReader::new(child.stdout.take().unwrap()).lines(), child };
+        puppet.must(&["ping"]);
+        Ok(puppet)
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.child.id()
+    }
+
+    pub fn send(&mut self, call: &[&str]) {
+        let line = format!("{}\n", serde_json::json!(call));
+        self.child.stdin.as_mut().unwrap().write_all(line.as_bytes()).unwrap();
+    }
+
+    #[track_caller]
+    pub fn receive(&mut self) -> Outcome {
+        serde_json::from_str(&self.answers.next().expect("the puppet has died").unwrap()).unwrap()
+    }
+
+    #[track_caller]
+    pub fn call(&mut self, call: &[&str]) -> Outcome {
+        self.send(call);
+        self.receive()
+    }
+
+    #[track_caller]
+    pub fn must(&mut self, call: &[&str]) -> String {
+        self.call(call).unwrap_or_else(|errno| panic!("{call:?}: {}", io::Error::from_raw_os_error(errno)))
+    }
+
+    /// Appends to the file that is open.
+    pub fn write(&mut self, bytes: &[u8]) -> Outcome {
+        self.call(&["write", &STANDARD.encode(bytes)])
+    }
+
+    /// One file, as Terraform extracts it.
+    pub fn extract(&mut self, path: &str, mode: u32, bytes: &[u8]) -> Outcome {
+        self.call(&["mkdirs", Path::new(path).parent().unwrap().to_str().unwrap()])?;
+        self.call(&["create", path, &mode.to_string()])?;
+        self.write(bytes)?;
+        self.call(&["chmod", path, &mode.to_string()])?;
+        self.call(&["close"])
+    }
+
+    pub fn unzip(&mut self, package: &Package) -> Outcome {
+        for (name, mode, bytes) in &package.entries {
+            self.extract(&format!("{}/{name}", package.directory()), *mode, bytes)?;
+        }
+        Ok(String::new())
+    }
+
+    /// What Terraform does to compute the `h1:`. Every file must hold what the package says.
+    pub fn read_back(&mut self, package: &Package) -> Outcome {
+        self.call(&["list", &package.directory()])?;
+        for (name, _, bytes) in &package.entries {
+            assert_eq!(self.call(&["hash", &format!("{}/{name}", package.directory())])?, sha256(bytes), "{name}");
+        }
+        Ok(String::new())
+    }
+
+    pub fn install(&mut self, package: &Package) -> Outcome {
+        self.unzip(package)?;
+        self.read_back(package)
+    }
+}
+
+/// Dropping a puppet is `kill -9`.
+impl Drop for Puppet {
+    fn drop(&mut self) {
+        self.child.kill().unwrap();
+        self.child.wait().unwrap();
+    }
+}
+
+/// Plays a puppet or a TFLint plugin, if this process was started as one.
+pub fn play_if_cast() -> Option<ExitCode> {
+    if env::args().nth(1).as_deref() == Some("--puppet") {
+        let (mut file, mut held) = (None, None);
+        for line in io::stdin().lines() {
+            let call: Vec<String> = serde_json::from_str(&line.unwrap()).unwrap();
+            let call: Vec<&str> = call.iter().map(String::as_str).collect();
+            let outcome = thread::scope(|scope| scope.spawn(|| perform(&mut file, &mut held, &call)).join().unwrap());
+            println!("{}", serde_json::json!(outcome.map_err(|error| error.raw_os_error().unwrap())));
+        }
+        return Some(ExitCode::SUCCESS);
+    }
+    env::args().next()?.contains("tflint-ruleset-").then(|| {
+        // TFLint's own rules do the talking, while this file stays the running one.
+        let status = Command::new("tflint-0.62.1").arg("--act-as-bundled-plugin").status().unwrap();
+        ExitCode::from(u8::from(!status.success()))
+    })
+}
+
+/// `held` is a lock file, which stays open while other files are written.
+fn perform(file: &mut Option<File>, held: &mut Option<File>, call: &[&str]) -> io::Result<String> {
+    let mut writing = File::options();
+    writing.read(true).write(true);
+    match *call {
+        ["ping"] => {}
+        ["mkdir", path] => fs::create_dir(path)?,
+        ["mkdirs", path] => fs::create_dir_all(path)?,
+        ["create", path, mode] => *file = Some(writing.create(true).truncate(true).mode(number(mode)).open(path)?),
+        ["open", path] => *file = Some(File::open(path)?),
+        ["open-to-write", path] => *file = Some(writing.create(true).open(path)?),
+        ["open-to-append", path] => *file = Some(writing.append(true).open(path)?),
+        ["write", data] => STANDARD.decode(data).unwrap().chunks(32 << 10).try_for_each(|c| open(file).write_all(c))?,
+        ["seek", offset] => drop(open(file).seek(SeekFrom::Start(number(offset).into()))?),
+        ["close"] => *file = None,
+        ["chmod", path, mode] => fs::set_permissions(path, Permissions::from_mode(number(mode)))?,
+        ["chown", path] => std::os::unix::fs::chown(path, Some(0), None)?,
+        ["truncate", path] => nix::unistd::truncate(path, 1)?,
+        ["unlink", path] => fs::remove_file(path)?,
+        ["rmdir", path] => fs::remove_dir(path)?,
+        ["rename", from, to] => fs::rename(from, to)?,
+        ["link", from, to] => fs::hard_link(from, to)?,
+        ["symlink", target, path] => symlink(target, path)?,
+        ["lstat", path] => return Ok(fs::symlink_metadata(path)?.len().to_string()),
+        ["hash", path] => return Ok(sha256(&fs::read(path)?)),
+        ["list", path] => {
+            let names = fs::read_dir(path)?.map(|entry| Ok(entry?.file_name().into_string().unwrap()));
+            let mut names: Vec<String> = names.collect::<io::Result<_>>()?;
+            names.sort();
+            return Ok(names.join(" "));
+        }
+        ["hold", path] => *held = Some(writing.create(true).open(path)?),
+        ["lock"] => drop(fcntl(open(held), FcntlArg::F_SETLKW(&whole_file(libc::F_WRLCK)))?),
+        ["try-lock"] => drop(fcntl(open(held), FcntlArg::F_SETLK(&whole_file(libc::F_WRLCK)))?),
+        ["unlock"] => drop(fcntl(open(held), FcntlArg::F_SETLK(&whole_file(libc::F_UNLCK)))?),
+        ["spawn"] => drop(Command::new("true").status()?),
+        _ => panic!("no such call: {call:?}"),
+    }
+    Ok(String::new())
+}
+
+fn open(file: &mut Option<File>) -> &mut File {
+    file.as_mut().unwrap()
+}
+
+fn number(text: &str) -> u32 {
+    text.parse().unwrap()
+}
+
+fn whole_file(kind: i32) -> libc::flock {
+    libc::flock { l_type: kind as _, l_whence: 0, l_start: 0, l_len: 0, l_pid: 0 }
+}
