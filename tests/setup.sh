@@ -1,0 +1,44 @@
+# shellcheck shell=bash
+# How the scripts in this repository get their tools. Nothing is installed into the tree.
+
+export PROVIDERFS_TEST_TOOLS=${PROVIDERFS_TEST_TOOLS:-${XDG_CACHE_HOME:-$HOME/.cache}/providerfs-tests}
+PATH=$PATH:/usr/sbin:/sbin
+
+# Takes PROGRAM=PACKAGE pairs, and installs the packages of the programs that are missing.
+install_debian_packages() {
+    local pair missing=()
+    for pair in "$@"; do
+        command -v "${pair%=*}" >/dev/null || missing+=("${pair#*=}")
+    done
+    if ((${#missing[@]} == 0)); then
+        return
+    elif ((EUID != 0)) || ! command -v apt-get >/dev/null; then
+        echo "cannot install these packages without root and apt-get: ${missing[*]}" >&2
+        return
+    fi
+    echo "installing ${missing[*]}" >&2
+    apt-get update -qq
+    DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+# Installs NAME=VERSION from conda-forge into $PROVIDERFS_TEST_TOOLS/NAME-VERSION.
+install_conda_package() {
+    local prefix=$PROVIDERFS_TEST_TOOLS/${1/=/-}
+    # An interrupted install has no record here.
+    if compgen -G "$prefix/conda-meta/${1%=*}-*.json" >/dev/null; then
+        return
+    elif ! command -v micromamba >/dev/null; then
+        echo "cannot install $1 without micromamba on PATH" >&2
+        return
+    fi
+    echo "installing $1 in $prefix" >&2
+    rm -rf "$prefix"
+    micromamba create --quiet --yes --no-deps --prefix "$prefix" --override-channels --channel conda-forge "$1" </dev/null
+}
+
+install_pinned_tools() {
+    local package
+    while read -r package; do
+        install_conda_package "$package"
+    done <tests/tools.txt
+}
