@@ -61,7 +61,8 @@ pub fn mount(fs: &Arc<Fs>, store: &Store, point: &Path, options: &Options) -> io
     // No `default_permissions`: the kernel would refuse the rewrite of a read-only file.
     config.mount_options = vec![
         MountOption::FSName(store.root().to_string_lossy().into_owned()),
-        MountOption::Subtype(SUBTYPE.to_owned()),
+        // `MountOption::Subtype` reaches only fusermount3, and root mounts without it.
+        MountOption::CUSTOM(format!("subtype={SUBTYPE}")),
         if options.read_only { MountOption::RO } else { MountOption::RW },
         MountOption::NoAtime,
     ];

@@ -22,15 +22,7 @@ static TLS: LazyLock<Arc<ServerConfig>> = LazyLock::new(|| {
     let key = KeyPair::generate().unwrap();
     let certificate = CertificateParams::new(["localhost".to_owned()]).unwrap().signed_by(&key, &authority).unwrap();
     let key = PrivateKeyDer::Pkcs8(key.serialize_der().into());
-    let builder = ServerConfig::builder_with_provider(rustls::crypto::ring::default_provider().into());
-    Arc::new(
-        builder
-            .with_safe_default_protocol_versions()
-            .unwrap()
-            .with_no_client_auth()
-            .with_single_cert(vec![certificate.into()], key)
-            .unwrap(),
-    )
+    Arc::new(ServerConfig::builder().with_no_client_auth().with_single_cert(vec![certificate.into()], key).unwrap())
 });
 
 #[derive(Clone, Debug)]
