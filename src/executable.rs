@@ -97,10 +97,15 @@ fn elf(reader: &mut Reader<'_>) -> Result<(), Stop> {
         let at: u64 = segments_at.saturating_add(index * segment_size).min(reader.length);
         reader.extent(at + word, at + 4 * word, word)?;
     }
+    const NULL: u64 = 0;
+    const NO_BITS: u64 = 8;
+    // The loader ignores sections, so a tool can garble them unnoticed, as patchelf does in Go
+    // programs. A sound table starts with a null entry.
+    if sections == 0 || reader.number(sections_at.min(reader.length) + 4, 4)? != NULL {
+        return Ok(());
+    }
     // Go puts the section table first and symbols last, outside every segment.
-    for index in 0..sections {
-        const NULL: u64 = 0;
-        const NO_BITS: u64 = 8;
+    for index in 1..sections {
         let at: u64 = sections_at.saturating_add(index * section_size).min(reader.length);
         if !matches!(reader.number(at + 4, 4)?, NULL | NO_BITS) {
             reader.extent(at + 8 + 2 * word, at + 8 + 3 * word, word)?;
@@ -180,6 +185,13 @@ mod tests {
                 assert!(is_cut(&bytes[..length]), "file {index} cut at {length}");
             }
         }
+    }
+
+    #[test]
+    fn sections_count_only_in_a_sound_table() {
+        let sound = [(0, &b"\x7fELF\x02\x01\x01"[..]), (40, &[64]), (58, &[64, 0, 2]), (132, &[1]), (161, &[9])];
+        assert!(is_cut(&file(&sound)));
+        assert!(!is_cut(&file(&[&sound[..], &[(68, &[6])]].concat())));
     }
 
     #[test]

@@ -202,7 +202,8 @@ fn limits_hold_for_installs() {
     assert_logged(&["deeper than the limit of 16 levels"]);
     let mut installer = Puppet::named("terraform");
     installer.unzip(&demo()).unwrap();
-    let mut entries = (2..).map(|index| installer.call(&["mkdir", &format!("{}/{index}", demo().directory())]));
+    let directory = demo().directory();
+    let mut entries = (2..20_000).map(|index| installer.call(&["mkdir", &format!("{directory}/{index}")]));
     assert_eq!(entries.position(|outcome| outcome == Err(EDQUOT)), Some(10_000 - 2));
     assert_eq!(installer.read_back(&demo()), Err(EDQUOT));
     assert_logged(&["limit of 10000 files"]);

@@ -16,7 +16,6 @@ use nix::unistd::{Gid, Uid, geteuid, setgid, setgroups, setuid};
 
 use super::{puppet, sh};
 
-const DEADLINE: Duration = Duration::from_secs(600);
 const LEFT_OUT: i32 = 77;
 pub const NOBODY: u32 = 65534;
 
@@ -83,6 +82,11 @@ pub fn main(modules: &[&'static [Test]]) -> ExitCode {
     libtest_mimic::run(&Arguments::from_args(), trials.collect()).exit_code()
 }
 
+/// The number in the variable `PROVIDERFS_TEST_<name>`.
+pub fn setting(name: &str, default: usize) -> usize {
+    env::var(format!("PROVIDERFS_TEST_{name}")).map_or(default, |number| number.parse().unwrap())
+}
+
 fn tools_directory() -> PathBuf {
     let cache = env::var_os("XDG_CACHE_HOME").map_or_else(|| env::home_dir().unwrap().join(".cache"), PathBuf::from);
     env::var_os("PROVIDERFS_TEST_TOOLS").map_or_else(|| cache.join("providerfs-tests"), PathBuf::from)
@@ -137,12 +141,13 @@ fn isolate(name: &str) -> Result<Completion, Failed> {
         .stdout(output.try_clone()?)
         .stderr(output)
         .spawn()?;
+    let deadline = Duration::from_secs(setting("DEADLINE", 600) as u64);
     let start = Instant::now();
     let code = loop {
         if let Some(status) = child.try_wait()? {
             break status.code();
         }
-        if start.elapsed() > DEADLINE {
+        if start.elapsed() > deadline {
             child.kill()?;
         }
         thread::sleep(Duration::from_millis(10));
@@ -155,7 +160,7 @@ fn isolate(name: &str) -> Result<Completion, Failed> {
             return Ok(Completion::ignored_with(output.trim()));
         }
         Some(_) => return Err(format!("{output}{}", daemon_logs(&root)).into()),
-        None => return Err(format!("no result in {DEADLINE:?}\n{output}{}", daemon_logs(&root)).into()),
+        None => return Err(format!("no result in {deadline:?}\n{output}{}", daemon_logs(&root)).into()),
     }
     Ok(Completion::Completed)
 }

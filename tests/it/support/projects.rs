@@ -50,7 +50,7 @@ pub fn storm(directories: &[String]) -> Vec<Run> {
 
 /// The size of the storm that was reported against Atlantis, unless a smaller one is asked for.
 pub fn storm_size() -> usize {
-    std::env::var("PROVIDERFS_TEST_PROJECTS").map_or(108, |number| number.parse().unwrap())
+    harness::setting("PROJECTS", 108)
 }
 
 /// Sets the only ways in which clients may install.

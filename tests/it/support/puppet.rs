@@ -11,8 +11,6 @@ use std::path::Path;
 use std::process::{Child, ChildStdout, Command, ExitCode, Stdio};
 use std::{env, thread};
 
-use base64::Engine;
-use base64::engine::general_purpose::STANDARD;
 use nix::fcntl::{FcntlArg, fcntl};
 
 use super::{Package, sha256};
@@ -82,7 +80,9 @@ impl Puppet {
 
     /// Appends to the file that is open.
     pub fn write(&mut self, bytes: &[u8]) -> Outcome {
-        self.call(&["write", &STANDARD.encode(bytes)])
+        let path = format!("/tmp/home/puppets/{}.bytes", self.pid());
+        super::write(&path, bytes);
+        self.call(&["write-from", &path])
     }
 
     /// One file, as Terraform extracts it.
@@ -155,7 +155,7 @@ fn perform(file: &mut Option<File>, held: &mut Option<File>, call: &[&str]) -> i
         ["open", path] => *file = Some(File::open(path)?),
         ["open-to-write", path] => *file = Some(writing.create(true).open(path)?),
         ["open-to-append", path] => *file = Some(writing.append(true).open(path)?),
-        ["write", data] => STANDARD.decode(data).unwrap().chunks(32 << 10).try_for_each(|c| open(file).write_all(c))?,
+        ["write-from", path] => fs::read(path).unwrap().chunks(32 << 10).try_for_each(|c| open(file).write_all(c))?,
         ["seek", offset] => drop(open(file).seek(SeekFrom::Start(number(offset).into()))?),
         ["close"] => *file = None,
         ["chmod", path, mode] => fs::set_permissions(path, Permissions::from_mode(number(mode)))?,
