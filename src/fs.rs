@@ -171,6 +171,7 @@ impl Fs {
     /// Quick upkeep, for a few times a second: what dead installers hold is let go.
     pub fn tick(&self) {
         self.discard_abandoned_installs();
+        self.end_cancelled_waits();
         self.locks.advance();
         self.refresh();
     }

@@ -7,6 +7,7 @@ use super::handles::{Handle, HandleId};
 use super::install::Install;
 use super::locks::LockRequest;
 use super::reading::{Io, OpenFile};
+use crate::sys::process::Process;
 
 impl Fs {
     pub(super) fn open_lock(&self, path: String) -> OpenFile {
@@ -51,6 +52,14 @@ impl Fs {
 
     /// Ends the wait of a process that got a signal.
     pub fn interrupt(&self, request: u64) {
-        self.locks.interrupt(request);
+        self.locks.end_waits(libc::EINTR, |waiter| waiter.id == request);
+    }
+
+    /// An interrupted OpenTofu sends itself SIGUSR1 in a loop to break its wait. The signal seldom
+    /// reaches the waiting thread, and the kernel restarts the call when it does, so on a plain
+    /// directory that loop spins for as long as the lock is held. Here it ends the wait.
+    pub(super) fn end_cancelled_waits(&self) {
+        let is_cancelling = |process: Process| (0..8).any(|_| process.has_pending(libc::SIGUSR1));
+        self.locks.end_waits(libc::ECANCELED, |waiter| Process::open(waiter.pid).is_ok_and(is_cancelling));
     }
 }

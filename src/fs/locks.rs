@@ -133,12 +133,12 @@ impl Locks {
         }
     }
 
-    pub fn interrupt(&self, request: u64) {
+    /// Ends the waits that `picks` chooses, with this error.
+    pub fn end_waits(&self, errno: i32, picks: impl Fn(&LockRequest) -> bool) {
         for file in self.0.lock().values_mut() {
-            let place: Option<usize> = file.waiters.iter().position(|waiter| waiter.id == request);
-            if let Some(waiter) = place.and_then(|place| file.waiters.remove(place)) {
-                (waiter.answer)(Err(FsError::Plain(libc::EINTR)));
-            }
+            let (ended, waiting): (VecDeque<LockRequest>, _) = file.waiters.drain(..).partition(&picks);
+            file.waiters = waiting;
+            ended.into_iter().for_each(|waiter| (waiter.answer)(Err(FsError::Plain(errno))));
         }
     }
 

@@ -74,6 +74,12 @@ impl Process {
         }
     }
 
+    /// Whether this signal was sent to the process, and no thread has taken it yet.
+    pub fn has_pending(&self, signal: i32) -> bool {
+        let mask = || u128::from_str_radix(field(&self.read("status").ok()?, "ShdPnd")?, 16).ok();
+        mask().is_some_and(|mask| mask >> (signal - 1) & 1 != 0)
+    }
+
     /// The kernel's name for it, at most 15 bytes.
     pub fn name(&self) -> String {
         self.read("status").ok().and_then(|status| field(&status, "Name").map(str::to_owned)).unwrap_or_default()
