@@ -6,6 +6,7 @@
 //!
 //! Lock order: `locks`, then `installs`, then one install. Every other lock is taken alone.
 
+mod absences;
 mod blobs;
 mod callers;
 mod error;
@@ -70,6 +71,7 @@ pub struct Fs {
     /// Before Linux 5.11, `mkdir` trusts a cached entry and would fail on a hidden directory.
     cache_directory_entries: bool,
     refresh_failing: AtomicBool,
+    absences: absences::Absences,
     activity: status::Activity,
     blobs: blobs::Blobs,
     callers: callers::Callers,
@@ -98,6 +100,7 @@ impl Fs {
             kernel: OnceLock::new(),
             cache_directory_entries: sys::daemon::kernel_version() >= Some((5, 11)),
             refresh_failing: AtomicBool::new(false),
+            absences: absences::Absences::default(),
             activity: status::Activity::default(),
             callers: callers::Callers::default(),
             handles: handles::Handles::default(),
@@ -179,6 +182,7 @@ impl Fs {
     /// Slow upkeep, for every few seconds: the caches shrink back.
     pub fn tidy(&self) {
         self.blobs.close_descriptors();
+        self.absences.expire();
         self.callers.forget_unused();
         self.listings.expire();
         self.marks.expire();

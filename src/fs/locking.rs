@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::Fs;
+use super::callers::Caller;
 use super::handles::{Handle, HandleId};
 use super::install::Install;
 use super::locks::LockRequest;
@@ -32,9 +33,12 @@ impl Fs {
         installs.into_iter().find(|install| install.owner.pid == pid && install.is_pending())
     }
 
-    pub fn lock(&self, request: LockRequest) {
+    pub fn lock(&self, caller: Caller, request: LockRequest) {
         match self.lock_path(request.handle) {
-            Some(path) => self.locks.lock(&path, request),
+            Some(path) => {
+                self.absences.forget(caller, |absent| path.strip_suffix(".lock") == Some(absent));
+                self.locks.lock(&path, request);
+            }
             None => (request.answer)(Ok(())),
         }
     }

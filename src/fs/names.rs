@@ -83,6 +83,17 @@ impl Fs {
         published(&*self.generation_seen(process.as_ref(), path)?, path)
     }
 
+    fn resolve_for_lookup(&self, caller: Caller, path: &str) -> Option<Node> {
+        let node: Option<Node> = self.resolve(caller, path);
+        match (split_path(path), &node) {
+            (Some((_, "")), Some(Node::Directory(_))) if self.absences.holds(caller, path) => return None,
+            (Some((_, "")), None) => drop(self.admit(caller).map(|process| self.absences.note(process, path))),
+            (Some((position, _)), Some(_)) => self.absences.forget(caller, |absent| absent == position),
+            _ => {}
+        }
+        node
+    }
+
     fn is_scaffold(&self, caller: Caller, process: Option<&Arc<Process>>, path: &str) -> bool {
         match (self.scaffold.standing(path), process) {
             (Some(Standing::Listed), _) => true,
@@ -108,7 +119,7 @@ impl Fs {
             return self.lookup_alias(name).ok_or(NOT_FOUND);
         }
         let path: String = package::join(&self.nodes.directory(parent)?, name);
-        Ok(self.enter(match self.resolve(caller, &path).ok_or(NOT_FOUND)? {
+        Ok(self.enter(match self.resolve_for_lookup(caller, &path).ok_or(NOT_FOUND)? {
             // With no writers there is nothing to keep apart.
             Node::Private(file)
                 if self.policy.read_only || self.marks.redirects(caller.thread, self.nodes.file_id(&file)) =>
@@ -225,6 +236,7 @@ impl Fs {
 
     pub fn open_directory(&self, caller: Caller, id: NodeId) -> Result<HandleId, FsError> {
         let path: Arc<str> = self.nodes.directory(id)?;
+        self.absences.forget(caller, |absent| absent == &*path || package::parent(absent) == Some(&path));
         let process: Option<Arc<Process>> = self.callers.identify(caller);
         let own: Vec<Arc<Install>> =
             process.as_ref().map(|process| self.installs.owned_by(process)).unwrap_or_default();

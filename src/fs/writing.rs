@@ -87,6 +87,7 @@ impl Fs {
             if !fits {
                 return Err(Reason::NotAPackage);
             }
+            self.absences.forget(caller, |absent| absent == position);
             Ok((self.installs.add(Install::new(id, process, caller.uid))?, inner))
         };
         begin().map_err(|reason| reason.at(path))

@@ -447,6 +447,9 @@ impl Filesystem for Adapter {
         }
         let (adapter, caller) = (self.clone(), caller(request));
         let answer = Box::new(move |outcome: Result<(), FsError>| adapter.reply_empty(caller, "lock", outcome, reply));
-        self.fs.lock(LockRequest { id: request.request_id().0, handle: handle.0, owner: owner.0, pid, wait, answer });
+        self.fs.lock(
+            caller,
+            LockRequest { id: request.request_id().0, handle: handle.0, owner: owner.0, pid, wait, answer },
+        );
     }
 }

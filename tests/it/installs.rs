@@ -20,6 +20,7 @@ tests![
     installers_are_known_by_name: ANY,
     a_caller_in_another_pid_namespace_reads_but_cannot_install: BOTH,
     deleting_for_an_unpacked_mirror_hides_from_that_process_alone: ANY,
+    a_package_that_was_missing_can_be_made_although_another_publishes_it: ANY,
     the_package_lock_passes_on_once_the_install_has_settled: ANY,
     mounts_that_share_a_store_see_each_others_installs: ANY,
 ];
@@ -288,6 +289,22 @@ fn deleting_for_an_unpacked_mirror_hides_from_that_process_alone() {
     other.read_back(&package).unwrap();
     installer.install(&package).unwrap();
     assert_eq!((generation(), counter("rewrites"), counter("refusals")), (1, 1, 0));
+}
+
+fn a_package_that_was_missing_can_be_made_although_another_publishes_it() {
+    let package = demo();
+    let (directory, parent) = (package.directory(), package.directory().replace(PLATFORM, ""));
+    mount("");
+    let [mut copier, mut scanner] = ["terraform"; 2].map(Puppet::named);
+    copier.must(&["mkdirs", &parent]);
+    assert_eq!(copier.call(&["rmdir", &directory]), Err(ENOENT));
+    assert_eq!(scanner.call(&["lstat", &directory]), Err(ENOENT));
+    Puppet::named("terraform").install(&package).unwrap();
+    assert_eq!(copier.call(&["symlink", "/tmp/mirror", &directory]), Err(EROFS));
+    copier.must(&["mkdir", &directory]);
+    copier.install(&package).unwrap();
+    assert_eq!(scanner.must(&["list", &parent]), PLATFORM);
+    scanner.read_back(&package).unwrap();
 }
 
 fn the_package_lock_passes_on_once_the_install_has_settled() {
