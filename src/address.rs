@@ -1,5 +1,6 @@
 //! Provider addresses, versions and platforms, normalised as the clients normalise them.
 
+mod constraint;
 mod version;
 
 use std::fmt;
@@ -7,9 +8,11 @@ use std::str::FromStr;
 
 use idna::uts46::{AsciiDenyList, Hyphens, Uts46};
 
+pub use constraint::Constraint;
 pub use version::Version;
 
 pub const DEFAULT_HOST: &str = "registry.terraform.io";
+pub const OPENTOFU_HOST: &str = "registry.opentofu.org";
 pub const DEFAULT_NAMESPACE: &str = "hashicorp";
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -50,6 +53,24 @@ impl FromStr for Host {
             .filter(|name| !name.split('.').any(str::is_empty))
             .ok_or_else(|| invalid("use letters, digits and hyphens, joined by single dots"))?;
         Ok(Self(if port == 443 { name } else { format!("{name}:{port}") }))
+    }
+}
+
+impl Host {
+    /// Like `parse`, but it also takes punycode, as URLs and variable names have it.
+    pub fn from_ascii(text: &str) -> Result<Self, Invalid> {
+        let (name, port): (&str, &str) = text.split_once(':').unwrap_or((text, "443"));
+        format!("{}:{port}", fold(name).as_deref().unwrap_or(name)).parse()
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+
+    /// In punycode.
+    pub fn to_ascii(&self) -> String {
+        let (name, port): (&str, &str) = self.0.split_at(self.0.find(':').unwrap_or(self.0.len()));
+        idna::domain_to_ascii(name).map_or_else(|_| self.0.clone(), |name| name + port)
     }
 }
 
@@ -97,18 +118,22 @@ impl Address {
     pub fn new(host: &str, namespace_text: &str, name: &str) -> Result<Self, Invalid> {
         Ok(Self { host: host.parse()?, namespace: namespace(namespace_text)?, name: provider_type(name)? })
     }
+
+    pub fn parse_on(default_host: &str, text: &str) -> Result<Self, Invalid> {
+        match text.split('/').collect::<Vec<&str>>().as_slice() {
+            [name] => Self::new(default_host, DEFAULT_NAMESPACE, name),
+            [namespace, name] => Self::new(default_host, namespace, name),
+            [host, namespace, name] => Self::new(host, namespace, name),
+            _ => Err(Invalid::new("provider address", text, "write [HOST/]NAMESPACE/TYPE")),
+        }
+    }
 }
 
 impl FromStr for Address {
     type Err = Invalid;
 
     fn from_str(text: &str) -> Result<Self, Invalid> {
-        match text.split('/').collect::<Vec<&str>>().as_slice() {
-            [name] => Self::new(DEFAULT_HOST, DEFAULT_NAMESPACE, name),
-            [namespace, name] => Self::new(DEFAULT_HOST, namespace, name),
-            [host, namespace, name] => Self::new(host, namespace, name),
-            _ => Err(Invalid::new("provider address", text, "write [HOST/]NAMESPACE/TYPE")),
-        }
+        Self::parse_on(DEFAULT_HOST, text)
     }
 }
 

@@ -1,8 +1,10 @@
 //! The command line: the only code that prints. Data goes to standard output, everything else to
 //! standard error. Exit status 0 is success, 1 failure and 2 misuse.
 
+mod arrival;
 mod daemon;
 mod env;
+mod fetch;
 mod import;
 mod list;
 mod log;
@@ -41,6 +43,7 @@ enum Command {
     Run(env::Run),
     Env(env::Env),
     Import(import::Import),
+    Fetch(fetch::Fetch),
     List(list::List),
     Remove(remove::Remove),
     Status(status::Status),
@@ -78,6 +81,7 @@ fn dispatch(store: &StorePlace, command: Command) -> Result<()> {
         Command::Run(command) => command.run(store),
         Command::Env(command) => command.run(),
         Command::Import(command) => command.run(store),
+        Command::Fetch(command) => command.run(store),
         Command::List(command) => command.run(store),
         Command::Remove(command) => command.run(store),
         Command::Status(command) => command.run(),

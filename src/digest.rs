@@ -1,6 +1,7 @@
 //! SHA-256 digests, and the `h1:` and `zh:` package hashes of Terraform's lock files.
 
 use std::fmt;
+use std::io::{self, Read};
 use std::str::FromStr;
 
 use base64::Engine as _;
@@ -18,6 +19,18 @@ pub struct NotADigest;
 impl Digest {
     pub fn of(bytes: &[u8]) -> Self {
         Self(Sha256::digest(bytes).into())
+    }
+
+    /// `advance` hears the length of each piece that is read.
+    pub fn of_reader(mut reader: impl Read, advance: impl Fn(u64)) -> io::Result<Self> {
+        let mut hasher: Hasher = Hasher::default();
+        let mut buffer: Vec<u8> = vec![0; 256 << 10];
+        loop {
+            let length: usize = reader.read(&mut buffer)?;
+            let Some(chunk @ [_, ..]) = buffer.get(..length) else { return Ok(hasher.digest()) };
+            hasher.update(chunk);
+            advance(length as u64);
+        }
     }
 
     /// The first 64 bits.

@@ -10,17 +10,20 @@ mod error;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use crate::digest::Digest;
 use crate::package::{Origin, Package, PackageId};
-use crate::store::{Candidate, Cause, Generation, Outcome, Staging, Store, StoreError};
+use crate::progress::Progress;
+use crate::store::{Candidate, Cause, Existing, Generation, Outcome, Staging, Store, StoreError};
 use assembly::Assembly;
 
 pub use directory::fingerprint;
-pub use discover::{Given, Naming, discover, scan_cache};
+pub use discover::{Given, Naming, discover, scan_cache, scan_mirror};
 pub use error::ImportError;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Form {
-    Zip,
+    /// With its digest, if that is known already.
+    Zip(Option<Digest>),
     /// A provider's directory, or a TFLint plugin's file.
     Unpacked,
 }
@@ -32,15 +35,6 @@ pub struct Source {
     pub form: Form,
 }
 
-pub trait Progress: Sync {
-    /// Starts a task of so many bytes, which ends when the result is dropped.
-    fn begin(&self, label: &str, bytes: u64) -> Box<dyn Task>;
-}
-
-pub trait Task {
-    fn advance(&self, bytes: u64);
-}
-
 pub struct Report {
     pub generation: Arc<Generation>,
     /// One for each source, in order.
@@ -48,12 +42,15 @@ pub struct Report {
 }
 
 /// Reads and checks one package. Without `staging` it is only hashed.
-fn unpack(source: &Source, staging: Option<&Staging>, progress: &dyn Progress) -> Result<Candidate, ImportError> {
-    let path: PathBuf = std::path::absolute(&source.path).unwrap_or_else(|_| source.path.clone());
-    let assembly: Assembly<'_> =
-        Assembly::new(source.id.clone(), Origin::new("import", path.to_string_lossy()), staging);
+pub fn unpack(
+    source: &Source,
+    origin: Origin,
+    staging: Option<&Staging>,
+    progress: &dyn Progress,
+) -> Result<Candidate, ImportError> {
+    let assembly: Assembly<'_> = Assembly::new(source.id.clone(), origin, staging);
     match source.form {
-        Form::Zip => archive::unpack(&source.path, assembly, progress),
+        Form::Zip(digest) => archive::unpack(&source.path, digest, assembly, progress),
         Form::Unpacked => directory::unpack(&source.path, assembly, progress),
     }
 }
@@ -73,11 +70,12 @@ pub fn import(
     for source in sources {
         // What the store has already will be the same or be refused, and needs no space either way.
         let staging: Option<&Staging> = (replace || !known.packages.contains_key(&source.id)).then_some(&staging);
-        unpacked.push(
-            unpack(source, staging, progress).map(|candidate| Arc::clone(&candidates.push_mut(candidate).package)),
-        );
+        let path: PathBuf = std::path::absolute(&source.path).unwrap_or_else(|_| source.path.clone());
+        let candidate = unpack(source, Origin::new("import", path.to_string_lossy()), staging, progress);
+        unpacked.push(candidate.map(|candidate| Arc::clone(&candidates.push_mut(candidate).package)));
     }
-    let (generation, outcomes) = store.publish(&known, &candidates, replace, cause)?;
+    let existing: Existing = if replace { Existing::Replace } else { Existing::Keep };
+    let (generation, outcomes) = store.publish(&known, &candidates, existing, cause)?;
     store.notify_mounts();
     let mut outcomes = outcomes.into_iter();
     let results = unpacked.into_iter().map(|result| match (result?, outcomes.next().unwrap_or(Outcome::Present)) {

@@ -5,12 +5,12 @@
 //! ```text
 //! 7 cli
 //! 6 mount
-//! 5 fuse
-//! 4 fs import
+//! 5 fetch fuse
+//! 4 fs import remote
 //! 3 store
-//! 2 package
+//! 2 config lockfile package
 //! 1 address
-//! 0 digest executable sys text
+//! 0 digest executable progress sys text
 //! ```
 
 // A panic in the daemon would fail somebody's apply.
@@ -18,13 +18,18 @@
 
 mod address;
 mod cli;
+mod config;
 mod digest;
 mod executable;
+mod fetch;
 mod fs;
 mod fuse;
 mod import;
+mod lockfile;
 mod mount;
 mod package;
+mod progress;
+mod remote;
 mod store;
 mod sys;
 mod text;

@@ -28,15 +28,18 @@ pub struct FileEntry {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Origin {
-    /// How it arrived: `install` or `import`.
+    /// How it arrived: `install`, `import` or `fetch`.
     pub kind: String,
-    /// The installing program, or the imported path.
+    /// The installing program, the imported path, or the registry or mirror.
     pub source: String,
+    /// The id of the OpenPGP key that signed its checksum.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub signing_key: Option<String>,
 }
 
 impl Origin {
     pub fn new(kind: &str, source: impl Into<String>) -> Self {
-        Self { kind: kind.to_owned(), source: source.into() }
+        Self { kind: kind.to_owned(), source: source.into(), signing_key: None }
     }
 }
 
@@ -67,6 +70,11 @@ impl Package {
 
     pub fn size(&self) -> u64 {
         self.files.iter().map(|file| file.size).sum()
+    }
+
+    /// Whether this is its `h1:`, or a hash of the zip that it came from.
+    pub fn has_hash(&self, hash: &str) -> bool {
+        self.h1 == hash || [&self.zh, &self.zip_h1].into_iter().flatten().any(|own| own == hash)
     }
 
     pub fn file(&self, path: &str) -> Option<&FileEntry> {

@@ -27,9 +27,9 @@ pub use adoptions::Adoptions;
 use error::Context;
 pub use error::StoreError;
 pub use generation::{Cause, Generation};
-pub use leases::{Lease, Leases};
+pub use leases::{Claims, Lease, Leases};
 pub use live::Doorbell;
-pub use publish::{Candidate, Outcome};
+pub use publish::{Candidate, Existing, Outcome};
 pub use staging::{BlobWriter, StagedBlob, Staging};
 
 const FORMAT: u32 = 1;

@@ -1,6 +1,7 @@
 //! Values as people read them, and outside names made safe for a terminal, a log or a shell.
 
 use std::borrow::Cow;
+use std::io::{self, Read};
 use std::path::Path;
 
 /// Escapes whatever could start a new line, drive a terminal or reorder the text around it.
@@ -57,6 +58,33 @@ pub fn span(seconds: u64) -> String {
         60..3600 => format!("{}m", seconds / 60),
         3600..86400 => format!("{}h", seconds / 3600),
         _ => format!("{}d", seconds / 86400),
+    }
+}
+
+/// A file that a person may have edited, without its byte order mark. What is too large or is not
+/// UTF-8 gives `InvalidData`.
+pub fn read_file(path: &Path, limit: u64) -> io::Result<String> {
+    let invalid = |cause: String| io::Error::new(io::ErrorKind::InvalidData, cause);
+    let mut bytes: Vec<u8> = Vec::new();
+    if std::fs::File::open(path)?.take(limit + 1).read_to_end(&mut bytes)? as u64 > limit {
+        return Err(invalid(format!("it is larger than the limit of {}", size(limit))));
+    }
+    let text: String = String::from_utf8(bytes).map_err(|_| invalid("it is not saved as UTF-8".to_owned()))?;
+    Ok(text.trim_start_matches('\u{feff}').to_owned())
+}
+
+/// The number of the line that holds this byte, from 1.
+pub fn line_at(text: &str, offset: usize) -> usize {
+    1 + text.bytes().take(offset).filter(|byte| *byte == b'\n').count()
+}
+
+/// The first `most` items joined by commas, and how many more there are.
+pub fn some_of(items: impl IntoIterator<Item = impl ToString>, most: usize) -> String {
+    let mut items = items.into_iter();
+    let named: Vec<String> = items.by_ref().take(most).map(|item| item.to_string()).collect();
+    match items.count() {
+        0 => named.join(", "),
+        more => format!("{} and {more} more", named.join(", ")),
     }
 }
 

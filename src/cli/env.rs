@@ -10,7 +10,7 @@ use anyhow::{Context, Result, anyhow};
 use super::output;
 use super::places::{self, CACHE_VARIABLE, Directory, StorePlace};
 use crate::mount::{MountOptions, MountPoint};
-use crate::{sys, text};
+use crate::{config, sys, text};
 
 const TFLINT_VARIABLE: &str = "TFLINT_PLUGIN_DIR";
 
@@ -30,7 +30,7 @@ struct Settings {
 impl Settings {
     fn variables(&self, point: &MountPoint) -> Vec<(&'static str, OsString)> {
         // A plugin directory that the user chose may hold plugins that were installed by hand.
-        let tflint: PathBuf = places::path_variable(TFLINT_VARIABLE).unwrap_or_else(|| point.path().to_owned());
+        let tflint: PathBuf = config::path_variable(TFLINT_VARIABLE).unwrap_or_else(|| point.path().to_owned());
         let reuse = self.reuse_cached.then(|| ("TF_PLUGIN_CACHE_MAY_BREAK_DEPENDENCY_LOCK_FILE", "1".into()));
         [(CACHE_VARIABLE, point.path().into()), (TFLINT_VARIABLE, tflint.into())].into_iter().chain(reuse).collect()
     }
@@ -48,6 +48,10 @@ pub struct Run {
     #[command(flatten)]
     settings: Settings,
 
+    /// First fetch what the lock files under the working directory name; a failure only warns
+    #[arg(long, conflicts_with = "generation")]
+    prefetch: bool,
+
     /// The command and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
     command: Vec<OsString>,
@@ -60,7 +64,11 @@ impl Run {
     pub fn run(self, store: &StorePlace) -> Result<()> {
         let (program, arguments) = self.command.split_first().context("no command was given")?;
         let point: MountPoint = places::mount_point(self.dir)?;
-        super::mount::ensure(store, &point, &self.options, false)?;
+        let earlier = super::mount::ensure(store, &point, &self.options, false)?;
+        if self.prefetch {
+            let store: PathBuf = earlier.map_or_else(|| store.path(), |status| Ok(status.mount.store.into()))?;
+            super::fetch::prefetch(&store, program.as_ref());
+        }
         let error =
             sys::daemon::become_command(Command::new(program).args(arguments).envs(self.settings.variables(&point)));
         Err(anyhow!("cannot run {}: {error}; check its name, its permissions and PATH", program.display()))

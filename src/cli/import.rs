@@ -7,10 +7,9 @@ use serde_json::{Value, json};
 
 use super::places::StorePlace;
 use super::progress::Bars;
-use super::{Reported, output};
+use super::{Reported, arrival, output};
 use crate::address::Platform;
 use crate::import::{self, Given, ImportError, Naming, Report, Source};
-use crate::package::Package;
 use crate::store::{Cause, Outcome, Store};
 use crate::text;
 
@@ -64,7 +63,7 @@ impl Import {
         let mut packages: Vec<Value> = Vec::new();
         for (source, result) in sources.iter().zip(report.results) {
             match result {
-                Ok((package, outcome)) => packages.push(announce(&package, &outcome)),
+                Ok((package, outcome)) => packages.push(arrival::announce(&package, word(&outcome))),
                 // Caches are full of links to mirrors that have gone.
                 Err(error @ ImportError::Dangling(_)) => tracing::warn!("skipping {}: {error}", source.id),
                 Err(error) => fail(&source.path, error),
@@ -84,27 +83,10 @@ fn reason(paths: &[PathBuf]) -> String {
     }
 }
 
-/// Says what became of a package, and returns the same as JSON.
-fn announce(package: &Package, outcome: &Outcome) -> Value {
-    let word: &str = match outcome {
+fn word(outcome: &Outcome) -> &'static str {
+    match outcome {
         Outcome::Added => "added",
         Outcome::Replaced => "replaced",
         Outcome::Present | Outcome::Conflict(_) => "present",
-    };
-    tracing::info!("{word} {}, {}, {}", package.id, text::size(package.size()), package.h1);
-    let is_windows: bool = package.id.platform().is_some_and(|platform| platform.starts_with("windows"));
-    if !is_windows && package.executable().is_ok_and(|file| !file.executable) {
-        tracing::warn!(
-            "the executable of {} has no execute bit, so it cannot run; mend that and use --replace",
-            package.id
-        );
     }
-    json!({
-        "address": package.id.address(),
-        "version": package.id.version(),
-        "platform": package.id.platform(),
-        "h1": package.h1,
-        "size": package.size(),
-        "outcome": word,
-    })
 }

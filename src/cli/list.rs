@@ -61,7 +61,7 @@ impl<'a> Row<'a> {
         })
     }
 
-    fn cells(&self) -> [String; 6] {
+    fn cells(&self) -> [String; 8] {
         let used: String = if self.open {
             "open now".to_owned()
         } else {
@@ -73,7 +73,9 @@ impl<'a> Row<'a> {
             self.platform.unwrap_or("(tflint)").to_owned(),
             text::size(self.size),
             used,
-            format!("{} {}", self.origin.kind, output::ago(self.added)),
+            output::ago(self.added),
+            self.origin.signing_key.clone().unwrap_or_else(|| "-".to_owned()),
+            format!("{} {}", self.origin.kind, self.origin.source),
         ]
     }
 }
@@ -101,6 +103,9 @@ impl List {
             );
             return Ok(());
         }
-        output::table(["PACKAGE", "VERSION", "PLATFORM", ">SIZE", "LAST USED", "ADDED BY"], rows.iter().map(Row::cells))
+        output::table(
+            ["PACKAGE", "VERSION", "PLATFORM", ">SIZE", "LAST USED", "ADDED", "SIGNED BY", "ORIGIN"],
+            rows.iter().map(Row::cells),
+        )
     }
 }

@@ -41,12 +41,22 @@ pub fn start(style: Style) {
 }
 
 #[derive(Default)]
-struct Message(String);
+struct Message {
+    text: String,
+    /// The module of a library that logs through the `log` crate.
+    library: String,
+}
 
 impl Visit for Message {
+    fn record_str(&mut self, field: &Field, value: &str) {
+        if field.name() == "log.target" {
+            self.library = value.to_owned();
+        }
+    }
+
     fn record_debug(&mut self, field: &Field, value: &dyn fmt::Debug) {
         if field.name() == "message" {
-            self.0 = format!("{value:?}");
+            self.text = format!("{value:?}");
         }
     }
 }
@@ -54,14 +64,16 @@ impl Visit for Message {
 impl<S: Subscriber + for<'a> LookupSpan<'a>, N: for<'a> FormatFields<'a> + 'static> FormatEvent<S, N> for Style {
     fn format_event(&self, _: &FmtContext<'_, S, N>, mut writer: Writer<'_>, event: &Event<'_>) -> fmt::Result {
         let level: Level = *event.metadata().level();
-        // Libraries warn of what is normal here, such as an operation that is left unimplemented.
-        let is_ours: bool = event.metadata().target().starts_with(env!("CARGO_CRATE_NAME"));
-        if !is_ours && level != Level::ERROR && LevelFilter::current() < LevelFilter::DEBUG {
-            return Ok(());
-        }
         let mut message: Message = Message::default();
         event.record(&mut message);
-        let message = text::printable(&message.0);
+        // Libraries warn of what is normal here, such as an operation that is left unimplemented.
+        let is_ours: bool = event.metadata().target().starts_with(env!("CARGO_CRATE_NAME"));
+        // Those for the network trace what they send, tokens included, so they are never heard.
+        let is_fuse: bool = message.library.starts_with("fuser");
+        if !(is_ours || (is_fuse && (level == Level::ERROR || LevelFilter::current() >= LevelFilter::DEBUG))) {
+            return Ok(());
+        }
+        let message = text::printable(&message.text);
         match (self, level) {
             (Self::Daemon(_), _) => writeln!(writer, "{:.3} {level:5} {message}", jiff::Timestamp::now()),
             (Self::Command, Level::ERROR) => writeln!(writer, "error: {message}"),

@@ -4,19 +4,11 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 
+use crate::config::{home, path_variable};
 use crate::mount::MountPoint;
 use crate::store::Store;
 
 pub const CACHE_VARIABLE: &str = "TF_PLUGIN_CACHE_DIR";
-
-/// A variable that is set but empty counts as unset, as it does for the clients.
-pub fn path_variable(name: &str) -> Option<PathBuf> {
-    std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
-}
-
-fn home() -> Option<PathBuf> {
-    std::env::home_dir().filter(|home| home.is_absolute())
-}
 
 pub struct StorePlace(Option<PathBuf>);
 

@@ -19,7 +19,9 @@ pub const BAD_HANDLE: FsError = FsError::Plain(libc::EBADF);
 
 #[derive(Debug, thiserror::Error)]
 pub enum Reason {
-    #[error("the mount is read-only; add packages with `providerfs import`, or mount without --read-only")]
+    #[error(
+        "the mount is read-only; add packages with `providerfs fetch` or `providerfs import`, or mount without --read-only"
+    )]
     ReadOnlyMount,
     #[error(
         "only Terraform, OpenTofu and TFLint may install; change the cache with `providerfs import` or `providerfs \

@@ -8,7 +8,7 @@ use super::Fs;
 use super::error::{FsError, Reason};
 use super::install::Install;
 use crate::package::Package;
-use crate::store::{Candidate, Cause, Outcome};
+use crate::store::{Candidate, Cause, Existing, Outcome};
 
 impl Fs {
     /// Publishes a complete install. This waits for the disk, so it must not run on a request thread.
@@ -46,7 +46,7 @@ impl Fs {
             pid: install.owner.pid,
         };
         let (generation, outcomes) =
-            self.store.publish(&self.generation(), std::slice::from_ref(&candidate), false, cause)?;
+            self.store.publish(&self.generation(), std::slice::from_ref(&candidate), Existing::Keep, cause)?;
         let package: Arc<Package> = Arc::clone(generation.packages.get(&install.id).unwrap_or(&candidate.package));
         let number: u64 = generation.number;
         self.swap_to(generation);

@@ -3,7 +3,7 @@
 
 use std::collections::HashMap;
 use std::fs::File;
-use std::io::{self, BufReader, Read};
+use std::io::BufReader;
 use std::path::Path;
 
 use zip::read::{Config, ZipFileEntry};
@@ -11,10 +11,11 @@ use zip::result::ZipError;
 use zip::unstable::read::ZipIterable;
 use zip::{System, ZipReadOptions};
 
+use super::ImportError;
 use super::assembly::Assembly;
-use super::{ImportError, Progress};
-use crate::digest::{self, Digest, Hasher};
+use crate::digest::{self, Digest};
 use crate::package::{self, Flaw, MAX_ENTRIES};
+use crate::progress::Progress;
 use crate::store::Candidate;
 
 /// One line of the central directory.
@@ -44,7 +45,12 @@ impl Entry {
     }
 }
 
-pub fn unpack(path: &Path, mut assembly: Assembly<'_>, progress: &dyn Progress) -> Result<Candidate, ImportError> {
+pub fn unpack(
+    path: &Path,
+    known: Option<Digest>,
+    mut assembly: Assembly<'_>,
+    progress: &dyn Progress,
+) -> Result<Candidate, ImportError> {
     let open = || File::open(path).map_err(ImportError::reading(path));
     let not_a_zip = |error: ZipError| ImportError::NotAZip(error.to_string());
     // Unlike `ZipArchive`, this neither loads a million entries before they can be counted, nor
@@ -84,17 +90,7 @@ pub fn unpack(path: &Path, mut assembly: Assembly<'_>, progress: &dyn Progress) 
         names.push(name);
     }
     let zip_h1: String = digest::h1(names.iter().filter_map(|name| Some((name.as_str(), *contents.get(name)?))));
-    assembly.finish(Some((hash_file(open()?).map_err(ImportError::reading(path))?.zh(), zip_h1)))
-}
-
-fn hash_file(mut file: File) -> io::Result<Digest> {
-    let mut hasher: Hasher = Hasher::default();
-    let mut buffer: Vec<u8> = vec![0; 256 << 10];
-    loop {
-        let length: usize = file.read(&mut buffer)?;
-        match buffer.get(..length) {
-            Some(chunk @ [_, ..]) => hasher.update(chunk),
-            _ => return Ok(hasher.digest()),
-        }
-    }
+    let digest: Digest =
+        known.map_or_else(|| Digest::of_reader(open()?, |_| {}).map_err(ImportError::reading(path)), Ok)?;
+    assembly.finish(Some((digest.zh(), zip_h1)))
 }

@@ -7,9 +7,10 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
 
-use super::{ImportError, Task};
+use super::ImportError;
 use crate::digest::{Digest, Hasher};
 use crate::package::{self, FileEntry, Flaw, Origin, Package, PackageId, Tree};
+use crate::progress::Task;
 use crate::store::{BlobWriter, Candidate, StagedBlob, Staging};
 
 pub struct Assembly<'a> {

@@ -5,10 +5,11 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use super::ImportError;
 use super::assembly::Assembly;
-use super::{ImportError, Progress};
 use crate::digest::Hasher;
 use crate::package::{self, Flaw, Tree};
+use crate::progress::Progress;
 use crate::store::Candidate;
 
 /// What is at `root`, which may be a single file, before any contents are read.

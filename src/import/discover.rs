@@ -54,7 +54,7 @@ fn classify(trail: &[String]) -> Option<(PackageId, Form)> {
         [.., file] if file.starts_with(RULESET_PREFIX) => Some((trail.join("/").parse().ok()?, Form::Unpacked)),
         [host, namespace, name, file] => {
             let (_, version, platform) = parse_zip_name(file).filter(|(typed, ..)| *typed == name.to_lowercase())?;
-            Some((provider(host, namespace, name, &version, &platform)?, Form::Zip))
+            Some((provider(host, namespace, name, &version, &platform)?, Form::Zip(None)))
         }
         [host, namespace, name, version, platform] => {
             Some((provider(host, namespace, name, &version.parse().ok()?, &platform.parse().ok()?)?, Form::Unpacked))
@@ -69,7 +69,10 @@ fn walk(path: &Path, trail: &mut Vec<String>, found: &mut BTreeMap<PackageId, So
         // A dangling link is kept, so that it gets its warning.
         let fits: bool = !path.exists() || path.is_dir() == wants_directory;
         // As for the clients, the unpacked form wins over a zip.
-        if fits && found.get(&id).is_none_or(|other| (other.form == Form::Zip && path.exists()) || !other.path.exists())
+        if fits
+            && found
+                .get(&id)
+                .is_none_or(|other| (other.form != Form::Unpacked && path.exists()) || !other.path.exists())
         {
             found.insert(id.clone(), Source { id, path: path.to_owned(), form });
         }
@@ -108,6 +111,12 @@ fn scan(path: &Path, mut trail: Vec<String>) -> Result<Vec<Source>, ImportError>
 /// The packages in a cache, mirror or TFLint plugin directory whose root this is.
 pub fn scan_cache(root: &Path) -> Result<Vec<Source>, ImportError> {
     scan(root, Vec::new())
+}
+
+/// The same for a directory that must exist.
+pub fn scan_mirror(root: &Path) -> Result<Vec<Source>, ImportError> {
+    root.read_dir().map_err(ImportError::reading(root))?;
+    scan_cache(root)
 }
 
 /// The packages at `path`, which is the root of a layout or lies somewhere inside one.
@@ -206,5 +215,5 @@ fn name_one(path: &Path, is_file: bool, placed: Option<&PackageId>, naming: &Nam
     let platform: Option<Platform> =
         naming.platform.clone().or(named_platform).or_else(|| placed?.platform()?.parse().ok());
     let id: PackageId = PackageId::provider(&address, &version, &platform.unwrap_or_else(Platform::native))?;
-    Ok(Source { id, path: path.to_owned(), form: if is_file { Form::Zip } else { Form::Unpacked } })
+    Ok(Source { id, path: path.to_owned(), form: if is_file { Form::Zip(None) } else { Form::Unpacked } })
 }

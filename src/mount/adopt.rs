@@ -3,7 +3,8 @@
 use anyhow::{Context, Result};
 
 use super::MountPoint;
-use crate::import::{self, ImportError, Progress, Source};
+use crate::import::{self, ImportError, Source};
+use crate::progress::Progress;
 use crate::store::{Adoptions, Cause, Outcome, Store};
 use crate::text;
 

@@ -94,7 +94,7 @@ fn log_start(status: &Status) {
     if status.read_only {
         tracing::info!(
             "the mount is read-only, so the kernel answers every install with EROFS and none is logged here; give each \
-             project a lock file with this platform's h1: hash, and add what is missing with `providerfs import`"
+             project a lock file with this platform's h1: hash, and add what is missing with `providerfs fetch --lock`"
         );
     }
 }

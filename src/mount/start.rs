@@ -10,7 +10,7 @@ use super::launch::{Plan, Role, launch};
 use super::point::Turn;
 use super::{MountOptions, MountPoint, State, adopt, supervise};
 use crate::fs::Status;
-use crate::import::Progress;
+use crate::progress::Progress;
 use crate::store::Store;
 use crate::sys;
 

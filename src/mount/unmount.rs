@@ -53,16 +53,12 @@ fn busy(point: &MountPoint) -> anyhow::Error {
         Some(format!("{} (pid {}) holds {}", process.name(), process.pid, held.display()))
     };
     let mut holders: Vec<String> = Process::all().filter_map(describe).collect();
-    if holders.len() > NAMED_HOLDERS {
-        let more: usize = holders.drain(NAMED_HOLDERS..).count();
-        holders.push(format!("and {more} more"));
-    }
     if holders.is_empty() {
         holders.push("it is held by a process of another user or container, or by a mount inside it".to_owned());
     }
     let word: String = text::shell_path(point.path());
     anyhow!(
         "{point} is busy: {}; wait or end them, or detach it now with `providerfs unmount --lazy {word}`",
-        holders.join(", ")
+        text::some_of(holders, NAMED_HOLDERS)
     )
 }

@@ -1,4 +1,4 @@
-//! The record of which blobs are open and which generations are mounted.
+//! The record of which blobs are open, which generations are mounted and what is being downloaded.
 //!
 //! A lease is a shared lock on one byte of the empty file `leases`. It needs one descriptor however
 //! many blobs are open, writes nothing, works on a full disk, and ends when its holder dies.
@@ -12,10 +12,13 @@ use parking_lot::Mutex;
 
 use super::{Context, Store, StoreError};
 use crate::digest::Digest;
+use crate::package::PackageId;
 use crate::sys::files::{ByteLock, byte_is_locked, lock_byte};
 
 /// Blobs take the offsets below this, and generations those above.
 const GENERATIONS: i64 = 1 << 62;
+/// Claims take the upper half of the generations' range.
+const CLAIMS: i64 = GENERATIONS | 1 << 61;
 
 pub struct Leases {
     path: PathBuf,
@@ -46,7 +49,7 @@ impl Leases {
     }
 
     pub fn hold_generation(self: &Arc<Self>, number: u64) -> Result<Lease, StoreError> {
-        self.hold(GENERATIONS | (number as i64 & (GENERATIONS - 1)))
+        self.hold(GENERATIONS | (number as i64 & !CLAIMS & i64::MAX))
     }
 
     fn hold(self: &Arc<Self>, offset: i64) -> Result<Lease, StoreError> {
@@ -74,5 +77,37 @@ impl Drop for Lease {
                 let _ = lock_byte(&self.leases.file, self.offset, ByteLock::Unlocked);
             }
         }
+    }
+}
+
+/// The packages that this process is downloading. Others wait for those, until this is dropped.
+pub struct Claims {
+    path: PathBuf,
+    file: File,
+}
+
+fn claim_offset(id: &PackageId) -> i64 {
+    CLAIMS | (Digest::of(id.path().as_bytes()).prefix() >> 3) as i64
+}
+
+impl Store {
+    pub fn claims(&self) -> Result<Claims, StoreError> {
+        self.require_owner()?;
+        let path: PathBuf = self.root.join("leases");
+        Ok(Claims { file: super::private_file().open(&path).context("open", &path)?, path })
+    }
+}
+
+impl Claims {
+    /// Returns false if another process has it.
+    pub fn try_claim(&self, id: &PackageId) -> Result<bool, StoreError> {
+        match lock_byte(&self.file, claim_offset(id), ByteLock::Exclusive) {
+            Err(error) if error.kind() == std::io::ErrorKind::WouldBlock => Ok(false),
+            outcome => outcome.map(|()| true).context("lock", &self.path),
+        }
+    }
+
+    pub fn is_claimed_by_another(&self, id: &PackageId) -> Result<bool, StoreError> {
+        byte_is_locked(&self.file, claim_offset(id)).context("read the locks on", &self.path)
     }
 }

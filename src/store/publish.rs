@@ -13,6 +13,7 @@ use crate::package::{Package, PackageId};
 use crate::sys;
 
 /// A checked package, with those of its blobs that the store may lack.
+#[derive(Clone)]
 pub struct Candidate {
     pub package: Arc<Package>,
     pub blobs: Vec<StagedBlob>,
@@ -28,10 +29,19 @@ pub enum Outcome {
     Conflict(String),
 }
 
-fn judge(existing: Option<&Arc<Package>>, package: &Package, replace: bool) -> Outcome {
-    match existing.map(|existing| existing.difference(package)) {
+/// What to do when the store has a package of the same name.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Existing {
+    Keep,
+    /// Keep it, but if the contents agree, record the candidate's zip hashes and origin.
+    Annotate,
+    Replace,
+}
+
+fn judge(old: Option<&Arc<Package>>, package: &Package, existing: Existing) -> Outcome {
+    match old.map(|old| old.difference(package)) {
         None => Outcome::Added,
-        Some(_) if replace => Outcome::Replaced,
+        Some(_) if existing == Existing::Replace => Outcome::Replaced,
         Some(None) => Outcome::Present,
         Some(Some(difference)) => Outcome::Conflict(difference),
     }
@@ -44,12 +54,12 @@ impl Store {
         &self,
         known: &Arc<Generation>,
         candidates: &[Candidate],
-        replace: bool,
+        existing: Existing,
         cause: Cause,
     ) -> Result<(Arc<Generation>, Vec<Outcome>), StoreError> {
         // Syncing a gigabyte takes seconds, so it happens before the lock. A rewrite needs neither.
         let base: Arc<Generation> = self.advance(known)?;
-        let (outcomes, fresh) = sift(&base, candidates, replace);
+        let (outcomes, fresh) = sift(&base, candidates, existing);
         if fresh.is_empty() {
             return Ok((base, outcomes));
         }
@@ -57,7 +67,7 @@ impl Store {
 
         let lock: StoreLock = self.lock()?;
         let base: Arc<Generation> = self.advance(&base)?;
-        let (outcomes, fresh) = sift(&base, candidates, replace);
+        let (outcomes, fresh) = sift(&base, candidates, existing);
         if fresh.is_empty() {
             return Ok((base, outcomes));
         }
@@ -72,7 +82,7 @@ impl Store {
         Ok((next?, outcomes))
     }
 
-    fn add_blobs(&self, fresh: &[&Candidate], created: &mut Vec<PathBuf>) -> Result<(), StoreError> {
+    fn add_blobs(&self, fresh: &[Candidate], created: &mut Vec<PathBuf>) -> Result<(), StoreError> {
         let staged: HashMap<Digest, &StagedBlob> = blobs_of(fresh);
         for blob in staged.values() {
             let path: PathBuf = self.blob_path(blob.digest);
@@ -111,23 +121,30 @@ impl Store {
 }
 
 /// Judges each candidate, and picks those that change something. Of two with one name, the first wins.
-fn sift<'a>(base: &Generation, candidates: &'a [Candidate], replace: bool) -> (Vec<Outcome>, Vec<&'a Candidate>) {
-    let mut fresh: BTreeMap<&PackageId, &Candidate> = BTreeMap::new();
+fn sift(base: &Generation, candidates: &[Candidate], existing: Existing) -> (Vec<Outcome>, Vec<Candidate>) {
+    let mut fresh: BTreeMap<&PackageId, Candidate> = BTreeMap::new();
     let mut outcomes: Vec<Outcome> = Vec::with_capacity(candidates.len());
     for candidate in candidates {
-        let id: &PackageId = &candidate.package.id;
-        let outcome: Outcome = match fresh.get(id) {
-            Some(first) => judge(Some(&first.package), &candidate.package, false),
-            None => judge(base.packages.get(id), &candidate.package, replace),
+        let new: &Package = &candidate.package;
+        let old: Option<&Arc<Package>> = base.packages.get(&new.id);
+        let outcome: Outcome = match fresh.get(&new.id) {
+            Some(first) => judge(Some(&first.package), new, Existing::Keep),
+            None => judge(old, new, existing),
         };
-        if matches!(outcome, Outcome::Added | Outcome::Replaced) {
-            fresh.insert(id, candidate);
+        match (&outcome, old) {
+            (Outcome::Added | Outcome::Replaced, _) => drop(fresh.insert(&new.id, candidate.clone())),
+            (Outcome::Present, Some(old)) if existing == Existing::Annotate && new.zh.is_some() && old.zh != new.zh => {
+                let (zh, zip_h1, origin) = (new.zh.clone(), new.zip_h1.clone(), new.origin.clone());
+                let package: Arc<Package> = Arc::new(Package { zh, zip_h1, origin, ..Package::clone(old) });
+                fresh.insert(&new.id, Candidate { package, blobs: Vec::new() });
+            }
+            _ => {}
         }
         outcomes.push(outcome);
     }
     (outcomes, fresh.into_values().collect())
 }
 
-fn blobs_of<'a>(candidates: &[&'a Candidate]) -> HashMap<Digest, &'a StagedBlob> {
+fn blobs_of(candidates: &[Candidate]) -> HashMap<Digest, &StagedBlob> {
     candidates.iter().flat_map(|candidate| &candidate.blobs).map(|blob| (blob.digest, blob)).collect()
 }

@@ -234,6 +234,10 @@ pub struct StagedBlob {
 }
 
 impl StagedBlob {
+    pub fn path(&self) -> &Path {
+        &self.spool.path
+    }
+
     pub fn open(&self) -> Result<File, StoreError> {
         File::open(&self.spool.path).context("open", &self.spool.path)
     }

@@ -7,6 +7,10 @@ mod support;
 
 mod clients;
 mod commands;
+mod fetch;
+mod fetch_config;
+mod fetch_faults;
+mod fetch_locks;
 mod immutability;
 mod import;
 mod installs;
@@ -19,6 +23,10 @@ fn main() -> std::process::ExitCode {
     support::harness::main(&[
         clients::TESTS,
         commands::TESTS,
+        fetch::TESTS,
+        fetch_config::TESTS,
+        fetch_faults::TESTS,
+        fetch_locks::TESTS,
         immutability::TESTS,
         import::TESTS,
         installs::TESTS,

@@ -8,16 +8,19 @@ pub mod mount;
 pub mod packages;
 pub mod projects;
 pub mod puppet;
+pub mod registry;
 pub mod shell;
 pub mod upstream;
 
 pub use std::fs;
 
 pub use harness::{Test, need_root, tool};
+pub use https::{Fault, Reply};
 pub use mount::*;
 pub use nix::sys::signal::Signal;
 pub use packages::*;
 pub use projects::*;
 pub use puppet::Puppet;
+pub use registry::{Key, Registry, Release};
 pub use shell::*;
 pub use upstream::Upstream;

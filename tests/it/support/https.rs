@@ -2,16 +2,19 @@
 
 use std::collections::HashMap;
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, Write};
+use std::io::{self, BufRead, BufReader, Cursor, Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::path::PathBuf;
-use std::sync::{Arc, LazyLock};
+use std::sync::{Arc, LazyLock, Mutex};
 use std::thread;
 
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
 use rustls::pki_types::PrivateKeyDer;
 use rustls::{ServerConfig, ServerConnection, StreamOwned};
 use serde_json::Value;
+
+/// Only the first resolves, unless a test arranges it.
+pub const NAMES: [&str; 4] = ["localhost", "registry.terraform.io", "registry.opentofu.org", "my-own.example"];
 
 static TLS: LazyLock<Arc<ServerConfig>> = LazyLock::new(|| {
     let mut authority = CertificateParams::default();
@@ -20,7 +23,7 @@ static TLS: LazyLock<Arc<ServerConfig>> = LazyLock::new(|| {
     let authority = CertifiedIssuer::self_signed(authority, KeyPair::generate().unwrap()).unwrap();
     super::write("/tmp/authority.pem", authority.pem());
     let key = KeyPair::generate().unwrap();
-    let certificate = CertificateParams::new(["localhost".to_owned()]).unwrap().signed_by(&key, &authority).unwrap();
+    let certificate = CertificateParams::new(NAMES.map(String::from)).unwrap().signed_by(&key, &authority).unwrap();
     let key = PrivateKeyDer::Pkcs8(key.serialize_der().into());
     Arc::new(ServerConfig::builder().with_no_client_auth().with_single_cert(vec![certificate.into()], key).unwrap())
 });
@@ -28,6 +31,8 @@ static TLS: LazyLock<Arc<ServerConfig>> = LazyLock::new(|| {
 #[derive(Clone, Debug)]
 pub struct Request {
     pub path: String,
+    /// By names in lower case.
+    pub headers: HashMap<String, String>,
 }
 
 #[derive(Clone)]
@@ -41,6 +46,15 @@ pub struct Reply {
     pub status: u16,
     pub headers: HashMap<&'static str, String>,
     pub body: Body,
+    pub fault: Option<Fault>,
+    pub takes_ranges: bool,
+}
+
+/// What happens after so many bytes of the body.
+#[derive(Clone, Copy)]
+pub enum Fault {
+    Cut(u64),
+    Stall(u64),
 }
 
 impl Reply {
@@ -49,7 +63,13 @@ impl Reply {
     }
 
     pub fn bytes(bytes: impl AsRef<[u8]>) -> Self {
-        Self { status: 200, headers: HashMap::new(), body: Body::Bytes(bytes.as_ref().into()) }
+        Self {
+            status: 200,
+            headers: HashMap::new(),
+            body: Body::Bytes(bytes.as_ref().into()),
+            fault: None,
+            takes_ranges: true,
+        }
     }
 
     pub fn file(path: PathBuf) -> Self {
@@ -60,16 +80,24 @@ impl Reply {
         Self::bytes(value.to_string()).header("Content-Type", "application/json")
     }
 
+    pub fn redirect(url: impl ToString) -> Self {
+        Self::status(302).header("Location", url)
+    }
+
+    pub fn with(self, fault: Fault) -> Self {
+        Self { fault: Some(fault), ..self }
+    }
+
     pub fn header(mut self, name: &'static str, value: impl ToString) -> Self {
         self.headers.insert(name, value.to_string());
         self
     }
 }
 
-/// Serves until the test ends. Returns the port.
-pub fn serve(answer: impl Fn(&Request) -> Reply + Send + Sync + 'static) -> u16 {
+/// Serves until the test ends. Returns the port, which is any free one for 0.
+pub fn serve(port: u16, answer: impl Fn(&Request) -> Reply + Send + Sync + 'static) -> u16 {
     let (tls, answer) = (Arc::clone(&TLS), Arc::new(answer));
-    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let listener = TcpListener::bind(("127.0.0.1", port)).unwrap();
     let port = listener.local_addr().unwrap().port();
     thread::spawn(move || {
         for socket in listener.incoming().flatten() {
@@ -87,18 +115,49 @@ fn converse(stream: StreamOwned<ServerConnection, TcpStream>, answer: &dyn Fn(&R
         let lines: Vec<String> =
             (&mut stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
         let Some(path) = lines.first().and_then(|line| line.split(' ').nth(1)) else { return Ok(()) };
-        let reply = answer(&Request { path: path.replace("%2B", "+") });
-        let length = match &reply.body {
-            Body::Bytes(bytes) => bytes.len() as u64,
-            Body::File(path) => path.metadata()?.len(),
+        let headers = lines.iter().filter_map(|line| line.split_once(": "));
+        let headers = headers.map(|(name, value)| (name.to_lowercase(), value.to_owned())).collect();
+        let request = Request { path: path.split('?').next().unwrap().replace("%2B", "+"), headers };
+        let mut reply = answer(&request);
+        let (mut length, mut body): (u64, Box<dyn Read>) = match reply.body.clone() {
+            Body::Bytes(bytes) => (bytes.len() as u64, Box::new(Cursor::new(bytes))),
+            Body::File(path) => (path.metadata()?.len(), Box::new(File::open(path)?)),
         };
+        if let Some(range) = request.headers.get("range").filter(|_| reply.takes_ranges && reply.status == 200) {
+            let start: u64 = range.trim_start_matches("bytes=").trim_end_matches('-').parse().unwrap();
+            reply = Reply { status: 206, ..reply }
+                .header("Content-Range", format!("bytes {start}-{}/{length}", length - 1));
+            length -= io::copy(&mut body.by_ref().take(start), &mut io::sink())?;
+        }
+        reply.headers.entry("Content-Length").or_insert(length.to_string());
         let headers: String = reply.headers.iter().map(|(name, value)| format!("{name}: {value}\r\n")).collect();
         let out = stream.get_mut();
-        out.write_all(format!("HTTP/1.1 {} -\r\nContent-Length: {length}\r\n{headers}\r\n", reply.status).as_bytes())?;
-        match &reply.body {
-            Body::Bytes(bytes) => out.write_all(bytes)?,
-            Body::File(path) => drop(io::copy(&mut BufReader::with_capacity(1 << 16, File::open(path)?), out)?),
-        }
+        out.write_all(format!("HTTP/1.1 {} -\r\n{headers}\r\n", reply.status).as_bytes())?;
+        let sent = reply.fault.map_or(length, |(Fault::Cut(bytes) | Fault::Stall(bytes))| bytes);
+        io::copy(&mut BufReader::with_capacity(1 << 16, body.take(sent)), out)?;
         out.flush()?;
+        match reply.fault {
+            Some(Fault::Cut(_)) => return Ok(()),
+            Some(Fault::Stall(_)) => return io::copy(&mut stream, &mut io::sink()).map(drop),
+            None => {}
+        }
     }
+}
+
+/// A proxy that leads every tunnel to one port. Returns its own port, and the targets asked for.
+pub fn proxy(to: u16) -> (u16, Arc<Mutex<Vec<String>>>) {
+    let (listener, targets) = (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::new(Mutex::new(Vec::new())));
+    let (port, noted) = (listener.local_addr().unwrap().port(), Arc::clone(&targets));
+    thread::spawn(move || {
+        for mut client in listener.incoming().flatten() {
+            let lines = BufReader::new(&client).lines().map_while(Result::ok).take_while(|line| !line.is_empty());
+            noted.lock().unwrap().extend(lines.filter(|line| line.starts_with("CONNECT")));
+            client.write_all(b"HTTP/1.1 200 -\r\n\r\n").unwrap();
+            let server = TcpStream::connect(("127.0.0.1", to)).unwrap();
+            for (mut from, mut to) in [(client.try_clone().unwrap(), server.try_clone().unwrap()), (server, client)] {
+                thread::spawn(move || io::copy(&mut from, &mut to));
+            }
+        }
+    });
+    (port, targets)
 }

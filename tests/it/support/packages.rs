@@ -99,6 +99,15 @@ impl Package {
         bytes
     }
 
+    pub fn zh(&self) -> String {
+        format!("zh:{}", sha256(&self.zip()))
+    }
+
+    /// What selects it on the command line.
+    pub fn selector(&self) -> String {
+        format!("{}@{}", self.address, self.version)
+    }
+
     /// Adds it to a packed mirror, and returns the zip's path.
     pub fn pack_into(&self, root: &str) -> String {
         let path = format!("{root}/{}/{}", self.address, self.zip_name());

@@ -92,3 +92,10 @@ pub fn orphaned_provider(directory: &str) -> u32 {
     assert_eq!(apply.wait().code, 137);
     provider
 }
+
+/// A lock file for one package, as a client writes it.
+pub fn lock_text(package: &Package, hashes: &[&str]) -> String {
+    let hashes: String = hashes.iter().map(|hash| format!("    {hash:?},\n")).collect();
+    let hashes = if hashes.is_empty() { hashes } else { format!("  hashes = [\n{hashes}  ]\n") };
+    format!("provider {:?} {{\n  version = {:?}\n{hashes}}}\n", package.address, package.version)
+}

@@ -1,6 +1,6 @@
 //! Where clients download from: a network mirror, and the part of GitHub's API that TFLint uses.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::sync::{Arc, Mutex};
 
 use serde_json::json;
@@ -11,6 +11,8 @@ use super::{HOST, PLATFORM, Package, Real, install_from, sha256, wait_until};
 #[derive(Default)]
 struct State {
     replies: HashMap<String, Reply>,
+    /// Each is given once, before the lasting reply.
+    first: HashMap<String, VecDeque<Reply>>,
     versions: HashMap<String, BTreeMap<String, serde_json::Value>>,
     requests: Vec<Request>,
     holding_zips: bool,
@@ -23,12 +25,18 @@ pub struct Upstream {
 
 impl Upstream {
     pub fn start() -> Self {
+        Self::on_port(0)
+    }
+
+    pub fn on_port(port: u16) -> Self {
         let state = Arc::new(Mutex::new(State::default()));
         let shared = Arc::clone(&state);
-        let port = https::serve(move |request| {
+        let port = https::serve(port, move |request| {
             shared.lock().unwrap().requests.push(request.clone());
             wait_until("zips are let go", || !(request.path.ends_with(".zip") && shared.lock().unwrap().holding_zips));
-            shared.lock().unwrap().replies.get(&request.path).cloned().unwrap_or(Reply::status(404))
+            let mut state = shared.lock().unwrap();
+            let first = state.first.get_mut(&request.path).and_then(VecDeque::pop_front);
+            first.or(state.replies.get(&request.path).cloned()).unwrap_or(Reply::status(404))
         });
         Self { port, state }
     }
@@ -48,6 +56,24 @@ impl Upstream {
 
     pub fn put(&self, path: &str, reply: Reply) {
         self.state.lock().unwrap().replies.insert(path.to_owned(), reply);
+    }
+
+    pub fn get(&self, path: &str) -> Reply {
+        self.state.lock().unwrap().replies[path].clone()
+    }
+
+    pub fn put_first(&self, path: &str, replies: impl IntoIterator<Item = Reply>) {
+        self.state.lock().unwrap().first.insert(path.to_owned(), replies.into_iter().collect());
+    }
+
+    pub fn url(&self, path: &str) -> String {
+        format!("https://localhost:{}{path}", self.port)
+    }
+
+    /// The requests so far that carried credentials, by path.
+    pub fn authorized(&self) -> BTreeMap<String, String> {
+        let requests = self.requests().into_iter();
+        requests.filter_map(|mut request| Some((request.path, request.headers.remove("authorization")?))).collect()
     }
 
     pub fn add(&self, package: &Package) {

@@ -1,0 +1,174 @@
+//! `fetch`, and the same for `run --prefetch`.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+
+use anyhow::Result;
+use serde_json::{Value, json};
+
+use super::places::StorePlace;
+use super::progress::Bars;
+use super::{Reported, arrival, output};
+use crate::address::{Address, Constraint, Invalid, Platform};
+use crate::config::Client;
+use crate::fetch::{self, Demand, Fetched, Lock, Report, Sources};
+use crate::package::Package;
+use crate::remote::Mirror;
+use crate::store::{Cause, Store};
+use crate::{lockfile, text};
+
+/// `[HOST/]NAMESPACE/TYPE[@CONSTRAINT]`. The host that is left out depends on the client.
+#[derive(Clone)]
+struct Requirement {
+    address: String,
+    constraint: Constraint,
+}
+
+impl FromStr for Requirement {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        let (address, constraint): (&str, &str) = text.split_once('@').unwrap_or((text, "latest"));
+        address.trim().parse::<Address>()?;
+        let constraint: Constraint = if constraint == "latest" { Constraint::default() } else { constraint.parse()? };
+        Ok(Self { address: address.trim().to_owned(), constraint })
+    }
+}
+
+/// Download providers into the store, checked as Terraform checks them
+///
+/// Sources and credentials come from the client's CLI configuration. What the store has costs no
+/// download. A package that cannot be fetched is reported, the others still arrive, and the exit
+/// status is 1.
+#[derive(Default, clap::Args)]
+pub struct Fetch {
+    /// [HOST/]NAMESPACE/TYPE[@CONSTRAINT], such as hashicorp/aws@'~> 5.0'
+    #[arg(value_name = "PACKAGE", required_unless_present = "lock")]
+    packages: Vec<Requirement>,
+
+    /// Fetch what these lock files name; a directory is searched for .terraform.lock.hcl
+    #[arg(long, value_name = "PATH", num_args = 1..)]
+    lock: Vec<PathBuf>,
+
+    /// The platform to fetch for; may repeat [default: this machine's]
+    #[arg(long, value_name = "OS_ARCH", value_delimiter = ',')]
+    platform: Vec<Platform>,
+
+    /// Take everything from this network mirror, whatever the CLI configuration says
+    #[arg(long, value_name = "URL", value_parser = Mirror::check_url)]
+    mirror: Option<url::Url>,
+
+    /// Whose configuration, rules and default registry to follow [default: OpenTofu's for its own
+    /// registry or if only tofu is on PATH, else Terraform's]
+    #[arg(long)]
+    client: Option<Client>,
+
+    /// Print the result as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+/// What could not be fetched, with the message.
+type Failures = Vec<(String, String)>;
+
+impl Fetch {
+    pub fn run(self, store: &StorePlace) -> Result<()> {
+        let (report, failures) = self.fetch(&store.open()?)?;
+        let announce = |one: &Fetched| arrival::announce(&one.package, if one.is_new { "added" } else { "present" });
+        let packages: Vec<Value> = report.fetched.iter().map(announce).collect();
+        failures.iter().for_each(|(_, message)| tracing::error!("{message}"));
+        if self.json {
+            let errors: Vec<Value> =
+                failures.iter().map(|(source, error)| json!({ "source": source, "error": error })).collect();
+            output::json(&json!({ "generation": report.generation, "packages": packages, "errors": errors }))?;
+        }
+        if failures.is_empty() { Ok(()) } else { Err(Reported.into()) }
+    }
+
+    fn fetch(&self, store: &Store) -> Result<(Report, Failures)> {
+        let default_host: &str = self.client.unwrap_or_else(Client::installed).default_host();
+        let mut demands: Vec<Demand> = Vec::new();
+        for Requirement { address, constraint } in &self.packages {
+            demands.push(Demand {
+                address: Address::parse_on(default_host, address)?,
+                constraint: constraint.clone(),
+                lock: None,
+            });
+        }
+        let mut reason: Vec<String> = demands.iter().map(Demand::to_string).collect();
+        reason.extend(self.lock.iter().map(|path| format!("--lock {}", path.display())));
+        let (files, errors) = lockfile::read_all(&self.lock);
+        if !self.lock.is_empty() && files.is_empty() && errors.is_empty() {
+            tracing::warn!(
+                "there is no .terraform.lock.hcl under {}",
+                text::some_of(self.lock.iter().map(|path| path.display()), 5)
+            );
+        }
+        demands.extend(files.into_iter().flat_map(Demand::all_of));
+
+        let sources: Sources = Sources::new(self.client, self.mirror.as_ref().map(url::Url::to_string));
+        let platforms: Vec<Platform> =
+            if self.platform.is_empty() { vec![Platform::native()] } else { self.platform.clone() };
+        let cause: Cause = Cause::command(format!("fetch {}", text::some_of(reason, 5)));
+        let report: Report =
+            fetch::Fetch { store, sources: &sources, progress: &Bars, cause }.run(&demands, &platforms)?;
+        warn_of_incomplete_locks(&report, &sources);
+        let unread = errors.iter().map(|error| (error.path().display().to_string(), error.to_string()));
+        let failed =
+            report.failures.iter().map(|(what, error)| (what.clone(), format!("cannot fetch {what}: {error}")));
+        let failures: Failures = unread.chain(failed).collect();
+        Ok((report, failures))
+    }
+}
+
+/// Fetches for the lock files under the working directory. The client can still install what fails here.
+pub fn prefetch(store: &Path, program: &Path) {
+    let is_tofu: bool = program.file_name().is_some_and(|name| name.to_string_lossy().starts_with("tofu"));
+    let fetch: Fetch =
+        Fetch { lock: vec![".".into()], client: is_tofu.then_some(Client::OpenTofu), ..Fetch::default() };
+    match Store::open(store).map_err(Into::into).and_then(|store| fetch.fetch(&store)) {
+        Ok((report, failures)) => {
+            report
+                .fetched
+                .iter()
+                .filter(|one| one.is_new)
+                .for_each(|one| drop(arrival::announce(&one.package, "added")));
+            failures.iter().for_each(|(_, message)| tracing::warn!("{message}"));
+        }
+        Err(error) => tracing::warn!("nothing was prefetched: {error:#}"),
+    }
+}
+
+fn warn_of_incomplete_locks(report: &Report, sources: &Sources) {
+    let mut by_file: BTreeMap<(&Path, &str), (&Lock, Vec<&Package>)> = BTreeMap::new();
+    for Fetched { package, incomplete_locks, .. } in &report.fetched {
+        for lock in incomplete_locks {
+            let key: (&Path, &str) = (&lock.path, package.id.platform().unwrap_or_default());
+            by_file.entry(key).or_insert((lock, Vec::new())).1.push(package);
+        }
+    }
+    for ((path, platform), (lock, packages)) in by_file {
+        let Some(first) = packages.first() else { continue };
+        let client: &str = sources.client_for(first.id.address().split('/').next().unwrap_or_default()).program();
+        let directory: String = text::shell_path(lock.project());
+        let start: String = match lock.project().join("terragrunt.hcl").exists() {
+            true => format!("terragrunt run --working-dir {directory} --"),
+            false => format!("{client} -chdir={directory}"),
+        };
+        // `providers lock` ignores the CLI configuration's mirrors.
+        let mirror: String = match first.origin.source.as_str() {
+            url if url.starts_with("https://") => format!(" -net-mirror={}", text::shell_word(url)),
+            path if path.starts_with('/') && first.origin.kind == "fetch" => {
+                format!(" -fs-mirror={}", text::shell_word(path))
+            }
+            _ => String::new(),
+        };
+        tracing::warn!(
+            "{} has no h1: hash of {} for {platform}, so {client} will download that again at each `init` from this lock \
+             file; mend it with `{start} providers lock{mirror} -platform={platform}`, and commit the result",
+            path.display(),
+            text::some_of(packages.iter().map(|package| package.id.selector()), 5),
+        );
+    }
+}

@@ -1,0 +1,140 @@
+//! The clients' CLI configuration: where providers come from, and with which credentials.
+
+mod credentials;
+mod environment;
+mod method;
+mod syntax;
+
+use std::collections::HashMap;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use crate::address::{DEFAULT_HOST, Host, OPENTOFU_HOST};
+use crate::text;
+use syntax::Value;
+
+pub use credentials::{Credentials, Secret, netrc_login};
+pub use environment::{home, path_variable, program_on_path, variable};
+pub use method::{Location, Method};
+
+const MAX_SIZE: u64 = 1 << 20;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, clap::ValueEnum)]
+pub enum Client {
+    Terraform,
+    #[value(name = "opentofu", alias = "tofu")]
+    OpenTofu,
+}
+
+impl Client {
+    /// Terraform, unless only OpenTofu is installed.
+    pub fn installed() -> Self {
+        let has = |client: Self| program_on_path(client.program()).is_some();
+        if !has(Self::Terraform) && has(Self::OpenTofu) { Self::OpenTofu } else { Self::Terraform }
+    }
+
+    pub fn program(self) -> &'static str {
+        match self {
+            Self::Terraform => "terraform",
+            Self::OpenTofu => "tofu",
+        }
+    }
+
+    pub fn default_host(self) -> &'static str {
+        match self {
+            Self::Terraform => DEFAULT_HOST,
+            Self::OpenTofu => OPENTOFU_HOST,
+        }
+    }
+}
+
+/// It never quotes the file, which may hold tokens.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{place}: {cause}; mend that CLI configuration, or set TF_CLI_CONFIG_FILE to another")]
+pub struct ConfigError {
+    place: String,
+    cause: String,
+}
+
+#[derive(Default)]
+pub struct Config {
+    /// From `provider_installation`, if there is such a block.
+    pub methods: Option<Vec<Method>>,
+    /// The `providers.v1` URL of each `host` block, which replaces that host's discovery.
+    pub hosts: HashMap<Host, Option<String>>,
+    pub credentials: Credentials,
+    pub plugin_cache_dir: Option<PathBuf>,
+    pub retries: Option<u32>,
+    pub timeout_seconds: Option<u32>,
+}
+
+impl Config {
+    pub fn load(client: Client) -> Result<Self, ConfigError> {
+        let mut config: Self = Self { credentials: Credentials::new(client), ..Self::default() };
+        for path in environment::files(client) {
+            match text::read_file(&path, MAX_SIZE) {
+                Ok(text) => config.add(client, &path, &text)?,
+                Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+                Err(error) => return Err(ConfigError { place: path.display().to_string(), cause: error.to_string() }),
+            }
+        }
+        // The variables override the files.
+        let positive = |name: &str| variable(name)?.parse::<u32>().ok().filter(|number| *number > 0);
+        config.retries = positive("TF_REGISTRY_DISCOVERY_RETRY").or(config.retries);
+        config.timeout_seconds = positive("TF_REGISTRY_CLIENT_TIMEOUT").or(config.timeout_seconds);
+        Ok(config)
+    }
+
+    pub fn add(&mut self, client: Client, path: &Path, text: &str) -> Result<(), ConfigError> {
+        let at = |offset: usize, cause: String| ConfigError {
+            place: format!("{}:{}", path.display(), text::line_at(text, offset)),
+            cause,
+        };
+        let document: Value = syntax::parse(text).map_err(|(offset, cause)| at(offset, cause.to_owned()))?;
+        for entry in document.entries() {
+            self.set(client, &entry.key, &entry.value).map_err(|cause| at(entry.offset, cause))?;
+        }
+        Ok(())
+    }
+
+    /// Settings that fetching has no use for are passed over.
+    fn set(&mut self, client: Client, key: &str, value: &Value) -> Result<(), String> {
+        let host = |name: &str| name.parse::<Host>().map_err(|invalid| invalid.to_string());
+        match key {
+            "provider_installation" if self.methods.is_some() => {
+                return Err("only one provider_installation block is allowed".to_owned());
+            }
+            "provider_installation" => self.methods = Some(method::parse_all(client, value)?),
+            "host" => {
+                for block in value.entries() {
+                    let url: Option<&str> = block.value.get("services").and_then(|all| all.text("providers.v1"));
+                    self.hosts.insert(host(&block.key)?, url.map(str::to_owned));
+                }
+            }
+            "credentials" => {
+                for block in value.entries() {
+                    self.credentials.set_token(host(&block.key)?, block.value.text("token"));
+                }
+            }
+            "credentials_helper" => {
+                for block in value.entries() {
+                    self.credentials.set_helper(&block.key, block.value.texts("args")?)?;
+                }
+            }
+            "plugin_cache_dir" => self.plugin_cache_dir = value.as_text().map(environment::expand),
+            "registry_protocols" => {
+                self.retries = value.text("retry_count").and_then(|number| number.parse().ok());
+                let seconds: Option<u32> = value.text("request_timeout_seconds").and_then(|number| number.parse().ok());
+                self.timeout_seconds = seconds.filter(|seconds| *seconds > 0);
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+}
+
+/// The directories that a client takes for mirrors when there is no `provider_installation` block.
+pub fn implicit_mirrors<'a>(client: Client, projects: impl Iterator<Item = &'a Path>) -> Vec<PathBuf> {
+    let own = projects.map(|project| project.join("terraform.d/plugins"));
+    own.chain(environment::user_mirrors(client)).filter(|mirror| mirror.is_dir()).collect()
+}

@@ -1,0 +1,80 @@
+//! The variables and directories in which the clients look for their configuration.
+
+use std::os::unix::fs::PermissionsExt;
+use std::path::PathBuf;
+
+use super::Client;
+
+/// A variable that is set but empty counts as unset, as it does for the clients.
+pub fn path_variable(name: &str) -> Option<PathBuf> {
+    std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
+}
+
+pub fn variable(name: &str) -> Option<String> {
+    path_variable(name)?.into_os_string().into_string().ok()
+}
+
+pub fn home() -> Option<PathBuf> {
+    std::env::home_dir().filter(|home| home.is_absolute())
+}
+
+pub fn program_on_path(name: &str) -> Option<PathBuf> {
+    let is_program =
+        |path: &PathBuf| path.metadata().is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0);
+    std::env::split_paths(&std::env::var_os("PATH")?).map(|directory| directory.join(name)).find(is_program)
+}
+
+/// Replaces `$NAME` and `${NAME}`.
+pub(super) fn expand(text: &str) -> PathBuf {
+    let mut pieces = text.split('$');
+    let mut expanded: String = pieces.next().unwrap_or_default().to_owned();
+    for piece in pieces {
+        let bare =
+            || piece.split_at(piece.find(|c: char| !c.is_ascii_alphanumeric() && c != '_').unwrap_or(piece.len()));
+        let (name, rest) = piece.strip_prefix('{').and_then(|piece| piece.split_once('}')).unwrap_or_else(bare);
+        expanded.extend([&variable(name).unwrap_or_default(), rest]);
+    }
+    expanded.into()
+}
+
+fn opentofu_directory(client: Client, base: &str) -> Option<PathBuf> {
+    path_variable(base).filter(|_| client == Client::OpenTofu).map(|base| base.join("opentofu"))
+}
+
+fn directory(client: Client) -> Option<PathBuf> {
+    let usual: Option<PathBuf> = home().map(|home| home.join(".terraform.d"));
+    usual.clone().filter(|usual| usual.exists()).or(opentofu_directory(client, "XDG_CONFIG_HOME")).or(usual)
+}
+
+/// In the order of reading. Some may not exist.
+pub(super) fn files(client: Client) -> Vec<PathBuf> {
+    if let Some(only) = path_variable("TF_CLI_CONFIG_FILE").or_else(|| path_variable("TERRAFORM_CONFIG")) {
+        if !only.exists() {
+            tracing::warn!("the CLI configuration {} does not exist; check TF_CLI_CONFIG_FILE", only.display());
+        }
+        return vec![only];
+    }
+    let main: [Option<PathBuf>; 3] = [
+        home().filter(|_| client == Client::OpenTofu).map(|home| home.join(".tofurc")),
+        home().map(|home| home.join(".terraformrc")),
+        opentofu_directory(client, "XDG_CONFIG_HOME").map(|directory| directory.join("tofurc")),
+    ];
+    let entries = directory(client).and_then(|directory| directory.read_dir().ok()).into_iter().flatten().flatten();
+    let is_config =
+        |path: &PathBuf| path.to_str().is_some_and(|path| path.ends_with(".tfrc") || path.ends_with(".tfrc.json"));
+    let mut others: Vec<PathBuf> = entries.map(|entry| entry.path()).filter(is_config).collect();
+    others.sort();
+    main.into_iter().flatten().find(|path| path.exists()).into_iter().chain(others).collect()
+}
+
+/// Where credentials helpers are, and the first implicit mirrors.
+pub(super) fn plugin_directories(client: Client) -> impl Iterator<Item = PathBuf> {
+    directory(client).into_iter().chain(opentofu_directory(client, "XDG_DATA_HOME")).map(|base| base.join("plugins"))
+}
+
+pub(super) fn user_mirrors(client: Client) -> impl Iterator<Item = PathBuf> {
+    let own: Option<PathBuf> = path_variable("XDG_DATA_HOME").or_else(|| Some(home()?.join(".local/share")));
+    let shared: String = variable("XDG_DATA_DIRS").unwrap_or_else(|| "/usr/local/share:/usr/share".to_owned());
+    let data: Vec<PathBuf> = own.into_iter().chain(std::env::split_paths(&shared)).collect();
+    plugin_directories(client).chain(data.into_iter().map(|data| data.join("terraform/plugins")))
+}

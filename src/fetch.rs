@@ -1,0 +1,209 @@
+//! Filling the store from registries and mirrors.
+//!
+//! A process claims each package that it downloads, and publishes before it waits for the claims of
+//! others. So each package is downloaded once, and no two processes can wait for each other.
+
+mod demand;
+mod error;
+mod sources;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use crate::address::{Platform, Version};
+use crate::import::{self, Form, Source};
+use crate::package::{Origin, Package, PackageId};
+use crate::progress::Progress;
+use crate::remote;
+use crate::store::{Candidate, Cause, Claims, Existing, Generation, Outcome, StagedBlob, Staging, Store, StoreError};
+use demand::Wanted;
+use sources::{Found, Place};
+
+pub use demand::{Demand, Lock};
+pub use error::FetchError;
+pub use sources::Sources;
+
+const AT_ONCE: usize = 6;
+/// After this long, a process that holds a claim is taken to be stopped.
+const CLAIM_TIMEOUT: Duration = Duration::from_secs(900);
+
+pub struct Fetched {
+    pub package: Arc<Package>,
+    pub is_new: bool,
+    /// The lock files that name it, but lack the `h1:` by which a client would trust the cache.
+    pub incomplete_locks: Vec<Lock>,
+}
+
+#[derive(Default)]
+pub struct Report {
+    pub generation: u64,
+    pub fetched: Vec<Fetched>,
+    /// Each with the package or the constraint that it is about.
+    pub failures: Vec<(String, FetchError)>,
+}
+
+fn in_parallel<T: Sync, R: Send>(items: &[T], work: impl Fn(&T) -> R + Sync) -> Vec<R> {
+    let queue = Mutex::new(items.iter().enumerate());
+    let results: Mutex<BTreeMap<usize, R>> = Mutex::default();
+    let next = || queue.lock().next();
+    let drain = || {
+        while let Some((index, item)) = next() {
+            let result: R = work(item);
+            results.lock().insert(index, result);
+        }
+    };
+    std::thread::scope(|scope| {
+        // This thread works too, so one that cannot start only costs time.
+        (1..items.len().min(AT_ONCE)).for_each(|_| drop(std::thread::Builder::new().spawn_scoped(scope, drain)));
+        drain();
+    });
+    results.into_inner().into_values().collect()
+}
+
+pub struct Fetch<'a> {
+    pub store: &'a Store,
+    pub sources: &'a Sources,
+    pub progress: &'a dyn Progress,
+    pub cause: Cause,
+}
+
+impl Fetch<'_> {
+    pub fn run(&self, demands: &[Demand], platforms: &[Platform]) -> Result<Report, StoreError> {
+        let mut report: Report = Report::default();
+        let mut waiting: Vec<Wanted> = self.resolve(demands, platforms, &mut report);
+        let mut generation: Arc<Generation> = self.store.current()?;
+        let start: Instant = Instant::now();
+        // Before any claim, so that a store that cannot be written still answers for what it has.
+        waiting.retain(|wanted| !report.note_if_present(wanted, &generation));
+        while !waiting.is_empty() {
+            let claims: Claims = self.store.claims()?;
+            let mut ours: Vec<Wanted> = Vec::new();
+            for wanted in std::mem::take(&mut waiting) {
+                let is_ours: bool = claims.try_claim(&wanted.id)? || start.elapsed() > CLAIM_TIMEOUT;
+                if is_ours { &mut ours } else { &mut waiting }.push(wanted);
+            }
+            generation = self.store.advance(&generation)?;
+            ours.retain(|wanted| !report.note_if_present(wanted, &generation));
+            generation = self.bring(&ours, &generation, &mut report)?;
+            drop(claims);
+            self.wait_for_others(&waiting, start)?;
+        }
+        // Whoever published may not have told the mounts yet.
+        self.store.notify_mounts();
+        report.generation = generation.number;
+        report.fetched.sort_by_cached_key(|fetched| fetched.package.id.sort_key());
+        Ok(report)
+    }
+
+    /// Gives each demand a version, and merges those that want the same package.
+    fn resolve(&self, demands: &[Demand], platforms: &[Platform], report: &mut Report) -> Vec<Wanted> {
+        let versions: Vec<Result<Version, FetchError>> = in_parallel(demands, |demand| self.sources.choose(demand));
+        let mut all: BTreeMap<PackageId, Wanted> = BTreeMap::new();
+        for (demand, version) in demands.iter().zip(versions) {
+            let add = |version: Version| -> Result<(), FetchError> {
+                for platform in platforms {
+                    let new: Wanted = Wanted::new(&demand.address, &version, platform)?;
+                    all.entry(new.id.clone()).or_insert(new).locks.extend(demand.lock.clone());
+                }
+                Ok(())
+            };
+            if let Err(error) = version.and_then(add) {
+                report.failures.push((demand.to_string(), error));
+            }
+        }
+        all.into_values().collect()
+    }
+
+    fn wait_for_others(&self, waiting: &[Wanted], start: Instant) -> Result<(), StoreError> {
+        let claims: Claims = self.store.claims()?;
+        for wanted in waiting {
+            if claims.is_claimed_by_another(&wanted.id)? {
+                tracing::info!("waiting for another process that is fetching {}", wanted.id);
+            }
+            while claims.is_claimed_by_another(&wanted.id)? && start.elapsed() <= CLAIM_TIMEOUT {
+                std::thread::sleep(Duration::from_millis(10));
+            }
+        }
+        Ok(())
+    }
+
+    /// Downloads, checks and publishes these as one generation.
+    fn bring(
+        &self,
+        ours: &[Wanted],
+        known: &Arc<Generation>,
+        report: &mut Report,
+    ) -> Result<Arc<Generation>, StoreError> {
+        let staging: Staging = self.store.staging();
+        let results =
+            in_parallel(ours, |wanted| self.obtain(wanted, &staging, known.packages.contains_key(&wanted.id)));
+        let (mut accepted, mut candidates): (Vec<&Wanted>, Vec<Candidate>) = Default::default();
+        for (wanted, result) in ours.iter().zip(results) {
+            let (is_accepted, error): (bool, Option<FetchError>) = match &result {
+                Ok(candidate) => wanted.judge(&candidate.package),
+                Err(_) => (false, None),
+            };
+            report.failures.extend(error.map(|error| (wanted.id.to_string(), error)));
+            match result {
+                Ok(candidate) if is_accepted => {
+                    accepted.push(wanted);
+                    candidates.push(candidate);
+                }
+                Ok(_) => {}
+                Err(error) => report.failures.push((wanted.id.to_string(), error)),
+            }
+        }
+        let (generation, outcomes) = self.store.publish(known, &candidates, Existing::Annotate, self.cause.clone())?;
+        for ((wanted, candidate), outcome) in accepted.into_iter().zip(candidates).zip(outcomes) {
+            match outcome {
+                Outcome::Conflict(difference) => {
+                    report
+                        .failures
+                        .push((wanted.id.to_string(), FetchError::Conflict { id: wanted.id.clone(), difference }));
+                }
+                outcome => report.note(wanted, candidate.package, outcome == Outcome::Added),
+            }
+        }
+        Ok(generation)
+    }
+
+    /// A package that the store has is only hashed: it will be the same, or be refused.
+    fn obtain(&self, wanted: &Wanted, staging: &Staging, is_known: bool) -> Result<Candidate, FetchError> {
+        let Found { name, place } = self.sources.find(wanted)?;
+        let mut origin: Origin = Origin::new("fetch", name);
+        let unpack = |source: &Source, origin: Origin| {
+            import::unpack(source, origin, (!is_known).then_some(staging), self.progress)
+        };
+        let (http, offer) = match place {
+            Place::Local(source) => return Ok(unpack(&source, origin)?),
+            Place::Remote(http, offer) => (http, offer),
+        };
+        origin.signing_key.clone_from(&offer.signing_key);
+        let zip: StagedBlob = remote::download(http, &offer, &wanted.id.to_string(), staging, self.progress)?;
+        let source: Source =
+            Source { id: wanted.id.clone(), path: zip.path().to_owned(), form: Form::Zip(Some(zip.digest)) };
+        let candidate: Candidate = unpack(&source, origin)?;
+        if !offer.hashes.is_empty() && !offer.hashes.iter().any(|hash| candidate.package.has_hash(hash)) {
+            let cause: String =
+                format!("the zip ({}) matches none of the hashes that the mirror lists", zip.digest.zh());
+            return Err(remote::RemoteError::Unverified(cause).into());
+        }
+        Ok(candidate)
+    }
+}
+
+impl Report {
+    fn note(&mut self, wanted: &Wanted, package: Arc<Package>, is_new: bool) {
+        let is_incomplete = |lock: &&Lock| lock.admits(&package) && !lock.hashes.contains(&package.h1);
+        let incomplete_locks: Vec<Lock> = wanted.locks.iter().filter(is_incomplete).cloned().collect();
+        self.fetched.push(Fetched { package, is_new, incomplete_locks });
+    }
+
+    fn note_if_present(&mut self, wanted: &Wanted, generation: &Generation) -> bool {
+        let present = generation.packages.get(&wanted.id).filter(|package| wanted.is_met_by(package));
+        present.inspect(|package| self.note(wanted, Arc::clone(package), false)).is_some()
+    }
+}

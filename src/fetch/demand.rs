@@ -1,0 +1,93 @@
+//! What is asked for, and whether a package is what the lock files say.
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use super::FetchError;
+use crate::address::{Address, Constraint, Invalid, Platform, Version};
+use crate::lockfile::LockFile;
+use crate::package::{Package, PackageId};
+use crate::text;
+
+/// One lock file's word on one provider.
+#[derive(Clone, Debug)]
+pub struct Lock {
+    pub path: PathBuf,
+    pub hashes: Vec<String>,
+}
+
+impl Lock {
+    pub fn project(&self) -> &Path {
+        self.path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
+    }
+
+    fn vouches_for(&self, package: &Package) -> bool {
+        self.hashes.iter().any(|hash| package.has_hash(hash))
+    }
+
+    /// A package that came as a directory has no `zh:`, and the clients let that pass.
+    pub(super) fn admits(&self, package: &Package) -> bool {
+        self.vouches_for(package) || self.hashes.iter().all(|hash| package.zh.is_none() && hash.starts_with("zh:"))
+    }
+}
+
+pub struct Demand {
+    pub address: Address,
+    pub constraint: Constraint,
+    pub lock: Option<Lock>,
+}
+
+impl Demand {
+    pub fn all_of(file: LockFile) -> impl Iterator<Item = Self> {
+        file.providers.into_iter().map(move |locked| Self {
+            address: locked.address,
+            constraint: Constraint::exactly(locked.version),
+            lock: Some(Lock { path: file.path.clone(), hashes: locked.hashes }),
+        })
+    }
+}
+
+impl fmt::Display for Demand {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let at: &str = if self.constraint == Constraint::default() { "" } else { "@" };
+        write!(formatter, "{}{at}{}", self.address, self.constraint)
+    }
+}
+
+pub struct Wanted {
+    pub id: PackageId,
+    pub address: Address,
+    pub version: Version,
+    pub platform: Platform,
+    pub locks: Vec<Lock>,
+}
+
+impl Wanted {
+    pub fn new(address: &Address, version: &Version, platform: &Platform) -> Result<Self, Invalid> {
+        let id: PackageId = PackageId::provider(address, version, platform)?;
+        Ok(Self {
+            id,
+            address: address.clone(),
+            version: version.clone(),
+            platform: platform.clone(),
+            locks: Vec::new(),
+        })
+    }
+
+    /// Whether a package in the store is known to be right, without asking its source.
+    pub fn is_met_by(&self, package: &Package) -> bool {
+        self.locks.iter().all(|lock| lock.hashes.is_empty() || lock.vouches_for(package))
+    }
+
+    /// Whether to publish it, and the lock files that reject it. One stale lock file does not keep a
+    /// package from the projects whose own lock files vouch for it.
+    pub fn judge(&self, package: &Package) -> (bool, Option<FetchError>) {
+        let against: Vec<&Lock> = self.locks.iter().filter(|lock| !lock.admits(package)).collect();
+        let error: Option<FetchError> = (!against.is_empty()).then(|| FetchError::NotLocked {
+            h1: package.h1.clone(),
+            files: text::some_of(against.iter().map(|lock| lock.path.display()), 5),
+            platform: self.platform.clone(),
+        });
+        (error.is_none() || self.locks.iter().any(|lock| lock.vouches_for(package)), error)
+    }
+}

@@ -1,0 +1,45 @@
+//! Why one package was not fetched. The caller names the package; these give the cause and remedy.
+
+use crate::address::{Invalid, Platform};
+use crate::config::ConfigError;
+use crate::import::ImportError;
+use crate::package::PackageId;
+use crate::remote::RemoteError;
+use crate::text;
+
+#[derive(Debug, thiserror::Error)]
+pub enum FetchError {
+    #[error(
+        "no method of the provider_installation block includes it; mend `include` and `exclude` in the CLI configuration"
+    )]
+    NoMethod,
+    #[error("it comes from an oci_mirror, which only OpenTofu can read; let `tofu init` install it through the mount")]
+    Oci,
+    #[error("there is no such provider in {asked}{}; check the address", if similar.is_empty() { String::new() } else { format!(", but there is {similar}") })]
+    NoProvider { asked: String, similar: String },
+    #[error("no version in {asked} matches; there is {versions}")]
+    NoVersion { asked: String, versions: String },
+    #[error(
+        "that version has no build for this platform; it has {platforms}: choose with --platform, or take another version"
+    )]
+    NoPlatform { platforms: String },
+    #[error(
+        "its hash {h1} is not in {files}; if the lock file was made on another platform, run `terraform providers lock \
+         -platform={platform}` there, and otherwise the package is not the one that was locked"
+    )]
+    NotLocked { h1: String, files: String, platform: Platform },
+    #[error(
+        "the store holds this version with other contents ({difference}); if the new ones are right, run `providerfs \
+         remove {}` and fetch again",
+        text::shell_word(&id.selector())
+    )]
+    Conflict { id: PackageId, difference: String },
+    #[error(transparent)]
+    Name(#[from] Invalid),
+    #[error(transparent)]
+    Config(#[from] ConfigError),
+    #[error(transparent)]
+    Remote(#[from] RemoteError),
+    #[error(transparent)]
+    Import(#[from] ImportError),
+}

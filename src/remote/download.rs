@@ -1,0 +1,135 @@
+//! Downloads a zip into staging, and carries on where a connection was cut.
+
+use std::io::Read;
+
+use base64::Engine as _;
+use percent_encoding::percent_decode_str;
+use url::Url;
+
+use super::http::{Access, Http, authority, header};
+use super::{Offer, RemoteError};
+use crate::config::{self, Secret};
+use crate::progress::Progress;
+use crate::store::{BlobWriter, StagedBlob, Staging, StoreError};
+use crate::text;
+
+const MAX_SIZE: u64 = 4 << 30;
+/// An attempt that gets this much further does not count as a failure.
+const HEADWAY: u64 = 1 << 20;
+
+impl From<StoreError> for RemoteError {
+    fn from(error: StoreError) -> Self {
+        Self::Other(error.to_string())
+    }
+}
+
+/// A zip gets no token, but the login in its URL or in netrc.
+fn login(url: &Url) -> Access {
+    let decode = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
+    let own = || Secret::new(&format!("{}:{}", decode(url.username()), decode(url.password().unwrap_or_default())));
+    let login: Option<Secret> = (!url.username().is_empty()).then(own).or_else(|| config::netrc_login(&authority(url)));
+    let encode = |login: Secret| base64::engine::general_purpose::STANDARD.encode(login.reveal());
+    let header: Option<Secret> = login.map(|login| Secret::new(&format!("Basic {}", encode(login))));
+    Access::new(url, header, format!("a zip gets no token, so give a login for {} in ~/.netrc", authority(url)))
+}
+
+struct Transfer<'a> {
+    http: Http,
+    url: &'a Url,
+    access: Access,
+    label: &'a str,
+    staging: &'a Staging,
+    writer: BlobWriter,
+    length: u64,
+    /// What tells the server which version of the file the bytes so far belong to.
+    validator: Option<String>,
+}
+
+/// The result has the offer's digest, if the offer names one.
+pub fn download(
+    http: Http,
+    offer: &Offer,
+    label: &str,
+    staging: &Staging,
+    progress: &dyn Progress,
+) -> Result<StagedBlob, RemoteError> {
+    let retries: Option<u32> = config::variable("TF_PROVIDER_DOWNLOAD_RETRY").and_then(|count| count.parse().ok());
+    // A proxy that scans or fills its cache is silent for longer than a registry.
+    let http: Http = Http { retries: retries.unwrap_or(http.retries), patience: http.patience * 3, deadline: None };
+    let url: &Url = &offer.url;
+    let mut transfer: Transfer<'_> = Transfer {
+        http,
+        url,
+        access: login(url),
+        label,
+        staging,
+        writer: staging.writer()?,
+        length: 0,
+        validator: None,
+    };
+    let (mut failures, mut furthest): (u32, u64) = (0, 0);
+    while let Err(error) = transfer.attempt(progress) {
+        if transfer.length >= furthest + HEADWAY {
+            (failures, furthest) = (0, transfer.length);
+        }
+        http.pause_after(error, &mut failures)?;
+    }
+    let zip: StagedBlob = transfer.writer.finish()?;
+    match offer.digest {
+        Some(expected) if expected != zip.digest => Err(RemoteError::Unverified(format!(
+            "the zip has the SHA-256 {}, but the registry's checksum is {expected}",
+            zip.digest
+        ))),
+        _ => Ok(zip),
+    }
+}
+
+impl Transfer<'_> {
+    fn restart(&mut self) -> Result<(), StoreError> {
+        (self.writer, self.length) = (self.staging.writer()?, 0);
+        Ok(())
+    }
+
+    fn attempt(&mut self, progress: &dyn Progress) -> Result<(), RemoteError> {
+        let mut headers: Vec<(&str, String)> = Vec::new();
+        if self.length > 0 {
+            headers.push(("Range", format!("bytes={}-", self.length)));
+            headers.extend(self.validator.clone().map(|validator| ("If-Range", validator)));
+        }
+        let opened = self.http.open(self.url, &self.access, &headers);
+        let is_refused: bool = match &opened {
+            Ok((_, response)) if response.status() == 206 => !header(response, "content-range")
+                .is_some_and(|range| range.starts_with(&format!("bytes {}-", self.length))),
+            other => matches!(other, Err(RemoteError::Status { status: 416, .. })),
+        };
+        if is_refused && self.length > 0 {
+            self.restart()?;
+            return self.attempt(progress);
+        }
+        let (url, response) = opened?;
+        if response.status() == 200 {
+            self.restart()?;
+            let strong: Option<&str> = header(&response, "etag").filter(|tag| !tag.starts_with("W/"));
+            self.validator = strong.or_else(|| header(&response, "last-modified")).map(str::to_owned);
+        }
+
+        let too_large = || RemoteError::reply(&url, format!("it is larger than the limit of {}", text::size(MAX_SIZE)));
+        let rest: Option<u64> = response.body().content_length();
+        if rest.is_some_and(|rest| rest.saturating_add(self.length) > MAX_SIZE) {
+            return Err(too_large());
+        }
+        let task = progress.download(self.label, rest);
+        let mut body = response.into_body().into_reader();
+        let mut buffer: Vec<u8> = vec![0; 128 << 10];
+        loop {
+            let length: usize = body.read(&mut buffer).map_err(|error| self.http.explain(&url, error.into()))?;
+            let Some(chunk @ [_, ..]) = buffer.get(..length) else { return Ok(()) };
+            self.writer.write(chunk)?;
+            self.length += length as u64;
+            task.advance(length as u64);
+            if self.length > MAX_SIZE {
+                return Err(too_large());
+            }
+        }
+    }
+}

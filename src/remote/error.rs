@@ -1,0 +1,44 @@
+//! Why a registry or a mirror gave no package. Every URL here has been through [`shown`].
+
+use url::Url;
+
+/// Without the user, the password and the query, any of which may be a secret.
+pub fn shown(url: &Url) -> String {
+    let port: String = url.port().map(|port| format!(":{port}")).unwrap_or_default();
+    format!("{}://{}{port}{}", url.scheme(), url.host_str().unwrap_or_default(), url.path())
+}
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum RemoteError {
+    #[error("cannot get {url}: {cause}; check the network and HTTPS_PROXY, and try again")]
+    Connection { url: String, cause: String },
+    #[error("{url} stalled for {seconds}s; try again, or raise TF_REGISTRY_CLIENT_TIMEOUT")]
+    Stalled { url: String, seconds: u64 },
+    #[error("cannot trust {url}: {cause}; if a private authority signed its certificate, name that in SSL_CERT_FILE")]
+    Certificate { url: String, cause: String },
+    #[error("{url} answered {status}; try again later, or ask whoever runs it")]
+    Status { url: String, status: u16, retry_after: Option<u64> },
+    #[error("{url} answered {status}; {remedy}")]
+    Denied { url: String, status: u16, remedy: String },
+    #[error("{url} gave a reply that cannot be used: {cause}; check the address, or ask whoever runs it")]
+    Reply { url: String, cause: String },
+    #[error("{0}; the package may have been tampered with, so tell whoever publishes it")]
+    Unverified(String),
+    /// The cause and the remedy.
+    #[error("{0}")]
+    Other(String),
+}
+
+impl RemoteError {
+    pub(super) fn reply(url: &Url, cause: impl ToString) -> Self {
+        Self::Reply { url: shown(url), cause: cause.to_string() }
+    }
+
+    pub(super) fn is_transient(&self) -> bool {
+        match self {
+            Self::Connection { .. } | Self::Stalled { .. } => true,
+            Self::Status { status, .. } => matches!(status, 408 | 429 | 500 | 502..),
+            _ => false,
+        }
+    }
+}

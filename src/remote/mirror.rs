@@ -1,0 +1,88 @@
+//! The provider network mirror protocol. It has neither discovery nor signatures.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+use url::Url;
+
+use super::error::{RemoteError, shown};
+use super::http::{Access, Document, Http, resolve};
+use super::{Lookup, Offer};
+use crate::address::{Address, Platform, Version};
+use crate::config::Config;
+
+const MAX_REPLY: u64 = 4 << 20;
+
+pub struct Mirror {
+    http: Http,
+    base: Url,
+    access: Access,
+}
+
+#[derive(Deserialize)]
+struct Index {
+    versions: Option<BTreeMap<String, IgnoredAny>>,
+}
+
+#[derive(Deserialize)]
+struct Release {
+    archives: Option<BTreeMap<String, Archive>>,
+}
+
+#[derive(Deserialize)]
+struct Archive {
+    url: String,
+    hashes: Option<Vec<String>>,
+}
+
+impl Mirror {
+    pub fn check_url(text: &str) -> Result<Url, String> {
+        let url: Option<Url> = Url::parse(text).ok().filter(|url| url.scheme() == "https");
+        let mut url: Url = url.ok_or("a network mirror's URL must start with https://")?;
+        if !url.path().ends_with('/') {
+            url.set_path(&format!("{}/", url.path()));
+        }
+        Ok(url)
+    }
+
+    pub fn new(config: &Config, url: &str) -> Result<Self, RemoteError> {
+        let base: Url =
+            Self::check_url(url).map_err(|rule| RemoteError::Other(format!("{rule}; mend the CLI configuration")))?;
+        Ok(Self { http: Http::new(config), access: Access::own_token(&config.credentials, &base)?, base })
+    }
+
+    pub fn name(&self) -> String {
+        shown(&self.base)
+    }
+
+    fn url(&self, address: &Address, file: &str) -> Result<Url, RemoteError> {
+        // Without the dot, a host with a port would be read as a scheme.
+        resolve(&self.base, &format!("./{}/{}/{}/{file}", address.host.to_ascii(), address.namespace, address.name))
+    }
+
+    /// `None` if it does not have the provider.
+    pub fn versions(&self, address: &Address) -> Result<Option<BTreeSet<Version>>, RemoteError> {
+        let Some(document) = self.http.get(&self.url(address, "index.json")?, &self.access, MAX_REPLY)? else {
+            return Ok(None);
+        };
+        let versions = document.declared_json::<Index>()?.versions.unwrap_or_default();
+        Ok(Some(versions.keys().filter_map(|version| version.parse().ok()).collect()))
+    }
+
+    pub fn offer(
+        &self,
+        address: &Address,
+        version: &Version,
+        platform: &Platform,
+    ) -> Result<Lookup<Offer>, RemoteError> {
+        let document: Document =
+            self.http.require(&self.url(address, &format!("{version}.json"))?, &self.access, MAX_REPLY)?;
+        let mut archives = document.declared_json::<Release>()?.archives.unwrap_or_default();
+        let Some(Archive { url, hashes }) = archives.remove(&platform.to_string()) else {
+            return Ok(Lookup::OnlyFor(archives.into_keys().collect()));
+        };
+        let url: Url = resolve(&document.url, &url)?;
+        Ok(Lookup::Found(Offer { url, digest: None, hashes: hashes.unwrap_or_default(), signing_key: None }))
+    }
+}

@@ -1,0 +1,62 @@
+//! The proxy variables, read as Go reads them. `ureq`'s own reading sends HTTPS to `HTTP_PROXY`, and
+//! takes a name in `NO_PROXY` for that host alone.
+
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+use url::Url;
+
+use super::RemoteError;
+use crate::config::variable;
+
+pub fn for_url(url: &Url) -> Result<Option<ureq::Proxy>, RemoteError> {
+    let either_case = |name: &str| variable(name).or_else(|| variable(&name.to_lowercase()));
+    let name: &str = if url.scheme() == "https" { "HTTPS_PROXY" } else { "HTTP_PROXY" };
+    let proxy: Option<String> =
+        either_case(name).filter(|_| !is_exempt(url, &either_case("NO_PROXY").unwrap_or_default()));
+    // The value may hold a password.
+    let invalid = |_| RemoteError::Other(format!("{name} is not a proxy's URL; write http://HOST:PORT"));
+    proxy.map(|proxy| ureq::Proxy::new(&proxy).map_err(invalid)).transpose()
+}
+
+fn is_exempt(url: &Url, no_proxy: &str) -> bool {
+    let host: &str = url.host_str().unwrap_or_default();
+    let address: Option<IpAddr> = host.trim_matches(['[', ']']).parse().ok();
+    let port: String = format!(":{}", url.port_or_known_default().unwrap_or_default());
+    let covers = |entry: &str| {
+        let name: &str = entry.strip_suffix(&port).unwrap_or(entry);
+        match (address, name.trim_start_matches('*').strip_prefix('.')) {
+            _ if entry == "*" => true,
+            (Some(address), _) => {
+                name.trim_matches(['[', ']']).parse() == Ok(address)
+                    || name.parse::<IpNet>().is_ok_and(|net| net.contains(&address))
+            }
+            (None, Some(domain)) => host.ends_with(&format!(".{domain}")),
+            (None, None) => !name.is_empty() && (host == name || host.ends_with(&format!(".{name}"))),
+        }
+    };
+    host == "localhost"
+        || address.is_some_and(|address| address.is_loopback())
+        || no_proxy.to_lowercase().split(',').map(str::trim).any(covers)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn exemptions() {
+        for (url, no_proxy, expected) in [
+            ("https://a.example.com", "x, Example.com", true),
+            ("https://example.com", "example.com:443", true),
+            ("https://example.com", "example.com:8443,.example.com,ample.com,", false),
+            ("https://a.example.com", "*.example.com", true),
+            ("https://10.1.2.3", "10.0.0.0/8", true),
+            ("https://11.1.2.3", "10.0.0.0/8,2.3", false),
+            ("https://[::1]", "", true),
+            ("https://example.com", "*", true),
+        ] {
+            assert_eq!(is_exempt(&url.parse().unwrap(), no_proxy), expected, "{url} {no_proxy}");
+        }
+    }
+}

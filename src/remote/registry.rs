@@ -1,0 +1,205 @@
+//! The provider registry protocol, from service discovery to a signed checksum.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::Deserialize;
+use url::Url;
+
+use super::error::{RemoteError, shown};
+use super::http::{Access, Document, Http, authority, resolve};
+use super::{Lookup, Offer, signature};
+use crate::address::{Address, DEFAULT_HOST, Host, OPENTOFU_HOST, Platform, Version};
+use crate::config::{self, Client, Config};
+use crate::digest::Digest;
+
+/// The AWS provider's list of versions is the largest, at well under a megabyte.
+const MAX_VERSIONS: u64 = 16 << 20;
+const MAX_REPLY: u64 = 1 << 20;
+
+pub struct Registry {
+    http: Http,
+    client: Client,
+    base: Url,
+    access: Access,
+}
+
+#[derive(Deserialize)]
+struct Discovery {
+    #[serde(rename = "providers.v1")]
+    providers: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct Versions {
+    id: Option<String>,
+    moved_to: Option<String>,
+    versions: Option<Vec<Release>>,
+    warnings: Option<Vec<String>>,
+}
+
+#[derive(Deserialize)]
+struct Release {
+    version: String,
+    platforms: Option<Vec<Target>>,
+}
+
+#[derive(Deserialize)]
+struct Target {
+    os: String,
+    arch: String,
+}
+
+#[derive(Deserialize)]
+struct Download {
+    protocols: Option<Vec<String>>,
+    os: String,
+    arch: String,
+    filename: String,
+    download_url: String,
+    shasum: Digest,
+    shasums_url: String,
+    shasums_signature_url: String,
+    signing_keys: Option<SigningKeys>,
+}
+
+#[derive(Deserialize)]
+struct SigningKeys {
+    gpg_public_keys: Option<Vec<SigningKey>>,
+}
+
+#[derive(Deserialize)]
+struct SigningKey {
+    ascii_armor: String,
+}
+
+/// Whether `url` is on the host of `home`, or on a subdomain of it.
+fn is_within(url: &Url, home: &Url) -> bool {
+    url.scheme() == "https" && format!(".{}", authority(url)).ends_with(&format!(".{}", authority(home)))
+}
+
+impl Registry {
+    pub fn discover(config: &Config, client: Client, host: &Host) -> Result<Self, RemoteError> {
+        let http: Http = Http::new(config);
+        let no_registry =
+            || RemoteError::Other(format!("{host} offers no provider registry; check the provider's address"));
+        let home: Url =
+            format!("https://{}/.well-known/terraform.json", host.to_ascii()).parse().map_err(|_| no_registry())?;
+        let base: Url = match config.hosts.get(host) {
+            Some(chosen) => resolve(&home, chosen.as_deref().ok_or_else(no_registry)?)?,
+            None => {
+                let access: Access = Access::token(&config.credentials, host, &home)?;
+                let document: Document = http.get(&home, &access, MAX_REPLY)?.ok_or_else(no_registry)?;
+                resolve(&document.url, &document.declared_json::<Discovery>()?.providers.ok_or_else(no_registry)?)?
+            }
+        };
+        // The clients send the token wherever discovery points. Here only the user can send it elsewhere.
+        let access: Access = if config.hosts.contains_key(host) || is_within(&base, &home) {
+            Access::token(&config.credentials, host, &base)?
+        } else {
+            Access::own_token(&config.credentials, &base)?.or_else(format!(
+                "{host} has its registry there, but its token goes to no other host: to allow it, add `host \"{host}\" \
+                 {{ services = {{ \"providers.v1\" = \"{}\" }} }}` to the CLI configuration",
+                shown(&base)
+            ))
+        };
+        Ok(Self { http, client, base, access })
+    }
+
+    fn listing(&self, namespace: &str, name: &str) -> Result<Option<Versions>, RemoteError> {
+        let url: Url = resolve(&self.base, &format!("{namespace}/{name}/versions"))?;
+        self.http.get(&url, &self.access, MAX_VERSIONS)?.map(|document| document.json()).transpose()
+    }
+
+    /// Each with the platforms that the registry lists for it. `None` if it does not have the provider.
+    pub fn versions(&self, address: &Address) -> Result<Option<BTreeMap<Version, BTreeSet<String>>>, RemoteError> {
+        let Some(listing) = self.listing(&address.namespace, &address.name)? else { return Ok(None) };
+        for warning in listing.warnings.iter().flatten() {
+            tracing::warn!("{} says of {address}: {warning}", address.host);
+        }
+        let releases = listing.versions.into_iter().flatten().filter_map(|release| {
+            let platforms = release.platforms.into_iter().flatten().map(|Target { os, arch }| format!("{os}_{arch}"));
+            Some((release.version.parse().ok()?, platforms.collect()))
+        });
+        Ok(Some(releases.collect()))
+    }
+
+    /// The usual provider of this type, which the public registries keep under the namespace `-`.
+    pub fn suggestion(&self, address: &Address) -> Option<Address> {
+        let is_public: bool = [DEFAULT_HOST, OPENTOFU_HOST].contains(&address.host.as_str());
+        let listing: Versions = is_public.then(|| self.listing("-", &address.name).ok().flatten())??;
+        Address::parse_on(address.host.as_str(), &listing.moved_to.or(listing.id)?).ok()
+    }
+
+    pub fn offer(
+        &self,
+        address: &Address,
+        version: &Version,
+        platform: &Platform,
+    ) -> Result<Lookup<Offer>, RemoteError> {
+        let path: String =
+            format!("{}/{}/{version}/download/{}/{}", address.namespace, address.name, platform.os, platform.arch);
+        let Some(document) = self.http.get(&resolve(&self.base, &path)?, &self.access, MAX_REPLY)? else {
+            return Ok(Lookup::OnlyFor(BTreeSet::new()));
+        };
+        let download: Download = document.json()?;
+        if (&download.os, &download.arch) != (&platform.os, &platform.arch) {
+            return Err(RemoteError::reply(&document.url, format!("it describes {}_{}", download.os, download.arch)));
+        }
+        let protocols: &[String] = download.protocols.as_deref().unwrap_or_default();
+        if !protocols.is_empty() && !protocols.iter().any(|one| matches!(one.split('.').next(), Some("5" | "6"))) {
+            return Err(RemoteError::Other(format!(
+                "it speaks plugin protocol {}, and the clients need 5 or 6; choose another version",
+                protocols.join(", ")
+            )));
+        }
+        let signing_key: Option<String> = self.verify(&address.host, &document.url, &download)?;
+        let url: Url = resolve(&document.url, &download.download_url)?;
+        Ok(Lookup::Found(Offer { url, digest: Some(download.shasum), hashes: Vec::new(), signing_key }))
+    }
+
+    /// Checks that a signed checksum file vouches for the zip. Returns the key's id.
+    fn verify(&self, host: &Host, base: &Url, download: &Download) -> Result<Option<String>, RemoteError> {
+        let get = |reference: &str| {
+            let url: Url = resolve(base, reference)?;
+            self.http.require(&url, &Access::none(&url), MAX_REPLY)
+        };
+        let (sums, signature) = (get(&download.shasums_url)?, get(&download.shasums_signature_url)?);
+        let unverified =
+            |cause: &str| RemoteError::Unverified(format!("the checksum file {} {cause}", shown(&sums.url)));
+        match checksum(&String::from_utf8_lossy(&sums.bytes), &download.filename) {
+            Some(listed) if listed.parse().is_ok_and(|listed: Digest| listed == download.shasum) => {}
+            Some(_) => return Err(unverified(&format!("and the registry disagree about {:?}", download.filename))),
+            None => return Err(unverified(&format!("has no line for {:?}", download.filename))),
+        }
+
+        let keys = download.signing_keys.iter().flat_map(|keys| keys.gpg_public_keys.iter().flatten());
+        let keys: Vec<&str> = keys.map(|key| key.ascii_armor.as_str()).collect();
+        let is_tofu: bool = self.client == Client::OpenTofu;
+        let enforces =
+            |what: &str| config::variable(&format!("OPENTOFU_ENFORCE_GPG_{what}")).as_deref() == Some("true");
+        if keys.is_empty() && is_tofu && host.as_str() == OPENTOFU_HOST && !enforces("VALIDATION") {
+            tracing::warn!("{host} has no key for {}, so its signature is not checked", download.filename);
+            return Ok(None);
+        }
+        let signer = signature::verify(&sums.bytes, &signature.bytes, &keys).map_err(|cause| unverified(&cause))?;
+        if signer.signature_expired || (signer.key_expired && is_tofu) {
+            let what: &str = if signer.signature_expired { "signature" } else { "signing key" };
+            if !is_tofu || enforces("EXPIRATION") {
+                return Err(RemoteError::Other(format!(
+                    "the {what} of {} has expired; ask its publisher to sign again",
+                    shown(&sums.url)
+                )));
+            }
+            tracing::warn!("the {what} of {} has expired, which OpenTofu accepts", download.filename);
+        }
+        Ok(Some(signer.key))
+    }
+}
+
+/// The first field of the first line that names the file.
+fn checksum<'a>(sums: &'a str, filename: &str) -> Option<&'a str> {
+    sums.lines().find_map(|line| {
+        let mut fields = line.split_whitespace();
+        fields.next().filter(|_| fields.next() == Some(filename))
+    })
+}
