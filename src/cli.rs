@@ -3,24 +3,32 @@
 
 mod arrival;
 mod daemon;
+mod doctor;
 mod env;
+mod export;
 mod fetch;
+mod gc;
+mod history;
 mod import;
 mod list;
 mod log;
+mod manuals;
 mod mount;
 mod output;
+mod pin;
 mod places;
 mod progress;
+mod ps;
 mod remove;
 mod status;
-mod units;
+mod verify;
+mod withdrawal;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 use places::StorePlace;
 
@@ -31,6 +39,17 @@ struct Arguments {
     /// Where packages are kept [default: $PROVIDERFS_STORE, else providerfs in the XDG data directory]
     #[arg(long, global = true, value_name = "DIR", help_heading = "Global options")]
     store: Option<PathBuf>,
+
+    /// How messages and the mount's log are written
+    #[arg(
+        long,
+        global = true,
+        env = "PROVIDERFS_LOG_FORMAT",
+        default_value = "text",
+        value_name = "FORMAT",
+        help_heading = "Global options"
+    )]
+    log_format: log::Format,
 
     #[command(subcommand)]
     command: Command,
@@ -45,8 +64,20 @@ enum Command {
     Import(import::Import),
     Fetch(fetch::Fetch),
     List(list::List),
+    Generations(history::Generations),
+    Diff(history::Diff),
+    Rollback(history::Rollback),
     Remove(remove::Remove),
+    Pin(pin::Pin),
+    Unpin(pin::Unpin),
+    Gc(gc::Gc),
+    Verify(verify::Verify),
+    Export(export::Export),
     Status(status::Status),
+    Ps(ps::Ps),
+    Doctor(doctor::Doctor),
+    Completions(manuals::Completions),
+    Man(manuals::Man),
     #[command(hide = true)]
     Daemon(daemon::Daemon),
 }
@@ -57,12 +88,15 @@ enum Command {
 struct Reported;
 
 pub fn main() -> ExitCode {
-    let Arguments { store, command } = Arguments::parse();
-    log::start(match &command {
-        Command::Daemon(daemon) => daemon.log_style(),
-        Command::Mount(mount) if mount.foreground => log::Style::Daemon(None),
-        _ => log::Style::Command,
-    });
+    let Arguments { store, log_format, command } = Arguments::parse();
+    log::start(
+        log_format,
+        match &command {
+            Command::Daemon(daemon) => daemon.log_style(),
+            Command::Mount(mount) if mount.foreground => log::Style::Daemon(None),
+            _ => log::Style::Command,
+        },
+    );
     match dispatch(&StorePlace::new(store), command) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
@@ -84,7 +118,19 @@ fn dispatch(store: &StorePlace, command: Command) -> Result<()> {
         Command::Fetch(command) => command.run(store),
         Command::List(command) => command.run(store),
         Command::Remove(command) => command.run(store),
+        Command::Generations(command) => command.run(store),
+        Command::Diff(command) => command.run(store),
+        Command::Rollback(command) => command.run(store),
+        Command::Pin(command) => command.run(store),
+        Command::Unpin(command) => command.run(store),
+        Command::Gc(command) => command.run(store),
+        Command::Verify(command) => command.run(store),
+        Command::Export(command) => command.run(store),
         Command::Status(command) => command.run(),
+        Command::Ps(command) => command.run(store),
+        Command::Doctor(command) => command.run(store),
+        Command::Completions(command) => command.run(Arguments::command()),
+        Command::Man(command) => command.run(Arguments::command()),
         Command::Daemon(command) => command.run(store),
     }
 }

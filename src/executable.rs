@@ -1,10 +1,14 @@
-//! What the headers of an ELF, Mach-O or PE file say about its length.
+//! What the headers of an ELF, Mach-O or PE file say about its length and its machine.
 //!
 //! A killed installer leaves the first part of a provider behind, and no client notices until it
 //! runs it. Object-file crates report such a file and a foreign one with the same error, so the few
 //! fields that tell them apart are read here.
 
+mod target;
+
 use std::io;
+
+pub use target::Target;
 
 /// Headers with more entries than this are no real program's, and are left unjudged.
 const MAX_ENTRIES: u64 = 4096;
@@ -130,19 +134,24 @@ fn mach_o(reader: &mut Reader<'_>, header_size: u64) -> Result<(), Stop> {
     Ok(())
 }
 
-fn universal(reader: &mut Reader<'_>) -> Result<(), Stop> {
+fn slices(reader: &mut Reader<'_>) -> Result<u64, Stop> {
     // A Java class has the same magic number, then a version of 45 or more.
-    let slices: u64 = Some(reader.number(4, 4)?).filter(|count| *count < 45).ok_or(Stop::Foreign)?;
-    (0..slices).try_for_each(|index| reader.extent(16 + index * 20, 20 + index * 20, 4))
+    Some(reader.number(4, 4)?).filter(|count| *count < 45).ok_or(Stop::Foreign)
 }
 
-fn pe(reader: &mut Reader<'_>) -> Result<(), Stop> {
+fn universal(reader: &mut Reader<'_>) -> Result<(), Stop> {
+    (0..slices(reader)?).try_for_each(|index| reader.extent(16 + index * 20, 20 + index * 20, 4))
+}
+
+fn pe_header(reader: &mut Reader<'_>) -> Result<u64, Stop> {
     reader.big_endian = false;
     // Two letters are too weak a signature to call a short file cut off.
     let header: u64 = reader.number(60, 4).map_err(|_| Stop::Foreign)?;
-    if reader.number(header, 4).map_err(|_| Stop::Foreign)? != 0x4550 {
-        return Err(Stop::Foreign);
-    }
+    if reader.number(header, 4).map_err(|_| Stop::Foreign)? == 0x4550 { Ok(header) } else { Err(Stop::Foreign) }
+}
+
+fn pe(reader: &mut Reader<'_>) -> Result<(), Stop> {
+    let header: u64 = pe_header(reader)?;
     let table: u64 = header + 24 + reader.number(header + 20, 2)?;
     let sections: u64 = reader.entries(header + 6, 2)?;
     (0..sections).try_for_each(|index| reader.extent(table + index * 40 + 20, table + index * 40 + 16, 4))

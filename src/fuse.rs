@@ -14,11 +14,9 @@ use fuser::{Config, INodeNo, MountOption, Notifier, Session, SessionACL};
 
 use crate::fs::{Fs, Kernel, NodeId};
 use crate::store::Store;
+use crate::sys::mounts::SUBTYPE;
 use adapter::Adapter;
 use keeper::Keeper;
-
-/// The mount table shows the type as `fuse.providerfs`.
-pub const SUBTYPE: &str = "providerfs";
 
 pub struct Options {
     pub read_only: bool,

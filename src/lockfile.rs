@@ -102,6 +102,9 @@ fn problem<T>(place: &impl Span, cause: impl ToString) -> Result<T, Problem> {
 }
 
 pub fn parse(text: &str) -> Result<Vec<Locked>, Fault> {
+    if text.contains('\r') && !text.contains('\n') {
+        return Err(Fault { line: 1, cause: "its lines end with CR alone, which the clients do not read".to_owned() });
+    }
     let body: Body = hcl_edit::parser::parse_body(text)
         .map_err(|error| Fault { line: error.location().line(), cause: error.message().to_owned() })?;
     providers(&body).map_err(|(offset, cause)| Fault { line: text::line_at(text, offset), cause })

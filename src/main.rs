@@ -3,14 +3,15 @@
 //! A module imports only from lower layers; `tests/it/layers.rs` reads this table.
 //!
 //! ```text
-//! 7 cli
+//! 8 cli
+//! 7 doctor
 //! 6 mount
-//! 5 fetch fuse
+//! 5 export fetch fuse holders
 //! 4 fs import remote
 //! 3 store
 //! 2 config lockfile package
 //! 1 address
-//! 0 digest executable progress sys text
+//! 0 digest executable progress sys text units
 //! ```
 
 // A panic in the daemon would fail somebody's apply.
@@ -20,10 +21,13 @@ mod address;
 mod cli;
 mod config;
 mod digest;
+mod doctor;
 mod executable;
+mod export;
 mod fetch;
 mod fs;
 mod fuse;
+mod holders;
 mod import;
 mod lockfile;
 mod mount;
@@ -33,6 +37,7 @@ mod remote;
 mod store;
 mod sys;
 mod text;
+mod units;
 
 use std::process::ExitCode;
 

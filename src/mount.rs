@@ -7,7 +7,9 @@
 //! With `--foreground` the command is the supervisor.
 
 mod adopt;
+mod collector;
 mod launch;
+mod metrics;
 mod options;
 mod point;
 mod server;
@@ -15,10 +17,10 @@ mod start;
 mod supervisor;
 mod unmount;
 
-pub use launch::{Plan, Role, report_start};
+pub use launch::{LOG_FORMAT, Plan, Role, report_start};
 pub use options::MountOptions;
 pub use point::{MountPoint, State};
 pub use server::serve;
-pub use start::{Started, start};
+pub use start::{Started, check_device, start};
 pub use supervisor::supervise;
 pub use unmount::unmount;

@@ -64,8 +64,14 @@ pub struct Package {
 impl Package {
     pub fn new(id: PackageId, mut files: Vec<FileEntry>, directories: BTreeSet<String>, origin: Origin) -> Self {
         files.sort_unstable_by(|a, b| a.path.cmp(&b.path));
-        let h1: String = digest::h1(files.iter().map(|file| (id.file_name(&file.path), file.blob)));
-        Self { id, files, directories, h1, zh: None, zip_h1: None, origin, added: Timestamp::now() }
+        let h1: String = String::new();
+        let package: Self =
+            Self { id, files, directories, h1, zh: None, zip_h1: None, origin, added: Timestamp::now() };
+        Self { h1: package.computed_h1(), ..package }
+    }
+
+    pub fn computed_h1(&self) -> String {
+        digest::h1(self.files.iter().map(|file| (self.id.file_name(&file.path), file.blob)))
     }
 
     pub fn size(&self) -> u64 {

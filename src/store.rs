@@ -4,14 +4,20 @@
 //! Writers hold [`Store::lock`] for the swap alone, never while bytes arrive.
 
 mod adoptions;
+mod collect;
 mod error;
 mod generation;
+mod history;
 mod leases;
 mod live;
+mod pins;
 mod publish;
 mod staging;
+mod verify;
 
+use std::collections::HashMap;
 use std::fs::{DirBuilder, File, OpenOptions, Permissions};
+use std::hash::{BuildHasher, RandomState};
 use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
@@ -19,22 +25,29 @@ use std::time::{Duration, SystemTime};
 
 use jiff::Timestamp;
 
+use crate::address::Platform;
 use crate::digest::Digest;
+use crate::executable::Target;
 use crate::package::{Package, PackageId};
 use crate::sys;
 
 pub use adoptions::Adoptions;
+pub use collect::{Collection, Limits};
 use error::Context;
 pub use error::StoreError;
 pub use generation::{Cause, Generation};
+pub use history::Change;
 pub use leases::{Claims, Lease, Leases};
 pub use live::Doorbell;
 pub use publish::{Candidate, Existing, Outcome};
 pub use staging::{BlobWriter, StagedBlob, Staging};
+pub use verify::Verdict;
 
 const FORMAT: u32 = 1;
 const FORMAT_PREFIX: &str = "providerfs store format ";
 const DIRECTORIES: [&str; 7] = ["adopted", "blobs", "generations", "logs", "mounts", "staging", "used"];
+/// Room for the manifest of a removal, which a full disk could otherwise never make.
+const RESERVE: usize = 256 << 10;
 const LOCK_TIMEOUT: Duration = Duration::from_secs(300);
 
 #[derive(Clone, Debug)]
@@ -120,6 +133,58 @@ impl Store {
             Err(error) if error.kind() == io::ErrorKind::TimedOut => Err(StoreError::Locked { path }),
             outcome => outcome.context("lock", &path).map(|()| StoreLock { _file: file }),
         }
+    }
+
+    /// Best effort, and only ever a whole one.
+    fn set_reserve_aside(&self, _lock: &StoreLock) {
+        let path: PathBuf = self.root.join("reserve");
+        if !path.metadata().is_ok_and(|reserve| reserve.len() == RESERVE as u64) {
+            // A compressing filesystem would set nothing aside for zeros.
+            let noise = (0..RESERVE / 8).flat_map(|index| RandomState::new().hash_one(index).to_ne_bytes());
+            let written = private_file().open(&path).and_then(|mut file| file.write_all(&noise.collect::<Vec<u8>>()));
+            let _ = written.inspect_err(|_| drop(std::fs::remove_file(&path)));
+        }
+    }
+
+    /// Runs a small write again with the reserve's room, if the disk is full.
+    fn with_reserve<T>(&self, _lock: &StoreLock, write: impl Fn() -> Result<T, StoreError>) -> Result<T, StoreError> {
+        match write() {
+            Err(error)
+                if error.lack_of_space().is_some() && std::fs::remove_file(self.root.join("reserve")).is_ok() =>
+            {
+                write()
+            }
+            outcome => outcome,
+        }
+    }
+
+    /// The size of each blob on the disk.
+    fn blobs(&self) -> Result<HashMap<Digest, u64>, StoreError> {
+        let path: PathBuf = self.root.join("blobs");
+        let entries = std::fs::read_dir(&path).context("list", &path)?.flatten();
+        Ok(entries
+            .filter_map(|entry| Some((entry.file_name().to_str()?.parse().ok()?, entry.metadata().ok()?.len())))
+            .collect())
+    }
+
+    /// The bytes of all blobs, those of earlier generations too.
+    pub fn size(&self) -> Result<u64, StoreError> {
+        Ok(self.blobs()?.values().sum())
+    }
+
+    /// A warning, if its executable was not built for the platform that it is filed under.
+    pub fn misfit(&self, package: &Package) -> Option<String> {
+        let file = package.executable().ok()?;
+        let platform: Platform = package.id.platform().map_or_else(|| Ok(Platform::native()), str::parse).ok()?;
+        let target: Target = Target::of_file(&self.open_blob(file.blob, file.size).ok()?)?;
+        (!target.suits(&platform.os, &platform.arch)).then(|| {
+            format!(
+                "{} is built for {target}, not {platform}, which ends in \"exec format error\" or \"timeout while waiting for \
+                 plugin to start\"; run `providerfs remove {}`, and get the right build",
+                package.id,
+                crate::text::shell_word(&package.id.selector())
+            )
+        })
     }
 
     fn blob_path(&self, blob: Digest) -> PathBuf {

@@ -1,12 +1,14 @@
 //! What `import` and `fetch` say of each package.
 
-use serde_json::{Value, json};
+use serde_json::Value;
 
+use super::output;
 use crate::package::Package;
+use crate::store::Store;
 use crate::text;
 
 /// Says what became of a package, and returns the same as JSON.
-pub fn announce(package: &Package, word: &str) -> Value {
+pub fn announce(store: &Store, package: &Package, word: &str) -> Value {
     tracing::info!("{word} {}, {}, {}", package.id, text::size(package.size()), package.h1);
     let is_windows: bool = package.id.platform().is_some_and(|platform| platform.starts_with("windows"));
     if !is_windows && package.executable().is_ok_and(|file| !file.executable) {
@@ -15,12 +17,6 @@ pub fn announce(package: &Package, word: &str) -> Value {
             package.id
         );
     }
-    json!({
-        "address": package.id.address(),
-        "version": package.id.version(),
-        "platform": package.id.platform(),
-        "h1": package.h1,
-        "size": package.size(),
-        "outcome": word,
-    })
+    store.misfit(package).inspect(|warning| tracing::warn!("{warning}"));
+    output::package_with(package, "outcome", word)
 }

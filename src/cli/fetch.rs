@@ -74,8 +74,10 @@ type Failures = Vec<(String, String)>;
 
 impl Fetch {
     pub fn run(self, store: &StorePlace) -> Result<()> {
-        let (report, failures) = self.fetch(&store.open()?)?;
-        let announce = |one: &Fetched| arrival::announce(&one.package, if one.is_new { "added" } else { "present" });
+        let store: Store = store.open()?;
+        let (report, failures) = self.fetch(&store)?;
+        let announce =
+            |one: &Fetched| arrival::announce(&store, &one.package, if one.is_new { "added" } else { "present" });
         let packages: Vec<Value> = report.fetched.iter().map(announce).collect();
         failures.iter().for_each(|(_, message)| tracing::error!("{message}"));
         if self.json {
@@ -127,13 +129,13 @@ pub fn prefetch(store: &Path, program: &Path) {
     let is_tofu: bool = program.file_name().is_some_and(|name| name.to_string_lossy().starts_with("tofu"));
     let fetch: Fetch =
         Fetch { lock: vec![".".into()], client: is_tofu.then_some(Client::OpenTofu), ..Fetch::default() };
-    match Store::open(store).map_err(Into::into).and_then(|store| fetch.fetch(&store)) {
-        Ok((report, failures)) => {
+    match Store::open(store).map_err(Into::into).and_then(|store| anyhow::Ok((fetch.fetch(&store)?, store))) {
+        Ok(((report, failures), store)) => {
             report
                 .fetched
                 .iter()
                 .filter(|one| one.is_new)
-                .for_each(|one| drop(arrival::announce(&one.package, "added")));
+                .for_each(|one| drop(arrival::announce(&store, &one.package, "added")));
             failures.iter().for_each(|(_, message)| tracing::warn!("{message}"));
         }
         Err(error) => tracing::warn!("nothing was prefetched: {error:#}"),

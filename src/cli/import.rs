@@ -63,7 +63,7 @@ impl Import {
         let mut packages: Vec<Value> = Vec::new();
         for (source, result) in sources.iter().zip(report.results) {
             match result {
-                Ok((package, outcome)) => packages.push(arrival::announce(&package, word(&outcome))),
+                Ok((package, outcome)) => packages.push(arrival::announce(&store, &package, word(&outcome))),
                 // Caches are full of links to mirrors that have gone.
                 Err(error @ ImportError::Dangling(_)) => tracing::warn!("skipping {}: {error}", source.id),
                 Err(error) => fail(&source.path, error),

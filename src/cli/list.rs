@@ -1,5 +1,6 @@
 //! `list`.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -8,7 +9,7 @@ use serde::Serialize;
 
 use super::output;
 use super::places::StorePlace;
-use crate::package::{Origin, Package, Selector};
+use crate::package::{Origin, Package, PackageId, Selector};
 use crate::store::{Generation, Leases, Store};
 use crate::text;
 
@@ -39,10 +40,11 @@ struct Row<'a> {
     added: Timestamp,
     last_used: Option<Timestamp>,
     open: bool,
+    pinned: bool,
 }
 
 impl<'a> Row<'a> {
-    fn new(store: &Store, leases: &Leases, package: &'a Package) -> Result<Self> {
+    fn new(store: &Store, leases: &Leases, pins: &BTreeSet<PackageId>, package: &'a Package) -> Result<Self> {
         Ok(Self {
             kind: if package.id.is_provider() { "provider" } else { "tflint-plugin" },
             address: package.id.address(),
@@ -56,8 +58,8 @@ impl<'a> Row<'a> {
             origin: &package.origin,
             added: package.added,
             last_used: store.last_use(package),
-            // Packages share small files such as a licence, so only the executable tells.
-            open: package.executable().map_or(Ok(false), |file| leases.blob_is_held(file.blob))?,
+            open: leases.runs(package)?,
+            pinned: pins.contains(&package.id),
         })
     }
 
@@ -72,7 +74,7 @@ impl<'a> Row<'a> {
             self.version.unwrap_or("-").to_owned(),
             self.platform.unwrap_or("(tflint)").to_owned(),
             text::size(self.size),
-            used,
+            used + if self.pinned { ", pinned" } else { "" },
             output::ago(self.added),
             self.origin.signing_key.clone().unwrap_or_else(|| "-".to_owned()),
             format!("{} {}", self.origin.kind, self.origin.source),
@@ -85,13 +87,14 @@ impl List {
         let store: Store = store.open()?;
         let generation: Arc<Generation> = store.current()?;
         let leases: Arc<Leases> = store.leases()?;
+        let pins: BTreeSet<PackageId> = store.pins()?;
         let is_wanted = |package: &&Arc<Package>| {
             self.packages.is_empty() || self.packages.iter().any(|one| one.matches(&package.id))
         };
         let mut packages: Vec<&Arc<Package>> = generation.packages.values().filter(is_wanted).collect();
         packages.sort_by_cached_key(|package| package.id.sort_key());
         let rows: Vec<Row<'_>> =
-            packages.into_iter().map(|package| Row::new(&store, &leases, package)).collect::<Result<_>>()?;
+            packages.into_iter().map(|package| Row::new(&store, &leases, &pins, package)).collect::<Result<_>>()?;
         if self.json {
             return output::json(&rows);
         }

@@ -27,14 +27,24 @@ pub enum Style {
     Daemon(Option<PathBuf>),
 }
 
-pub fn start(style: Style) {
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub enum Format {
+    Text,
+    /// One object to a line, with time, level and message
+    Json,
+}
+
+struct Lines(Format, Style);
+
+pub fn start(format: Format, style: Style) {
+    let _ = crate::mount::LOG_FORMAT.set(if format == Format::Json { "json" } else { "text" });
     let setting: Option<String> = std::env::var("PROVIDERFS_LOG").ok().filter(|level| !level.is_empty());
     let level: Option<LevelFilter> = setting.as_deref().map_or(Some(LevelFilter::INFO), |level| level.parse().ok());
     // A command's own error is always shown.
     let limit: LevelFilter = level.unwrap_or(LevelFilter::INFO).max(LevelFilter::ERROR);
     let sink: Style = style.clone();
     let subscriber = tracing_subscriber::fmt().log_internal_errors(false).with_max_level(limit);
-    let _ = subscriber.with_writer(move || sink.clone()).event_format(style).try_init();
+    let _ = subscriber.with_writer(move || sink.clone()).event_format(Lines(format, style)).try_init();
     if level.is_none() {
         tracing::warn!("ignoring PROVIDERFS_LOG={}; use error, warn, info or debug", setting.unwrap_or_default());
     }
@@ -45,12 +55,21 @@ struct Message {
     text: String,
     /// The module of a library that logs through the `log` crate.
     library: String,
+    fields: serde_json::Map<String, serde_json::Value>,
 }
 
 impl Visit for Message {
     fn record_str(&mut self, field: &Field, value: &str) {
         if field.name() == "log.target" {
             self.library = value.to_owned();
+        } else if !field.name().starts_with("log.") {
+            self.fields.insert(field.name().to_owned(), value.into());
+        }
+    }
+
+    fn record_u64(&mut self, field: &Field, value: u64) {
+        if !field.name().starts_with("log.") {
+            self.fields.insert(field.name().to_owned(), value.into());
         }
     }
 
@@ -61,7 +80,7 @@ impl Visit for Message {
     }
 }
 
-impl<S: Subscriber + for<'a> LookupSpan<'a>, N: for<'a> FormatFields<'a> + 'static> FormatEvent<S, N> for Style {
+impl<S: Subscriber + for<'a> LookupSpan<'a>, N: for<'a> FormatFields<'a> + 'static> FormatEvent<S, N> for Lines {
     fn format_event(&self, _: &FmtContext<'_, S, N>, mut writer: Writer<'_>, event: &Event<'_>) -> fmt::Result {
         let level: Level = *event.metadata().level();
         let mut message: Message = Message::default();
@@ -73,12 +92,19 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>, N: for<'a> FormatFields<'a> + 'stat
         if !(is_ours || (is_fuse && (level == Level::ERROR || LevelFilter::current() >= LevelFilter::DEBUG))) {
             return Ok(());
         }
-        let message = text::printable(&message.text);
-        match (self, level) {
-            (Self::Daemon(_), _) => writeln!(writer, "{:.3} {level:5} {message}", jiff::Timestamp::now()),
-            (Self::Command, Level::ERROR) => writeln!(writer, "error: {message}"),
-            (Self::Command, Level::WARN) => writeln!(writer, "warning: {message}"),
-            (Self::Command, _) => writeln!(writer, "{message}"),
+        let Message { text: message, mut fields, .. } = message;
+        let message = text::printable(&message);
+        if self.0 == Format::Json {
+            let time: String = format!("{:.3}", jiff::Timestamp::now());
+            let own = [("time", time), ("level", level.as_str().to_lowercase()), ("message", message.into_owned())];
+            fields.extend(own.map(|(name, value)| (name.to_owned(), value.into())));
+            return writeln!(writer, "{}", serde_json::Value::Object(fields));
+        }
+        match (&self.1, level) {
+            (Style::Daemon(_), _) => writeln!(writer, "{:.3} {level:5} {message}", jiff::Timestamp::now()),
+            (Style::Command, Level::ERROR) => writeln!(writer, "error: {message}"),
+            (Style::Command, Level::WARN) => writeln!(writer, "warning: {message}"),
+            (Style::Command, _) => writeln!(writer, "{message}"),
         }
     }
 }

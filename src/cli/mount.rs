@@ -7,10 +7,9 @@ use anyhow::{Result, bail};
 
 use super::places::{Directory, StorePlace};
 use super::progress::Bars;
-use super::units;
 use crate::fs::{MountInfo, Status};
 use crate::mount::{self, MountOptions, MountPoint, Started};
-use crate::{sys, text};
+use crate::{sys, text, units};
 
 /// Mount the cache, and return once it serves
 ///

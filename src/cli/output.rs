@@ -5,8 +5,10 @@ use std::io::{self, IsTerminal, Write};
 use anyhow::{Context, Result};
 use jiff::Timestamp;
 use serde::Serialize;
+use serde_json::{Value, json};
 use unicode_width::UnicodeWidthStr;
 
+use crate::package::Package;
 use crate::text;
 
 /// A reader that has left, such as `head`, is no failure.
@@ -20,6 +22,18 @@ pub fn print(bytes: impl AsRef<[u8]>) -> Result<()> {
 
 pub fn json(value: &impl Serialize) -> Result<()> {
     print(serde_json::to_string_pretty(value)? + "\n")
+}
+
+/// The fields that every report has for a package.
+pub fn package(package: &Package) -> Value {
+    let Package { id, h1, .. } = package;
+    json!({ "address": id.address(), "version": id.version(), "platform": id.platform(), "h1": h1, "size": package.size() })
+}
+
+pub fn package_with(of: &Package, name: &str, value: impl Into<Value>) -> Value {
+    let mut fields: Value = package(of);
+    fields.as_object_mut().map(|fields| fields.insert(name.to_owned(), value.into()));
+    fields
 }
 
 pub fn ago(time: Timestamp) -> String {

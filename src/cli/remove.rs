@@ -2,16 +2,17 @@
 
 use std::sync::Arc;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 
 use super::places::StorePlace;
+use super::withdrawal;
 use crate::package::{Package, Selector};
 use crate::store::{Cause, Generation, Store};
 
 /// Withdraw packages from the cache
 ///
 /// What is running keeps its bytes. Working directories that link to a withdrawn package need a new
-/// `init`. The bytes stay in the store, for earlier generations.
+/// `init`. The bytes stay in the store, for `rollback`, until `gc` takes them.
 #[derive(clap::Args)]
 pub struct Remove {
     /// [HOST/]NAMESPACE/TYPE[@VERSION]; what is left out matches everything
@@ -26,21 +27,12 @@ impl Remove {
         let (_, removed) = store
             .withdraw(Cause::command(format!("remove {}", typed.join(" "))), |generation| self.choose(generation))?;
         store.notify_mounts();
-        removed.iter().for_each(|package| tracing::info!("removed {}", package.id));
+        withdrawal::announce(&store, &removed);
         Ok(())
     }
 
     fn choose(&self, generation: &Generation) -> Result<Vec<Arc<Package>>> {
-        if let Some(unknown) =
-            self.packages.iter().find(|selector| !generation.packages.keys().any(|id| selector.matches(id)))
-        {
-            bail!("no package matches {unknown}, so nothing was removed; `providerfs list` shows what there is");
-        }
-        Ok(generation
-            .packages
-            .values()
-            .filter(|package| self.packages.iter().any(|one| one.matches(&package.id)))
-            .cloned()
-            .collect())
+        let ids = withdrawal::select(&self.packages, generation.packages.keys(), "package", "removed")?;
+        Ok(ids.iter().filter_map(|id| generation.packages.get(id)).cloned().collect())
     }
 }

@@ -1,12 +1,14 @@
 //! `status`.
 
+use std::time::Duration;
+
 use anyhow::{Result, anyhow};
 use serde_json::{Value, json};
 
 use super::output;
 use super::places::Directory;
 use crate::mount::{MountPoint, State};
-use crate::{fs, text};
+use crate::{fs, text, units};
 
 /// Show whether a mount serves, and what it has been doing
 ///
@@ -19,15 +21,23 @@ pub struct Status {
     /// Print a JSON object
     #[arg(long)]
     json: bool,
+
+    /// Print nothing unless the mount fails to serve, as for a probe
+    #[arg(long, conflicts_with = "json")]
+    check: bool,
+
+    /// How long to wait for an answer before calling the mount hung
+    #[arg(long, value_name = "DURATION", default_value = "5s", value_parser = units::duration)]
+    timeout: Duration,
 }
 
 impl Status {
     pub fn run(self) -> Result<()> {
         let point: MountPoint = self.directory.point()?;
-        let state: State = point.state()?;
+        let state: State = point.state_within(self.timeout)?;
         if self.json {
             output::json(&to_json(&point, &state)?)?;
-        } else if let State::Serving(status) = &state {
+        } else if let (State::Serving(status), false) = (&state, self.check) {
             output::fields(describe(&point, status))?;
         }
         point.problem(&state).map_or(Ok(()), |problem| Err(anyhow!(problem)))
@@ -83,6 +93,7 @@ fn describe(point: &MountPoint, status: &fs::Status) -> Vec<(&'static str, Strin
             format!("{} by {} (pid {}), {size} since {started}", install.package, install.program, install.pid),
         )
     }));
+    rows.extend((counters.collected > 0).then(|| ("Collected", text::count(counters.collected as usize, "package"))));
     rows.push(("Refusals", counters.refusals.to_string()));
     rows.extend(status.refusals.iter().map(|refusal| {
         (

@@ -35,6 +35,8 @@ impl<K: Hash + Eq, V: Clone> Memo<K, V> {
 /// Each version with its platforms, as far as the source tells them beforehand.
 type Versions = BTreeMap<Version, BTreeSet<String>>;
 
+type Listing = Result<Option<Arc<Versions>>, RemoteError>;
+
 enum Supplier {
     Registry(Arc<Registry>),
     Mirror(Box<Mirror>),
@@ -66,7 +68,7 @@ pub struct Sources {
     configs: Memo<Client, Result<Arc<Config>, ConfigError>>,
     registries: Memo<Host, Result<Arc<Registry>, RemoteError>>,
     directories: Memo<PathBuf, Result<Arc<Vec<Source>>, RemoteError>>,
-    versions: Memo<(String, Address), Result<Option<Arc<Versions>>, RemoteError>>,
+    versions: Memo<(String, Address), Listing>,
 }
 
 impl Sources {

@@ -42,7 +42,7 @@ pub enum Reason {
     NotAPackage,
     #[error(
         "the cache holds {id} with other contents ({difference}); if the new ones are right, run `providerfs remove {}` \
-         and install again",
+         and install again; `providerfs verify` tells if the cached ones are damaged",
         text::shell_word(&id.selector())
     )]
     Differs { id: PackageId, difference: String },
@@ -57,10 +57,7 @@ pub enum Reason {
     Overloaded,
     #[error(transparent)]
     Store(#[from] StoreError),
-    #[error(
-        "{error}; run `providerfs remove {}` and install it again",
-        text::shell_word(&id.selector())
-    )]
+    #[error("{id} cannot be served: {error}; run `providerfs verify --repair` and install it again")]
     Unreadable { id: PackageId, error: String },
 }
 

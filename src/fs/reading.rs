@@ -12,7 +12,7 @@ use super::handles::{Handle, HandleId};
 use super::install::{Install, ReadBack};
 use super::nodes::{Node, NodeId, PublishedFile};
 use super::sink::Written;
-use crate::digest::Digest;
+use crate::package::PackageId;
 
 /// How the kernel should move an open file's bytes.
 pub enum Io {
@@ -21,7 +21,7 @@ pub enum Io {
     /// Through the inode's page cache, which is kept.
     Cached,
     /// By itself, from this blob.
-    Passthrough(Digest, Arc<File>),
+    Passthrough(Arc<File>),
 }
 
 pub struct OpenFile {
@@ -49,6 +49,9 @@ impl Fs {
         let direct = |handle: Handle| OpenFile { handle: self.handles.insert(handle), io: Io::Direct };
         Ok(Opened::Ready(match node {
             Node::Directory(_) => return Err(FsError::Plain(libc::EISDIR)),
+            // A client that scanned just before the removal then installs the package again,
+            // where it would otherwise link to nothing.
+            Node::Private(file) if self.is_withdrawn(&file.package.id) => return Err(NOT_FOUND),
             Node::Private(file) | Node::Read(file) => {
                 self.divert_to_shared(caller, &file, is_retry)?;
                 self.nodes.replace(id, Node::Read(file.clone()));
@@ -79,17 +82,22 @@ impl Fs {
         Err(FsError::Plain(libc::ESTALE))
     }
 
+    fn is_withdrawn(&self, id: &PackageId) -> bool {
+        !self.generation().packages.contains_key(id)
+    }
+
     fn open_blob(&self, file: PublishedFile) -> Result<OpenFile, FsError> {
-        let path: String = file.path();
+        let (path, id): (String, PackageId) = (file.path(), file.package.id.clone());
         let open = || -> Result<OpenFile, Reason> {
             let blob: OpenBlob = self.blobs.open(file)?;
             let io: Io = match self.has_passthrough() {
-                true => Io::Passthrough(blob.file.entry.blob, self.blobs.descriptor(&blob)?),
+                true => Io::Passthrough(self.blobs.descriptor(&blob)?),
                 false => Io::Cached,
             };
             Ok(OpenFile { handle: self.handles.insert(Handle::Blob(blob)), io })
         };
-        open().inspect(|_| self.activity.count(|counters| counters.opens += 1)).map_err(|reason| reason.at(path))
+        let explain = |reason: Reason| if self.is_withdrawn(&id) { NOT_FOUND } else { reason.at(path) };
+        open().inspect(|_| self.activity.count(|counters| counters.opens += 1)).map_err(explain)
     }
 
     pub fn read(&self, handle: HandleId, offset: u64, size: usize) -> Result<Vec<u8>, FsError> {

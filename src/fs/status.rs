@@ -75,6 +75,8 @@ pub struct Counters {
     /// Installs that failed or were cut short.
     pub discarded: u64,
     pub refusals: u64,
+    /// Packages that `--max-size` has withdrawn.
+    pub collected: u64,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -130,21 +132,24 @@ impl Fs {
             .callers
             .identify(caller)
             .map_or_else(|| ("a process".to_owned(), 0), |process| (process.name(), process.pid));
-        let line: String =
-            format!("refused {operation} of {path:?} by {program} (pid {pid}, uid {}): {reason}", caller.uid);
-        let (operation, uid) = (operation.to_owned(), caller.uid);
-        if self.activity.note(Refusal {
-            time: Timestamp::now(),
-            operation,
-            path,
-            program,
-            pid,
-            uid,
-            reason: reason.to_string(),
-        }) {
-            tracing::warn!("{line}");
+        let (operation, uid, cause) = (operation.to_owned(), caller.uid, reason.to_string());
+        let refusal: Refusal = Refusal { time: Timestamp::now(), operation, path, program, pid, uid, reason: cause };
+        if self.activity.note(refusal.clone()) {
+            let Refusal { operation, path, program, .. } = refusal;
+            tracing::warn!(
+                operation,
+                path,
+                program,
+                pid,
+                uid,
+                "refused {operation} of {path:?} by {program} (pid {pid}, uid {uid}): {reason}"
+            );
         }
         reason.errno()
+    }
+
+    pub fn count_collected(&self, packages: usize) {
+        self.activity.count(|counters| counters.collected += packages as u64);
     }
 
     pub fn status(&self) -> Status {

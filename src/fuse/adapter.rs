@@ -111,10 +111,10 @@ impl Adapter {
         match io {
             Io::Direct => reply.opened(FileHandle(handle), FopenFlags::FOPEN_DIRECT_IO),
             Io::Cached => reply.opened(FileHandle(handle), cached),
-            Io::Passthrough(blob, file) => match self.backings.acquire(handle, blob, || reply.open_backing(&*file)) {
+            Io::Passthrough(file) => match self.backings.acquire(handle, node, || reply.open_backing(&*file)) {
                 Ok(backing) => reply.opened_passthrough(FileHandle(handle), FopenFlags::FOPEN_NOFLUSH, &backing),
                 Err(error) => {
-                    tracing::warn!("serving blob {blob} without passthrough: {error}");
+                    tracing::warn!("serving a file without passthrough: {error}");
                     reply.opened(FileHandle(handle), cached);
                 }
             },

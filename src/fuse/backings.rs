@@ -1,5 +1,6 @@
 //! The blobs registered with the kernel for passthrough. All open files of one inode must name the
-//! same registration, so each blob has one for as long as any file has it open.
+//! same registration, so each inode has one for as long as it is open. Inodes share none: a blob that
+//! is replaced by a sound copy keeps its name.
 
 use std::collections::HashMap;
 use std::io;
@@ -9,8 +10,7 @@ use std::sync::Arc;
 use fuser::BackingId;
 use parking_lot::Mutex;
 
-use crate::digest::Digest;
-use crate::fs::HandleId;
+use crate::fs::{HandleId, NodeId};
 use crate::store::Store;
 
 #[derive(Default)]
@@ -18,33 +18,33 @@ pub struct Backings(Mutex<Table>);
 
 #[derive(Default)]
 struct Table {
-    blobs: HashMap<Digest, (Arc<BackingId>, usize)>,
-    handles: HashMap<HandleId, Digest>,
+    nodes: HashMap<NodeId, (Arc<BackingId>, usize)>,
+    handles: HashMap<HandleId, NodeId>,
 }
 
 impl Backings {
     pub fn acquire(
         &self,
         handle: HandleId,
-        blob: Digest,
+        node: NodeId,
         register: impl FnOnce() -> io::Result<BackingId>,
     ) -> io::Result<Arc<BackingId>> {
         let mut table = self.0.lock();
-        let (backing, users) = match table.blobs.remove(&blob) {
+        let (backing, users) = match table.nodes.remove(&node) {
             Some(known) => known,
             None => (Arc::new(register()?), 0),
         };
-        table.blobs.insert(blob, (Arc::clone(&backing), users + 1));
-        table.handles.insert(handle, blob);
+        table.nodes.insert(node, (Arc::clone(&backing), users + 1));
+        table.handles.insert(handle, node);
         Ok(backing)
     }
 
     pub fn release(&self, handle: HandleId) {
         let mut table = self.0.lock();
-        if let Some(blob) = table.handles.remove(&handle)
-            && let Some((backing, users @ 2..)) = table.blobs.remove(&blob)
+        if let Some(node) = table.handles.remove(&handle)
+            && let Some((backing, users @ 2..)) = table.nodes.remove(&node)
         {
-            table.blobs.insert(blob, (backing, users - 1));
+            table.nodes.insert(node, (backing, users - 1));
         }
     }
 }

@@ -7,6 +7,7 @@ use std::io::{BufRead, BufReader, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
@@ -16,6 +17,9 @@ use crate::store::Store;
 use crate::sys;
 
 const START_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// How this process logs, and so how the daemons that it starts do.
+pub static LOG_FORMAT: OnceLock<&str> = OnceLock::new();
 
 /// Everything that a daemon needs to know.
 pub struct Plan {
@@ -50,6 +54,7 @@ pub fn report_start(outcome: Result<(), String>) {
 pub fn launch(plan: &Plan, role: Role) -> Result<Child> {
     let mut command: Command = sys::daemon::this_program();
     command.arg("--store").arg(plan.store.root()).args(["daemon", role.name()]).args(plan.options.arguments());
+    command.envs(LOG_FORMAT.get().map(|format| ("PROVIDERFS_LOG_FORMAT", format)));
     if let Some(log) = &plan.log {
         // What is not logged, such as a panic, goes there too. A full disk must not stop the mount.
         let file = File::options().append(true).create(true).mode(0o600).open(log);

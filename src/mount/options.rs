@@ -1,9 +1,12 @@
 //! The flags that shape a mount.
 
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::time::Duration;
+
 use globset::Glob;
 
 use crate::fs::{Installers, Policy};
-use crate::sys;
+use crate::{sys, units};
 
 #[derive(Clone, Debug, Default, clap::Args)]
 #[command(next_help_heading = "Mount options")]
@@ -36,6 +39,24 @@ pub struct MountOptions {
     /// Serve reads from the daemon even where the kernel could read blobs itself
     #[arg(long)]
     pub no_passthrough: bool,
+
+    /// Keep the store within this size, as `gc --max-size` does
+    #[arg(long, value_name = "SIZE", value_parser = units::size)]
+    pub max_size: Option<u64>,
+
+    /// With --max-size, spare what was added or used this recently [default: 24h]
+    #[arg(long, value_name = "DURATION", value_parser = units::duration, requires = "max_size")]
+    pub min_idle: Option<Duration>,
+
+    /// Serve Prometheus metrics at http://ADDR/metrics, such as 127.0.0.1:9742 or :9742
+    #[arg(long, value_name = "ADDR", value_parser = listening_address)]
+    pub metrics: Option<SocketAddr>,
+}
+
+fn listening_address(text: &str) -> Result<SocketAddr, String> {
+    let full: String = if text.starts_with(':') { format!("0.0.0.0{text}") } else { text.to_owned() };
+    let address: Option<SocketAddr> = full.to_socket_addrs().ok().and_then(|mut all| all.next());
+    address.ok_or_else(|| "write HOST:PORT, or :PORT for every interface".to_owned())
 }
 
 impl MountOptions {
@@ -68,6 +89,9 @@ impl MountOptions {
             .chain(self.generation.map(|number| format!("--generation={number}")))
             .chain(self.allow_install.iter().map(|uids| format!("--allow-install={uids}")))
             .chain(self.installer.iter().map(|glob| format!("--installer={glob}")))
+            .chain(self.max_size.map(|bytes| format!("--max-size={bytes}")))
+            .chain(self.min_idle.map(|idle| format!("--min-idle={}s", idle.as_secs_f64())))
+            .chain(self.metrics.map(|address| format!("--metrics={address}")))
             .collect()
     }
 }

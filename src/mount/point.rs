@@ -9,8 +9,8 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow};
 
 use crate::fs::{STATUS_FILE, Status};
+use crate::sys;
 use crate::sys::mounts::MountEntry;
-use crate::{fuse, sys};
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
 /// Long enough for another `mount` to import a large cache.
@@ -49,10 +49,14 @@ impl MountPoint {
     pub fn entry(&self) -> Result<Option<MountEntry>> {
         let table: Vec<MountEntry> = sys::mounts::table().context("cannot read the mount table; is /proc mounted?")?;
         let top: Option<MountEntry> = table.into_iter().rfind(|entry| entry.point == self.0);
-        Ok(top.filter(|entry| entry.kind.strip_prefix("fuse.") == Some(fuse::SUBTYPE)))
+        Ok(top.filter(|entry| entry.is_providerfs()))
     }
 
     pub fn state(&self) -> Result<State> {
+        self.state_within(ANSWER_TIMEOUT)
+    }
+
+    pub fn state_within(&self, timeout: Duration) -> Result<State> {
         if self.entry()?.is_none() {
             return Ok(State::Unmounted);
         }
@@ -60,7 +64,7 @@ impl MountPoint {
         let (sender, answer) = std::sync::mpsc::channel::<io::Result<Vec<u8>>>();
         let path: PathBuf = self.0.join(STATUS_FILE);
         std::thread::Builder::new().spawn(move || sender.send(std::fs::read(path))).context("cannot start a thread")?;
-        let error: io::Error = match answer.recv_timeout(ANSWER_TIMEOUT) {
+        let error: io::Error = match answer.recv_timeout(timeout) {
             Ok(Ok(bytes)) => {
                 return Ok(State::Serving(serde_json::from_slice(&bytes).context("cannot read the mount's status")?));
             }

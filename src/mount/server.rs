@@ -1,6 +1,7 @@
 //! The process that holds the FUSE connection, and its upkeep.
 
 use std::io;
+use std::net::{SocketAddr, TcpListener};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::{Receiver, channel};
@@ -10,6 +11,7 @@ use anyhow::{Context, Result, anyhow};
 use jiff::Timestamp;
 
 use super::launch::Plan;
+use super::{collector, metrics};
 use crate::fs::{Fs, MountInfo, Status};
 use crate::store::Doorbell;
 use crate::sys::mounts::{MountEntry, TableWatch};
@@ -49,6 +51,11 @@ pub fn serve(plan: &Plan, serving: impl FnOnce()) -> Result<()> {
         allow_other: plan.options.is_shared(),
         passthrough: !plan.options.no_passthrough,
     };
+    let listen_on = |address: SocketAddr| {
+        TcpListener::bind(address)
+            .map_err(|error| anyhow!("cannot serve metrics on {address}: {error}; give --metrics another address"))
+    };
+    let metrics: Option<TcpListener> = plan.options.metrics.map(listen_on).transpose()?;
     // As late as possible: until the new mount is there, clients see the bare directory.
     plan.point.clear_dead()?;
     let connection: fuse::Connection =
@@ -61,6 +68,7 @@ pub fn serve(plan: &Plan, serving: impl FnOnce()) -> Result<()> {
     spawn("session", move || drop(ended.send(Event::Ended(connection.serve()))))?;
     spawn("signals", move || signals.forever().for_each(|_| drop(events.send(Event::Stop))))?;
     let doorbell: Option<Arc<Doorbell>> = listen(plan, &fs)?;
+    start_extras(plan, &fs, metrics)?;
     log_start(&fs.status());
     serving();
     let _ = plan.store.sweep_staging();
@@ -84,6 +92,18 @@ fn listen(plan: &Plan, fs: &Arc<Fs>) -> Result<Option<Arc<Doorbell>>> {
     // Whatever was published before the socket existed.
     fs.refresh();
     Ok(Some(doorbell))
+}
+
+fn start_extras(plan: &Plan, fs: &Arc<Fs>, listener: Option<TcpListener>) -> Result<()> {
+    if let Some(listener) = listener {
+        let (fs, store) = (Arc::clone(fs), plan.store.clone());
+        spawn("metrics", move || metrics::serve(&listener, &fs, &store))?;
+    }
+    if let Some(max_size) = plan.options.max_size {
+        let (fs, store, min_idle) = (Arc::clone(fs), plan.store.clone(), plan.options.min_idle);
+        spawn("collector", move || collector::keep_within(&store, &fs, max_size, min_idle))?;
+    }
+    Ok(())
 }
 
 fn log_start(status: &Status) {

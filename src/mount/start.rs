@@ -81,7 +81,7 @@ fn check_apart(store: &Path, point: &MountPoint) -> Result<()> {
     Ok(())
 }
 
-fn check_machine(options: &MountOptions) -> Result<()> {
+pub fn check_device() -> Result<()> {
     let device: &str = sys::mounts::FUSE_DEVICE;
     if let Err(error) = File::options().read(true).write(true).open(device) {
         let remedy: &str = match error.kind() {
@@ -90,6 +90,11 @@ fn check_machine(options: &MountOptions) -> Result<()> {
         };
         bail!("cannot open {device}: {error}; {remedy} (a container needs --device {device} and --cap-add SYS_ADMIN)");
     }
+    Ok(())
+}
+
+fn check_machine(options: &MountOptions) -> Result<()> {
+    check_device()?;
     ensure!(
         options.is_read_only() || sys::process::proc_is_ours(),
         "/proc belongs to another PID namespace, so installers cannot be recognised; mount this namespace's own \

@@ -17,6 +17,8 @@ const CRASH_LOOP: (u32, Duration) = (10, Duration::from_secs(1));
 pub fn supervise(plan: &Plan, serving: impl FnOnce()) -> Result<()> {
     let mut signals: Signals = sys::daemon::stop_signals()?;
     signals.add_signal(libc::SIGCHLD)?;
+    // The server holds it too, but not while it is being replaced.
+    let _pin = plan.options.generation.map(|number| plan.store.leases()?.hold_generation(number)).transpose()?;
     let launch_server = || launch(plan, Role::Server).inspect_err(|_| drop(plan.point.clear_dead()));
     let mut server: Child = launch_server()?;
     serving();

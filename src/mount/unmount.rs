@@ -49,7 +49,7 @@ pub fn unmount(point: &MountPoint, timeout: Duration, lazy: bool) -> Result<bool
 
 fn busy(point: &MountPoint) -> anyhow::Error {
     let describe = |process: Process| {
-        let held = process.holds(point.path()).into_iter().next()?;
+        let held = process.holds().into_iter().find(|path| path.starts_with(point.path()))?;
         Some(format!("{} (pid {}) holds {}", process.name(), process.pid, held.display()))
     };
     let mut holders: Vec<String> = Process::all().filter_map(describe).collect();

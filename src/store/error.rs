@@ -28,6 +28,15 @@ pub enum StoreError {
     Damaged { path: PathBuf, cause: String },
     #[error("the store has no generation {number}; the current one is {current}")]
     NoGeneration { number: u64, current: u64 },
+    #[error("generation {number} has been collected; `providerfs generations` shows those that are left")]
+    Collected { number: u64 },
+    #[error(
+        "generation {number} needs {packages}, whose bytes have been collected or are damaged, so nothing was changed; \
+         fetch or install what you need again"
+    )]
+    Gone { number: u64, packages: String },
+    #[error("{packages} is pinned, so nothing was changed; run `providerfs unpin` on it first")]
+    Pinned { packages: String },
     #[error("{} stayed locked for minutes; resume or end the stopped providerfs process that holds it", path.display())]
     Locked { path: PathBuf },
 }
@@ -35,7 +44,7 @@ pub enum StoreError {
 fn remedy(error: &io::Error) -> &'static str {
     match error.kind() {
         io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => {
-            "; free some space on the store's disk and try again"
+            "; free some space on the store's disk, as `providerfs gc --max-size` does, and try again"
         }
         io::ErrorKind::PermissionDenied => {
             "; run the command as the store's owner, or choose another store with --store"
@@ -48,6 +57,10 @@ fn remedy(error: &io::Error) -> &'static str {
 }
 
 impl StoreError {
+    pub(super) fn is_not_found(&self) -> bool {
+        matches!(self, Self::Io { error, .. } if error.kind() == io::ErrorKind::NotFound)
+    }
+
     /// The error number, if the cause is a lack of space.
     pub fn lack_of_space(&self) -> Option<i32> {
         match self {

@@ -13,6 +13,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{Context, Store, StoreError, StoreLock, replace_file};
+use crate::digest::Digest;
 use crate::package::{Package, PackageId};
 use crate::sys;
 
@@ -38,16 +39,27 @@ impl Cause {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-struct Manifest {
-    number: u64,
-    created: Timestamp,
+pub(super) struct Manifest {
+    pub number: u64,
+    pub created: Timestamp,
     #[serde(flatten)]
-    cause: Cause,
-    added: Vec<Arc<Package>>,
-    removed: Vec<PackageId>,
+    pub cause: Cause,
+    pub added: Vec<Arc<Package>>,
+    pub removed: Vec<PackageId>,
     /// The packages that this change left alone. Without it, they come from the manifest before.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    kept: Option<Vec<Arc<Package>>>,
+    pub kept: Option<Vec<Arc<Package>>>,
+}
+
+impl Manifest {
+    /// Makes it stand alone, given the generation before or after it.
+    pub fn list_the_rest(&mut self, neighbour: &Generation) {
+        let mut kept: BTreeMap<PackageId, Arc<Package>> = neighbour.packages.clone();
+        for id in self.added.iter().map(|package| &package.id).chain(&self.removed) {
+            kept.remove(id);
+        }
+        self.kept = Some(kept.into_values().collect());
+    }
 }
 
 /// Generation 0 is the empty store, and has no manifest.
@@ -79,6 +91,11 @@ impl Generation {
         self.packages.iter().filter(|(id, package)| other.packages.get(*id) != Some(package)).map(|(id, _)| id)
     }
 
+    /// A blob comes once for each file that has it.
+    pub fn blobs(&self) -> impl Iterator<Item = Digest> {
+        self.packages.values().flat_map(|package| &package.files).map(|file| file.blob)
+    }
+
     /// The bytes of its blobs, each counted once.
     pub fn size(&self) -> u64 {
         let blobs = self.packages.values().flat_map(|package| &package.files).map(|file| (file.blob, file.size));
@@ -106,7 +123,7 @@ impl Generation {
 }
 
 impl Store {
-    fn manifest_path(&self, number: u64) -> PathBuf {
+    pub(super) fn manifest_path(&self, number: u64) -> PathBuf {
         self.root.join(format!("generations/{number}.json"))
     }
 
@@ -116,7 +133,7 @@ impl Store {
         text.trim().parse().map_err(|_| StoreError::Damaged { path, cause: "it holds no generation number".to_owned() })
     }
 
-    fn manifest(&self, number: u64) -> Result<Manifest, StoreError> {
+    pub(super) fn manifest(&self, number: u64) -> Result<Manifest, StoreError> {
         let path: PathBuf = self.manifest_path(number);
         let bytes: Vec<u8> = std::fs::read(&path).context("read", &path)?;
         let cause: String = match serde_json::from_slice::<Manifest>(&bytes) {
@@ -129,6 +146,15 @@ impl Store {
 
     /// Builds generation `number` from `base`, an earlier one, reading no more manifests than it must.
     fn load(&self, base: &Generation, number: u64) -> Result<Generation, StoreError> {
+        // A collection makes the oldest manifest that it keeps stand alone, and then deletes those
+        // before it. A reader that it overtakes finds the new form at its next try.
+        let mut tries = std::iter::repeat_with(|| self.load_once(base, number)).take(3);
+        tries
+            .find(|outcome| !outcome.as_ref().is_err_and(StoreError::is_not_found))
+            .unwrap_or_else(|| self.load_once(base, number))
+    }
+
+    fn load_once(&self, base: &Generation, number: u64) -> Result<Generation, StoreError> {
         let mut chain: Vec<Manifest> = Vec::new();
         for number in (base.number + 1..=number).rev() {
             chain.push(self.manifest(number)?);
@@ -147,10 +173,19 @@ impl Store {
 
     /// The current generation, which is `known` itself if nothing has changed.
     pub fn advance(&self, known: &Arc<Generation>) -> Result<Arc<Generation>, StoreError> {
-        match self.current_number()? {
-            number if number == known.number => Ok(Arc::clone(known)),
-            number if number > known.number => self.load(known, number).map(Arc::new),
-            number => self.load(&Generation::default(), number).map(Arc::new),
+        loop {
+            let number: u64 = self.current_number()?;
+            if number == known.number {
+                return Ok(Arc::clone(known));
+            }
+            match if number > known.number {
+                self.load(known, number)
+            } else {
+                self.load(&Generation::default(), number)
+            } {
+                Err(error) if error.is_not_found() && self.current_number()? != number => {}
+                outcome => return outcome.map(Arc::new),
+            }
         }
     }
 
@@ -160,7 +195,15 @@ impl Store {
         if number > current {
             return Err(StoreError::NoGeneration { number, current });
         }
-        self.load(&Generation::default(), number).map(Arc::new)
+        match self.load(&Generation::default(), number) {
+            Err(error) if error.is_not_found() && number < current => Err(StoreError::Collected { number }),
+            outcome => outcome.map(Arc::new),
+        }
+    }
+
+    pub(super) fn write_manifest(&self, lock: &StoreLock, manifest: &Manifest) -> Result<(), StoreError> {
+        let path: PathBuf = self.manifest_path(manifest.number);
+        replace_file(lock, &path, &serde_json::to_vec(manifest).map_err(io::Error::from).context("write", &path)?)
     }
 
     /// Makes the next generation current. `base` must be current, and the added blobs durable.
@@ -172,18 +215,22 @@ impl Store {
         removed: Vec<PackageId>,
         cause: Cause,
     ) -> Result<Arc<Generation>, StoreError> {
-        let kept: Option<Vec<Arc<Package>>> = (base.chain >= (base.packages.len() / 8).max(32)).then(|| {
-            let mut kept: BTreeMap<PackageId, Arc<Package>> = base.packages.clone();
-            for id in added.iter().map(|package| &package.id).chain(&removed) {
-                kept.remove(id);
+        let mut manifest: Manifest =
+            Manifest { number: base.number + 1, created: Timestamp::now(), cause, added, removed, kept: None };
+        let write = |manifest: &Manifest| {
+            self.write_manifest(lock, manifest)?;
+            replace_file(lock, &self.root.join("current"), format!("{}\n", manifest.number).as_bytes())
+        };
+        // A removal stays small, because it must fit on a full disk.
+        if manifest.added.is_empty() {
+            self.with_reserve(lock, || write(&manifest))?;
+        } else {
+            if base.chain >= (base.packages.len() / 8).max(32) {
+                manifest.list_the_rest(base);
             }
-            kept.into_values().collect()
-        });
-        let manifest: Manifest =
-            Manifest { number: base.number + 1, created: Timestamp::now(), cause, added, removed, kept };
-        let path: PathBuf = self.manifest_path(manifest.number);
-        replace_file(lock, &path, &serde_json::to_vec(&manifest).map_err(io::Error::from).context("write", &path)?)?;
-        replace_file(lock, &self.root.join("current"), format!("{}\n", manifest.number).as_bytes())?;
+            write(&manifest)?;
+            self.set_reserve_aside(lock);
+        }
         let mut next: Generation = base.clone();
         next.apply(manifest);
         Ok(Arc::new(next))

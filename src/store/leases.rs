@@ -10,9 +10,9 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::{Context, Store, StoreError};
+use super::{Context, Store, StoreError, StoreLock};
 use crate::digest::Digest;
-use crate::package::PackageId;
+use crate::package::{Package, PackageId};
 use crate::sys::files::{ByteLock, byte_is_locked, lock_byte};
 
 /// Blobs take the offsets below this, and generations those above.
@@ -35,6 +35,10 @@ fn blob_offset(blob: Digest) -> i64 {
     (blob.prefix() >> 2) as i64
 }
 
+fn generation_offset(number: u64) -> i64 {
+    GENERATIONS | (number as i64 & !CLAIMS & i64::MAX)
+}
+
 impl Store {
     pub fn leases(&self) -> Result<Arc<Leases>, StoreError> {
         let path: PathBuf = self.root.join("leases");
@@ -49,7 +53,7 @@ impl Leases {
     }
 
     pub fn hold_generation(self: &Arc<Self>, number: u64) -> Result<Lease, StoreError> {
-        self.hold(GENERATIONS | (number as i64 & !CLAIMS & i64::MAX))
+        self.hold(generation_offset(number))
     }
 
     fn hold(self: &Arc<Self>, offset: i64) -> Result<Lease, StoreError> {
@@ -59,6 +63,15 @@ impl Leases {
         }
         *counts.entry(offset).or_default() += 1;
         Ok(Lease { leases: Arc::clone(self), offset })
+    }
+
+    pub fn generation_is_held(&self, number: u64) -> Result<bool, StoreError> {
+        byte_is_locked(&self.file, generation_offset(number)).context("read the locks on", &self.path)
+    }
+
+    /// Whether its executable is open. Packages share small files such as a licence, which tell nothing.
+    pub fn runs(&self, package: &Package) -> Result<bool, StoreError> {
+        package.executable().map_or(Ok(false), |file| self.blob_is_held(file.blob))
     }
 
     /// Whether anybody but this set of leases holds the blob.
@@ -91,6 +104,16 @@ fn claim_offset(id: &PackageId) -> i64 {
 }
 
 impl Store {
+    /// Deletes a blob unless it is open. Nobody can open it between the test and the deletion.
+    pub(super) fn delete_idle_blob(&self, _lock: &StoreLock, blob: Digest) -> Result<bool, StoreError> {
+        let (claims, path): (Claims, PathBuf) = (self.claims()?, self.blob_path(blob));
+        let is_idle: bool = claims.try_exclude(blob_offset(blob))?;
+        if is_idle && path.exists() {
+            std::fs::remove_file(&path).context("delete", &path)?;
+        }
+        Ok(is_idle)
+    }
+
     pub fn claims(&self) -> Result<Claims, StoreError> {
         self.require_owner()?;
         let path: PathBuf = self.root.join("leases");
@@ -101,7 +124,11 @@ impl Store {
 impl Claims {
     /// Returns false if another process has it.
     pub fn try_claim(&self, id: &PackageId) -> Result<bool, StoreError> {
-        match lock_byte(&self.file, claim_offset(id), ByteLock::Exclusive) {
+        self.try_exclude(claim_offset(id))
+    }
+
+    fn try_exclude(&self, offset: i64) -> Result<bool, StoreError> {
+        match lock_byte(&self.file, offset, ByteLock::Exclusive) {
             Err(error) if error.kind() == std::io::ErrorKind::WouldBlock => Ok(false),
             outcome => outcome.map(|()| true).context("lock", &self.path),
         }

@@ -115,6 +115,7 @@ impl Store {
         if chosen.is_empty() {
             return Ok((base, chosen));
         }
+        self.require_unpinned(chosen.iter().map(|package| &package.id))?;
         let removed: Vec<PackageId> = chosen.iter().map(|package| package.id.clone()).collect();
         Ok((self.commit(&lock, &base, Vec::new(), removed, cause)?, chosen))
     }

@@ -58,16 +58,26 @@ impl Store {
 
     /// Deletes what dead processes left in staging.
     pub fn sweep_staging(&self) -> Result<(), StoreError> {
+        self.clear_staging(false).map(drop)
+    }
+
+    /// The same, or only its sum, and returns the bytes.
+    pub(super) fn clear_staging(&self, dry_run: bool) -> Result<u64, StoreError> {
         self.require_owner()?;
         let staging: PathBuf = self.root.join("staging");
+        let mut bytes: u64 = 0;
         for entry in std::fs::read_dir(&staging).context("list", &staging)?.flatten() {
             if let Ok(area) = File::open(entry.path())
                 && area.try_lock().is_ok()
             {
-                let _ = std::fs::remove_dir_all(entry.path());
+                let files = entry.path().read_dir().into_iter().flatten().flatten();
+                bytes += files.filter_map(|file| file.metadata().ok()).map(|file| file.len()).sum::<u64>();
+                if !dry_run {
+                    let _ = std::fs::remove_dir_all(entry.path());
+                }
             }
         }
-        Ok(())
+        Ok(bytes)
     }
 }
 

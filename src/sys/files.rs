@@ -79,6 +79,12 @@ pub struct Space {
     pub free_inodes: u64,
 }
 
+impl Space {
+    pub fn available_bytes(&self) -> u64 {
+        self.available_blocks.saturating_mul(self.block_size)
+    }
+}
+
 #[allow(clippy::useless_conversion, reason = "these fields have 32 bits on some targets")]
 pub fn space(path: &Path) -> io::Result<Space> {
     let stat = nix::sys::statvfs::statvfs(path)?;

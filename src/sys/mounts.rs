@@ -13,29 +13,49 @@ use nix::mount::{MntFlags, umount2};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 const TABLE: &str = "/proc/self/mountinfo";
+/// The mount table shows the type as `fuse.providerfs`.
+pub const SUBTYPE: &str = "providerfs";
 pub const FUSE_DEVICE: &str = "/dev/fuse";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct MountEntry {
     /// `major:minor`, which tells one FUSE connection from another.
     pub device: String,
+    /// The directory of the filesystem that is mounted, which is `/` except for a bind mount.
+    pub root: PathBuf,
     pub point: PathBuf,
     pub kind: String,
     pub source: PathBuf,
 }
 
+impl MountEntry {
+    pub fn is_providerfs(&self) -> bool {
+        self.kind.strip_prefix("fuse.") == Some(SUBTYPE)
+    }
+}
+
 /// Every mount, the later ones on top.
 pub fn table() -> io::Result<Vec<MountEntry>> {
-    Ok(std::fs::read(TABLE)?.split(|byte| *byte == b'\n').filter_map(parse_line).collect())
+    Ok(parse(&std::fs::read(TABLE)?))
+}
+
+/// The mount that a resolved path is on.
+pub fn containing(path: &Path) -> Option<MountEntry> {
+    let above = table().ok()?.into_iter().filter(|entry| path.starts_with(&entry.point));
+    above.max_by_key(|entry| entry.point.components().count())
+}
+
+pub(super) fn parse(table: &[u8]) -> Vec<MountEntry> {
+    table.split(|byte| *byte == b'\n').filter_map(parse_line).collect()
 }
 
 fn parse_line(line: &[u8]) -> Option<MountEntry> {
     let mut fields = line.split(|byte| *byte == b' ');
     let device: String = String::from_utf8_lossy(fields.nth(2)?).into_owned();
-    let point: PathBuf = unescape(fields.nth(1)?);
+    let (root, point): (PathBuf, PathBuf) = (unescape(fields.next()?), unescape(fields.next()?));
     fields.find(|field| *field == b"-")?;
     let kind: String = String::from_utf8_lossy(fields.next()?).into_owned();
-    Some(MountEntry { device, point, kind, source: unescape(fields.next()?) })
+    Some(MountEntry { device, root, point, kind, source: unescape(fields.next()?) })
 }
 
 /// The kernel writes white space and backslashes as `\ooo`.

@@ -5,10 +5,15 @@
 
 use std::fs::File;
 use std::io::{self, Read};
+use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use nix::fcntl::{AtFlags, OFlag, openat, readlinkat};
 use nix::sys::stat::{Mode, fstatat};
+use nix::unistd::{SysconfVar, User, sysconf};
+
+use super::mounts::{self, MountEntry};
 
 /// The flag in `stat` that a thread has from the moment it starts to die.
 const PF_EXITING: u64 = 0x4;
@@ -28,6 +33,10 @@ fn field<'a>(status: &'a str, name: &str) -> Option<&'a str> {
 impl Process {
     pub fn open(pid: u32) -> io::Result<Self> {
         Ok(Self { pid, directory: File::open(format!("/proc/{pid}"))? })
+    }
+
+    pub fn try_clone(&self) -> io::Result<Self> {
+        Ok(Self { pid: self.pid, directory: self.directory.try_clone()? })
     }
 
     /// Every process that this one can see.
@@ -104,17 +113,80 @@ impl Process {
         flags().is_none_or(|flags| flags & PF_EXITING != 0)
     }
 
-    /// The paths under `root` that it runs, works in, holds open or maps. Sends the mount no request.
-    pub fn holds(&self, root: &Path) -> Vec<PathBuf> {
-        let descriptors =
-            std::fs::read_dir(super::files::short_path(&self.directory, "fd")).into_iter().flatten().flatten();
-        let links = ["exe", "cwd", "root"].map(str::to_owned).into_iter();
-        let links = links.chain(descriptors.map(|entry| format!("fd/{}", entry.file_name().display())));
+    /// The real uid.
+    pub fn uid(&self) -> Option<u32> {
+        field(&self.read("status").ok()?, "Uid")?.split('\t').next()?.parse().ok()
+    }
+
+    /// `None` if it is outside this PID namespace.
+    pub fn parent(&self) -> Option<Self> {
+        let id = || field(&self.read("status").ok()?, "PPid")?.parse::<u32>().ok();
+        Self::open(id()?).ok().filter(|parent| id() == Some(parent.pid))
+    }
+
+    pub fn age(&self) -> Option<Duration> {
+        let ticks: u64 = self.read("stat").ok()?.rsplit_once(") ")?.1.split(' ').nth(19)?.parse().ok()?;
+        let per_second: f64 = sysconf(SysconfVar::CLK_TCK).ok()?? as f64;
+        let uptime: f64 = std::fs::read_to_string("/proc/uptime").ok()?.split(' ').next()?.parse().ok()?;
+        Duration::try_from_secs_f64((uptime - ticks as f64 / per_second).max(0.0)).ok()
+    }
+
+    pub fn was_started_with(&self, variable: &str) -> bool {
+        self.read("environ").is_ok_and(|all| all.split('\0').any(|entry| entry.split('=').next() == Some(variable)))
+    }
+
+    /// The mounts that it sees, which may be a container's.
+    pub fn mounts(&self) -> Vec<MountEntry> {
+        mounts::parse(self.read("mountinfo").unwrap_or_default().as_bytes())
+    }
+
+    /// A path, or a name such as `pipe:[7]`.
+    pub fn standard_output(&self) -> Option<PathBuf> {
+        self.link("fd/1")
+    }
+
+    /// What each of its descriptors leads to. `None` if that may not be read.
+    pub fn descriptors(&self) -> Option<Vec<PathBuf>> {
+        let entries = std::fs::read_dir(super::files::short_path(&self.directory, "fd")).ok()?.flatten();
+        Some(entries.filter_map(|entry| self.link(&format!("fd/{}", entry.file_name().display()))).collect())
+    }
+
+    /// What it runs, works in, holds open or maps, in that order. Sends no mount a request.
+    pub fn holds(&self) -> Vec<PathBuf> {
         let maps: String = self.read("maps").unwrap_or_default();
         let mapped = maps.lines().filter_map(|line| line.get(line.find('/')?..));
         let mapped = mapped.map(|path| PathBuf::from(path.strip_suffix(" (deleted)").unwrap_or(path)));
-        links.filter_map(|name| self.link(&name)).chain(mapped).filter(|path| path.starts_with(root)).collect()
+        let links = ["exe", "cwd", "root"].into_iter().filter_map(|name| self.link(name));
+        links.chain(self.descriptors().unwrap_or_default()).chain(mapped).collect()
     }
+
+    /// Reaches this process or none, even if its id has been reused. It needs Linux 5.1.
+    pub fn signal(&self, signal: i32) -> io::Result<()> {
+        // SAFETY: the descriptor is open, and a null `siginfo` is allowed. Neither libc nor nix wraps this call.
+        let result: libc::c_long = unsafe {
+            libc::syscall(
+                libc::SYS_pidfd_send_signal,
+                self.directory.as_raw_fd(),
+                signal,
+                std::ptr::null::<libc::siginfo_t>(),
+                0,
+            )
+        };
+        if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+    }
+}
+
+pub fn user_name(uid: u32) -> String {
+    User::from_uid(uid.into()).ok().flatten().map_or_else(|| uid.to_string(), |user| user.name)
+}
+
+/// Whether this process may mount, and register files for passthrough.
+pub fn is_admin() -> bool {
+    const CAP_SYS_ADMIN: u32 = 21;
+    let status: String = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    field(&status, "CapEff")
+        .and_then(|mask| u64::from_str_radix(mask, 16).ok())
+        .is_some_and(|mask| mask >> CAP_SYS_ADMIN & 1 != 0)
 }
 
 /// Whether `/proc` numbers processes as FUSE requests do, which is by this PID namespace.

@@ -14,7 +14,7 @@ tests![
     tofu_passes_its_lock_on_and_an_interrupted_waiter_leaves: ANY,
     a_second_user_installs_only_if_allowed: ANY,
     a_version_published_again_needs_remove: BOTH,
-    a_saved_plan_applies_after_a_remount: ANY,
+    a_saved_plan_applies_after_gc_and_a_remount: ANY,
     working_directories_survive_the_first_mount: ANY,
     an_apply_finishes_although_the_daemon_is_killed: PASSTHROUGH,
     reuse_cached_stops_repeat_downloads: ANY,
@@ -171,7 +171,7 @@ fn a_killed_terraform_publishes_nothing() {
     wait_until("it is in the executable", || status()["installs"][0]["bytes"].as_u64() > Some(1 << 20));
     signal(client.pid(), Signal::SIGKILL);
     assert_eq!(client.wait().code, 137);
-    wait_until("the space is back", || bytes_in("store") < 1 << 16);
+    wait_until("the space is back", || bytes_in("store/blobs store/staging") == 0);
     assert_eq!(generation(), 0);
     project("next");
     sh(init_and_plan(terraform(), "next")).ok();
@@ -263,11 +263,17 @@ fn a_version_published_again_needs_remove() {
     assert_eq!(running.must(&["hash", "/proc/self/exe"]), sha256(&program("old")));
 }
 
-fn a_saved_plan_applies_after_a_remount() {
+fn a_saved_plan_applies_after_gc_and_a_remount() {
     let _upstream = Upstream::mirror(&[NULL, RANDOM]);
     mount("");
     project("p");
-    sh(format!("{} -out saved", init_and_plan(terraform(), "p"))).ok();
+    sh(init(terraform(), "p")).ok();
+    Package::small("idle", "1.0.0").import();
+    unmount();
+    backdate(60);
+    mount("");
+    sh(format!("cd p && {} plan -out saved", terraform())).ok();
+    sh("providerfs gc --max-size 0 --older-than 0").says(&["collected registry.terraform.io/acme/idle"]);
     unmount();
     mount("");
     assert_has(&sh(format!("cd p && {} apply saved", terraform())).ok(), &["2 added"]);

@@ -6,33 +6,45 @@
 mod support;
 
 mod clients;
+mod collection;
 mod commands;
+mod doctor;
+mod export;
 mod fetch;
 mod fetch_config;
 mod fetch_faults;
 mod fetch_locks;
+mod history;
 mod immutability;
 mod import;
 mod installs;
 mod layers;
 mod lifecycle;
+mod monitoring;
 mod reading;
 mod storms;
+mod verify;
 
 fn main() -> std::process::ExitCode {
     support::harness::main(&[
         clients::TESTS,
+        collection::TESTS,
         commands::TESTS,
+        doctor::TESTS,
+        export::TESTS,
         fetch::TESTS,
         fetch_config::TESTS,
         fetch_faults::TESTS,
         fetch_locks::TESTS,
+        history::TESTS,
         immutability::TESTS,
         import::TESTS,
         installs::TESTS,
         layers::TESTS,
         lifecycle::TESTS,
+        monitoring::TESTS,
         reading::TESTS,
         storms::TESTS,
+        verify::TESTS,
     ])
 }

@@ -1,11 +1,12 @@
 //! The mount on `cache`, and the store behind it.
 
 use std::fs;
+use std::os::unix::fs::FileExt;
 
 use serde_json::Value;
 
 use super::harness::{Mode, leave_out, mode};
-use super::{Signal, assert_has, process_field, read, sh, signal, wait_until};
+use super::{Signal, assert_has, process_field, read, sh, sha256, signal, wait_until};
 
 pub fn need_fuse() {
     if let Err(error) = fs::File::options().read(true).write(true).open("/dev/fuse") {
@@ -92,4 +93,27 @@ pub fn kill_server() {
         let run = sh("providerfs status --json");
         run.code == 0 && run.json()["pid"] != old
     });
+}
+
+/// Makes everything in the store look as if it was added, and last used, so many days ago.
+pub fn backdate(days: i64) {
+    let then = Value::from((jiff::Timestamp::now() - jiff::SignedDuration::from_hours(24 * days)).to_string());
+    for path in fs::read_dir("store/generations").unwrap().map(|entry| entry.unwrap().path()) {
+        let mut manifest: Value = serde_json::from_str(&read(&path)).unwrap();
+        manifest["created"] = then.clone();
+        for list in ["added", "kept"] {
+            let packages = manifest.get_mut(list).and_then(Value::as_array_mut);
+            packages.into_iter().flatten().for_each(|package| package["added"] = then.clone());
+        }
+        fs::write(path, manifest.to_string()).unwrap();
+    }
+    sh(format!("find store/used -type f -exec touch -d '{days} days ago' {{}} +")).ok();
+}
+
+/// Flips one bit of the blob that has these bytes.
+pub fn damage(bytes: &[u8]) {
+    let path = format!("store/blobs/{}", sha256(bytes));
+    sh(format!("chmod u+w {path}")).ok();
+    let middle = bytes.len() / 2;
+    fs::File::options().write(true).open(path).unwrap().write_all_at(&[bytes[middle] ^ 1], middle as u64).unwrap();
 }

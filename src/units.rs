@@ -15,9 +15,27 @@ pub fn duration(text: &str) -> Result<Duration, String> {
     seconds.or_else(with_unit).ok_or_else(|| "write a duration such as 30s, 5m, 24h or 30d".to_owned())
 }
 
+/// `5G` is 5 × 10⁹ bytes and `5Gi` or `5 GiB` is 5 × 2³⁰, as in Kubernetes. A bare number is bytes.
+pub fn size(text: &str) -> Result<u64, String> {
+    let size: Option<u64> = text.trim().parse::<bytesize::ByteSize>().ok().map(|size| size.as_u64());
+    size.filter(|size| *size < u64::MAX).ok_or_else(|| "write a size such as 500M, 5G, 5Gi or 5 GiB".to_owned())
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn sizes() {
+        for (typed, bytes) in
+            [("0", 0), ("5G", 5_000_000_000), ("5gi", 5 << 30), (" 5 GiB ", 5 << 30), ("1.5MB", 1_500_000)]
+        {
+            assert_eq!(size(typed), Ok(bytes), "{typed}");
+        }
+        for typed in ["", "-1", "G", "5 apples", "1,5G", "50%", "99999999999999 PiB"] {
+            assert!(size(typed).is_err(), "{typed}");
+        }
+    }
 
     #[test]
     fn durations() {

@@ -1,0 +1,44 @@
+//! `doctor`.
+
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+
+use super::output;
+use super::places::{Directory, StorePlace};
+use crate::doctor::{self, Finding, Level};
+use crate::mount::MountPoint;
+use crate::{sys, text};
+
+/// Check this machine, the mount and the clients' settings, and give a remedy for what is wrong
+///
+/// The exit status is 1 if there is a problem. Warnings do not count.
+#[derive(clap::Args)]
+pub struct Doctor {
+    #[command(flatten)]
+    directory: Directory,
+
+    /// Print a JSON array
+    #[arg(long)]
+    json: bool,
+}
+
+impl Doctor {
+    pub fn run(self, store: &StorePlace) -> Result<()> {
+        let point: MountPoint = self.directory.point()?;
+        let mounted: Option<PathBuf> = point.entry()?.filter(|_| !store.is_explicit()).map(|entry| entry.source);
+        let store: PathBuf = sys::files::resolve(&mounted.map_or_else(|| store.path(), Ok)?)?;
+        let findings: Vec<Finding> = doctor::examine(&store, &point)?;
+        let problems: usize = findings.iter().filter(|finding| finding.level == Level::Problem).count();
+        if self.json {
+            output::json(&findings)?;
+        } else {
+            let row = |Finding { check, level, message }: Finding| {
+                [check.to_owned(), format!("{level:?}").to_lowercase(), message]
+            };
+            output::table(["CHECK", "RESULT", "DETAILS"], findings.into_iter().map(row))?;
+        }
+        ensure!(problems == 0, "found {}", text::count(problems, "problem"));
+        Ok(())
+    }
+}

@@ -1,0 +1,60 @@
+//! `verify`.
+
+use anyhow::{Result, bail};
+use serde_json::{Value, json};
+
+use super::places::StorePlace;
+use super::progress::Bars;
+use super::{output, withdrawal};
+use crate::store::{Store, Verdict};
+use crate::text;
+
+/// Hash everything in the store again, and name what is damaged
+///
+/// The exit status is 1 if there is damage that was not repaired.
+#[derive(clap::Args)]
+pub struct Verify {
+    /// Withdraw the damaged packages, so that the next install or fetch restores them
+    #[arg(long)]
+    repair: bool,
+
+    /// Print the result as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+impl Verify {
+    pub fn run(self, store: &StorePlace) -> Result<()> {
+        let store: Store = store.open()?;
+        let verdict: Verdict = store.verify(&Bars)?;
+        let Verdict { generation, checked: (count, size), blobs, packages, history } = &verdict;
+        packages.iter().for_each(|(package, damage)| tracing::warn!("{} is damaged: {damage}", package.id));
+        for (blob, damage) in blobs.iter().filter(|(blob, _)| !generation.blobs().any(|needed| needed == **blob)) {
+            tracing::warn!("the blob {blob}, which only earlier generations need, {damage}");
+        }
+        history.iter().for_each(|error| tracing::warn!("{error}"));
+        let is_sound: bool = blobs.is_empty() && packages.is_empty() && history.is_empty();
+        if self.repair && !is_sound {
+            withdrawal::announce(&store, &store.repair(&verdict)?);
+            tracing::info!("repaired; the next `init` or `providerfs fetch` restores what was removed");
+        }
+        if self.json {
+            let damaged: Vec<Value> =
+                packages.iter().map(|(package, how)| output::package_with(package, "damage", how.as_str())).collect();
+            output::json(&json!({
+                "sound": is_sound, "repaired": self.repair && !is_sound, "blobs": count, "size": size, "damaged": damaged,
+                "damaged_blobs": blobs.keys().collect::<Vec<_>>(),
+            }))?;
+        }
+        if is_sound {
+            tracing::info!(
+                "all is sound: {}, {}",
+                text::count(generation.packages.len(), "package"),
+                text::size(*size)
+            );
+        } else if !self.repair {
+            bail!("the store is damaged; run `providerfs verify --repair`");
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,41 @@
+//! What the commands that withdraw packages share.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+
+use super::output;
+use crate::package::{Package, PackageId, Selector};
+use crate::store::Store;
+
+/// A saved plan is seldom applied later than this.
+const RECENT: Duration = Duration::from_secs(7 * 24 * 3600);
+
+/// Those of `ids` that a selector matches. Every selector must match one.
+pub fn select<'a>(
+    selectors: &[Selector],
+    ids: impl Iterator<Item = &'a PackageId> + Clone,
+    kind: &str,
+    done: &str,
+) -> Result<Vec<PackageId>> {
+    if let Some(unknown) = selectors.iter().find(|selector| !ids.clone().any(|id| selector.matches(id))) {
+        bail!("no {kind} matches {unknown}, so nothing was {done}; `providerfs list` shows what there is");
+    }
+    Ok(ids.filter(|id| selectors.iter().any(|selector| selector.matches(id))).cloned().collect())
+}
+
+pub fn announce(store: &Store, packages: &[Arc<Package>]) {
+    let leases = store.leases().ok();
+    for package in packages {
+        tracing::info!("removed {}", package.id);
+        let is_open: bool = leases.as_ref().is_some_and(|leases| leases.runs(package).unwrap_or(false));
+        let recently = store.last_use(package).filter(|used| *used + RECENT > jiff::Timestamp::now());
+        let usage: Option<String> = is_open
+            .then(|| "is in use now".to_owned())
+            .or(recently.map(|used| format!("was used {}", output::ago(used))));
+        if let Some(usage) = usage {
+            tracing::warn!("{} {usage}; the working directories that link to it need a new `init`", package.id);
+        }
+    }
+}

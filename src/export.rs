@@ -1,0 +1,123 @@
+//! Writes packages as a plain unpacked mirror or cache, for hosts without FUSE.
+
+use std::fs::{File, Permissions};
+use std::io;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use tempfile::TempDir;
+
+use crate::digest::Digest;
+use crate::import::{self, Form, Source};
+use crate::package::Package;
+use crate::progress::Progress;
+use crate::store::Store;
+use crate::sys;
+
+const WORKSHOP_PREFIX: &str = ".providerfs-export-";
+
+pub struct Export<'a> {
+    store: &'a Store,
+    root: PathBuf,
+    /// Where packages are put together, with the lock that says that it is in use.
+    workshop: Option<(TempDir, File)>,
+}
+
+impl<'a> Export<'a> {
+    pub fn new(store: &'a Store, directory: &Path) -> Result<Self> {
+        let root: PathBuf =
+            sys::files::resolve(directory).with_context(|| format!("cannot resolve {}", directory.display()))?;
+        let is_served = || sys::mounts::containing(&root).is_some_and(|mount| mount.is_providerfs());
+        ensure!(
+            !root.starts_with(store.root()) && !is_served(),
+            "{} is inside the store or a providerfs mount; export to a plain directory",
+            root.display()
+        );
+        std::fs::create_dir_all(&root)
+            .with_context(|| format!("cannot export to {}; give a directory that you may write to", root.display()))?;
+        [root.parent(), Some(&root)].into_iter().flatten().for_each(sweep);
+        Ok(Self { store, root, workshop: None })
+    }
+
+    /// Beside the target if possible: a name that vanishes inside it would void a client's scan.
+    fn workshop(&mut self) -> io::Result<PathBuf> {
+        if let Some((workshop, _)) = &self.workshop {
+            return Ok(workshop.path().to_owned());
+        }
+        let make = |place: &Path| tempfile::Builder::new().prefix(WORKSHOP_PREFIX).tempdir_in(place);
+        let is_mount_point: bool = sys::mounts::containing(&self.root).is_some_and(|mount| mount.point == self.root);
+        let device = |path: &Path| path.metadata().ok().map(|metadata| metadata.dev());
+        let beside: Option<&Path> =
+            self.root.parent().filter(|parent| !is_mount_point && device(parent) == device(&self.root));
+        let workshop: TempDir = beside.and_then(|parent| make(parent).ok()).map_or_else(|| make(&self.root), Ok)?;
+        let lock: io::Result<File> = File::open(workshop.path()).and_then(|lock| lock.lock().map(|()| lock));
+        // Until it was locked, another export could take it for a dead one.
+        if workshop.path().try_exists()? {
+            self.workshop = Some((workshop, lock?));
+        }
+        self.workshop()
+    }
+
+    /// Returns whether it had to be copied.
+    pub fn add(&mut self, package: &Package, progress: &dyn Progress) -> Result<bool> {
+        let target: PathBuf = self.root.join(package.id.path());
+        let remedy: &str = "check the space and the permissions there";
+        let failed = |error: io::Error| anyhow::anyhow!("cannot write {}: {error}; {remedy}", target.display());
+        if target.symlink_metadata().is_err() {
+            let bench: TempDir = self.workshop().and_then(tempfile::tempdir_in).map_err(failed)?;
+            let draft: PathBuf = bench.path().join("package");
+            self.copy(package, &draft, progress)
+                .map_err(|error| error.downcast().map_or_else(|other| other, failed))?;
+            let parent: &Path = target.parent().unwrap_or(&self.root);
+            match std::fs::create_dir_all(parent).and_then(|()| std::fs::rename(&draft, &target)) {
+                // Another export was quicker.
+                Err(_) if target.exists() => {}
+                outcome => {
+                    return outcome.and_then(|()| sys::files::sync_directory(parent)).map(|()| true).map_err(failed);
+                }
+            }
+        }
+        let source: Source = Source { id: package.id.clone(), path: target.clone(), form: Form::Unpacked };
+        let found = import::unpack(&source, package.origin.clone(), None, progress);
+        if let Some(difference) =
+            found.map_or(Some("it is no whole package".to_owned()), |found| package.difference(&found.package))
+        {
+            bail!("{} is there with other contents ({difference}); delete it and export again", target.display());
+        }
+        Ok(false)
+    }
+
+    fn copy(&self, package: &Package, draft: &Path, progress: &dyn Progress) -> Result<()> {
+        let task = progress.begin(&package.id.to_string(), package.size());
+        let own = package.id.is_provider().then(|| draft.to_owned()).into_iter();
+        let directories: Vec<PathBuf> = own.chain(package.directories.iter().map(|path| draft.join(path))).collect();
+        directories.iter().try_for_each(std::fs::create_dir_all)?;
+        for entry in &package.files {
+            let path: PathBuf = if entry.path.is_empty() { draft.to_owned() } else { draft.join(&entry.path) };
+            let mut file: File = File::create_new(&path)?;
+            // This is `copy_file_range`, which makes a reflink where the filesystem has them.
+            io::copy(&mut self.store.open_blob(entry.blob, entry.size)?, &mut file)?;
+            file.set_permissions(Permissions::from_mode(if entry.executable { 0o755 } else { 0o644 }))?;
+            let found: Digest = Digest::of_reader(File::open(&path)?, |bytes| task.advance(bytes))?;
+            ensure!(
+                found == entry.blob,
+                "its copy in the store is damaged; run `providerfs verify --repair` and fetch it again"
+            );
+            file.sync_all()?;
+        }
+        Ok(directories.iter().try_for_each(|path| sys::files::sync_directory(path))?)
+    }
+}
+
+/// Deletes what killed exports left in a directory.
+fn sweep(directory: &Path) {
+    let entries = directory.read_dir().into_iter().flatten().flatten();
+    for entry in entries.filter(|entry| entry.file_name().to_string_lossy().starts_with(WORKSHOP_PREFIX)) {
+        if let Ok(lock) = File::open(entry.path())
+            && lock.try_lock().is_ok()
+        {
+            let _ = std::fs::remove_dir_all(entry.path());
+        }
+    }
+}

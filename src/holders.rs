@@ -1,0 +1,89 @@
+//! The processes that run or hold a plugin from a mount, in this container or another.
+
+use std::collections::BTreeSet;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use crate::package::{PackageId, split_path};
+use crate::sys::mounts::MountEntry;
+use crate::sys::process::Process;
+
+/// Every client sets this for the plugins that it starts.
+const HANDSHAKE_VARIABLE: &str = "PLUGIN_PROTOCOL_VERSIONS";
+const GRACE: Duration = Duration::from_secs(5);
+
+pub struct Holder {
+    pub process: Process,
+    pub package: PackageId,
+    /// If not, it only has a file open.
+    pub runs: bool,
+    pub is_orphan: bool,
+}
+
+fn package_at(path: &Path) -> Option<PackageId> {
+    split_path(path.to_str()?.trim_start_matches('/'))?.0.parse().ok()
+}
+
+/// Those on mounts of this store, or of any.
+pub fn find(store: Option<&Path>) -> Vec<Holder> {
+    let mut holders: Vec<Holder> = Vec::new();
+    for process in Process::all() {
+        let mut held: Vec<PathBuf> = process.holds();
+        // Reading the mounts of every process would be slow on a busy node.
+        held.retain(|path| path.components().count() > 5 || path.to_string_lossy().contains("tflint-ruleset-"));
+        if held.is_empty() {
+            continue;
+        }
+        let mut mounts: Vec<MountEntry> = process.mounts();
+        mounts.retain(|mount| mount.is_providerfs() && store.is_none_or(|store| mount.source == store));
+        let package = |path: &Path| {
+            let mounted =
+                mounts.iter().find_map(|mount| package_at(&mount.root.join(path.strip_prefix(&mount.point).ok()?)));
+            // On a mount that has been detached, a path starts at that mount's root.
+            mounted.or_else(|| {
+                package_at(path).filter(|id| id.address().contains('.') && !mounts.is_empty() && !path.exists())
+            })
+        };
+        let running: Option<PackageId> = process.executable().and_then(|path| package(&path));
+        let is_orphan: bool = is_orphan(&process);
+        for id in held.iter().filter_map(|path| package(path)).collect::<BTreeSet<PackageId>>() {
+            if let Ok(process) = process.try_clone() {
+                holders.push(Holder { process, runs: running.as_ref() == Some(&id), package: id, is_orphan });
+            }
+        }
+    }
+    holders
+}
+
+/// A client reads its plugin's standard output through a pipe. A parent that does not hold that pipe
+/// has only adopted the plugin, whatever either is called. When in doubt, it is no orphan.
+fn is_orphan(process: &Process) -> bool {
+    let pipe: Option<PathBuf> =
+        process.standard_output().filter(|output| output.to_string_lossy().starts_with("pipe:"));
+    let (Some(pipe), Some(parent)) = (pipe, process.parent()) else { return false };
+    let is_adopted: bool = match parent.descriptors() {
+        Some(descriptors) if !descriptors.is_empty() => !descriptors.contains(&pipe),
+        // A client runs its plugins under its own uid.
+        _ => parent.uid().zip(process.uid()).is_some_and(|(theirs, ours)| theirs != ours),
+    };
+    is_adopted && process.was_started_with(HANDSHAKE_VARIABLE)
+}
+
+/// Sends SIGTERM, and SIGKILL to those that are still there a little later. Returns an outcome for each.
+pub fn end(processes: &[&Process]) -> Vec<io::Result<()>> {
+    let send = |process: &Process, signal: i32| {
+        process.signal(signal).or_else(|error| if process.is_alive() { Err(error) } else { Ok(()) })
+    };
+    let mut outcomes: Vec<io::Result<()>> = processes.iter().map(|_| Ok(())).collect();
+    for signal in [libc::SIGTERM, libc::SIGKILL] {
+        outcomes = processes.iter().map(|process| send(process, signal)).collect();
+        let start: Instant = Instant::now();
+        while start.elapsed() < GRACE
+            && processes.iter().zip(&outcomes).any(|(one, sent)| sent.is_ok() && one.is_alive())
+        {
+            std::thread::sleep(Duration::from_millis(10));
+        }
+    }
+    outcomes
+}

@@ -1,0 +1,56 @@
+//! `mount --max-size`: a collection whenever the store has changed, and now and then while it is too large.
+
+use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
+
+use crate::fs::Fs;
+use crate::store::{Cause, Collection, Limits, Store, StoreError};
+use crate::text;
+
+const POLL: Duration = Duration::from_secs(1);
+
+/// Runs for ever.
+pub fn keep_within(store: &Store, fs: &Fs, max_size: u64, min_idle: Option<Duration>) {
+    let min_idle: Duration = min_idle.unwrap_or(Duration::from_secs(24 * 3600));
+    let limits: Limits = Limits {
+        max_size: Some(max_size),
+        older_than: None,
+        min_idle,
+        locked: BTreeSet::new(),
+        generations: Limits::GENERATIONS,
+    };
+    let patience: Duration = (min_idle / 4).clamp(POLL, Duration::from_secs(60));
+    let (mut seen, mut tried): (Option<u64>, Instant) = (None, Instant::now());
+    let mut trouble: Option<String> = None;
+    loop {
+        let number: Option<u64> = store.current_number().ok();
+        let earlier: Option<u64> = std::mem::replace(&mut seen, number);
+        // A collection holds up installs, so a store within its limit gets one only now and then.
+        let round = |number: Option<u64>| number.map(|number| number / Limits::GENERATIONS);
+        let has_outgrown =
+            || number != earlier && (round(number) != round(earlier) || store.size().is_ok_and(|size| size > max_size));
+        if has_outgrown() || (trouble.is_some() && tried.elapsed() >= patience) {
+            tried = Instant::now();
+            let now: Option<String> =
+                collect(store, fs, &limits, max_size).unwrap_or_else(|error| Some(format!("cannot collect: {error}")));
+            // Once for each spell of trouble.
+            if let (Some(message), None) = (&now, &trouble) {
+                tracing::warn!("{message}");
+            }
+            trouble = now;
+        }
+        std::thread::sleep(POLL);
+    }
+}
+
+/// Returns what holds the space, if the limit is not met.
+fn collect(store: &Store, fs: &Fs, limits: &Limits, max_size: u64) -> Result<Option<String>, StoreError> {
+    let collection: Collection =
+        store.collect(limits, false, Cause::command(format!("mount --max-size {}", text::size(max_size))))?;
+    collection
+        .withdrawn
+        .iter()
+        .for_each(|package| tracing::info!("collected {}, {}", package.id, text::size(package.size())));
+    fs.count_collected(collection.withdrawn.len());
+    Ok(collection.shortfall(max_size))
+}

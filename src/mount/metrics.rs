@@ -1,0 +1,89 @@
+//! A mount's status in Prometheus's text format, on one thread that no request of the filesystem waits for.
+
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::net::{TcpListener, TcpStream};
+use std::time::{Duration, Instant};
+
+use crate::fs::{Fs, Status};
+use crate::store::Store;
+use crate::text;
+
+const PATIENCE: Duration = Duration::from_secs(2);
+const MAX_REQUEST: u64 = 16 << 10;
+
+/// Runs for ever.
+pub fn serve(listener: &TcpListener, fs: &Fs, store: &Store) {
+    for connection in listener.incoming() {
+        match connection {
+            Ok(stream) => drop(answer(&stream, || render(fs, store))),
+            Err(_) => std::thread::sleep(Duration::from_millis(100)),
+        }
+    }
+}
+
+/// A connection that has a fixed time for its whole request, however it trickles.
+struct Hurried<'a>(&'a TcpStream, Instant);
+
+impl Read for Hurried<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.0.set_read_timeout(Some(PATIENCE.saturating_sub(self.1.elapsed())))?;
+        self.0.read(buffer)
+    }
+}
+
+fn answer(mut stream: &TcpStream, render: impl Fn() -> String) -> io::Result<()> {
+    stream.set_write_timeout(Some(PATIENCE))?;
+    let lines = BufReader::new(Hurried(stream, Instant::now()).take(MAX_REQUEST)).lines();
+    let request: Vec<String> =
+        lines.take_while(|line| !line.as_ref().is_ok_and(String::is_empty)).collect::<io::Result<_>>()?;
+    let words: Vec<&str> = request.iter().take(1).flat_map(|line| line.split([' ', '?'])).collect();
+    let (status, body): (&str, String) = match words.as_slice() {
+        ["GET", "/metrics", ..] => ("200 OK", render()),
+        _ => ("404 Not Found", "The metrics are at /metrics.\n".to_owned()),
+    };
+    let headers: &str = "Content-Type: text/plain; version=0.0.4; charset=utf-8\r\nConnection: close";
+    stream
+        .write_all(format!("HTTP/1.1 {status}\r\n{headers}\r\nContent-Length: {}\r\n\r\n{body}", body.len()).as_bytes())
+}
+
+fn label(value: &str) -> String {
+    text::printable(value).replace('\\', "\\\\").replace('"', "\\\"")
+}
+
+fn render(fs: &Fs, store: &Store) -> String {
+    let Status { mount, counters, generation, packages, size, read_path, open_files, inodes, installs, .. } =
+        fs.status();
+    let info: String = format!(
+        "info{{version=\"{}\",mountpoint=\"{}\",read_path=\"{read_path}\"}}",
+        mount.version,
+        label(&mount.mountpoint)
+    );
+    let free: Option<u64> = fs.space().ok().map(|space| space.available_bytes());
+    let metrics: [(&str, Option<u64>, &str); 16] = [
+        (&info, Some(1), "The build, the mount point and the read path"),
+        ("start_time_seconds", mount.started.as_second().try_into().ok(), "When the serving process started"),
+        ("generation", Some(generation), "The generation that is served"),
+        ("packages", Some(packages as u64), "Packages in that generation"),
+        ("generation_bytes", Some(size), "The size of that generation"),
+        ("store_bytes", store.size().ok(), "The size of all blobs, which --max-size limits"),
+        ("disk_available_bytes", free, "Free space on the store's disk"),
+        ("open_files", Some(open_files as u64), "Open files and directories"),
+        ("inodes", Some(inodes as u64), "Inodes that the kernel knows"),
+        ("installs_in_progress", Some(installs.len() as u64), "Installs that have begun and not ended"),
+        ("opens_total", Some(counters.opens), "Opens of published files"),
+        ("published_total", Some(counters.published), "Installs that made a generation"),
+        ("rewrites_total", Some(counters.rewrites), "Installs of what was there already"),
+        ("discarded_total", Some(counters.discarded), "Installs that failed or were cut short"),
+        ("refusals_total", Some(counters.refusals), "Operations that were refused"),
+        ("collected_total", Some(counters.collected), "Packages that --max-size has withdrawn"),
+    ];
+    let line = |(series, value, help): (&str, Option<u64>, &str)| {
+        let name: &str = series.split('{').next()?;
+        let kind: &str = if name.ends_with("_total") { "counter" } else { "gauge" };
+        Some(format!(
+            "# HELP providerfs_{name} {help}.\n# TYPE providerfs_{name} {kind}\nproviderfs_{series} {}\n",
+            value?
+        ))
+    };
+    metrics.into_iter().filter_map(line).collect()
+}

@@ -1,0 +1,153 @@
+//! Garbage collection. A dry run makes the same plan, and stops there.
+//!
+//! Packages are withdrawn, and the mounts told, before any blob is deleted.
+
+mod plan;
+
+use std::collections::{BTreeSet, HashSet};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::{Cause, Context, Generation, Leases, Store, StoreError, StoreLock};
+use crate::digest::Digest;
+use crate::package::{Package, PackageId};
+use crate::text;
+use plan::{Hold, Plan};
+
+#[derive(Clone, Debug)]
+pub struct Limits {
+    /// For the blobs, which are nearly all of a store.
+    pub max_size: Option<u64>,
+    pub older_than: Option<Duration>,
+    pub min_idle: Duration,
+    /// `ADDRESS@VERSION` of what lock files need.
+    pub locked: BTreeSet<String>,
+    pub generations: u64,
+}
+
+impl Limits {
+    /// How many generations are kept unless the user says otherwise.
+    pub const GENERATIONS: u64 = 100;
+}
+
+#[derive(Default)]
+pub struct Collection {
+    /// Least recently used first.
+    pub withdrawn: Vec<Arc<Package>>,
+    pub blobs: usize,
+    pub generations: usize,
+    /// The bytes of the deleted blobs, and of dead staging.
+    pub freed: u64,
+    /// The bytes of the blobs that are left.
+    pub size: u64,
+    /// What may not be taken. A blob of no current package has no name.
+    pub held: Vec<(Hold, Option<PackageId>, u64)>,
+}
+
+impl Collection {
+    /// What holds the space, if the store is still above this size.
+    pub fn shortfall(&self, max_size: u64) -> Option<String> {
+        let describe = |(hold, what): (Hold, &str)| {
+            let mut held: Vec<&(Hold, Option<PackageId>, u64)> =
+                self.held.iter().filter(|(other, ..)| *other == hold).collect();
+            held.sort_by_key(|(.., size)| std::cmp::Reverse(*size));
+            let names =
+                held.iter().map(|(_, id, _)| id.as_ref().map_or("a withdrawn file".to_owned(), PackageId::selector));
+            let size: String = text::size(held.iter().map(|(.., size)| size).sum());
+            (!held.is_empty()).then(|| format!("; {size} {what}: {}", text::some_of(names, 3)))
+        };
+        let holds: [(Hold, &str); 5] = [
+            (Hold::Pinned, "is pinned (see `providerfs unpin`)"),
+            (Hold::Open, "is open or running (see `providerfs ps`)"),
+            (Hold::Mounted, "is served by a `mount --generation`"),
+            (Hold::Locked, "is needed by --keep-lock"),
+            (Hold::Recent, "was added or used within --min-idle"),
+        ];
+        let reasons: String = holds.into_iter().filter_map(describe).collect();
+        (self.size > max_size).then(|| {
+            format!("the store holds {}, above the limit of {}{reasons}", text::size(self.size), text::size(max_size))
+        })
+    }
+}
+
+impl Store {
+    pub fn collect(&self, limits: &Limits, dry_run: bool, cause: Cause) -> Result<Collection, StoreError> {
+        let known: Arc<Generation> = self.current()?;
+        let lock: StoreLock = self.lock()?;
+        let leases: Arc<Leases> = self.leases()?;
+        let mut base: Arc<Generation> = self.advance(&known)?;
+        let dead_staging: u64 = self.clear_staging(dry_run)?;
+        let mut plan: Plan = self.plan(&base, &leases, limits)?;
+        if !dry_run {
+            base = self.withdraw_idle(&lock, base, &leases, &mut plan, limits, cause)?;
+            let needed: HashSet<Digest> = base.blobs().collect();
+            let mut deleted: Vec<Digest> = Vec::new();
+            for blob in plan.blobs.iter().filter(|blob| !needed.contains(blob)) {
+                deleted.extend(self.delete_idle_blob(&lock, *blob)?.then_some(*blob));
+            }
+            plan.blobs = deleted;
+            // This writes a manifest, for which there may still be no room.
+            match (plan.forgotten > 0).then(|| self.forget_before(&lock, plan.oldest)) {
+                Some(Err(error)) if error.lack_of_space().is_some() => plan.forgotten = 0,
+                outcome => outcome.unwrap_or(Ok(()))?,
+            }
+            self.clear_leftovers(&lock, &base)?;
+        }
+        let freed: u64 = plan.blobs.iter().filter_map(|blob| plan.sizes.get(blob)).sum();
+        Ok(Collection {
+            size: plan.sizes.values().sum::<u64>() - freed,
+            freed: freed + dead_staging,
+            blobs: plan.blobs.len(),
+            generations: plan.forgotten,
+            withdrawn: plan.withdrawn,
+            held: plan.held,
+        })
+    }
+
+    /// A client may open a package between the plan and the swap. That package comes back at once.
+    fn withdraw_idle(
+        &self,
+        lock: &StoreLock,
+        base: Arc<Generation>,
+        leases: &Leases,
+        plan: &mut Plan,
+        limits: &Limits,
+        cause: Cause,
+    ) -> Result<Arc<Generation>, StoreError> {
+        if plan.withdrawn.is_empty() {
+            return Ok(base);
+        }
+        let ids: Vec<PackageId> = plan.withdrawn.iter().map(|package| package.id.clone()).collect();
+        let base: Arc<Generation> = self.commit(lock, &base, Vec::new(), ids, cause.clone())?;
+        self.notify_mounts();
+        let is_wanted = |package: &mut Arc<Package>| {
+            self.idle_time(package) < limits.min_idle || leases.runs(package).unwrap_or(true)
+        };
+        let wanted: Vec<Arc<Package>> = plan.withdrawn.extract_if(.., is_wanted).collect();
+        if wanted.is_empty() {
+            return Ok(base);
+        }
+        let reason: String = "put back what came into use during gc".to_owned();
+        self.commit(lock, &base, wanted, Vec::new(), Cause { reason, ..cause }).inspect(|_| self.notify_mounts())
+    }
+
+    /// What killed publishers left, and the records of the use of packages that have gone.
+    fn clear_leftovers(&self, lock: &StoreLock, base: &Generation) -> Result<(), StoreError> {
+        let in_use: HashSet<PathBuf> = base.packages.keys().map(|id| self.use_path(id)).collect();
+        let unfinished: PathBuf = self.manifest_path(base.number + 1);
+        for name in ["", "generations", "adopted", "used"] {
+            let directory: PathBuf = self.root.join(name);
+            for path in std::fs::read_dir(&directory).context("list", &directory)?.flatten().map(|entry| entry.path()) {
+                let is_temporary: bool = path.extension().is_some_and(|end| end == "new");
+                if is_temporary || path == unfinished || (name == "used" && !in_use.contains(&path)) {
+                    std::fs::remove_file(&path).context("delete", &path)?;
+                }
+            }
+        }
+        if !base.packages.is_empty() {
+            self.set_reserve_aside(lock);
+        }
+        Ok(())
+    }
+}

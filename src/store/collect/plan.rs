@@ -1,0 +1,153 @@
+//! What a collection will take. It changes nothing.
+//!
+//! Blobs that only history needs go before any current package, and both go least recently used first.
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+
+use super::Limits;
+use crate::digest::Digest;
+use crate::package::{Package, PackageId};
+use crate::store::{Generation, Leases, Store, StoreError};
+
+/// Why something stays.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Hold {
+    Pinned,
+    Open,
+    Mounted,
+    Locked,
+    Recent,
+}
+
+#[derive(Default)]
+pub struct Plan {
+    pub sizes: HashMap<Digest, u64>,
+    pub withdrawn: Vec<Arc<Package>>,
+    pub blobs: Vec<Digest>,
+    /// The oldest generation to keep, and how many come before it.
+    pub oldest: u64,
+    pub forgotten: usize,
+    pub held: Vec<(Hold, Option<PackageId>, u64)>,
+    /// The bytes that would be left.
+    size: u64,
+}
+
+impl Plan {
+    fn take(&mut self, blob: Digest) {
+        if let Some(size) = self.sizes.get(&blob) {
+            self.size -= size;
+            self.blobs.push(blob);
+        }
+    }
+
+    fn must_go(&self, idle: Duration, limits: &Limits) -> bool {
+        limits.max_size.is_some_and(|most| self.size > most) || limits.older_than.is_some_and(|most| idle > most)
+    }
+}
+
+impl Store {
+    /// Since it was added or last used.
+    pub fn idle_time(&self, package: &Package) -> Duration {
+        let since: Timestamp = self.last_use(package).map_or(package.added, |used| used.max(package.added));
+        Timestamp::now().duration_since(since).try_into().unwrap_or_default()
+    }
+
+    pub(super) fn plan(&self, base: &Generation, leases: &Leases, limits: &Limits) -> Result<Plan, StoreError> {
+        let sizes: HashMap<Digest, u64> = self.blobs()?;
+        let mut plan: Plan = Plan { size: sizes.values().sum(), sizes, ..Plan::default() };
+        let numbers: Vec<u64> = self.manifest_numbers()?.into_iter().filter(|number| *number <= base.number).collect();
+        let mut mounted: Vec<Arc<Generation>> = Vec::new();
+        for number in &numbers {
+            if leases.generation_is_held(*number)? {
+                mounted.push(self.generation(*number)?);
+            }
+        }
+        let first_wanted: u64 = (base.number + 1).saturating_sub(limits.generations.max(1));
+        let first_wanted: u64 = mounted.iter().map(|generation| generation.number).fold(first_wanted, u64::min);
+        // A killed collection leaves a gap, and everything before that goes.
+        let unbroken = numbers.iter().rev().zip((1..=base.number).rev()).take_while(|(have, want)| **have == *want);
+        plan.oldest = unbroken.last().map_or(0, |(number, _)| *number).max(first_wanted);
+        plan.forgotten = numbers.iter().filter(|number| **number < plan.oldest).count();
+
+        let fixed: HashSet<Digest> = mounted.iter().flat_map(|generation| generation.blobs()).collect();
+        let mut users: HashMap<Digest, usize> = HashMap::new();
+        base.blobs().for_each(|blob| *users.entry(blob).or_default() += 1);
+        let spare: Vec<Digest> = plan.sizes.keys().filter(|blob| !users.contains_key(blob)).copied().collect();
+        for (idle, blob) in self.by_age(spare, plan.oldest, base.number) {
+            let hold: Option<Hold> = if leases.blob_is_held(blob)? {
+                Some(Hold::Open)
+            } else {
+                fixed.contains(&blob).then_some(Hold::Mounted)
+            };
+            match hold {
+                Some(hold) => plan.held.push((hold, None, plan.sizes.get(&blob).copied().unwrap_or(0))),
+                None if idle == Duration::MAX || plan.must_go(idle, limits) => plan.take(blob),
+                None => {}
+            }
+        }
+
+        let pins: BTreeSet<PackageId> = self.pins()?;
+        let mut packages: Vec<(Duration, &Arc<Package>)> =
+            base.packages.values().map(|one| (self.idle_time(one), one)).collect();
+        packages.sort_by_key(|(idle, _)| std::cmp::Reverse(*idle));
+        for (idle, package) in packages {
+            if !plan.must_go(idle, limits) {
+                break;
+            }
+            let mut is_open: bool = leases.runs(package)?;
+            for file in package.files.iter().filter(|file| users.get(&file.blob) == Some(&1)) {
+                is_open |= leases.blob_is_held(file.blob)?;
+            }
+            let holds: [(bool, Hold); 5] = [
+                (pins.contains(&package.id), Hold::Pinned),
+                (is_open, Hold::Open),
+                (mounted.iter().any(|generation| generation.packages.contains_key(&package.id)), Hold::Mounted),
+                (limits.locked.contains(&package.id.selector()), Hold::Locked),
+                (idle < limits.min_idle, Hold::Recent),
+            ];
+            if let Some((_, hold)) = holds.into_iter().find(|(applies, _)| *applies) {
+                plan.held.push((hold, Some(package.id.clone()), package.size()));
+                continue;
+            }
+            plan.withdrawn.push(Arc::clone(package));
+            for file in &package.files {
+                let is_last: bool =
+                    users.get_mut(&file.blob).is_some_and(|count| std::mem::replace(count, *count - 1) == 1);
+                if is_last && !fixed.contains(&file.blob) && !leases.blob_is_held(file.blob)? {
+                    plan.take(file.blob);
+                }
+            }
+        }
+        Ok(plan)
+    }
+
+    /// Each blob with the time since a generation last had it, the longest first. One that no
+    /// generation from `oldest` on has gets `Duration::MAX`.
+    fn by_age(&self, blobs: Vec<Digest>, oldest: u64, current: u64) -> Vec<(Duration, Digest)> {
+        let mut left_at: HashMap<Digest, Timestamp> = HashMap::new();
+        // History that cannot be read cannot be gone back to.
+        let first: Option<Arc<Generation>> = (!blobs.is_empty()).then(|| self.generation(oldest).ok()).flatten();
+        if let Some(mut packages) = first.map(|generation| generation.packages.clone()) {
+            for manifest in (oldest + 1..=current).filter_map(|number| self.manifest(number).ok()) {
+                let mut leaving: Vec<Arc<Package>> =
+                    manifest.removed.iter().filter_map(|id| packages.remove(id)).collect();
+                leaving.extend(
+                    manifest.added.into_iter().filter_map(|package| packages.insert(package.id.clone(), package)),
+                );
+                left_at.extend(
+                    leaving.iter().flat_map(|package| &package.files).map(|file| (file.blob, manifest.created)),
+                );
+            }
+        }
+        let age = |left: &Timestamp| Timestamp::now().duration_since(*left).try_into().unwrap_or_default();
+        let mut aged: Vec<(Duration, Digest)> =
+            blobs.into_iter().map(|blob| (left_at.get(&blob).map_or(Duration::MAX, age), blob)).collect();
+        aged.sort_unstable_by(|a, b| b.cmp(a));
+        aged
+    }
+}

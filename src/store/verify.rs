@@ -1,0 +1,108 @@
+//! Finding and withdrawing packages whose bytes are no longer what their hashes say.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::fs::File;
+use std::io;
+use std::sync::Arc;
+
+use super::{Cause, Generation, Store, StoreError, StoreLock};
+use crate::digest::Digest;
+use crate::package::{Package, PackageId};
+use crate::progress::Progress;
+
+pub struct Verdict {
+    pub generation: Arc<Generation>,
+    /// The number and the bytes of the blobs that were hashed.
+    pub checked: (usize, u64),
+    /// Each with what is wrong with it.
+    pub blobs: BTreeMap<Digest, String>,
+    /// The current packages that are damaged, each with how.
+    pub packages: Vec<(Arc<Package>, String)>,
+    /// Manifests that cannot be read, which only a rollback would miss.
+    pub history: Vec<StoreError>,
+}
+
+impl Store {
+    /// What is wrong with a blob, if anything.
+    fn examine(&self, blob: Digest, advance: impl Fn(u64)) -> Option<String> {
+        match File::open(self.blob_path(blob)).and_then(|file| Digest::of_reader(file, advance)) {
+            Ok(found) => (found != blob).then(|| "has other bytes than its hash says".to_owned()),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Some("is missing".to_owned()),
+            Err(error) => Some(format!("cannot be read: {error}")),
+        }
+    }
+
+    pub(super) fn is_sound(&self, package: &Package) -> bool {
+        package.files.iter().all(|file| self.examine(file.blob, |_| {}).is_none())
+    }
+
+    /// Hashes every blob. It takes no lock.
+    pub fn verify(&self, progress: &dyn Progress) -> Result<Verdict, StoreError> {
+        let known: Arc<Generation> = self.current()?;
+        let sizes: HashMap<Digest, u64> = self.blobs()?;
+        let all: BTreeSet<Digest> = sizes.keys().copied().chain(known.blobs()).collect();
+        let task = progress.begin("verifying", sizes.values().sum());
+        let mut blobs: BTreeMap<Digest, String> =
+            all.into_iter().filter_map(|blob| Some((blob, self.examine(blob, |bytes| task.advance(bytes))?))).collect();
+
+        // A collection may have taken a blob meanwhile, and an install may have brought it back.
+        let generation: Arc<Generation> = self.advance(&known)?;
+        let needed: BTreeSet<Digest> = generation.blobs().collect();
+        blobs.retain(|blob, _| {
+            (needed.contains(blob) || self.blob_path(*blob).exists()) && self.examine(*blob, |_| {}).is_some()
+        });
+        let damage = |package: &Arc<Package>| Some((Arc::clone(package), self.damage(package, &blobs)?));
+        let packages: Vec<(Arc<Package>, String)> = generation.packages.values().filter_map(damage).collect();
+        let numbers = self.manifest_numbers()?.into_iter().filter(|number| *number <= generation.number);
+        let history = numbers.filter_map(|number| self.manifest(number).err()).filter(|error| !error.is_not_found());
+        Ok(Verdict {
+            checked: (sizes.len(), sizes.values().sum()),
+            blobs,
+            packages,
+            history: history.collect(),
+            generation,
+        })
+    }
+
+    fn damage(&self, package: &Package, blobs: &BTreeMap<Digest, String>) -> Option<String> {
+        let in_file = package.files.iter().find_map(|file| {
+            let has_other_size = || self.blob_path(file.blob).metadata().is_ok_and(|blob| blob.len() != file.size);
+            let fault: &str =
+                blobs.get(&file.blob).map(String::as_str).or_else(|| has_other_size().then_some("has another size"))?;
+            Some(format!("{:?} {fault}", package.id.file_name(&file.path)))
+        });
+        in_file.or_else(|| (package.h1 != package.computed_h1()).then(|| "its h1: is not that of its files".to_owned()))
+    }
+
+    /// Withdraws the damaged packages, pinned or not, and deletes the damaged blobs that are not open.
+    pub fn repair(&self, verdict: &Verdict) -> Result<Vec<Arc<Package>>, StoreError> {
+        let lock: StoreLock = self.lock()?;
+        let mut base: Arc<Generation> = self.advance(&verdict.generation)?;
+        let mut blobs: BTreeMap<Digest, String> = verdict.blobs.clone();
+        // Only an install since then can have replaced a blob.
+        if base.number != verdict.generation.number {
+            blobs.retain(|blob, _| self.examine(*blob, |_| {}).is_some());
+        }
+        let damaged: Vec<Arc<Package>> =
+            base.packages.values().filter(|package| self.damage(package, &blobs).is_some()).cloned().collect();
+        if !damaged.is_empty() {
+            let ids: Vec<PackageId> = damaged.iter().map(|package| package.id.clone()).collect();
+            base = self.commit(&lock, &base, Vec::new(), ids, Cause::command("verify --repair"))?;
+            self.notify_mounts();
+        }
+        for blob in blobs.keys() {
+            if !self.delete_idle_blob(&lock, *blob)? {
+                tracing::warn!(
+                    "the damaged blob {blob} stays while it is open, but is not served anew; repair again later"
+                );
+            }
+        }
+        let is_unreadable = |number: &u64| *number < base.number && self.manifest(*number).is_err();
+        if !verdict.history.is_empty() && self.manifest_numbers()?.iter().any(is_unreadable) {
+            let last: u64 = self.manifest_numbers()?.into_iter().filter(is_unreadable).max().unwrap_or(0);
+            let oldest: Option<u64> = (last + 1..=base.number).find(|number| self.generation(*number).is_ok());
+            oldest.map_or(Ok(()), |oldest| self.forget_before(&lock, oldest))?;
+        }
+        Ok(damaged)
+    }
+}

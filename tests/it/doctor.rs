@@ -1,0 +1,184 @@
+//! Each finding of `doctor`, provoked.
+
+use serde_json::Value;
+
+use crate::support::harness::{NOBODY, open_fuse_to_everybody};
+use crate::support::*;
+
+tests![
+    a_healthy_machine_has_no_findings: PASSTHROUGH,
+    a_missing_device: ANY,
+    what_a_user_without_root_lacks: ANY,
+    why_passthrough_is_off: ANY,
+    a_dead_mount: ANY,
+    a_cache_that_points_elsewhere: ANY,
+    one_directory_as_cache_and_mirror: ANY,
+    terragrunts_cache_server: ANY,
+    a_store_on_a_network_filesystem: ANY,
+    a_low_disk_and_a_newer_store: ANY,
+    executables_for_another_machine: ANY,
+    a_client_that_needs_emulation: ANY,
+    troubleshooting_quotes_messages_that_exist: ANY,
+];
+
+/// Requires this finding, and the exit status that goes with it.
+#[track_caller]
+fn finds(script: &str, check: &str, level: &str, parts: &[&str]) {
+    let run = sh(script.replace("doctor", "providerfs doctor --json"));
+    let findings: Vec<Value> = serde_json::from_str(&run.out).unwrap_or_else(|_| panic!("{run:?}"));
+    let is_it = |one: &Value| {
+        one["check"] == check
+            && one["level"] == level
+            && parts.iter().all(|part| has(one["message"].as_str().unwrap(), part))
+    };
+    assert!(findings.iter().any(is_it), "{}", run.out);
+    assert_eq!(run.code == 1, findings.iter().any(|one| one["level"] == "problem"));
+}
+
+fn a_healthy_machine_has_no_findings() {
+    finds("doctor", "mount", "warning", &["providerfs mount /tmp/cache"]);
+    assert!(!fs::exists("store").unwrap());
+    small_store("3g");
+    sh(format!("providerfs import {}", NULL.zip().display())).ok();
+    sh(format!("ln -s {} bin/terraform", terraform())).ok();
+    mount("");
+    let table = sh("providerfs doctor").ok();
+    assert_eq!(table.lines().filter(|line| line.split_whitespace().nth(1) == Some("ok")).count(), 12, "{table}");
+}
+
+fn a_missing_device() {
+    finds("mount -t tmpfs none /dev; doctor", "device", "problem", &["/dev/fuse", "modprobe fuse"]);
+}
+
+fn what_a_user_without_root_lacks() {
+    need_root();
+    open_fuse_to_everybody();
+    sh("echo '#user_allow_other' >conf && mount --bind conf /etc/fuse.conf").ok();
+    let user = |script| as_user(NOBODY, &format!("{script} "));
+    finds(&user("doctor"), "allow-other", "warning", &["user_allow_other", "/etc/fuse.conf"]);
+    finds(&user("doctor"), "fusermount", "ok", &["fusermount3"]);
+    finds(&user("doctor"), "passthrough", "warning", &["mount as root"]);
+    finds(&user("PATH=/tmp/bin doctor"), "fusermount", "problem", &["fuse3 package"]);
+    sh("cp /bin/true bin/fusermount3 && echo user_allow_other >>conf").ok();
+    finds(&user("doctor"), "fusermount", "problem", &["not setuid root"]);
+    finds(&user("doctor"), "allow-other", "ok", &[]);
+}
+
+fn why_passthrough_is_off() {
+    finds("setarch --uname-2.6 doctor", "passthrough", "warning", &["older than Linux 6.9"]);
+    mount("--no-passthrough");
+    finds("doctor", "passthrough", "warning", &["--no-passthrough is set"]);
+}
+
+fn a_dead_mount() {
+    mount("");
+    processes("providerfs").into_iter().for_each(|pid| signal(pid, Signal::SIGKILL));
+    wait_until("they have died", || processes("providerfs").is_empty());
+    finds("doctor", "mount", "problem", &["is dead", "providerfs mount /tmp/cache"]);
+}
+
+fn a_cache_that_points_elsewhere() {
+    mount("");
+    finds(
+        "TF_PLUGIN_CACHE_DIR=/tmp/other doctor",
+        "cache-dir",
+        "problem",
+        &["bypass /tmp/cache", "providerfs env /tmp/cache"],
+    );
+    finds("TF_PLUGIN_CACHE_DIR= doctor", "cache-dir", "warning", &["is not set", "providerfs env /tmp/cache"]);
+    write("home/.terraformrc", "plugin_cache_dir = \"${HOME}/../$NAME\"");
+    finds("NAME=cache TF_PLUGIN_CACHE_DIR= doctor", "cache-dir", "ok", &["plugin_cache_dir is /tmp/cache"]);
+}
+
+fn one_directory_as_cache_and_mirror() {
+    let package = Package::small("demo", "1.0.0").import();
+    mount("");
+    sh("providerfs mount second && mkdir -p home/.terraform.d && ln -s /tmp/cache home/.terraform.d/plugins").ok();
+    finds("doctor", "mirror", "problem", &[".terraform.d/plugins is both", "unset TF_PLUGIN_CACHE_DIR"]);
+    install_from_directory("/tmp/second");
+    finds("doctor", "mirror", "problem", &["/tmp/second is both"]);
+    install_from_directory("/tmp/cache");
+    finds("doctor", "mirror", "problem", &["cannot install existing provider directory"]);
+    project_of("p", &[&package]);
+    sh(init(terraform(), "p")).fails(&["cannot install existing provider directory", "to itself"]);
+    write("home/.terraformrc", "a = b");
+    finds("doctor", "mirror", "problem", &[".terraformrc:1"]);
+}
+
+fn terragrunts_cache_server() {
+    finds("TG_PROVIDER_CACHE=false doctor", "terragrunt", "ok", &[]);
+    finds(
+        "TERRAGRUNT_PROVIDER_CACHE=1 doctor",
+        "terragrunt",
+        "warning",
+        &["bypasses", "unset TERRAGRUNT_PROVIDER_CACHE"],
+    );
+    finds(
+        "TG_PROVIDER_CACHE=true TG_PROVIDER_CACHE_DIR=cache doctor",
+        "terragrunt",
+        "problem",
+        &["points into the mount"],
+    );
+}
+
+fn a_store_on_a_network_filesystem() {
+    need_fuse();
+    // The mount table's word is all that counts, so this one needs no server.
+    sh("mkdir net && mount -i -t fuse.sshfs -o fd=3,rootmode=40000,user_id=0,group_id=0 far net 3<>/dev/fuse").ok();
+    finds("doctor --store net/store", "store", "problem", &["network filesystem (fuse.sshfs)", "local store"]);
+}
+
+fn a_low_disk_and_a_newer_store() {
+    small_store("8m");
+    finds("doctor", "disk", "warning", &["only 8.0 MiB is free", "providerfs gc"]);
+    write("store/format", "providerfs store format 99");
+    finds("doctor", "packages", "problem", &["upgrade providerfs"]);
+}
+
+fn header(fields: &[(usize, &[u8])]) -> Vec<u8> {
+    let mut bytes = vec![0; 200];
+    fields.iter().for_each(|(offset, value)| bytes[*offset..][..value.len()].copy_from_slice(value));
+    bytes
+}
+
+/// An ELF file for the processor that this machine is not.
+fn foreign_elf() -> Vec<u8> {
+    header(&[(0, b"\x7fELF\x02\x01\x01"), (18, &[if PLATFORM == "linux_amd64" { 183 } else { 62 }])])
+}
+
+fn executables_for_another_machine() {
+    let mach_o = header(&[(0, b"\xcf\xfa\xed\xfe\x07\0\0\x01")]);
+    let universal = header(&[(0, b"\xca\xfe\xba\xbe\0\0\0\x02\x01\0\0\x07"), (28, b"\x01\0\0\x0c")]);
+    let pe = header(&[(0, b"MZ"), (60, &[64]), (64, b"PE\0\0\x64\xaa")]);
+    for (bytes, platform, built_for) in [
+        (foreign_elf(), PLATFORM, "64 (ELF)"),
+        (program(""), PLATFORM, ""),
+        (program(""), "darwin_amd64", "64 (ELF)"),
+        (mach_o.clone(), "darwin_arm64", "amd64 (Mach-O)"),
+        (mach_o, "darwin_amd64", ""),
+        (universal, "darwin_arm64", ""),
+        (pe.clone(), "windows_amd64", "arm64 (PE)"),
+        (pe, "windows_arm64", ""),
+    ] {
+        let zip = Package::new("demo", "1.0.0", bytes).pack_into("zips");
+        let said = sh(format!("rm -rf store; providerfs import {zip} --platform {platform}")).exits(0).err;
+        assert_eq!(said.contains("timeout while waiting for plugin to start"), !built_for.is_empty(), "{said}");
+        finds("doctor", "packages", if built_for.is_empty() { "ok" } else { "problem" }, &[built_for]);
+    }
+    Upstream::mirror(&[]).add(&Package::new("fetched", "1.0.0", foreign_elf()));
+    sh("providerfs fetch acme/fetched").says(&["warning", "(ELF), not", "providerfs remove"]);
+}
+
+fn a_client_that_needs_emulation() {
+    write("bin/tofu", foreign_elf());
+    finds("chmod +x bin/tofu; doctor", "clients", "problem", &["/tmp/bin/tofu", "under emulation", PLATFORM]);
+}
+
+fn troubleshooting_quotes_messages_that_exist() {
+    let source = sh("cat $(find source/src -name '*.rs')").ok().replace("\\\n", "");
+    let page = read("source/docs/troubleshooting.md");
+    let ours = page.split("## From providerfs").nth(1).unwrap().lines().filter_map(|line| line.strip_prefix("| `"));
+    let quotes: Vec<&str> = ours.map(|row| row.split('`').next().unwrap()).collect();
+    assert!(quotes.len() > 10);
+    quotes.iter().for_each(|quote| assert!(has(&source, quote), "{quote}"));
+}
