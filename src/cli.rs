@@ -7,6 +7,7 @@ mod doctor;
 mod env;
 mod export;
 mod fetch;
+mod fstab;
 mod gc;
 mod history;
 mod import;
@@ -59,6 +60,7 @@ struct Arguments {
 enum Command {
     Mount(mount::Mount),
     Unmount(mount::Unmount),
+    Reload(mount::Reload),
     Run(env::Run),
     Env(env::Env),
     Import(import::Import),
@@ -80,6 +82,8 @@ enum Command {
     Man(manuals::Man),
     #[command(hide = true)]
     Daemon(daemon::Daemon),
+    #[command(hide = true)]
+    Fstab(fstab::Fstab),
 }
 
 /// A failure that has been reported in full already.
@@ -87,8 +91,26 @@ enum Command {
 #[error("failed")]
 struct Reported;
 
+fn parse() -> Arguments {
+    let arguments: Arguments = Arguments::parse();
+    let Command::Fstab(fstab) = &arguments.command else { return arguments };
+    let mut definition: clap::Command = Arguments::command();
+    let flags: Vec<&str> = definition
+        .find_subcommand("mount")
+        .into_iter()
+        .flat_map(|mount| mount.get_arguments())
+        .filter_map(clap::Arg::get_long)
+        .collect();
+    match fstab.arguments(|name| name == "log-format" || flags.contains(&name)).map(Arguments::parse_from) {
+        Ok(_) if fstab.fake => arguments,
+        Ok(translated) => translated,
+        Err(message) => definition.error(clap::error::ErrorKind::InvalidValue, message).exit(),
+    }
+}
+
 pub fn main() -> ExitCode {
-    let Arguments { store, log_format, command } = Arguments::parse();
+    crate::sys::daemon::use_built_in_name_services();
+    let Arguments { store, log_format, command } = parse();
     log::start(
         log_format,
         match &command {
@@ -112,6 +134,7 @@ fn dispatch(store: &StorePlace, command: Command) -> Result<()> {
     match command {
         Command::Mount(command) => command.run(store),
         Command::Unmount(command) => command.run(),
+        Command::Reload(command) => command.run(),
         Command::Run(command) => command.run(store),
         Command::Env(command) => command.run(),
         Command::Import(command) => command.run(store),
@@ -132,6 +155,8 @@ fn dispatch(store: &StorePlace, command: Command) -> Result<()> {
         Command::Completions(command) => command.run(Arguments::command()),
         Command::Man(command) => command.run(Arguments::command()),
         Command::Daemon(command) => command.run(store),
+        // Only a check of the options is left as this command.
+        Command::Fstab(_) => Ok(()),
     }
 }
 

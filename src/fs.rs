@@ -4,7 +4,7 @@
 //! else sees the current generation. The operations are in `names`, `reading`, `writing`,
 //! `locking` and `settling`; the other modules each keep one kind of state.
 //!
-//! Lock order: `locks`, then `installs`, then one install. Every other lock is taken alone.
+//! Lock order: `locks`, then `installs`, then one install or the journal. Every other lock is taken alone.
 
 mod absences;
 mod blobs;
@@ -13,6 +13,7 @@ mod error;
 mod handles;
 mod install;
 mod installs;
+mod journal;
 mod listings;
 mod locking;
 mod locks;
@@ -21,6 +22,7 @@ mod names;
 mod nodes;
 mod policy;
 mod reading;
+mod recovery;
 mod scaffold;
 mod settling;
 mod sink;
@@ -46,6 +48,7 @@ pub use names::{Attributes, Entry};
 pub use nodes::NodeId;
 pub use policy::{Installers, Policy};
 pub use reading::{Io, OpenFile, Opened};
+pub use recovery::{Backing, Lineage};
 pub use status::{MountInfo, STATUS_FILE, Status};
 pub use writing::Changes;
 
@@ -77,6 +80,8 @@ pub struct Fs {
     callers: callers::Callers,
     handles: handles::Handles,
     installs: installs::Installs,
+    elders: recovery::Elders,
+    journal: journal::Journal,
     listings: listings::Listings,
     locks: locks::Locks,
     marks: marks::Marks,
@@ -85,11 +90,21 @@ pub struct Fs {
 }
 
 impl Fs {
-    pub fn new(store: Store, info: MountInfo, policy: Policy, fixed: Option<u64>) -> Result<Self, StoreError> {
+    /// Also returns the passthrough files that an earlier server left open.
+    pub fn new(
+        store: Store,
+        info: MountInfo,
+        policy: Policy,
+        fixed: Option<u64>,
+        lineage: Lineage,
+    ) -> Result<(Self, Vec<Backing>), StoreError> {
         let leases = store.leases()?;
         let pin: Option<Lease> = fixed.map(|number| leases.hold_generation(number)).transpose()?;
         let generation: Arc<Generation> = fixed.map_or_else(|| store.current(), |number| store.generation(number))?;
-        Ok(Self {
+        let (journal, records) = journal::Journal::open(lineage.journal);
+        let fs: Self = Self {
+            journal,
+            elders: recovery::Elders::new(lineage.mounted),
             staging: store.staging(),
             blobs: blobs::Blobs::new(store.clone(), leases),
             store,
@@ -103,14 +118,16 @@ impl Fs {
             absences: absences::Absences::default(),
             activity: status::Activity::default(),
             callers: callers::Callers::default(),
-            handles: handles::Handles::default(),
+            handles: handles::Handles::new(lineage.epoch),
             installs: installs::Installs::default(),
             listings: listings::Listings::default(),
             locks: locks::Locks::default(),
-            marks: marks::Marks::default(),
-            nodes: nodes::Nodes::default(),
+            marks: marks::Marks::new(lineage.epoch > 0),
+            nodes: nodes::Nodes::new(lineage.seed, lineage.epoch),
             scaffold: scaffold::Scaffold::default(),
-        })
+        };
+        let backings: Vec<Backing> = if lineage.epoch > 0 { fs.recover(records) } else { Vec::new() };
+        Ok((fs, backings))
     }
 
     /// Must be called before the first request.
@@ -184,6 +201,7 @@ impl Fs {
         self.blobs.close_descriptors();
         self.absences.expire();
         self.callers.forget_unused();
+        self.elders.forget_the_dead();
         self.listings.expire();
         self.marks.expire();
         self.scaffold.age();
@@ -192,6 +210,10 @@ impl Fs {
 
     pub fn open_files(&self) -> usize {
         self.handles.len()
+    }
+
+    pub fn is_installing(&self) -> bool {
+        self.installs.all().iter().any(|install| install.is_pending()) || !self.locks.is_empty()
     }
 
     pub fn space(&self) -> Result<sys::files::Space, FsError> {

@@ -1,31 +1,29 @@
-//! The bridge to the kernel, and the only user of `fuser`.
+//! The bridge to the kernel. The supervisor holds the [`Connection`], and lends it to one server at a time.
 
 mod adapter;
 mod backings;
+mod connection;
 mod keeper;
 
-use std::io;
+use std::fs::File;
+use std::io::{self, Write};
 use std::os::fd::AsFd;
-use std::path::Path;
+use std::os::unix::net::UnixDatagram;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::AtomicU64;
 
-use fuser::{Config, INodeNo, MountOption, Notifier, Session, SessionACL};
+use fuser::{Config, INodeNo, Notifier, Session};
 
-use crate::fs::{Fs, Kernel, NodeId};
-use crate::store::Store;
-use crate::sys::mounts::SUBTYPE;
+use crate::fs::{Backing, Fs, Kernel, NodeId};
+use crate::sys;
 use adapter::Adapter;
-use keeper::Keeper;
+use backings::Backings;
 
-pub struct Options {
-    pub read_only: bool,
-    pub allow_other: bool,
-    pub passthrough: bool,
-}
+pub use connection::{Connection, Options, Terms};
+pub use keeper::Keeper;
 
-/// A mount that does not answer yet.
-pub struct Connection {
+/// A server that does not answer yet.
+pub struct Server {
     session: Session<Adapter>,
     /// Counts lookups, to tell whether anybody still uses a detached mount.
     pub traffic: Arc<AtomicU64>,
@@ -33,8 +31,7 @@ pub struct Connection {
 
 struct Link {
     notifier: Notifier,
-    keeper: Keeper,
-    passthrough: Result<(), String>,
+    fallback_reason: Option<String>,
 }
 
 impl Kernel for Link {
@@ -44,43 +41,34 @@ impl Kernel for Link {
         let _ = self.notifier.inval_inode(INodeNo(directory), -1, 0);
     }
 
+    /// The supervisor's [`Keeper`] reads these lines.
     fn keep(&self, alias: String) {
-        self.keeper.look_up(alias);
+        let _ = writeln!(io::stdout(), "{alias}");
     }
 
     fn passthrough(&self) -> Result<(), &str> {
-        self.passthrough.as_ref().copied().map_err(String::as_str)
+        self.fallback_reason.as_deref().map_or(Ok(()), Err)
     }
 }
 
-pub fn mount(fs: &Arc<Fs>, store: &Store, point: &Path, options: &Options) -> io::Result<Connection> {
-    let keeper: Keeper = Keeper::start(point)?;
-    let mut config: Config = Config::default();
-    // No `default_permissions`: the kernel would refuse the rewrite of a read-only file.
-    config.mount_options = vec![
-        MountOption::FSName(store.root().to_string_lossy().into_owned()),
-        // `MountOption::Subtype` reaches only fusermount3, and root mounts without it.
-        MountOption::CUSTOM(format!("subtype={SUBTYPE}")),
-        if options.read_only { MountOption::RO } else { MountOption::RW },
-        MountOption::NoAtime,
-    ];
-    config.acl = if options.allow_other { SessionACL::All } else { SessionACL::Owner };
-    config.n_threads = Some(std::thread::available_parallelism().map_or(4, |cores| (2 * cores.get()).clamp(4, 12)));
+impl Server {
+    /// Joins a connection whose terms have been agreed already. `fuser` starts every session with the
+    /// kernel's greeting, so it is played that greeting on a socket, and then given the device.
+    pub fn join(fs: &Arc<Fs>, device: File, terms: &Terms, inherited: Vec<Backing>) -> io::Result<Self> {
+        let (kernel, socket) = UnixDatagram::pair()?;
+        kernel.send(&terms.greeting())?;
+        let mut config: Config = Config::default();
+        config.n_threads = Some(std::thread::available_parallelism().map_or(4, |cores| (2 * cores.get()).clamp(4, 12)));
+        let traffic: Arc<AtomicU64> = Arc::default();
+        let adapter: Adapter =
+            Adapter::new(Arc::clone(fs), Backings::new(device.try_clone()?, inherited), Arc::clone(&traffic));
+        // The kernel keeps other users out by itself.
+        let session: Session<Adapter> = Session::from_fd(adapter, socket.into(), fuser::SessionACL::All, config)?;
+        sys::fuse::redirect(session.as_fd(), device)?;
+        fs.attach(Box::new(Link { notifier: session.notifier(), fallback_reason: terms.fallback_reason.clone() }));
+        Ok(Self { session, traffic })
+    }
 
-    let negotiated: Arc<AtomicBool> = Arc::new(AtomicBool::new(options.passthrough));
-    let traffic: Arc<AtomicU64> = Arc::default();
-    let adapter: Adapter = Adapter::new(Arc::clone(fs), Arc::clone(&negotiated), Arc::clone(&traffic));
-    let session: Session<Adapter> = Session::new(adapter, point, &config)?;
-    let passthrough: Result<(), String> = match (options.passthrough, negotiated.load(Ordering::Relaxed)) {
-        (false, _) => Err("--no-passthrough is set".to_owned()),
-        (true, false) => Err("this kernel has no FUSE passthrough, which came with Linux 6.9".to_owned()),
-        (true, true) => backings::probe(session.as_fd(), store),
-    };
-    fs.attach(Box::new(Link { notifier: session.notifier(), keeper, passthrough }));
-    Ok(Connection { session, traffic })
-}
-
-impl Connection {
     /// Answers requests until the connection ends.
     pub fn serve(self) -> io::Result<()> {
         self.session.run()

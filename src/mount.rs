@@ -1,17 +1,19 @@
 //! A mount's life. Three processes share the work:
 //!
 //! - the command ([`start`]) checks, imports what the directory held, and waits until it serves;
-//! - the supervisor ([`supervisor`]) starts the server, and starts it again if it dies;
-//! - the server ([`server`]) holds the FUSE connection.
+//! - the supervisor ([`supervisor`]) holds the mount, and starts a server whenever there is none;
+//! - the server ([`server`]) answers the kernel.
 //!
 //! With `--foreground` the command is the supervisor.
 
 mod adopt;
 mod collector;
+mod handover;
 mod launch;
 mod metrics;
 mod options;
 mod point;
+mod reload;
 mod server;
 mod start;
 mod supervisor;
@@ -20,6 +22,7 @@ mod unmount;
 pub use launch::{LOG_FORMAT, Plan, Role, report_start};
 pub use options::MountOptions;
 pub use point::{MountPoint, State};
+pub use reload::reload;
 pub use server::serve;
 pub use start::{Started, check_device, start};
 pub use supervisor::supervise;

@@ -4,5 +4,6 @@
 
 pub mod daemon;
 pub mod files;
+pub mod fuse;
 pub mod mounts;
 pub mod process;

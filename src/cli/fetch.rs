@@ -64,6 +64,10 @@ pub struct Fetch {
     #[arg(long)]
     client: Option<Client>,
 
+    /// Only warn of what cannot be fetched, and exit 0: the clients can still install it
+    #[arg(long)]
+    optional: bool,
+
     /// Print the result as JSON
     #[arg(long)]
     json: bool,
@@ -79,13 +83,15 @@ impl Fetch {
         let announce =
             |one: &Fetched| arrival::announce(&store, &one.package, if one.is_new { "added" } else { "present" });
         let packages: Vec<Value> = report.fetched.iter().map(announce).collect();
-        failures.iter().for_each(|(_, message)| tracing::error!("{message}"));
+        for (_, message) in &failures {
+            if self.optional { tracing::warn!("{message}") } else { tracing::error!("{message}") }
+        }
         if self.json {
             let errors: Vec<Value> =
                 failures.iter().map(|(source, error)| json!({ "source": source, "error": error })).collect();
             output::json(&json!({ "generation": report.generation, "packages": packages, "errors": errors }))?;
         }
-        if failures.is_empty() { Ok(()) } else { Err(Reported.into()) }
+        if failures.is_empty() || self.optional { Ok(()) } else { Err(Reported.into()) }
     }
 
     fn fetch(&self, store: &Store) -> Result<(Report, Failures)> {

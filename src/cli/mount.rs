@@ -94,3 +94,27 @@ impl Unmount {
         Ok(())
     }
 }
+
+/// Replace a mount's server with the providerfs that is installed now, without unmounting
+///
+/// Running providers go on. Installs in progress get 30 seconds to finish first.
+#[derive(clap::Args)]
+pub struct Reload {
+    #[command(flatten)]
+    directory: Directory,
+}
+
+impl Reload {
+    pub fn run(self) -> Result<()> {
+        let point: MountPoint = self.directory.point()?;
+        let (status, is_new) = mount::reload(&point)?;
+        if !is_new {
+            bail!(
+                "the installed providerfs did not start, so version {} serves {point} again; the log has the cause",
+                status.mount.version
+            );
+        }
+        tracing::info!("version {} serves {point}", status.mount.version);
+        Ok(())
+    }
+}

@@ -64,7 +64,13 @@ fn describe(point: &MountPoint, status: &fs::Status) -> Vec<(&'static str, Strin
         ("Mount", format!("{point} {}", mount.options.join(" "))),
         (
             "State",
-            format!("serving since {}, pid {}, version {}", output::ago(mount.started), mount.pid, mount.version),
+            format!(
+                "serving since {}, pid {}, version {}, {}",
+                output::ago(mount.started),
+                mount.pid,
+                mount.version,
+                text::count(mount.restarts as usize, "restart")
+            ),
         ),
         ("Store", mount.store.clone()),
         ("Log", mount.log.clone().unwrap_or_else(|| "standard error".to_owned())),

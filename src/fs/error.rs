@@ -8,6 +8,8 @@ use crate::text;
 pub enum FsError {
     /// An everyday answer such as ENOENT, or the repeat of a refusal that has been logged.
     Plain(i32),
+    /// An inode of an earlier server.
+    Unknown,
     Refused {
         path: String,
         reason: Box<Reason>,
@@ -53,6 +55,8 @@ pub enum Reason {
          package with a copy, or add the package with `providerfs import`"
     )]
     Unsupported,
+    #[error("the mount started or was restarted in the middle of this install; run `init` again")]
+    Interrupted,
     #[error("too many installs or files are in progress at once; try again when some have ended")]
     Overloaded,
     #[error(transparent)]
@@ -79,7 +83,7 @@ impl Reason {
             Self::Flawed(Flaw::NoExecutable(_) | Flaw::Truncated { .. }) => libc::ENOEXEC,
             Self::Overloaded => libc::EMFILE,
             Self::Store(error) => error.lack_of_space().unwrap_or(libc::EIO),
-            Self::Unreadable { .. } => libc::EIO,
+            Self::Interrupted | Self::Unreadable { .. } => libc::EIO,
         }
     }
 

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use super::blobs::OpenBlob;
 use super::error::{BAD_HANDLE, FsError};
 use super::install::{Install, Writer};
-use super::nodes::NodeId;
+use super::nodes::{self, NodeId};
 use crate::store::StagedBlob;
 
 pub type HandleId = u64;
@@ -31,13 +31,20 @@ pub enum Handle {
     Status(Vec<u8>),
 }
 
-#[derive(Default)]
 pub struct Handles {
     table: Mutex<HashMap<HandleId, Arc<Handle>>>,
     ids: AtomicU64,
 }
 
 impl Handles {
+    pub fn new(epoch: u64) -> Self {
+        Self { table: Mutex::default(), ids: AtomicU64::new(nodes::first_id(epoch)) }
+    }
+
+    pub fn inherit(&self, id: HandleId, handle: Handle) {
+        self.table.lock().insert(id, Arc::new(handle));
+    }
+
     pub fn insert(&self, handle: Handle) -> HandleId {
         let id: HandleId = 1 + self.ids.fetch_add(1, Ordering::Relaxed);
         self.table.lock().insert(id, Arc::new(handle));

@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 use super::callers::Caller;
 use super::error::Reason;
 use super::install::Install;
+use super::journal::{Journal, Key, Record};
 use crate::package::PackageId;
 use crate::sys::process::Process;
 
@@ -35,7 +36,7 @@ impl Installs {
     }
 
     /// Adds the install, unless another thread of its process has just added one.
-    pub fn add(&self, install: Install) -> Result<Arc<Install>, Reason> {
+    pub fn add(&self, journal: &Journal, install: Install) -> Result<Arc<Install>, Reason> {
         let mut table = self.0.lock();
         if table.values().map(Vec::len).sum::<usize>() >= MAX_INSTALLS {
             return Err(Reason::Overloaded);
@@ -43,14 +44,25 @@ impl Installs {
         let rivals: &mut Vec<Arc<Install>> = table.entry(install.id.clone()).or_default();
         match rivals.iter().find(|rival| Arc::ptr_eq(&rival.owner, &install.owner)) {
             Some(own) => Ok(Arc::clone(own)),
+            None if !journal.put(&Record::Install {
+                pid: install.owner.pid,
+                uid: install.uid,
+                package: install.id.clone(),
+            }) =>
+            {
+                Err(Reason::Overloaded)
+            }
             None => Ok(Arc::clone(rivals.push_mut(Arc::new(install)))),
         }
     }
 
-    pub fn remove(&self, install: &Arc<Install>) {
+    pub fn remove(&self, journal: &Journal, install: &Arc<Install>) {
         let mut table = self.0.lock();
         if let Some(rivals) = table.get_mut(&install.id) {
             rivals.retain(|rival| !Arc::ptr_eq(rival, install));
+            if !rivals.iter().any(|rival| rival.owner.pid == install.owner.pid) {
+                journal.remove(&Key::Install(install.owner.pid, install.id.clone()));
+            }
             if rivals.is_empty() {
                 table.remove(&install.id);
             }

@@ -37,6 +37,7 @@ impl Fs {
         match self.lock_path(request.handle) {
             Some(path) => {
                 self.absences.forget(caller, |absent| path.strip_suffix(".lock") == Some(absent));
+                self.callers.identify(caller).inspect(|process| self.elders.clear(process));
                 self.locks.lock(&path, request);
             }
             None => (request.answer)(Ok(())),

@@ -85,6 +85,10 @@ impl Locks {
         self.0.lock().contains_key(path)
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.0.lock().is_empty()
+    }
+
     pub fn open(&self, path: &str) {
         self.0.lock().entry(path.to_owned()).or_default().opens += 1;
     }

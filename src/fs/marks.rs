@@ -14,24 +14,36 @@ const REDIRECTS_FOR: Duration = Duration::from_secs(5);
 /// Covers a container that is frozen in the middle of the call.
 const KEPT_FOR: Duration = Duration::from_secs(24 * 3600);
 
-#[derive(Default)]
-pub struct Marks(Mutex<HashMap<u32, (NodeId, Instant)>>);
+pub struct Marks {
+    threads: Mutex<HashMap<u32, (NodeId, Instant)>>,
+    /// When this server took over from another, whose marks are lost.
+    took_over: Option<Instant>,
+}
 
 impl Marks {
+    pub fn new(took_over: bool) -> Self {
+        Self { threads: Mutex::default(), took_over: took_over.then(Instant::now) }
+    }
+
+    /// Whether an open may be a retry although its thread has no mark.
+    pub fn may_be_lost(&self) -> bool {
+        self.took_over.is_some_and(|since| since.elapsed() < REDIRECTS_FOR)
+    }
+
     pub fn set(&self, thread: u32, shared: NodeId) {
-        self.0.lock().insert(thread, (shared, Instant::now()));
+        self.threads.lock().insert(thread, (shared, Instant::now()));
     }
 
     pub fn redirects(&self, thread: u32, shared: NodeId) -> bool {
-        self.0.lock().get(&thread).is_some_and(|(node, set)| *node == shared && set.elapsed() < REDIRECTS_FOR)
+        self.threads.lock().get(&thread).is_some_and(|(node, set)| *node == shared && set.elapsed() < REDIRECTS_FOR)
     }
 
     /// Returns whether the thread was marked.
     pub fn clear(&self, thread: u32) -> bool {
-        self.0.lock().remove(&thread).is_some()
+        self.threads.lock().remove(&thread).is_some()
     }
 
     pub fn expire(&self) {
-        self.0.lock().retain(|_, (_, set)| set.elapsed() < KEPT_FOR);
+        self.threads.lock().retain(|_, (_, set)| set.elapsed() < KEPT_FOR);
     }
 }

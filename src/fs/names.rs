@@ -235,6 +235,10 @@ impl Fs {
     }
 
     pub fn open_directory(&self, caller: Caller, id: NodeId) -> Result<HandleId, FsError> {
+        Ok(self.handles.insert(self.list(caller, id)?))
+    }
+
+    fn list(&self, caller: Caller, id: NodeId) -> Result<Handle, FsError> {
         let path: Arc<str> = self.nodes.directory(id)?;
         self.absences.forget(caller, |absent| absent == &*path || package::parent(absent) == Some(&path));
         let process: Option<Arc<Process>> = self.callers.identify(caller);
@@ -262,9 +266,12 @@ impl Fs {
             listed.push(Listed { name, inode, is_directory });
         }
         if let Some(process) = process {
+            if id == ROOT {
+                self.elders.clear(&process);
+            }
             self.listings.record(process, path, generation);
         }
-        Ok(self.handles.insert(Handle::Directory(listed)))
+        Ok(Handle::Directory(listed))
     }
 
     /// The names in a directory, each with whether it is a directory itself.
@@ -301,11 +308,13 @@ impl Fs {
     /// Offers the entries from `offset` on, each with the offset after it, until `add` says it is full.
     pub fn read_directory(
         &self,
-        handle: HandleId,
+        caller: Caller,
+        (id, handle): (NodeId, HandleId),
         offset: u64,
         mut add: impl FnMut(&str, NodeId, bool, u64) -> bool,
     ) -> Result<(), FsError> {
-        let handle: Arc<Handle> = self.handles.get(handle)?;
+        // One that an earlier server opened is listed again.
+        let handle: Arc<Handle> = self.handles.get(handle).or_else(|_| self.list(caller, id).map(Arc::new))?;
         let Handle::Directory(listed) = &*handle else {
             return Err(BAD_HANDLE);
         };

@@ -4,7 +4,6 @@
 //! forgotten. A private file gets a new id at every lookup.
 
 use std::collections::HashMap;
-use std::hash::{BuildHasher, Hash, RandomState};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -12,6 +11,7 @@ use parking_lot::Mutex;
 
 use super::error::FsError;
 use super::install::Install;
+use crate::digest::Hasher;
 use crate::package::{self, FileEntry, Package};
 
 pub type NodeId = u64;
@@ -50,30 +50,50 @@ pub enum Node {
     Status,
 }
 
-#[derive(Default)]
+/// Where a server starts to count, so that it repeats no id of the servers before it.
+pub fn first_id(epoch: u64) -> u64 {
+    (epoch << 44) % HASHED
+}
+
 pub struct Nodes {
     table: Mutex<HashMap<NodeId, (Node, u64)>>,
     private_ids: AtomicU64,
-    key: RandomState,
+    seed: u64,
 }
 
 impl Nodes {
-    fn hashed(&self, identity: impl Hash) -> NodeId {
-        self.key.hash_one(identity) >> 2 | HASHED
+    pub fn new(seed: u64, epoch: u64) -> Self {
+        Self { table: Mutex::default(), private_ids: AtomicU64::new(first_id(epoch)), seed }
+    }
+
+    /// A server of a later release must arrive at the same ids.
+    fn hashed(&self, parts: &[&[u8]]) -> NodeId {
+        let mut hasher: Hasher = Hasher::default();
+        hasher.update(&self.seed.to_be_bytes());
+        for part in parts {
+            hasher.update(part);
+            hasher.update(&[0]);
+        }
+        hasher.digest().prefix() >> 2 | HASHED
     }
 
     pub fn path_id(&self, path: &str) -> NodeId {
-        if path.is_empty() { ROOT } else { self.hashed(path) }
+        if path.is_empty() { ROOT } else { self.hashed(&[path.as_bytes()]) }
     }
 
     /// The inode number that `stat` reports for a published file, whichever node it goes through.
-    pub fn file_id(&self, file: &PublishedFile) -> NodeId {
-        self.hashed((&file.package.id, file.package.added, &file.entry.path, file.entry.blob))
+    pub fn file_id(&self, PublishedFile { package, entry }: &PublishedFile) -> NodeId {
+        let (added, blob) = (package.added.as_nanosecond().to_be_bytes(), entry.blob.prefix().to_be_bytes());
+        self.hashed(&[package.id.path().as_bytes(), entry.path.as_bytes(), &added, &blob])
     }
 
     /// A value that cannot be guessed from outside.
     pub fn secret(&self) -> u64 {
-        self.key.hash_one(())
+        self.hashed(&[])
+    }
+
+    pub fn inherit(&self, id: NodeId, node: Node) {
+        self.table.lock().insert(id, (node, 1));
     }
 
     /// Counts one lookup. Returns the id, and whether the kernel did not know it yet.
@@ -108,7 +128,7 @@ impl Nodes {
         if id == ROOT {
             return Ok(Node::Directory("".into()));
         }
-        self.table.lock().get(&id).map(|(node, _)| node.clone()).ok_or(FsError::Plain(libc::ESTALE))
+        self.table.lock().get(&id).map(|(node, _)| node.clone()).ok_or(FsError::Unknown)
     }
 
     pub fn directory(&self, id: NodeId) -> Result<Arc<str>, FsError> {

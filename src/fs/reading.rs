@@ -10,6 +10,7 @@ use super::callers::Caller;
 use super::error::{BAD_HANDLE, FsError, NOT_FOUND, Reason};
 use super::handles::{Handle, HandleId};
 use super::install::{Install, ReadBack};
+use super::journal::Key;
 use super::nodes::{Node, NodeId, PublishedFile};
 use super::sink::Written;
 use crate::package::PackageId;
@@ -75,7 +76,7 @@ impl Fs {
     /// Without passthrough, private inodes share no pages. ESTALE makes the kernel walk the path
     /// again, and the mark leads that walk to the shared inode.
     fn divert_to_shared(&self, caller: Caller, file: &PublishedFile, is_last_try: bool) -> Result<(), FsError> {
-        if is_last_try || caller.thread == 0 || self.has_passthrough() {
+        if is_last_try || caller.thread == 0 || self.has_passthrough() || self.marks.may_be_lost() {
             return Ok(());
         }
         self.marks.set(caller.thread, self.nodes.file_id(file));
@@ -118,6 +119,7 @@ impl Fs {
 
     /// The last reference to an open file or directory has gone.
     pub fn release(&self, id: HandleId) {
+        self.journal.remove(&Key::File(id));
         match self.handles.remove(id).as_deref() {
             // A provider that ran for a day was in use until now.
             Some(Handle::Blob(blob)) => self.blobs.record_use(blob),

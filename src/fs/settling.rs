@@ -18,7 +18,7 @@ impl Fs {
         let is_new: bool = matches!(outcome, Ok((_, true)));
         let settled: Result<(), FsError> = install.settle(outcome.map(|(package, _)| package));
         if settled.is_ok() {
-            self.installs.remove(install);
+            self.installs.remove(&self.journal, install);
             self.activity
                 .count(|counters| *(if is_new { &mut counters.published } else { &mut counters.rewrites }) += 1);
         }
@@ -66,7 +66,7 @@ impl Fs {
     }
 
     pub(super) fn discard(&self, install: &Arc<Install>) {
-        self.installs.remove(install);
+        self.installs.remove(&self.journal, install);
         if install.abandon() {
             self.activity.count(|counters| counters.discarded += 1);
             let Install { program, owner, id, .. } = &**install;
@@ -74,9 +74,12 @@ impl Fs {
         }
     }
 
-    /// Gives back the space of every unfinished install, before the daemon exits.
-    pub fn discard_all_installs(&self) {
-        self.installs.all().iter().for_each(|install| self.discard(install));
+    /// Gives back the space of every unfinished install, before the daemon exits. They stay in the
+    /// journal, as failed.
+    pub fn abandon_all_installs(&self) {
+        for install in self.installs.all() {
+            install.abandon();
+        }
     }
 
     pub(super) fn discard_abandoned_installs(&self) {

@@ -29,6 +29,8 @@ pub struct MountInfo {
     /// The serving process.
     pub pid: u32,
     pub started: Timestamp,
+    /// How many servers this mount has had before it.
+    pub restarts: u64,
     pub version: String,
 }
 
@@ -126,6 +128,11 @@ impl Fs {
     pub fn report(&self, caller: Caller, operation: &str, error: FsError) -> i32 {
         let (path, reason) = match error {
             FsError::Plain(errno) => return errno,
+            FsError::Unknown => {
+                // This uses up the kernel's one retry.
+                self.marks.set(caller.thread, 0);
+                return libc::ESTALE;
+            }
             FsError::Refused { path, reason } => (path, reason),
         };
         let (program, pid): (String, u32) = self

@@ -88,7 +88,10 @@ impl Fs {
                 return Err(Reason::NotAPackage);
             }
             self.absences.forget(caller, |absent| absent == position);
-            Ok((self.installs.add(Install::new(id, process, caller.uid))?, inner))
+            if id.is_provider() && self.installs.of(caller, position).is_none() {
+                self.elders.admit(&process)?;
+            }
+            Ok((self.installs.add(&self.journal, Install::new(id, process, caller.uid))?, inner))
         };
         begin().map_err(|reason| reason.at(path))
     }
@@ -160,7 +163,8 @@ impl Fs {
     }
 
     pub fn write(&self, handle: HandleId, offset: u64, data: &[u8]) -> Result<(), FsError> {
-        match &*self.handles.get(handle)? {
+        // An unknown one is an earlier server's.
+        match &*self.handles.get(handle).map_err(|_| FsError::Plain(libc::EIO))? {
             Handle::Writer(install, writer) => install.write(&self.blobs, writer, offset, data),
             Handle::Lock(path) => Err(Reason::Immutable.at(path)),
             _ => Err(BAD_HANDLE),

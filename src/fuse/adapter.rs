@@ -4,14 +4,13 @@ use std::ffi::OsStr;
 use std::io;
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::SystemTime;
 
 use fuser::{
     AccessFlags, BsdFileFlags, Errno, FileAttr, FileHandle, FileType, Filesystem, FopenFlags, Generation, INodeNo,
-    InitFlags, KernelConfig, LockOwner, OpenFlags, Owner, RenameFlags, ReplyAttr, ReplyCreate, ReplyData,
-    ReplyDirectory, ReplyEmpty, ReplyEntry, ReplyLock, ReplyOpen, ReplyStatfs, ReplyWrite, Request, RequestId,
-    TimeOrNow, WriteFlags,
+    KernelConfig, LockOwner, OpenFlags, Owner, RenameFlags, ReplyAttr, ReplyCreate, ReplyData, ReplyDirectory,
+    ReplyEmpty, ReplyEntry, ReplyLock, ReplyOpen, ReplyStatfs, ReplyWrite, Request, RequestId, TimeOrNow, WriteFlags,
 };
 
 use super::backings::Backings;
@@ -22,8 +21,6 @@ use crate::sys;
 pub struct Adapter {
     fs: Arc<Fs>,
     backings: Arc<Backings>,
-    /// Whether to ask for passthrough, and after `init` whether the kernel has it.
-    passthrough: Arc<AtomicBool>,
     traffic: Arc<AtomicU64>,
     owner: Owner,
 }
@@ -37,11 +34,10 @@ fn kind(is_directory: bool) -> FileType {
 }
 
 impl Adapter {
-    pub fn new(fs: Arc<Fs>, passthrough: Arc<AtomicBool>, traffic: Arc<AtomicU64>) -> Self {
+    pub fn new(fs: Arc<Fs>, backings: Backings, traffic: Arc<AtomicU64>) -> Self {
         Self {
             fs,
-            backings: Arc::default(),
-            passthrough,
+            backings: Arc::new(backings),
             traffic,
             owner: Owner { uid: sys::daemon::uid(), gid: sys::daemon::gid() },
         }
@@ -107,17 +103,20 @@ impl Adapter {
             }
             Err(error) => return reply.error(self.errno(caller, "open", error)),
         };
-        let cached: FopenFlags = FopenFlags::FOPEN_KEEP_CACHE | FopenFlags::FOPEN_NOFLUSH;
-        match io {
-            Io::Direct => reply.opened(FileHandle(handle), FopenFlags::FOPEN_DIRECT_IO),
-            Io::Cached => reply.opened(FileHandle(handle), cached),
-            Io::Passthrough(file) => match self.backings.acquire(handle, node, || reply.open_backing(&*file)) {
-                Ok(backing) => reply.opened_passthrough(FileHandle(handle), FopenFlags::FOPEN_NOFLUSH, &backing),
-                Err(error) => {
-                    tracing::warn!("serving a file without passthrough: {error}");
-                    reply.opened(FileHandle(handle), cached);
-                }
-            },
+        let backing: Option<u32> = match io {
+            Io::Direct => return reply.opened(FileHandle(handle), FopenFlags::FOPEN_DIRECT_IO),
+            Io::Cached => None,
+            Io::Passthrough(file) => {
+                let registered: io::Result<u32> = self.backings.acquire(handle, node, &file);
+                registered.inspect_err(|error| tracing::warn!("serving a file without passthrough: {error}")).ok()
+            }
+        };
+        self.fs.record_open(handle, node, backing);
+        match backing {
+            Some(backing) => {
+                sys::fuse::reply_passthrough(reply, FileHandle(handle), FopenFlags::FOPEN_NOFLUSH, backing)
+            }
+            None => reply.opened(FileHandle(handle), FopenFlags::FOPEN_KEEP_CACHE | FopenFlags::FOPEN_NOFLUSH),
         }
     }
 
@@ -141,20 +140,7 @@ impl Adapter {
 
 impl Filesystem for Adapter {
     fn init(&mut self, _: &Request, config: &mut KernelConfig) -> io::Result<()> {
-        // Without the first, every rewrite would begin by truncating the file.
-        config
-            .add_capabilities(
-                InitFlags::FUSE_ATOMIC_O_TRUNC | InitFlags::FUSE_PARALLEL_DIROPS | InitFlags::FUSE_POSIX_LOCKS,
-            )
-            .map_err(|missing| io::Error::other(format!("this kernel's FUSE lacks {missing:?}")))?;
-        // Each thread's buffer becomes resident up to the largest write.
-        let _ = config.set_max_write(1 << 20);
-        // A depth of 2 lets the store be on an overlay, as in a container.
-        let passthrough: bool = self.passthrough.load(Ordering::Relaxed)
-            && config.add_capabilities(InitFlags::FUSE_PASSTHROUGH).is_ok()
-            && config.set_max_stack_depth(2).is_ok();
-        self.passthrough.store(passthrough, Ordering::Relaxed);
-        Ok(())
+        super::connection::negotiate(config)
     }
 
     fn interrupt(&self, _: &Request, request: RequestId) -> Result<(), Errno> {
@@ -358,8 +344,9 @@ impl Filesystem for Adapter {
         _: bool,
         reply: ReplyEmpty,
     ) {
-        self.backings.release(handle.0);
+        // In this order, the journal never names a registration that is closed.
         self.fs.release(handle.0);
+        self.backings.release(handle.0);
         reply.ok();
     }
 
@@ -370,11 +357,11 @@ impl Filesystem for Adapter {
         }
     }
 
-    fn readdir(&self, request: &Request, _: INodeNo, handle: FileHandle, offset: u64, mut reply: ReplyDirectory) {
+    fn readdir(&self, request: &Request, node: INodeNo, handle: FileHandle, offset: u64, mut reply: ReplyDirectory) {
         let add = |name: &str, inode: NodeId, is_directory: bool, next: u64| {
             reply.add(INodeNo(inode), next, kind(is_directory), name)
         };
-        match self.fs.read_directory(handle.0, offset, add) {
+        match self.fs.read_directory(caller(request), (node.0, handle.0), offset, add) {
             Ok(()) => reply.ok(),
             Err(error) => reply.error(self.errno(caller(request), "list", error)),
         }

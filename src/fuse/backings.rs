@@ -3,57 +3,56 @@
 //! is replaced by a sound copy keeps its name.
 
 use std::collections::HashMap;
+use std::fs::File;
 use std::io;
-use std::os::fd::BorrowedFd;
-use std::sync::Arc;
 
 use fuser::BackingId;
 use parking_lot::Mutex;
 
-use crate::fs::{HandleId, NodeId};
-use crate::store::Store;
+use crate::fs::{Backing, HandleId, NodeId};
+use crate::sys;
 
-#[derive(Default)]
-pub struct Backings(Mutex<Table>);
+pub struct Backings {
+    device: File,
+    table: Mutex<Table>,
+}
 
 #[derive(Default)]
 struct Table {
-    nodes: HashMap<NodeId, (Arc<BackingId>, usize)>,
+    /// Each registration with the number of its open files.
+    nodes: HashMap<NodeId, (u32, usize)>,
     handles: HashMap<HandleId, NodeId>,
 }
 
-impl Backings {
-    pub fn acquire(
-        &self,
-        handle: HandleId,
-        node: NodeId,
-        register: impl FnOnce() -> io::Result<BackingId>,
-    ) -> io::Result<Arc<BackingId>> {
-        let mut table = self.0.lock();
-        let (backing, users) = match table.nodes.remove(&node) {
-            Some(known) => known,
-            None => (Arc::new(register()?), 0),
-        };
-        table.nodes.insert(node, (Arc::clone(&backing), users + 1));
-        table.handles.insert(handle, node);
-        Ok(backing)
-    }
-
-    pub fn release(&self, handle: HandleId) {
-        let mut table = self.0.lock();
-        if let Some(node) = table.handles.remove(&handle)
-            && let Some((backing, users @ 2..)) = table.nodes.remove(&node)
-        {
-            table.nodes.insert(node, (backing, users - 1));
-        }
+impl Table {
+    fn add(&mut self, Backing { handle, node, id }: Backing) {
+        self.nodes.entry(node).or_insert((id, 0)).1 += 1;
+        self.handles.insert(handle, node);
     }
 }
 
-/// The kernel negotiates passthrough with anybody, and refuses only at the first registration.
-pub fn probe(device: BorrowedFd<'_>, store: &Store) -> Result<(), String> {
-    match store.sample_file().and_then(|file| BackingId::create_raw(device, file)) {
-        Ok(_) => Ok(()),
-        Err(error) if error.raw_os_error() == Some(libc::EPERM) => Err("passthrough needs CAP_SYS_ADMIN".to_owned()),
-        Err(error) => Err(format!("the kernel cannot pass reads through to the store's filesystem: {error}")),
+impl Backings {
+    pub fn new(device: File, inherited: Vec<Backing>) -> Self {
+        let mut table: Table = Table::default();
+        inherited.into_iter().for_each(|backing| table.add(backing));
+        Self { device, table: Mutex::new(table) }
+    }
+
+    pub fn acquire(&self, handle: HandleId, node: NodeId, blob: &File) -> io::Result<u32> {
+        let mut table = self.table.lock();
+        let id: u32 =
+            table.nodes.get(&node).map_or_else(|| BackingId::create_raw(&self.device, blob), |(id, _)| Ok(*id))?;
+        table.add(Backing { handle, node, id });
+        Ok(id)
+    }
+
+    pub fn release(&self, handle: HandleId) {
+        let mut table = self.table.lock();
+        let Some(node) = table.handles.remove(&handle) else { return };
+        match table.nodes.remove(&node) {
+            Some((id, users @ 2..)) => drop(table.nodes.insert(node, (id, users - 1))),
+            Some((id, _)) => drop(sys::fuse::close_backing(&self.device, id)),
+            None => {}
+        }
     }
 }

@@ -1,8 +1,8 @@
-//! The one thread of the daemon that uses the mount: it looks up the aliases of shared inodes.
+//! The one thread of the daemons that uses the mount: it looks up the aliases of shared inodes.
 //!
-//! If the daemon were killed while this thread waits for an answer, the thread could not die until
-//! the connection closed, and the connection would not close while the thread shared its
-//! descriptor. So the thread takes a descriptor table of its own before `/dev/fuse` is opened.
+//! A thread that waits for an answer cannot die until it has one or the connection closes. So it runs
+//! in the supervisor, which answers nothing, and it takes a descriptor table of its own before
+//! `/dev/fuse` is opened, which would otherwise stay open with it.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -10,6 +10,7 @@ use std::sync::mpsc::{SyncSender, sync_channel};
 
 use crate::sys;
 
+#[derive(Clone)]
 pub struct Keeper(SyncSender<String>);
 
 impl Keeper {

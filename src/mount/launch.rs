@@ -5,7 +5,7 @@
 use std::fs::File;
 use std::io::{BufRead, BufReader, Write};
 use std::os::unix::fs::OpenOptionsExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::sync::OnceLock;
 use std::time::Duration;
@@ -45,14 +45,14 @@ impl Role {
     }
 }
 
-/// Tells the parent how the start went. Only the first call counts.
+/// Tells the parent how the start went. It must come before any other output.
 pub fn report_start(outcome: Result<(), String>) {
     let _ = writeln!(std::io::stdout(), "{}", serde_json::json!(outcome));
 }
 
-/// Returns once the child serves.
-pub fn launch(plan: &Plan, role: Role) -> Result<Child> {
-    let mut command: Command = sys::daemon::this_program();
+/// The command that starts a daemon from this build of the program.
+pub fn command(plan: &Plan, role: Role, program: &Path) -> Command {
+    let mut command: Command = sys::daemon::program(program);
     command.arg("--store").arg(plan.store.root()).args(["daemon", role.name()]).args(plan.options.arguments());
     command.envs(LOG_FORMAT.get().map(|format| ("PROVIDERFS_LOG_FORMAT", format)));
     if let Some(log) = &plan.log {
@@ -61,12 +61,27 @@ pub fn launch(plan: &Plan, role: Role) -> Result<Child> {
         command.arg("--log").arg(log).stderr(file.map_or_else(|_| Stdio::null(), Stdio::from));
     }
     command.arg(plan.point.path()).stdin(Stdio::null()).stdout(Stdio::piped());
-    let mut child: Child = command.spawn().with_context(|| format!("cannot start the {}", role.name()))?;
+    command
+}
 
+/// Returns once the child serves. Each later line that it writes goes to `listen`.
+pub fn launch(
+    plan: &Plan,
+    role: Role,
+    mut command: Command,
+    listen: impl Fn(String) + Send + 'static,
+) -> Result<Child> {
+    let mut child: Child = command.spawn().with_context(|| format!("cannot start the {}", role.name()))?;
+    // It may hold a clone of the device, which must end with the child.
+    drop(command);
     let (sender, answer) = std::sync::mpsc::channel::<String>();
-    let output = child.stdout.take();
-    std::thread::Builder::new()
-        .spawn(move || output.and_then(|output| sender.send(BufReader::new(output).lines().next()?.ok()?).ok()))?;
+    let mut lines =
+        child.stdout.take().into_iter().flat_map(|output| BufReader::new(output).lines().map_while(Result::ok));
+    std::thread::Builder::new().spawn(move || {
+        lines.next().map(|first| sender.send(first));
+        drop(sender);
+        lines.for_each(listen);
+    })?;
     let reported: Option<Result<(), String>> =
         answer.recv_timeout(START_TIMEOUT).ok().and_then(|line| serde_json::from_str(&line).ok());
     if reported == Some(Ok(())) {

@@ -59,7 +59,7 @@ fn render(fs: &Fs, store: &Store) -> String {
         label(&mount.mountpoint)
     );
     let free: Option<u64> = fs.space().ok().map(|space| space.available_bytes());
-    let metrics: [(&str, Option<u64>, &str); 16] = [
+    let metrics: [(&str, Option<u64>, &str); 17] = [
         (&info, Some(1), "The build, the mount point and the read path"),
         ("start_time_seconds", mount.started.as_second().try_into().ok(), "When the serving process started"),
         ("generation", Some(generation), "The generation that is served"),
@@ -70,6 +70,7 @@ fn render(fs: &Fs, store: &Store) -> String {
         ("open_files", Some(open_files as u64), "Open files and directories"),
         ("inodes", Some(inodes as u64), "Inodes that the kernel knows"),
         ("installs_in_progress", Some(installs.len() as u64), "Installs that have begun and not ended"),
+        ("restarts_total", Some(mount.restarts), "Servers that this mount has had before this one"),
         ("opens_total", Some(counters.opens), "Opens of published files"),
         ("published_total", Some(counters.published), "Installs that made a generation"),
         ("rewrites_total", Some(counters.rewrites), "Installs of what was there already"),

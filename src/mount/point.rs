@@ -80,6 +80,16 @@ impl MountPoint {
         }
     }
 
+    /// Detaches the mount with this device number, and never somebody else's later one. Being lazy, it
+    /// cannot fail on a busy mount. Returns whether that mount was there.
+    pub fn detach(&self, device: &str) -> bool {
+        let is_there: bool = self.entry().ok().flatten().is_some_and(|entry| entry.device == device);
+        if is_there && let Err(error) = sys::mounts::unmount(&self.0, true) {
+            tracing::error!("cannot unmount {self}: {error}");
+        }
+        is_there
+    }
+
     /// Detaches the mount if it is dead. Returns the state that is left.
     pub fn clear_dead(&self) -> Result<State> {
         loop {

@@ -1,7 +1,9 @@
-//! The process that holds the FUSE connection, and its upkeep.
+//! The process that answers the kernel, and its upkeep. The device is its standard input.
 
+use std::fs::File;
 use std::io;
 use std::net::{SocketAddr, TcpListener};
+use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::{Receiver, channel};
@@ -10,11 +12,12 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow};
 use jiff::Timestamp;
 
+use super::handover::{Handover, MADE_WAY, RELOAD_SIGNAL};
 use super::launch::Plan;
 use super::{collector, metrics};
-use crate::fs::{Fs, MountInfo, Status};
+use crate::fs::{Fs, Lineage, MountInfo, Status};
 use crate::store::Doorbell;
-use crate::sys::mounts::{MountEntry, TableWatch};
+use crate::sys::mounts::TableWatch;
 use crate::{fuse, sys};
 
 const TICK: Duration = Duration::from_millis(200);
@@ -22,8 +25,12 @@ const TIDY: Duration = Duration::from_secs(5);
 /// After a stop signal, how long open files are still served.
 const STOP_GRACE: Duration = Duration::from_secs(5);
 
+/// The longest that a reload waits for the installs in progress.
+const RELOAD_GRACE: Duration = Duration::from_secs(30);
+
 enum Event {
     Stop,
+    Reload,
     Ended(io::Result<()>),
 }
 
@@ -36,6 +43,8 @@ pub fn serve(plan: &Plan, serving: impl FnOnce()) -> Result<()> {
     sys::daemon::raise_descriptor_limit();
     sys::daemon::map_large_allocations();
     let mut signals = sys::daemon::stop_signals()?;
+    signals.add_signal(RELOAD_SIGNAL)?;
+    let Handover { terms, device, seed, epoch, mounted, journal } = Handover::receive()?;
     let info: MountInfo = MountInfo {
         mountpoint: plan.point.to_string(),
         store: plan.store.root().to_string_lossy().into_owned(),
@@ -43,40 +52,42 @@ pub fn serve(plan: &Plan, serving: impl FnOnce()) -> Result<()> {
         options: plan.options.arguments(),
         pid: std::process::id(),
         started: Timestamp::now(),
+        restarts: epoch,
         version: env!("CARGO_PKG_VERSION").to_owned(),
     };
-    let fs: Arc<Fs> = Arc::new(Fs::new(plan.store.clone(), info, plan.options.policy(), plan.options.generation)?);
-    let options: fuse::Options = fuse::Options {
-        read_only: plan.options.is_read_only(),
-        allow_other: plan.options.is_shared(),
-        passthrough: !plan.options.no_passthrough,
-    };
+    let lineage: Lineage =
+        Lineage { seed, epoch, mounted, journal: File::options().read(true).write(true).open(journal)? };
+    let (fs, backings) = Fs::new(plan.store.clone(), info, plan.options.policy(), plan.options.generation, lineage)?;
+    let fs: Arc<Fs> = Arc::new(fs);
     let listen_on = |address: SocketAddr| {
         TcpListener::bind(address)
             .map_err(|error| anyhow!("cannot serve metrics on {address}: {error}; give --metrics another address"))
     };
     let metrics: Option<TcpListener> = plan.options.metrics.map(listen_on).transpose()?;
-    // As late as possible: until the new mount is there, clients see the bare directory.
-    plan.point.clear_dead()?;
-    let connection: fuse::Connection =
-        fuse::mount(&fs, &plan.store, plan.point.path(), &options).map_err(|error| explain(plan, &error))?;
-    let traffic: Arc<AtomicU64> = Arc::clone(&connection.traffic);
-    let device: Option<String> = plan.point.entry()?.map(|entry| entry.device);
+    let server: fuse::Server =
+        fuse::Server::join(&fs, io::stdin().as_fd().try_clone_to_owned()?.into(), &terms, backings)?;
+    let traffic: Arc<AtomicU64> = Arc::clone(&server.traffic);
 
     let (events, inbox) = channel::<Event>();
     let ended = events.clone();
-    spawn("session", move || drop(ended.send(Event::Ended(connection.serve()))))?;
-    spawn("signals", move || signals.forever().for_each(|_| drop(events.send(Event::Stop))))?;
+    let event = |signal: i32| if signal == RELOAD_SIGNAL { Event::Reload } else { Event::Stop };
+    spawn("signals", move || signals.forever().for_each(|signal| drop(events.send(event(signal)))))?;
     let doorbell: Option<Arc<Doorbell>> = listen(plan, &fs)?;
     start_extras(plan, &fs, metrics)?;
     log_start(&fs.status());
     serving();
+    spawn("session", move || drop(ended.send(Event::Ended(server.serve()))))?;
     let _ = plan.store.sweep_staging();
 
-    let outcome: Result<()> = Upkeep { plan, fs: &fs, device, traffic }.run(&inbox);
-    fs.discard_all_installs();
+    let outcome: Result<Ending> = Upkeep { plan, fs: &fs, device, traffic }.run(&inbox);
+    fs.abandon_all_installs();
     doorbell.inspect(|doorbell| doorbell.remove());
-    outcome.inspect(|()| tracing::info!("stopped serving {}", plan.point))
+    if outcome? == Ending::MadeWay {
+        tracing::info!("making way for a new server");
+        std::process::exit(MADE_WAY.into());
+    }
+    tracing::info!("stopped serving {}", plan.point);
+    Ok(())
 }
 
 fn listen(plan: &Plan, fs: &Arc<Fs>) -> Result<Option<Arc<Doorbell>>> {
@@ -119,43 +130,45 @@ fn log_start(status: &Status) {
     }
 }
 
-fn explain(plan: &Plan, error: &io::Error) -> anyhow::Error {
-    let cause: String = error.to_string().split_whitespace().collect::<Vec<&str>>().join(" ");
-    let remedy: &str = if cause.contains("user_allow_other") {
-        "add that line to the file, or mount without --allow-other and --allow-install"
-    } else if error.kind() == io::ErrorKind::NotFound {
-        "mounting without CAP_SYS_ADMIN needs fusermount3, from the fuse3 package"
-    } else {
-        "mount on a directory that you own; a container also needs --cap-add SYS_ADMIN and an AppArmor profile that allows mounts"
-    };
-    anyhow!("cannot mount on {}: {cause}; {remedy}", plan.point)
+#[derive(PartialEq, Eq)]
+enum Ending {
+    Unmounted,
+    MadeWay,
 }
 
 struct Upkeep<'a> {
     plan: &'a Plan,
     fs: &'a Fs,
-    device: Option<String>,
+    device: String,
     traffic: Arc<AtomicU64>,
 }
 
 impl Upkeep<'_> {
-    fn run(&self, inbox: &Receiver<Event>) -> Result<()> {
+    fn run(&self, inbox: &Receiver<Event>) -> Result<Ending> {
         let watch: Option<TableWatch> = TableWatch::new().ok();
         let (mut attached, mut traffic): (bool, u64) = (self.is_attached(), 0);
         let mut tidied: Instant = Instant::now();
-        let mut stopped: Option<Instant> = None;
+        let (mut stopped, mut reloaded): (Option<Instant>, Option<Instant>) = (None, None);
         loop {
             match inbox.recv_timeout(TICK) {
-                Ok(Event::Ended(outcome)) => return outcome.context("the FUSE connection failed"),
+                Ok(Event::Ended(outcome)) => {
+                    return outcome.map(|()| Ending::Unmounted).context("the FUSE connection failed");
+                }
                 Ok(Event::Stop) if stopped.is_none() => {
-                    self.detach();
+                    self.plan.point.detach(&self.device);
                     stopped = Some(Instant::now());
                 }
+                Ok(Event::Reload) => reloaded = reloaded.or(Some(Instant::now())),
                 Ok(Event::Stop) | Err(_) => {}
             }
             self.fs.tick();
             if stopped.is_some_and(|since| self.fs.open_files() == 0 || since.elapsed() > STOP_GRACE) {
-                return Ok(());
+                return Ok(Ending::Unmounted);
+            }
+            if stopped.is_none()
+                && reloaded.is_some_and(|since| !self.fs.is_installing() || since.elapsed() > RELOAD_GRACE)
+            {
+                return Ok(Ending::MadeWay);
             }
             if tidied.elapsed() < TIDY {
                 continue;
@@ -166,7 +179,7 @@ impl Upkeep<'_> {
             // unmount, perhaps for ever. Leave once nobody uses it.
             let earlier: u64 = std::mem::replace(&mut traffic, self.traffic.load(Ordering::Relaxed));
             if !attached && earlier == traffic && self.fs.open_files() == 0 {
-                return Ok(());
+                return Ok(Ending::Unmounted);
             }
             if watch.as_ref().is_some_and(TableWatch::changed) {
                 attached = self.is_attached();
@@ -174,20 +187,7 @@ impl Upkeep<'_> {
         }
     }
 
-    fn is_ours(&self, entry: &MountEntry) -> bool {
-        self.device.as_ref().is_none_or(|device| *device == entry.device)
-    }
-
     fn is_attached(&self) -> bool {
-        sys::mounts::table().map_or(true, |table| table.iter().any(|entry| self.is_ours(entry)))
-    }
-
-    /// Lazily, so that it cannot fail on a busy mount, and never somebody else's later mount.
-    fn detach(&self) {
-        if self.plan.point.entry().ok().flatten().is_some_and(|entry| self.is_ours(&entry))
-            && let Err(error) = sys::mounts::unmount(self.plan.point.path(), true)
-        {
-            tracing::error!("cannot unmount {}: {error}", self.plan.point);
-        }
+        sys::mounts::table().map_or(true, |table| table.iter().any(|entry| entry.device == self.device))
     }
 }

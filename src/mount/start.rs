@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
-use super::launch::{Plan, Role, launch};
+use super::launch::{self, Plan, Role, launch};
 use super::point::Turn;
 use super::{MountOptions, MountPoint, State, adopt, supervise};
 use crate::fs::Status;
@@ -55,11 +55,20 @@ pub fn start(
     let log: Option<PathBuf> = (!foreground).then(|| store.log_path(point.path()));
     let plan: Plan = Plan { store, point: point.clone(), options: options.clone(), log };
     if foreground {
-        return supervise(&plan, || drop(turn)).map(|()| Started::Ended);
+        let serving = || {
+            drop(turn);
+            sys::daemon::report_ready();
+        };
+        return supervise(&plan, serving).map(|()| Started::Ended);
     }
     // The supervisor outlives this process. If this process becomes a command that never waits for
     // it, it is at worst a zombie until that command ends.
-    launch(&plan, Role::Supervisor)?;
+    launch(
+        &plan,
+        Role::Supervisor,
+        launch::command(&plan, Role::Supervisor, sys::daemon::THIS_PROGRAM.as_ref()),
+        drop,
+    )?;
     match point.state()? {
         State::Serving(status) => Ok(Started::Background(status)),
         state => Err(anyhow!(point.problem(&state).unwrap_or_default())),

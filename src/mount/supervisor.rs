@@ -1,65 +1,165 @@
-//! The small parent that keeps a dead mount from being left behind.
+//! The small parent that holds the mount, and replaces its server without letting go of it.
 
-use std::process::{Child, ExitStatus};
+use std::fs::File;
+use std::hash::{BuildHasher, RandomState};
+use std::io;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, ExitStatus};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow};
+use jiff::Timestamp;
 use signal_hook::iterator::Signals;
 
 use super::State;
-use super::launch::{Plan, Role, launch};
+use super::handover::{self, Handover, MADE_WAY, RELOAD_SIGNAL};
+use super::launch::{self, Plan, Role, launch};
+use crate::fuse::{self, Connection, Keeper};
 use crate::sys;
 
 /// This many deaths in a row, each this soon after its start, are a crash loop.
 const CRASH_LOOP: (u32, Duration) = (10, Duration::from_secs(1));
 
+struct Supervisor<'a> {
+    plan: &'a Plan,
+    signals: Signals,
+    keeper: Keeper,
+    /// Where this program was at the start, which is where an upgrade puts the next one.
+    installed: Option<PathBuf>,
+    is_stopping: bool,
+}
+
+/// One connection to the kernel.
+struct Mounted {
+    connection: Connection,
+    handover: Handover,
+    _journal: File,
+}
+
 /// Returns when the mount has gone. The caller must have its turn until `serving` is called.
 pub fn supervise(plan: &Plan, serving: impl FnOnce()) -> Result<()> {
-    let mut signals: Signals = sys::daemon::stop_signals()?;
-    signals.add_signal(libc::SIGCHLD)?;
+    let signals: Signals = sys::daemon::stop_signals()?;
+    [libc::SIGCHLD, RELOAD_SIGNAL].into_iter().try_for_each(|signal| signals.add_signal(signal))?;
+    let keeper: Keeper = Keeper::start(plan.point.path())?;
     // The server holds it too, but not while it is being replaced.
     let _pin = plan.options.generation.map(|number| plan.store.leases()?.hold_generation(number)).transpose()?;
-    let launch_server = || launch(plan, Role::Server).inspect_err(|_| drop(plan.point.clear_dead()));
-    let mut server: Child = launch_server()?;
-    serving();
-    let mut quick_deaths: u32 = 0;
+    let mut supervisor: Supervisor<'_> =
+        Supervisor { plan, signals, keeper, installed: std::env::current_exe().ok(), is_stopping: false };
+    let mut outcome: Result<()> = supervisor.hold(serving)?;
     loop {
-        let started: Instant = Instant::now();
-        let (status, stopping) = wait(&mut server, &mut signals)?;
         if plan.point.entry()?.is_none() {
-            return Ok(());
+            return outcome;
         }
-        let _turn = plan.point.take_turn()?;
-        // Anything but a dead mount is somebody else's doing.
-        if !matches!(plan.point.state()?, State::Dead) {
-            return Ok(());
+        let turn = plan.point.take_turn()?;
+        // Anything but a dead mount is somebody else's later one.
+        let was_left: bool = matches!(plan.point.state()?, State::Dead);
+        plan.point.clear_dead()?;
+        if !was_left || supervisor.is_stopping || outcome.is_err() {
+            return outcome;
         }
-        if stopping {
-            return plan.point.clear_dead().map(drop);
-        }
-        quick_deaths = if started.elapsed() < CRASH_LOOP.1 { quick_deaths + 1 } else { 0 };
-        if quick_deaths >= CRASH_LOOP.0 {
-            plan.point.clear_dead()?;
-            bail!(
-                "the server died {quick_deaths} times in a row ({status}), so {} is unmounted; the log has the cause",
-                plan.point
-            );
-        }
-        tracing::error!("the server died ({status}); mounting {} again", plan.point);
-        server = launch_server().context("cannot mount again")?;
+        tracing::error!("the connection to the kernel was aborted; mounting {} again", plan.point);
+        outcome = supervisor.hold(|| drop(turn))?;
     }
 }
 
-/// Passes stop signals on until the server has ended. Returns its status, and whether it was told to.
-fn wait(server: &mut Child, signals: &mut Signals) -> Result<(ExitStatus, bool)> {
-    let mut stopping: bool = false;
-    loop {
-        if let Some(status) = server.try_wait()? {
-            return Ok((status, stopping));
-        }
-        if signals.wait().filter(|signal| *signal != libc::SIGCHLD).count() > 0 {
-            stopping = true;
-            sys::daemon::terminate_child(server);
+impl Supervisor<'_> {
+    /// Mounts, and returns when the connection has been closed. The outer error is a failure to start,
+    /// after which nothing is mounted.
+    fn hold(&mut self, serving: impl FnOnce()) -> Result<Result<()>> {
+        let mut mounted: Mounted = self.mount()?;
+        match self.start(&mut mounted, sys::daemon::THIS_PROGRAM.as_ref()) {
+            Ok(server) => {
+                serving();
+                Ok(self.keep_serving(&mut mounted, server))
+            }
+            Err(error) => {
+                drop(mounted);
+                self.plan.point.clear_dead().and(Err(error))
+            }
         }
     }
+
+    fn mount(&self) -> Result<Mounted> {
+        let Plan { store, point, options, .. } = self.plan;
+        let options: fuse::Options = fuse::Options {
+            read_only: options.is_read_only(),
+            allow_other: options.is_shared(),
+            passthrough: !options.no_passthrough,
+        };
+        let (journal, path) = sys::files::inherited_memory().context("cannot make a file in memory")?;
+        let connection: Connection =
+            Connection::mount(store, point.path(), &options).map_err(|error| explain(self.plan, &error))?;
+        let device: String =
+            point.entry()?.with_context(|| format!("the new mount on {point} is not in the mount table"))?.device;
+        let (terms, seed) = (connection.terms.clone(), RandomState::new().hash_one(()));
+        let handover: Handover = Handover { terms, device, seed, epoch: 0, mounted: Timestamp::now(), journal: path };
+        Ok(Mounted { connection, handover, _journal: journal })
+    }
+
+    fn start(&self, mounted: &mut Mounted, program: &Path) -> Result<Child> {
+        let mut command: Command = launch::command(self.plan, Role::Server, program);
+        command.env(handover::VARIABLE, serde_json::to_string(&mounted.handover)?);
+        command.stdin(mounted.connection.lend().context("cannot pass the connection on")?);
+        mounted.handover.epoch += 1;
+        let keeper: Keeper = self.keeper.clone();
+        launch(self.plan, Role::Server, command, move |alias| keeper.look_up(alias))
+    }
+
+    /// Replaces each server that ends before the mount does.
+    fn keep_serving(&mut self, mounted: &mut Mounted, first: Child) -> Result<()> {
+        let (mut server, mut quick_deaths): (Result<Child>, u32) = (Ok(first), 0);
+        // A server that has taken over from this program is the one to start again, while it does start.
+        let mut upgraded: Option<PathBuf> = None;
+        loop {
+            let started: Instant = Instant::now();
+            let death: Option<String> = match server.and_then(|mut server| self.wait(&mut server)) {
+                Ok(status) if status.success() || self.is_stopping => return Ok(()),
+                Ok(status) if status.code() == Some(MADE_WAY.into()) => None,
+                Ok(status) => Some(status.to_string()),
+                Err(error) => {
+                    upgraded = None;
+                    std::thread::sleep(Duration::from_millis(50) * quick_deaths);
+                    Some(format!("{error:#}"))
+                }
+            };
+            if let Some(death) = death {
+                quick_deaths = if started.elapsed() < CRASH_LOOP.1 { quick_deaths + 1 } else { 0 };
+                if quick_deaths >= CRASH_LOOP.0 {
+                    let point = &self.plan.point;
+                    return Err(anyhow!(
+                        "the server died {quick_deaths} times in a row ({death}), so {point} is unmounted; the log has the cause"
+                    ));
+                }
+                tracing::error!("the server died ({death}); starting another");
+            } else {
+                upgraded.clone_from(&self.installed);
+            }
+            server = self.start(mounted, upgraded.as_deref().unwrap_or(sys::daemon::THIS_PROGRAM.as_ref()));
+        }
+    }
+
+    /// Passes signals on until the server has ended.
+    fn wait(&mut self, server: &mut Child) -> Result<ExitStatus> {
+        loop {
+            if let Some(status) = server.try_wait()? {
+                return Ok(status);
+            }
+            for signal in self.signals.wait().filter(|signal| *signal != libc::SIGCHLD) {
+                self.is_stopping |= signal != RELOAD_SIGNAL;
+                sys::daemon::signal_child(server, if signal == RELOAD_SIGNAL { signal } else { libc::SIGTERM });
+            }
+        }
+    }
+}
+
+fn explain(plan: &Plan, error: &io::Error) -> anyhow::Error {
+    let cause: String = error.to_string().split_whitespace().collect::<Vec<&str>>().join(" ");
+    let remedy: &str = if cause.contains("user_allow_other") {
+        "add that line to the file, or mount without --allow-other and --allow-install"
+    } else if error.kind() == io::ErrorKind::NotFound {
+        "mounting without CAP_SYS_ADMIN needs fusermount3, from the fuse3 package"
+    } else {
+        "mount on a directory that you own; a container also needs --cap-add SYS_ADMIN and an AppArmor profile that allows mounts"
+    };
+    anyhow!("cannot mount on {}: {cause}; {remedy}", plan.point)
 }

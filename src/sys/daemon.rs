@@ -3,6 +3,7 @@
 use std::ffi::OsStr;
 use std::io;
 use std::os::unix::process::CommandExt;
+use std::path::Path;
 use std::process::Command;
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
@@ -11,13 +12,16 @@ use nix::unistd::Pid;
 use signal_hook::iterator::Signals;
 
 /// This same program, even if its file has since been replaced by an upgrade.
-pub fn this_program() -> Command {
-    let mut command: Command = Command::new("/proc/self/exe");
+pub const THIS_PROGRAM: &str = "/proc/self/exe";
+
+/// A command for a build of this program.
+pub fn program(path: &Path) -> Command {
+    let mut command: Command = Command::new(path);
     command.arg0("providerfs").current_dir("/");
     command
 }
 
-/// A process started by [`this_program`] is called `exe` until it says otherwise.
+/// A process started by [`THIS_PROGRAM`] is called `exe` until it says otherwise.
 pub fn name_this_process() {
     let _ = nix::sys::prctl::set_name(c"providerfs");
 }
@@ -70,10 +74,30 @@ pub fn stop_signals() -> io::Result<Signals> {
     Signals::new([libc::SIGTERM, libc::SIGINT].into_iter().chain((!hangup_ignored).then_some(libc::SIGHUP)))
 }
 
-/// Sends SIGTERM to a child that has not been waited for, so that the id is still its own.
-pub fn terminate_child(child: &std::process::Child) {
-    if let Ok(pid) = i32::try_from(child.id()) {
-        let _ = kill(Pid::from_raw(pid), Signal::SIGTERM);
+/// Signals a child that has not been waited for, so that the id is still its own.
+pub fn signal_child(child: &std::process::Child, signal: i32) {
+    if let (Ok(pid), Ok(signal)) = (i32::try_from(child.id()), Signal::try_from(signal)) {
+        let _ = kill(Pid::from_raw(pid), signal);
+    }
+}
+
+/// Tells systemd, if it is listening, that the mount serves.
+pub fn report_ready() {
+    let _ = sd_notify::notify(&[sd_notify::NotifyState::Ready]);
+}
+
+/// A static glibc would load the host's name service modules, and crash on those of another version.
+/// These lookups are built into it.
+pub fn use_built_in_name_services() {
+    #[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
+    {
+        unsafe extern "C" {
+            fn __nss_configure_lookup(database: *const libc::c_char, services: *const libc::c_char) -> libc::c_int;
+        }
+        for (database, services) in [(c"passwd", c"files"), (c"hosts", c"files dns")] {
+            // SAFETY: both strings are terminated and static, and no other thread runs yet.
+            unsafe { __nss_configure_lookup(database.as_ptr(), services.as_ptr()) };
+        }
     }
 }
 

@@ -69,6 +69,13 @@ pub fn short_path(directory: &File, name: impl AsRef<Path>) -> PathBuf {
     Path::new(&format!("/proc/self/fd/{}", directory.as_raw_fd())).join(name)
 }
 
+/// A file in memory that every child inherits, and the path at which a child finds it.
+pub fn inherited_memory() -> io::Result<(File, PathBuf)> {
+    let file: File = nix::sys::memfd::memfd_create(c"providerfs", nix::sys::memfd::MFdFlags::empty())?.into();
+    let path: PathBuf = format!("/proc/self/fd/{}", file.as_raw_fd()).into();
+    Ok((file, path))
+}
+
 #[derive(Clone, Copy, Debug)]
 pub struct Space {
     pub block_size: u64,

@@ -190,7 +190,7 @@ fn a_proxy_is_used_unless_the_host_is_exempt() {
         sh(format!("TF_REGISTRY_DISCOVERY_RETRY=1 {variables} providerfs fetch my-own.example/acme/demo"))
     };
     fetch("HTTP_PROXY=PROXY_URL").fails(&["cannot get https://my-own.example/", "HTTPS_PROXY"]);
-    fetch("HTTPS_PROXY=PROXY_URL NO_PROXY=x,example").exits(1);
+    fetch("HTTPS_PROXY=PROXY_URL NO_PROXY=x,example").fails(&[]);
     assert!(tunnels.lock().unwrap().is_empty());
     fetch("https_proxy=PROXY_URL").ok();
     assert_has(&tunnels.lock().unwrap()[0], &["CONNECT my-own.example:443"]);

@@ -50,7 +50,7 @@ fn a_package_that_fails_a_check_is_not_published_and_the_rest_is() {
         sh(format!("providerfs fetch {} {}", package.selector(), good.selector())).fails(&[&package.selector(), cause]);
         assert_eq!((published(), bytes_in("store/staging")), (vec![good.path()], 0));
         project_of(&index.to_string(), &[&package]);
-        sh(format!("unset TF_PLUGIN_CACHE_DIR; {}", init(terraform(), &index.to_string()))).exits(1);
+        sh(format!("unset TF_PLUGIN_CACHE_DIR; {}", init(terraform(), &index.to_string()))).fails(&[]);
     }
 }
 

@@ -36,7 +36,7 @@ fn modules_import_only_from_lower_layers() {
 
 fn foreign_interfaces_have_one_home() {
     for (word, home) in
-        [("unsafe ", "sys"), ("nix::", "sys"), ("fuser::", "fuse"), ("zip::", "import"), ("ureq::", "remote")]
+        [("unsafe ", "sys"), ("nix::", "sys"), ("Filesystem for", "fuse"), ("zip::", "import"), ("ureq::", "remote")]
     {
         let uses = |text: &str| text.replace("unix::", "").contains(word);
         let mut users: Vec<String> = sources().into_iter().filter(|(_, text)| uses(text)).map(|(m, _)| m).collect();

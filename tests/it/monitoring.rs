@@ -38,7 +38,7 @@ fn ps_finds_the_orphan_and_kills_no_other() {
         &["hashicorp/null@3.3.0", "orphan: its client is gone", "s running", "s open"],
     );
     assert_eq!(sh("providerfs --store other ps").ok(), "");
-    sh("providerfs ps --kill").exits(2);
+    assert_eq!(sh("providerfs ps --kill").code, 2);
 
     sh("providerfs ps --orphans --kill").says(&[&format!("ended pid {orphan}")]);
     assert_eq!((is_alive(orphan), ps("").len()), (false, 3));
@@ -83,7 +83,7 @@ fn metrics_count_and_escape() {
     sh("mkdir 'a\"b\nc' && ln -s a?b?c cache").ok();
     mount("--metrics :9742");
     Puppet::named("terraform").install(&Package::small("demo", "1.0.0")).unwrap();
-    sh("touch cache/x").exits(1);
+    sh("touch cache/x").fails(&[]);
     let _silent = TcpStream::connect("127.0.0.1:9742").unwrap();
     let reply = get("/metrics");
     let series = ["providerfs_published_total 1 ", "providerfs_refusals_total 1 ", "providerfs_store_bytes 38 "];
@@ -99,7 +99,7 @@ fn metrics_count_and_escape() {
 
 fn the_log_can_be_json() {
     mount("--log-format json");
-    sh("touch 'cache/a\"\nb'").exits(1);
+    sh("touch 'cache/a\"\nb'").fails(&[]);
     let log = read(status()["log"].as_str().unwrap());
     let lines: Vec<Value> = log.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
     assert_eq!((&lines[0]["level"], &lines[1]["level"]), (&"info".into(), &"warn".into()));

@@ -1,0 +1,125 @@
+//! The mount itself. While this is held, the death of a server only makes requests wait.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::AsFd;
+use std::path::Path;
+use std::sync::mpsc::{Sender, channel};
+
+use fuser::{BackingId, Config, Filesystem, InitFlags, KernelConfig, MountOption, Request, Session, SessionACL};
+use serde::{Deserialize, Serialize};
+
+use crate::store::Store;
+use crate::sys;
+use crate::sys::mounts::SUBTYPE;
+
+pub struct Options {
+    pub read_only: bool,
+    pub allow_other: bool,
+    pub passthrough: bool,
+}
+
+/// What the kernel offered when the connection began.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Terms {
+    version: (u32, u32),
+    capabilities: u64,
+    /// Why there is no passthrough.
+    pub fallback_reason: Option<String>,
+}
+
+impl Terms {
+    /// The `FUSE_INIT` request that made this offer.
+    pub(super) fn greeting(&self) -> Vec<u8> {
+        const INIT: u32 = 26;
+        const WORDS: usize = 26;
+        let header: [u32; 10] = [4 * WORDS as u32, INIT, 1, 1, 0, 0, 0, 0, 0, 0];
+        let (low, high) = (self.capabilities as u32, (self.capabilities >> 32) as u32);
+        let words = header.into_iter().chain([self.version.0, self.version.1, 128 << 10, low, high]).chain([0; WORDS]);
+        words.take(WORDS).flat_map(u32::to_ne_bytes).collect()
+    }
+}
+
+/// What every server relies on.
+pub(super) fn negotiate(config: &mut KernelConfig) -> io::Result<()> {
+    // Each thread's buffer becomes resident up to the largest write.
+    let _ = config.set_max_write(1 << 20);
+    // Without the first, every rewrite would begin by truncating the file.
+    config
+        .add_capabilities(
+            InitFlags::FUSE_ATOMIC_O_TRUNC | InitFlags::FUSE_PARALLEL_DIROPS | InitFlags::FUSE_POSIX_LOCKS,
+        )
+        .map_err(|missing| io::Error::other(format!("this kernel's FUSE lacks {missing:?}")))
+}
+
+/// Answers the kernel's greeting, and nothing else.
+struct Greeter {
+    passthrough: bool,
+    terms: Sender<Terms>,
+}
+
+impl Filesystem for Greeter {
+    fn init(&mut self, _: &Request, config: &mut KernelConfig) -> io::Result<()> {
+        negotiate(config)?;
+        // A depth of 2 lets the store be on an overlay, as in a container.
+        let mut agree =
+            || config.add_capabilities(InitFlags::FUSE_PASSTHROUGH).is_ok() && config.set_max_stack_depth(2).is_ok();
+        let reason: Option<&str> = match self.passthrough {
+            false => Some("--no-passthrough is set"),
+            true => (!agree()).then_some("this kernel has no FUSE passthrough, which came with Linux 6.9"),
+        };
+        let (version, capabilities) = ((config.kernel_abi().0, config.kernel_abi().1), config.capabilities().bits());
+        self.terms
+            .send(Terms { version, capabilities, fallback_reason: reason.map(str::to_owned) })
+            .map_err(io::Error::other)
+    }
+}
+
+pub struct Connection {
+    device: File,
+    pub terms: Terms,
+}
+
+impl Connection {
+    pub fn mount(store: &Store, point: &Path, options: &Options) -> io::Result<Self> {
+        let mut config: Config = Config::default();
+        // No `default_permissions`: the kernel would refuse the rewrite of a read-only file.
+        config.mount_options = vec![
+            MountOption::FSName(store.root().to_string_lossy().into_owned()),
+            // `MountOption::Subtype` reaches only fusermount3, and root mounts without it.
+            MountOption::CUSTOM(format!("subtype={SUBTYPE}")),
+            if options.read_only { MountOption::RO } else { MountOption::RW },
+            MountOption::NoAtime,
+        ];
+        config.acl = if options.allow_other { SessionACL::All } else { SessionACL::Owner };
+        let (terms, agreed) = channel::<Terms>();
+        let session: Session<Greeter> =
+            Session::new(Greeter { passthrough: options.passthrough, terms }, point, &config)?;
+        let device: File = session.as_fd().try_clone_to_owned()?.into();
+        let mut terms: Terms = agreed.try_recv().map_err(io::Error::other)?;
+        // A session that is dropped unmounts whatever is at its path by then. It is leaked instead,
+        // without its hold on the device.
+        sys::fuse::redirect(session.as_fd(), store.sample_file()?)?;
+        std::mem::forget(session);
+        terms.fallback_reason = terms.fallback_reason.or_else(|| probe_passthrough(&device, store).err());
+        Ok(Self { device, terms })
+    }
+
+    /// The device for the next server, once the last one has gone. What that one left unanswered is
+    /// asked again. Before Linux 6.9 it cannot be, so each server gets a clone, whose end fails those requests.
+    pub fn lend(&self) -> io::Result<File> {
+        match sys::fuse::resend(&self.device) {
+            Ok(()) => self.device.try_clone(),
+            Err(_) => sys::fuse::clone_device(&self.device),
+        }
+    }
+}
+
+/// The kernel negotiates passthrough with anybody, and refuses only at the first registration.
+fn probe_passthrough(device: &File, store: &Store) -> Result<(), String> {
+    match store.sample_file().and_then(|file| BackingId::create_raw(device, file)) {
+        Ok(_) => Ok(()),
+        Err(error) if error.raw_os_error() == Some(libc::EPERM) => Err("passthrough needs CAP_SYS_ADMIN".to_owned()),
+        Err(error) => Err(format!("the kernel cannot pass reads through to the store's filesystem: {error}")),
+    }
+}
