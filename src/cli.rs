@@ -25,6 +25,7 @@ mod status;
 mod verify;
 mod withdrawal;
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -91,9 +92,10 @@ enum Command {
 #[error("failed")]
 struct Reported;
 
-fn parse() -> Arguments {
-    let arguments: Arguments = Arguments::parse();
-    let Command::Fstab(fstab) = &arguments.command else { return arguments };
+/// Reads a command line, and that of `mount` in place of mount(8)'s.
+fn parse(words: impl IntoIterator<Item = OsString>) -> Result<Arguments, clap::Error> {
+    let arguments: Arguments = Arguments::try_parse_from(words)?;
+    let Command::Fstab(fstab) = &arguments.command else { return Ok(arguments) };
     let mut definition: clap::Command = Arguments::command();
     let flags: Vec<&str> = definition
         .find_subcommand("mount")
@@ -101,16 +103,26 @@ fn parse() -> Arguments {
         .flat_map(|mount| mount.get_arguments())
         .filter_map(clap::Arg::get_long)
         .collect();
-    match fstab.arguments(|name| name == "log-format" || flags.contains(&name)).map(Arguments::parse_from) {
-        Ok(_) if fstab.fake => arguments,
-        Ok(translated) => translated,
-        Err(message) => definition.error(clap::error::ErrorKind::InvalidValue, message).exit(),
+    let words = fstab.arguments(|name| name == "log-format" || flags.contains(&name));
+    let translated: Arguments = Arguments::try_parse_from(
+        words.map_err(|message| definition.error(clap::error::ErrorKind::InvalidValue, message))?,
+    )?;
+    Ok(if fstab.fake { arguments } else { translated })
+}
+
+/// The flags that a command line would give its daemons, if it mounts.
+#[cfg(any(test, fuzzing))]
+pub fn mount_flags(words: impl IntoIterator<Item = String>) -> Option<Vec<String>> {
+    match parse(words.into_iter().map(OsString::from)).ok()?.command {
+        Command::Mount(mount) => Some(mount.options.arguments()),
+        _ => None,
     }
 }
 
+/// Runs the command that this process's arguments name.
 pub fn main() -> ExitCode {
     crate::sys::daemon::use_built_in_name_services();
-    let Arguments { store, log_format, command } = parse();
+    let Arguments { store, log_format, command } = parse(std::env::args_os()).unwrap_or_else(|error| error.exit());
     log::start(
         log_format,
         match &command {

@@ -15,7 +15,7 @@ use crate::executable::{self, ReadAt};
 
 pub use id::{PackageId, RULESET_PREFIX, split_path};
 pub use selector::Selector;
-pub use tree::{Flaw, MAX_ENTRIES, Tree, check_size, children, clean_archive_name, join, parent};
+pub use tree::{Flaw, MAX_ENTRIES, Tree, check_ratio, check_size, children, clean_archive_name, join, parent};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct FileEntry {
@@ -68,6 +68,19 @@ impl Package {
         let package: Self =
             Self { id, files, directories, h1, zh: None, zip_h1: None, origin, added: Timestamp::now() };
         Self { h1: package.computed_h1(), ..package }
+    }
+
+    /// For one that was read from a manifest: nothing else may rely on its paths and sizes before this.
+    pub fn check_shape(&self) -> Result<(), Flaw> {
+        let paths = self.files.iter().map(|file| &file.path).chain(&self.directories);
+        let is_clean = |path: &String| match self.id.is_provider() {
+            true => path.split('/').all(|name| !matches!(name, "" | "." | "..")) && !path.contains('\0'),
+            false => path.is_empty(),
+        };
+        if let Some(path) = paths.into_iter().find(|path| !is_clean(path)) {
+            return Err(Flaw::Escapes(path.clone()));
+        }
+        check_size(self.files.iter().fold(0, |total, file| total.saturating_add(file.size)))
     }
 
     pub fn computed_h1(&self) -> String {

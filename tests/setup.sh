@@ -21,9 +21,30 @@ install_debian_packages() {
     DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends "${missing[@]}" >/dev/null
 }
 
-# Installs NAME=VERSION from conda-forge into $PROVIDERFS_TEST_TOOLS/NAME-VERSION.
+# Unpacks Debian packages into $PROVIDERFS_TEST_TOOLS/debian. Installing them would start services.
+unpack_debian_packages() (
+    mkdir -p "$PROVIDERFS_TEST_TOOLS/debian" && cd "$PROVIDERFS_TEST_TOOLS/debian" || exit
+    for package in "$@"; do
+        if [[ ! -e $package.unpacked ]]; then
+            apt-get download -qq "$package" 2>/dev/null || { apt-get update -qq && apt-get download -qq "$package"; }
+            dpkg -x "$package"_*.deb . && rm "$package"_*.deb && touch "$package.unpacked"
+        fi
+    done
+)
+
+# Builds the release that ships, and names it in PROVIDERFS_STATIC.
+build_static() {
+    local target
+    target=$(rustc --print host-tuple)
+    RUSTFLAGS='-C target-feature=+crt-static' cargo build --locked --release --target "$target" --target-dir "$PROVIDERFS_TEST_TOOLS/static"
+    export PROVIDERFS_STATIC=$PROVIDERFS_TEST_TOOLS/static/$target/release/providerfs
+}
+
+# Installs NAME=VERSION from conda-forge into $PROVIDERFS_TEST_TOOLS/NAME-VERSION: by itself, unless
+# there is a second argument.
 install_conda_package() {
-    local prefix=$PROVIDERFS_TEST_TOOLS/${1/=/-}
+    local prefix=$PROVIDERFS_TEST_TOOLS/${1/=/-} alone=(--no-deps)
+    (($# == 1)) || alone=()
     # An interrupted install has no record here.
     if compgen -G "$prefix/conda-meta/${1%=*}-*.json" >/dev/null; then
         return
@@ -33,7 +54,7 @@ install_conda_package() {
     fi
     echo "installing $1 in $prefix" >&2
     rm -rf "$prefix"
-    micromamba create --quiet --yes --no-deps --prefix "$prefix" --override-channels --channel conda-forge "$1" </dev/null
+    micromamba create --quiet --yes "${alone[@]}" --prefix "$prefix" --override-channels --channel conda-forge "$1" </dev/null
 }
 
 install_pinned_tools() {

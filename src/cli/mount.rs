@@ -25,7 +25,7 @@ pub struct Mount {
     pub foreground: bool,
 
     #[command(flatten)]
-    options: MountOptions,
+    pub options: MountOptions,
 }
 
 impl Mount {

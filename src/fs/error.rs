@@ -76,7 +76,7 @@ impl Reason {
             | Self::NotAPackage
             | Self::Differs { .. }
             | Self::Unsupported => libc::EROFS,
-            Self::Flawed(Flaw::TooLarge) => libc::EFBIG,
+            Self::Flawed(Flaw::TooLarge | Flaw::Bomb) => libc::EFBIG,
             Self::Flawed(Flaw::TooManyEntries) => libc::EDQUOT,
             Self::Flawed(Flaw::TooDeep(_) | Flaw::NameTooLong) => libc::ENAMETOOLONG,
             Self::Flawed(Flaw::BadName(_) | Flaw::Escapes(_) | Flaw::FileAndDirectory(_)) => libc::EINVAL,

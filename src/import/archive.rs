@@ -3,7 +3,7 @@
 
 use std::collections::HashMap;
 use std::fs::File;
-use std::io::BufReader;
+use std::io::{BufReader, Read};
 use std::path::Path;
 
 use zip::read::{Config, ZipFileEntry};
@@ -68,6 +68,8 @@ pub fn unpack(
         if entry.is_directory { assembly.add_directory(&entry.path) } else { assembly.reserve_file(&entry.path) }?;
     }
 
+    package::check_ratio(path.metadata().map_err(ImportError::reading(path))?.len(), declared)?;
+
     let task = progress.begin(&assembly.id.to_string(), declared);
     let mut body: BufReader<File> = BufReader::with_capacity(256 << 10, open()?);
     let mut names: Vec<String> = Vec::new();
@@ -75,6 +77,7 @@ pub fn unpack(
     for raw in index.files().map_err(not_a_zip)? {
         let raw: ZipFileEntry<'_> = raw.map_err(not_a_zip)?;
         let Entry { name, path, is_directory, executable } = Entry::new(&raw)?;
+        let size: u64 = raw.size();
         let damaged =
             |error: &dyn std::fmt::Display| ImportError::DamagedEntry { name: name.clone(), cause: error.to_string() };
         let digest: Digest = if is_directory {
@@ -84,7 +87,13 @@ pub fn unpack(
                 ZipError::Io(_) | ZipError::InvalidArchive(_) => damaged(&error),
                 _ => ImportError::UnsupportedEntry { name: name.clone(), cause: error.to_string() },
             })?;
-            assembly.add_file(&path, executable, reader, &*task, |error| damaged(&error))?
+            // The limits were checked against what the entry says of itself.
+            let mut reader = reader.take(size + 1);
+            let digest: Digest = assembly.add_file(&path, executable, &mut reader, &*task, |error| damaged(&error))?;
+            if reader.limit() == 0 {
+                return Err(damaged(&"it is longer than it says"));
+            }
+            digest
         };
         contents.insert(name.clone(), digest);
         names.push(name);

@@ -7,6 +7,8 @@ use crate::text;
 
 /// The AWS provider, the largest known, unpacks to 1.3 GB in two files.
 pub const MAX_SIZE: u64 = 8 << 30;
+/// Providers unpack to about five times their size.
+const MAX_RATIO: u64 = 100;
 pub const MAX_ENTRIES: usize = 10_000;
 pub const MAX_DEPTH: usize = 16;
 const MAX_NAME: usize = 255;
@@ -17,6 +19,8 @@ const MAX_PATH: usize = 1024;
 pub enum Flaw {
     #[error("it unpacks to more than the limit of {}", text::size(MAX_SIZE))]
     TooLarge,
+    #[error("it unpacks to over {MAX_RATIO} times its size, which only a zip bomb does")]
+    Bomb,
     #[error("it has more than the limit of {MAX_ENTRIES} files and directories")]
     TooManyEntries,
     #[error("{0:?} is nested deeper than the limit of {MAX_DEPTH} levels")]
@@ -37,6 +41,11 @@ pub enum Flaw {
 
 pub fn check_size(bytes: u64) -> Result<(), Flaw> {
     if bytes > MAX_SIZE { Err(Flaw::TooLarge) } else { Ok(()) }
+}
+
+/// Small archives are let be: they can do no harm.
+pub fn check_ratio(packed: u64, unpacked: u64) -> Result<(), Flaw> {
+    if unpacked > (256 << 20) && unpacked / MAX_RATIO > packed { Err(Flaw::Bomb) } else { Ok(()) }
 }
 
 /// Where the clients would extract a zip entry.

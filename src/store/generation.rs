@@ -137,7 +137,17 @@ impl Store {
         let path: PathBuf = self.manifest_path(number);
         let bytes: Vec<u8> = std::fs::read(&path).context("read", &path)?;
         let cause: String = match serde_json::from_slice::<Manifest>(&bytes) {
-            Ok(manifest) if manifest.number == number => return Ok(manifest),
+            Ok(manifest) if manifest.number == number => {
+                match manifest
+                    .added
+                    .iter()
+                    .chain(manifest.kept.iter().flatten())
+                    .try_for_each(|package| package.check_shape())
+                {
+                    Ok(()) => return Ok(manifest),
+                    Err(flaw) => flaw.to_string(),
+                }
+            }
             Ok(manifest) => format!("it describes generation {}", manifest.number),
             Err(error) => error.to_string(),
         };

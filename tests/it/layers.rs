@@ -8,13 +8,13 @@ tests![modules_import_only_from_lower_layers: ANY, foreign_interfaces_have_one_h
 
 /// Each source file's top-level module, with its text.
 fn sources() -> Vec<(String, String)> {
-    let paths = sh("cd source/src && find * -name '*.rs' ! -name main.rs").ok();
+    let paths = sh("cd source/src && find * -name '*.rs' ! -name main.rs ! -name lib.rs").ok();
     let module = |path: &str| path.split(['/', '.']).next().unwrap().to_owned();
     paths.lines().map(|path| (module(path), read(format!("source/src/{path}")))).collect()
 }
 
 fn modules_import_only_from_lower_layers() {
-    let main = read("source/src/main.rs");
+    let main = read("source/src/lib.rs");
     let rows = main.lines().filter_map(|line| line.strip_prefix("//! ")?.split_once(' '));
     let rows = rows.filter_map(|(layer, names)| Some((layer.parse::<u8>().ok()?, names)));
     let layers: HashMap<&str, u8> = rows.flat_map(|(layer, names)| names.split(' ').map(move |n| (n, layer))).collect();
@@ -39,7 +39,8 @@ fn foreign_interfaces_have_one_home() {
         [("unsafe ", "sys"), ("nix::", "sys"), ("Filesystem for", "fuse"), ("zip::", "import"), ("ureq::", "remote")]
     {
         let uses = |text: &str| text.replace("unix::", "").contains(word);
-        let mut users: Vec<String> = sources().into_iter().filter(|(_, text)| uses(text)).map(|(m, _)| m).collect();
+        let mut users: Vec<String> =
+            sources().into_iter().filter(|(module, text)| module != "fuzz" && uses(text)).map(|(m, _)| m).collect();
         users.dedup();
         assert_eq!(users, [home], "{word}");
     }

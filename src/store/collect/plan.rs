@@ -53,6 +53,10 @@ impl Plan {
 impl Store {
     /// Since it was added or last used.
     pub fn idle_time(&self, package: &Package) -> Duration {
+        // A record that cannot be read may say "just now".
+        if self.use_path(&package.id).try_exists().is_err() {
+            return Duration::ZERO;
+        }
         let since: Timestamp = self.last_use(package).map_or(package.added, |used| used.max(package.added));
         Timestamp::now().duration_since(since).try_into().unwrap_or_default()
     }

@@ -1,0 +1,36 @@
+# Values for the Atlantis chart: providerfs as a sidecar. Apply store-claim.yaml first.
+statefulSet:
+  shareProcessNamespace: true
+
+environment:
+  TF_PLUGIN_CACHE_DIR: /providerfs/cache
+
+initContainers:
+  - name: providerfs
+    image: providerfs:0.1.0
+    # This makes it a sidecar: it starts before the app and ends after it.
+    restartPolicy: Always
+    # A subdirectory of the volume. After a crash, a mount on its root would keep this container from starting.
+    args: [mount, /providerfs/cache, --foreground, --allow-install=any, --max-size=4Gi]
+    securityContext: {privileged: true, runAsUser: 0, runAsNonRoot: false}
+    startupProbe:
+      exec: {command: [providerfs, status, --check, /providerfs/cache]}
+      periodSeconds: 1
+      timeoutSeconds: 6
+      failureThreshold: 120
+    livenessProbe:
+      exec: {command: [providerfs, status, --check, --timeout=20s, /providerfs/cache]}
+      periodSeconds: 30
+      timeoutSeconds: 25
+    resources:
+      requests: {cpu: 50m, memory: 64Mi}
+    volumeMounts:
+      - {name: providerfs-store, mountPath: /store}
+      - {name: providerfs, mountPath: /providerfs, mountPropagation: Bidirectional}
+
+extraVolumeMounts:
+  - {name: providerfs, mountPath: /providerfs, mountPropagation: HostToContainer}
+
+extraVolumes:
+  - {name: providerfs, emptyDir: {}}
+  - {name: providerfs-store, persistentVolumeClaim: {claimName: providerfs}}

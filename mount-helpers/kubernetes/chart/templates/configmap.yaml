@@ -1,0 +1,10 @@
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: {{ .Release.Name }}
+  labels: {{- include "providerfs.labels" . | nindent 4 }}
+data:
+  ca.pem: {{ .Values.fetch.caBundle | quote }}
+  {{- range $name, $text := .Values.fetch.lockFiles }}
+  {{ printf "%s.lock.hcl" $name | quote }}: {{ $text | quote }}
+  {{- end }}

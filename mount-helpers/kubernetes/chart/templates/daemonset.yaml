@@ -1,0 +1,104 @@
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: {{ .Release.Name }}
+  labels: {{- include "providerfs.labels" . | nindent 4 }}
+spec:
+  selector:
+    matchLabels: {{- include "providerfs.labels" . | nindent 6 }}
+  updateStrategy:
+    type: {{ .Values.updateStrategy }}
+  template:
+    metadata:
+      labels: {{- include "providerfs.labels" . | nindent 8 }}
+      annotations:
+        checksum/fetch: {{ toJson .Values.fetch | sha256sum | quote }}
+        {{- if .Values.metrics.enabled }}
+        prometheus.io/scrape: "true"
+        prometheus.io/port: {{ .Values.metrics.port | quote }}
+        {{- end }}
+    spec:
+      # providerfs must see the clients' processes, to keep their installs apart.
+      hostPID: true
+      automountServiceAccountToken: false
+      priorityClassName: {{ .Values.priorityClassName | quote }}
+      imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
+      nodeSelector: {{ toJson .Values.nodeSelector }}
+      tolerations: {{ toJson .Values.tolerations }}
+      affinity: {{ toJson .Values.affinity }}
+      {{- with .Values.fetch }}
+      {{- if or .providers .lockFiles }}
+      initContainers:
+        - name: fetch
+          {{- include "providerfs.image" $ | nindent 10 }}
+          args:
+            - fetch
+            - --optional
+            {{- range .providers }}
+            - {{ . | quote }}
+            {{- end }}
+            {{- range $name, $_ := .lockFiles }}
+            - {{ printf "--lock=/etc/providerfs/%s.lock.hcl" $name | quote }}
+            {{- end }}
+            {{- with .mirror }}
+            - {{ printf "--mirror=%s" . | quote }}
+            {{- end }}
+          {{- if .caBundle }}
+          env:
+            - {name: SSL_CERT_FILE, value: /etc/providerfs/ca.pem}
+          {{- end }}
+          envFrom: {{ toJson .envFrom }}
+          securityContext: {runAsUser: 0, allowPrivilegeEscalation: false, readOnlyRootFilesystem: true, capabilities: {drop: [ALL]}}
+          resources: {{ toJson $.Values.resources }}
+          volumeMounts:
+            - {name: store, mountPath: /store}
+            - {name: config, mountPath: /etc/providerfs, readOnly: true}
+      {{- end }}
+      {{- end }}
+      containers:
+        - name: providerfs
+          {{- include "providerfs.image" . | nindent 10 }}
+          args:
+            - mount
+            - --foreground
+            - --allow-other
+            - --log-format=json
+            - --max-size={{ include "providerfs.text" .Values.maxSize }}
+            - --min-idle={{ include "providerfs.text" .Values.minIdle }}
+            {{- with .Values.allowInstall }}
+            - --allow-install={{ include "providerfs.text" . }}
+            {{- end }}
+            {{- if .Values.metrics.enabled }}
+            - --metrics=:{{ .Values.metrics.port }}
+            {{- end }}
+            {{- range .Values.extraArgs }}
+            - {{ . | quote }}
+            {{- end }}
+          env:
+            - {name: TF_PLUGIN_CACHE_DIR, value: /providerfs/cache}
+          {{- if .Values.metrics.enabled }}
+          ports:
+            - {name: metrics, containerPort: {{ .Values.metrics.port }}}
+          {{- end }}
+          securityContext: {privileged: true, runAsUser: 0, readOnlyRootFilesystem: true}
+          startupProbe:
+            exec: {command: [providerfs, status, --check]}
+            periodSeconds: 1
+            timeoutSeconds: 6
+            failureThreshold: 120
+          readinessProbe:
+            exec: {command: [providerfs, status, --check]}
+            periodSeconds: 10
+            timeoutSeconds: 6
+          livenessProbe:
+            exec: {command: [providerfs, status, --check, --timeout=20s]}
+            periodSeconds: 30
+            timeoutSeconds: 25
+          resources: {{ toJson .Values.resources }}
+          volumeMounts:
+            - {name: store, mountPath: /store}
+            - {name: shared, mountPath: /providerfs, mountPropagation: Bidirectional}
+      volumes:
+        - {name: store, hostPath: {path: {{ printf "%s/store" .Values.hostPath | quote }}, type: DirectoryOrCreate}}
+        - {name: shared, hostPath: {path: {{ printf "%s/shared" .Values.hostPath | quote }}, type: DirectoryOrCreate}}
+        - {name: config, configMap: {name: {{ .Release.Name }}}}

@@ -1,0 +1,46 @@
+image:
+  repository: providerfs
+  # The chart's appVersion, if empty.
+  tag: ""
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# On each node. The store is in `store`. Pods mount `shared`, and use `shared/cache`.
+hostPath: /var/lib/providerfs
+
+maxSize: 20Gi
+minIdle: 24h
+# The uids that may install, joined by commas; `any`; or "" for a cache that only `fetch` fills.
+allowInstall: any
+extraArgs: []
+
+# Fetched each time the pod starts. A failure only warns.
+fetch:
+  # Such as "hashicorp/aws@~> 6.0"
+  providers: []
+  # Lock files, by any name, with their contents.
+  lockFiles: {}
+  # The network mirror that all nodes share. Without it, each asks the registries.
+  mirror: ""
+  # PEM, if a private authority signed the mirror's certificate. It replaces the public roots.
+  caBundle: ""
+  # For TF_TOKEN_* and HTTPS_PROXY.
+  envFrom: []
+
+metrics:
+  enabled: true
+  port: 9742
+  # Needs the Prometheus Operator. Otherwise the prometheus.io annotations are there.
+  podMonitor: false
+
+# Set no memory limit: the providers' pages can be charged to this container.
+resources:
+  requests: {cpu: 100m, memory: 128Mi}
+
+# OnDelete leaves the moment to you. A restart ends running providers on nodes without passthrough.
+updateStrategy: RollingUpdate
+priorityClassName: ""
+nodeSelector:
+  kubernetes.io/os: linux
+tolerations: []
+affinity: {}

@@ -1,0 +1,45 @@
+//! providerfs: Terraform's plugin cache as an immutable view of content-addressed blobs.
+//!
+//! The only public item is the command's [`main`]. A module imports only from lower layers; `tests/it/layers.rs` reads this table.
+//!
+//! ```text
+//! 9 fuzz
+//! 8 cli
+//! 7 doctor
+//! 6 mount
+//! 5 export fetch fuse holders
+//! 4 fs import remote
+//! 3 store
+//! 2 config lockfile package
+//! 1 address
+//! 0 digest executable progress sys text units
+//! ```
+
+// A panic in the daemon would fail somebody's apply.
+#![cfg_attr(not(test), deny(clippy::unwrap_used, clippy::expect_used, clippy::panic, clippy::indexing_slicing))]
+
+mod address;
+mod cli;
+mod config;
+mod digest;
+mod doctor;
+mod executable;
+mod export;
+mod fetch;
+mod fs;
+mod fuse;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
+mod holders;
+mod import;
+mod lockfile;
+mod mount;
+mod package;
+mod progress;
+mod remote;
+mod store;
+mod sys;
+mod text;
+mod units;
+
+pub use cli::main;
