@@ -1,7 +1,7 @@
 //! The filesystem's behaviour, free of FUSE types. `docs/architecture.md` gives the reasons.
 //!
 //! Every name is resolved for its caller: an installer sees its own draft of a package, everybody
-//! else sees the current generation. The operations are in `names`, `reading`, `writing`,
+//! else sees the current generation. The operations are in `names`, `directories`, `reading`, `writing`,
 //! `locking` and `settling`; the other modules each keep one kind of state.
 //!
 //! Lock order: `locks`, then `installs`, then one install or the journal. Every other lock is taken alone.
@@ -9,11 +9,13 @@
 mod absences;
 mod blobs;
 mod callers;
+mod directories;
 mod error;
 mod handles;
 mod install;
 mod installs;
 mod journal;
+mod kernel_listings;
 mod listings;
 mod locking;
 mod locks;
@@ -43,6 +45,7 @@ pub use callers::Caller;
 pub use error::FsError;
 pub use handles::HandleId;
 pub use install::Install;
+pub use kernel_listings::Caching;
 pub use locks::LockRequest;
 pub use names::{Attributes, Entry};
 pub use nodes::NodeId;
@@ -82,6 +85,7 @@ pub struct Fs {
     installs: installs::Installs,
     elders: recovery::Elders,
     journal: journal::Journal,
+    kernel_listings: kernel_listings::KernelListings,
     listings: listings::Listings,
     locks: locks::Locks,
     marks: marks::Marks,
@@ -120,6 +124,7 @@ impl Fs {
             callers: callers::Callers::default(),
             handles: handles::Handles::new(lineage.epoch),
             installs: installs::Installs::default(),
+            kernel_listings: kernel_listings::KernelListings::default(),
             listings: listings::Listings::default(),
             locks: locks::Locks::default(),
             marks: marks::Marks::new(lineage.epoch > 0),
@@ -199,11 +204,13 @@ impl Fs {
     /// Slow upkeep, for every few seconds: the caches shrink back.
     pub fn tidy(&self) {
         self.blobs.close_descriptors();
+        self.blobs.sweep_pages(!self.has_passthrough());
         self.absences.expire();
         self.callers.forget_unused();
         self.elders.forget_the_dead();
         self.listings.expire();
         self.marks.expire();
+        self.nodes.sweep();
         self.scaffold.age();
         self.activity.reset_log_budget();
     }

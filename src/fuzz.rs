@@ -81,7 +81,8 @@ fn version(bytes: &[u8]) -> bool {
 fn constraint(bytes: &[u8]) -> bool {
     let text = String::from_utf8_lossy(bytes);
     let Some(constraint) = round_trip::<Constraint>(&text) else { return false };
-    let named: Vec<Version> = text.split([',', ' ', '<', '>', '=', '!']).filter_map(|word| word.parse().ok()).collect();
+    let named: Vec<Version> =
+        text.split([',', '<', '>', '=', '!']).filter_map(|word| word.trim().parse().ok()).collect();
     assert!(constraint.exact().is_none_or(|only| constraint.pick(&named) == Some(only)), "{text:?}");
     true
 }

@@ -114,7 +114,7 @@ impl Rollback {
     pub fn run(self, store: &StorePlace) -> Result<()> {
         let store: Store = store.open()?;
         ensure!(
-            store.current_number()? > 0,
+            self.number.is_some() || store.current_number()? > 0,
             "the store {} has no change to undo; check --store",
             store.root().display()
         );

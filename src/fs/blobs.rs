@@ -1,6 +1,7 @@
 //! Access to published bytes. An open file holds a lease, which keeps its blob in the store, and no
 //! descriptor: those come from a small cache, so their number does not grow with the open files.
 
+use std::collections::HashMap;
 use std::fs::File;
 use std::num::NonZeroUsize;
 use std::os::unix::fs::FileExt;
@@ -15,6 +16,7 @@ use super::nodes::PublishedFile;
 use crate::digest::Digest;
 use crate::package::PackageId;
 use crate::store::{Lease, Leases, Store};
+use crate::sys;
 
 const DESCRIPTORS: NonZeroUsize = NonZeroUsize::new(64).unwrap();
 const RECENT_USES: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
@@ -31,6 +33,8 @@ pub struct Blobs {
     leases: Arc<Leases>,
     descriptors: Mutex<LruCache<Digest, Arc<File>>>,
     uses: Mutex<LruCache<PackageId, Instant>>,
+    /// The blobs that the daemon has read, each with its size and whether that was since the last sweep.
+    cached: Mutex<HashMap<Digest, (u64, bool)>>,
 }
 
 impl Blobs {
@@ -40,6 +44,7 @@ impl Blobs {
             leases,
             descriptors: Mutex::new(LruCache::new(DESCRIPTORS)),
             uses: Mutex::new(LruCache::new(RECENT_USES)),
+            cached: Mutex::default(),
         }
     }
 
@@ -71,6 +76,7 @@ impl Blobs {
         self.descriptor(blob)?.read_exact_at(&mut bytes, offset).map_err(|error| {
             Reason::unreadable(&blob.file.package.id, format!("cannot read blob {}: {error}", blob.file.entry.blob))
         })?;
+        self.cached.lock().insert(blob.file.entry.blob, (blob.file.entry.size, true));
         Ok(bytes)
     }
 
@@ -85,6 +91,16 @@ impl Blobs {
         // A full or read-only store must still serve.
         if let Err(error) = self.store.record_use(id) {
             tracing::debug!("the use of {id} was not recorded: {error}");
+        }
+    }
+
+    /// Without passthrough the mount's own inode has the pages, so those of a blob that the daemon has
+    /// stopped reading are a second copy.
+    pub fn sweep_pages(&self, are_copies: bool) {
+        let is_idle = |_: &Digest, (_, is_recent): &mut (u64, bool)| !std::mem::take(is_recent);
+        let idle: Vec<(Digest, (u64, bool))> = self.cached.lock().extract_if(is_idle).collect();
+        for (blob, (size, _)) in idle.into_iter().filter(|_| are_copies) {
+            let _ = self.store.open_blob(blob, size).inspect(sys::files::drop_cached_pages);
         }
     }
 

@@ -14,6 +14,7 @@ use crate::store::StagedBlob;
 
 pub type HandleId = u64;
 
+#[derive(Hash)]
 pub struct Listed {
     pub name: String,
     pub inode: NodeId,

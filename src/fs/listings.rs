@@ -22,6 +22,7 @@ const OUTSIDER_GENERATIONS: usize = 32;
 
 struct Trail {
     process: Arc<Process>,
+    is_client: bool,
     directories: Vec<(Arc<str>, Arc<Generation>)>,
     latest: Instant,
 }
@@ -43,13 +44,27 @@ fn is_above(directory: &str, path: &str) -> bool {
 }
 
 impl Listings {
-    pub fn record(&self, process: Arc<Process>, directory: Arc<str>, generation: Arc<Generation>) {
+    pub fn record(
+        &self,
+        process: Arc<Process>,
+        directory: Arc<str>,
+        generation: Arc<Generation>,
+        is_client: impl FnOnce(&Process) -> bool,
+    ) {
         let mut trails = self.trails.lock();
         let earlier: Option<Trail> = trails.pop(&process.pid).filter(|trail| Arc::ptr_eq(&trail.process, &process));
-        let mut directories = earlier.map(|trail| trail.directories).unwrap_or_default();
+        let (is_client, mut directories) =
+            earlier.map_or_else(|| (is_client(&process), Vec::new()), |trail| (trail.is_client, trail.directories));
         directories.retain(|(listed, _)| is_above(listed, &directory));
         directories.push((directory, generation));
-        trails.put(process.pid, Trail { process, directories, latest: Instant::now() });
+        trails.put(process.pid, Trail { process, is_client, directories, latest: Instant::now() });
+    }
+
+    pub fn is_scanning_client(&self, process: &Arc<Process>) -> bool {
+        self.trails
+            .lock()
+            .peek(&process.pid)
+            .is_some_and(|trail| trail.is_client && Arc::ptr_eq(&trail.process, process))
     }
 
     pub fn remember_for_outsiders(&self, generation: &Arc<Generation>) {

@@ -1,10 +1,9 @@
-//! What a path is for a given caller: lookups, attributes and listings.
+//! What a path is for a given caller: lookups and attributes.
 //!
 //! The kernel shares its caches between processes, so only an answer that holds for everybody may
 //! have a lifetime. A cached directory entry outlives its directory; that is harmless, because the
 //! directory's attributes are expired at the swap and every operation on it then answers ENOENT.
 
-use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,8 +11,7 @@ use std::time::Duration;
 use jiff::{SignedDuration, Timestamp};
 
 use super::callers::Caller;
-use super::error::{BAD_HANDLE, FsError, NOT_FOUND};
-use super::handles::{Handle, HandleId, Listed};
+use super::error::{FsError, NOT_FOUND};
 use super::install::{DraftEntry, Install};
 use super::nodes::{Node, NodeId, PublishedFile, ROOT};
 use super::scaffold::Standing;
@@ -25,6 +23,8 @@ use crate::sys::process::Process;
 const FOR_EVER: Duration = Duration::from_secs(365 * 24 * 3600);
 /// Bounds the effect of an answer that was on its way while a swap expired the one before.
 const DIRECTORY_LIFETIME: Duration = Duration::from_secs(30);
+/// Enough for the `lstat` that made the lookup.
+const SCAN_LIFETIME: Duration = Duration::from_millis(20);
 const ALIAS_PREFIX: &str = ".providerfs-keep-";
 
 pub struct Attributes {
@@ -43,7 +43,7 @@ pub struct Entry {
     pub lifetime: Duration,
 }
 
-fn published(generation: &Generation, path: &str) -> Option<Node> {
+pub(super) fn published(generation: &Generation, path: &str) -> Option<Node> {
     let Some((position, inner)) = split_path(path) else {
         return (path.is_empty() || generation.entries(path).next().is_some()).then(|| Node::Directory(path.into()));
     };
@@ -53,7 +53,7 @@ fn published(generation: &Generation, path: &str) -> Option<Node> {
 }
 
 /// The name in `directory` that leads to an install's package, if that lies below it.
-fn step_towards<'a>(install: &'a Install, directory: &str) -> Option<(&'a str, &'a str)> {
+pub(super) fn step_towards<'a>(install: &'a Install, directory: &str) -> Option<(&'a str, &'a str)> {
     let path: &str = install.id.path();
     let child: &str = super::ancestors(path).chain([path]).find(|step| package::parent(step) == Some(directory))?;
     Some((child, child.rsplit('/').next()?))
@@ -106,7 +106,7 @@ impl Fs {
     }
 
     /// An earlier generation in which this process has just listed `path`.
-    fn generation_seen(&self, process: Option<&Arc<Process>>, path: &str) -> Option<Arc<Generation>> {
+    pub(super) fn generation_seen(&self, process: Option<&Arc<Process>>, path: &str) -> Option<Arc<Generation>> {
         self.listings.seen_by(process, path).into_iter().find(|generation| published(generation, path).is_some())
     }
 
@@ -119,7 +119,7 @@ impl Fs {
             return self.lookup_alias(name).ok_or(NOT_FOUND);
         }
         let path: String = package::join(&self.nodes.directory(parent)?, name);
-        Ok(self.enter(match self.resolve_for_lookup(caller, &path).ok_or(NOT_FOUND)? {
+        let mut entry: Entry = self.enter(match self.resolve_for_lookup(caller, &path).ok_or(NOT_FOUND)? {
             // With no writers there is nothing to keep apart.
             Node::Private(file)
                 if self.policy.read_only || self.marks.redirects(caller.thread, self.nodes.file_id(&file)) =>
@@ -127,7 +127,14 @@ impl Fs {
                 Node::Shared(file)
             }
             node => node,
-        }))
+        });
+        // A client's scan compares no inode numbers, so it is spared the request for the stable one.
+        let is_private: bool = !entry.attributes.is_directory && entry.attributes.inode != entry.node;
+        if is_private && self.callers.identify(caller).is_some_and(|process| self.listings.is_scanning_client(&process))
+        {
+            entry.attributes.lifetime = SCAN_LIFETIME;
+        }
+        Ok(entry)
     }
 
     /// An unlisted name for a shared inode. Its entry never expires, so the inode and its pages
@@ -146,13 +153,8 @@ impl Fs {
     pub(super) fn enter(&self, node: Node) -> Entry {
         let (id, is_new) = self.nodes.remember(node.clone());
         let attributes: Attributes = self.attributes(id, &node);
-        let lasting: bool = match &node {
-            // Below a package's top, a replacement could put a file where the directory was.
-            Node::Directory(path) => {
-                split_path(path).is_none_or(|(_, inner)| inner.is_empty() && !attributes.lifetime.is_zero())
-            }
-            _ => false,
-        };
+        // Those are the directories that a later server would know again.
+        let lasting: bool = matches!(node, Node::Directory(_)) && !attributes.lifetime.is_zero();
         if is_new && matches!(node, Node::Shared(_)) && !self.policy.read_only {
             self.kernel.get().inspect(|kernel| kernel.keep(self.alias(id)));
         }
@@ -175,6 +177,7 @@ impl Fs {
         match node {
             Node::Directory(path) => {
                 let generation: Arc<Generation> = self.generation();
+                // Below a package's top, a replacement could put a file where the directory was.
                 let lasting: bool = split_path(path).is_none_or(|(_, inner)| inner.is_empty())
                     && published(&generation, path).is_some();
                 // Coder deletes packages whose newest time is 30 days old, and fails the build if it cannot.
@@ -215,12 +218,13 @@ impl Fs {
         Ok(self.attributes(id, &node))
     }
 
-    fn require_directory(&self, caller: Caller, path: &str) -> Result<(), FsError> {
+    pub(super) fn require_directory(&self, caller: Caller, path: &str) -> Result<(), FsError> {
         matches!(self.resolve(caller, path), Some(Node::Directory(_))).then_some(()).ok_or(NOT_FOUND)
     }
 
     pub fn forget(&self, id: NodeId, lookups: u64) {
         self.nodes.forget(id, lookups);
+        self.kernel_listings.forget(id);
     }
 
     pub fn access(&self, caller: Caller, id: NodeId, write: bool, execute: bool) -> Result<(), FsError> {
@@ -230,98 +234,6 @@ impl Fs {
         }
         if execute && attributes.mode & 0o111 == 0 {
             return Err(FsError::Plain(libc::EACCES));
-        }
-        Ok(())
-    }
-
-    pub fn open_directory(&self, caller: Caller, id: NodeId) -> Result<HandleId, FsError> {
-        Ok(self.handles.insert(self.list(caller, id)?))
-    }
-
-    fn list(&self, caller: Caller, id: NodeId) -> Result<Handle, FsError> {
-        let path: Arc<str> = self.nodes.directory(id)?;
-        self.absences.forget(caller, |absent| absent == &*path || package::parent(absent) == Some(&path));
-        let process: Option<Arc<Process>> = self.callers.identify(caller);
-        let own: Vec<Arc<Install>> =
-            process.as_ref().map(|process| self.installs.owned_by(process)).unwrap_or_default();
-        let mut generation: Arc<Generation> = self.generation();
-        if published(&generation, &path).is_none() {
-            self.require_directory(caller, &path)?;
-            generation = self.generation_seen(process.as_ref(), &path).unwrap_or_else(|| self.generation());
-        }
-        let mut listed: Vec<Listed> = vec![
-            Listed { name: ".".to_owned(), inode: id, is_directory: true },
-            Listed {
-                name: "..".to_owned(),
-                inode: self.nodes.path_id(package::parent(&path).unwrap_or("")),
-                is_directory: true,
-            },
-        ];
-        for (name, is_directory) in self.children(&generation, &own, &path) {
-            let child: String = package::join(&path, &name);
-            let inode: NodeId = match (!is_directory).then(|| published(&generation, &child)).flatten() {
-                Some(Node::Private(file)) => self.nodes.file_id(&file),
-                _ => self.nodes.path_id(&child),
-            };
-            listed.push(Listed { name, inode, is_directory });
-        }
-        if let Some(process) = process {
-            if id == ROOT {
-                self.elders.clear(&process);
-            }
-            self.listings.record(process, path, generation);
-        }
-        Ok(Handle::Directory(listed))
-    }
-
-    /// The names in a directory, each with whether it is a directory itself.
-    fn children(&self, generation: &Generation, own: &[Arc<Install>], path: &str) -> BTreeMap<String, bool> {
-        if let Some((position, inner)) = split_path(path) {
-            if let Some(install) = own.iter().find(|install| install.id.path() == position) {
-                return install.children(inner).into_iter().collect();
-            }
-            let Some(package) = generation.packages.get(position) else {
-                return BTreeMap::new();
-            };
-            let files = package::children(inner, package.files.iter().map(|file| &file.path))
-                .map(|name| (name.to_owned(), false));
-            return files
-                .chain(package::children(inner, &package.directories).map(|name| (name.to_owned(), true)))
-                .collect();
-        }
-        let mut names: BTreeMap<String, bool> =
-            self.scaffold.children(path).into_iter().map(|name| (name, true)).collect();
-        names.extend(generation.entries(path).map(|(name, is_directory)| (name.to_owned(), is_directory)));
-        for install in own {
-            match step_towards(install, path) {
-                Some((child, name)) if child != install.id.path() => names.insert(name.to_owned(), true),
-                Some((_, name)) if install.entry("").is_some() => {
-                    names.insert(name.to_owned(), install.id.is_provider())
-                }
-                Some((_, name)) => names.remove(name),
-                None => None,
-            };
-        }
-        names
-    }
-
-    /// Offers the entries from `offset` on, each with the offset after it, until `add` says it is full.
-    pub fn read_directory(
-        &self,
-        caller: Caller,
-        (id, handle): (NodeId, HandleId),
-        offset: u64,
-        mut add: impl FnMut(&str, NodeId, bool, u64) -> bool,
-    ) -> Result<(), FsError> {
-        // One that an earlier server opened is listed again.
-        let handle: Arc<Handle> = self.handles.get(handle).or_else(|_| self.list(caller, id).map(Arc::new))?;
-        let Handle::Directory(listed) = &*handle else {
-            return Err(BAD_HANDLE);
-        };
-        for (index, entry) in listed.iter().enumerate().skip(offset as usize) {
-            if add(&entry.name, entry.inode, entry.is_directory, index as u64 + 1) {
-                break;
-            }
         }
         Ok(())
     }

@@ -59,11 +59,13 @@ pub struct Nodes {
     table: Mutex<HashMap<NodeId, (Node, u64)>>,
     private_ids: AtomicU64,
     seed: u64,
+    /// The kernel may then forget lookups that an earlier server counted.
+    took_over: bool,
 }
 
 impl Nodes {
     pub fn new(seed: u64, epoch: u64) -> Self {
-        Self { table: Mutex::default(), private_ids: AtomicU64::new(first_id(epoch)), seed }
+        Self { table: Mutex::default(), private_ids: AtomicU64::new(first_id(epoch)), seed, took_over: epoch > 0 }
     }
 
     /// A server of a later release must arrive at the same ids.
@@ -116,11 +118,19 @@ impl Nodes {
         let mut table = self.table.lock();
         match table.get_mut(&id) {
             Some((_, lookups)) if *lookups > forgotten => *lookups -= forgotten,
+            // It may have been looked up again already, so it stays until the next sweep.
+            Some((_, lookups)) if self.took_over && id & HASHED != 0 => *lookups = 0,
             _ => {
                 let removed: Option<(Node, u64)> = table.remove(&id);
                 drop(table);
                 drop(removed);
             }
+        }
+    }
+
+    pub fn sweep(&self) {
+        if self.took_over {
+            self.table.lock().retain(|_, (_, lookups)| *lookups > 0);
         }
     }
 

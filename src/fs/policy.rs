@@ -66,14 +66,17 @@ impl Policy {
         if self.read_only {
             return Err(Reason::ReadOnlyMount);
         }
-        let name: String = process.name();
-        if !self.is_installer(&name) && !process.executable().is_some_and(|path| self.is_installer_path(path)) {
-            return Err(Reason::NotAnInstaller(name));
+        if !self.is_client(process) {
+            return Err(Reason::NotAnInstaller(process.name()));
         }
         if uid != 0 && uid != self.owner && !self.uids.iter().any(|uids| uids.contains(uid)) {
             return Err(Reason::Uid(uid));
         }
         Ok(())
+    }
+
+    pub(super) fn is_client(&self, process: &Process) -> bool {
+        self.is_installer(&process.name()) || process.executable().is_some_and(|path| self.is_installer_path(path))
     }
 
     fn is_installer(&self, name: &str) -> bool {

@@ -117,7 +117,7 @@ impl Fs {
         }
     }
 
-    /// The last reference to an open file or directory has gone.
+    /// The last reference to an open file has gone.
     pub fn release(&self, id: HandleId) {
         self.journal.remove(&Key::File(id));
         match self.handles.remove(id).as_deref() {

@@ -14,7 +14,9 @@ use fuser::{
 };
 
 use super::backings::Backings;
-use crate::fs::{Attributes, Caller, Changes, Entry, Fs, FsError, Install, Io, LockRequest, NodeId, OpenFile, Opened};
+use crate::fs::{
+    Attributes, Caching, Caller, Changes, Entry, Fs, FsError, Install, Io, LockRequest, NodeId, OpenFile, Opened,
+};
 use crate::sys;
 
 #[derive(Clone)]
@@ -352,7 +354,14 @@ impl Filesystem for Adapter {
 
     fn opendir(&self, request: &Request, node: INodeNo, _: OpenFlags, reply: ReplyOpen) {
         match self.fs.open_directory(caller(request), node.0) {
-            Ok(handle) => reply.opened(FileHandle(handle), FopenFlags::empty()),
+            Ok((handle, caching)) => reply.opened(
+                FileHandle(handle),
+                match caching {
+                    Caching::Bypass => FopenFlags::FOPEN_KEEP_CACHE,
+                    Caching::Replace => FopenFlags::FOPEN_CACHE_DIR,
+                    Caching::Reuse => FopenFlags::FOPEN_CACHE_DIR | FopenFlags::FOPEN_KEEP_CACHE,
+                },
+            ),
             Err(error) => reply.error(self.errno(caller(request), "list", error)),
         }
     }
@@ -368,7 +377,7 @@ impl Filesystem for Adapter {
     }
 
     fn releasedir(&self, _: &Request, _: INodeNo, handle: FileHandle, _: OpenFlags, reply: ReplyEmpty) {
-        self.fs.release(handle.0);
+        self.fs.close_directory(handle.0);
         reply.ok();
     }
 

@@ -32,8 +32,13 @@ pub enum State {
 }
 
 /// The right to mount or unmount, until it is dropped.
-pub struct Turn {
-    _lock: Option<File>,
+pub struct Turn(Option<File>);
+
+impl Drop for Turn {
+    /// Closing would not do: the keeper thread has its own copy of the descriptor.
+    fn drop(&mut self) {
+        self.0.as_ref().map(File::unlock);
+    }
 }
 
 impl MountPoint {
@@ -107,14 +112,14 @@ impl MountPoint {
     pub fn take_turn(&self) -> Result<Turn> {
         // A parent that cannot be read cannot be locked. Going on unlocked only risks a race.
         let Some(parent) = self.0.parent().and_then(|parent| File::open(parent).ok()) else {
-            return Ok(Turn { _lock: None });
+            return Ok(Turn(None));
         };
         let announce = || tracing::info!("waiting for another process that is mounting beside or on {self}");
         match sys::files::lock_within(&parent, TURN_TIMEOUT, announce) {
             Err(error) if error.kind() == io::ErrorKind::TimedOut => {
                 Err(anyhow!("the parent directory of {self} stayed locked; end the process that holds a flock on it"))
             }
-            _ => Ok(Turn { _lock: Some(parent) }),
+            _ => Ok(Turn(Some(parent))),
         }
     }
 

@@ -12,6 +12,11 @@ pub fn sync_directory(path: &Path) -> io::Result<()> {
     File::open(path)?.sync_all()
 }
 
+/// Pages that are mapped or dirty stay.
+pub fn drop_cached_pages(file: &File) {
+    let _ = nix::fcntl::posix_fadvise(file, 0, 0, nix::fcntl::PosixFadviseAdvice::POSIX_FADV_DONTNEED);
+}
+
 /// Takes an exclusive `flock`, or gives up with `TimedOut`. `announce` runs once if the wait is long.
 pub fn lock_within(file: &File, limit: Duration, announce: impl FnOnce()) -> io::Result<()> {
     let start: Instant = Instant::now();

@@ -43,7 +43,6 @@ build_app_images() {
     printf 'FROM scratch\nCOPY root /\nENTRYPOINT ["/bin/sh", "-c", "trap exit TERM INT; sleep infinity & wait"]\n' >/tmp/app/Containerfile
     build_image pause:1 /tmp/app
     cp /usr/local/bin/{terraform,storm} $root/bin
-    for file in $(ldd /usr/local/bin/terraform 2>/dev/null | grep -o ' /[^ ]*\|^\s/[^ ]*') /lib64/ld-linux*; do cp --parents -L "$file" $root; done
     cp /tmp/config/{ca.pem,terraformrc} $root/etc
     echo 'ENV PATH=/bin SSL_CERT_FILE=/etc/ca.pem TF_CLI_CONFIG_FILE=/etc/terraformrc' >>/tmp/app/Containerfile
     build_image terraform:1 /tmp/app

@@ -8,20 +8,27 @@ mod support;
 mod clients;
 mod collection;
 mod commands;
+mod compatibility;
+mod crashes;
 mod doctor;
+mod endurance;
 mod export;
 mod fetch;
 mod fetch_config;
 mod fetch_faults;
 mod fetch_locks;
 mod history;
+mod hosts;
 mod immutability;
 mod import;
 mod installs;
 mod layers;
 mod lifecycle;
+mod limits;
+mod model;
 mod monitoring;
 mod reading;
+mod recovery;
 mod storms;
 mod verify;
 
@@ -30,20 +37,27 @@ fn main() -> std::process::ExitCode {
         clients::TESTS,
         collection::TESTS,
         commands::TESTS,
+        compatibility::TESTS,
+        crashes::TESTS,
         doctor::TESTS,
+        endurance::TESTS,
         export::TESTS,
         fetch::TESTS,
         fetch_config::TESTS,
         fetch_faults::TESTS,
         fetch_locks::TESTS,
         history::TESTS,
+        hosts::TESTS,
         immutability::TESTS,
         import::TESTS,
         installs::TESTS,
         layers::TESTS,
         lifecycle::TESTS,
+        limits::TESTS,
+        model::TESTS,
         monitoring::TESTS,
         reading::TESTS,
+        recovery::TESTS,
         storms::TESTS,
         verify::TESTS,
     ])

@@ -7,6 +7,7 @@ use crate::support::*;
 
 tests![
     ordinary_tools_see_an_ordinary_tree: ALL,
+    a_cached_listing_is_never_another_readers: ANY,
     statfs_gives_the_stores_disk: ANY,
     descriptors_do_not_grow_with_open_files: BOTH,
     forgotten_inodes_are_freed: BOTH,
@@ -32,6 +33,22 @@ fn ordinary_tools_see_an_ordinary_tree() {
         .ok();
     // Coder deletes what is older than 30 days.
     assert_eq!(sh("find cache -type d -mtime +1").ok(), "");
+}
+
+fn a_cached_listing_is_never_another_readers() {
+    let open = || fs::read_dir(format!("cache/{HOST}/acme")).unwrap();
+    Package::small("a", "1.0.0").import();
+    mount("");
+    for (expected, next) in [(1, "b"), (2, "c"), (3, "d")] {
+        // This one is read last, and must not leave what it saw for later readers.
+        let early = (expected != 2).then(open);
+        assert_eq!([open().count(), open().count()], [expected; 2]);
+        Package::small(next, "1.0.0").import();
+        assert_eq!(open().count(), expected + 1);
+        assert!(early.is_none_or(|early| early.count() == expected));
+        wait_until("all are closed", || status()["open_files"] == 0);
+        assert_eq!([open().count(), open().count()], [expected + 1; 2]);
+    }
 }
 
 fn statfs_gives_the_stores_disk() {
@@ -79,6 +96,10 @@ fn the_fallback_reads_a_file_from_the_daemon_once() {
         daemon_has_read() - before < 1 << 20
     });
     assert!(second_read_is_cached && daemon_has_read() > 8 << 20);
+    // A filesystem in memory has nowhere else to keep the blob.
+    let is_in_memory = sh("stat -f -c %T store").ok() == "tmpfs";
+    let cached = || sh(format!("fincore --bytes --noheadings --output res store/blobs/{}", sha256(&bytes))).ok();
+    wait_until("the blob's own pages are dropped", || is_in_memory || cached().trim() == "0");
 }
 
 fn use_is_recorded_but_a_scan_is_no_use() {

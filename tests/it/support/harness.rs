@@ -67,7 +67,7 @@ pub fn main(modules: &[&'static [Test]]) -> ExitCode {
     let mut cases = modules.iter().copied().flatten().flat_map(|test| {
         test.modes.iter().map(move |mode| {
             let suffix = if *mode == Mode::Any { String::new() } else { format!("::{mode:?}").to_lowercase() };
-            (format!("{}::{}{suffix}", test.module.trim_start_matches("it::"), test.name), *mode, test.body)
+            (format!("{}::{}{suffix}", test.module.split_once("::").unwrap().1, test.name), *mode, test.body)
         })
     });
     if let [_, flag, wanted] = &env::args().collect::<Vec<_>>()[..]
@@ -79,7 +79,9 @@ pub fn main(modules: &[&'static [Test]]) -> ExitCode {
         return ExitCode::SUCCESS;
     }
     let trials = cases.map(|(name, ..)| Trial::ignorable_test(name.clone(), move || isolate(&name)));
-    libtest_mimic::run(&Arguments::from_args(), trials.collect()).exit_code()
+    // Cargo adds this flag for the benchmarks, which run as tests do.
+    let arguments = Arguments::from_iter(env::args().filter(|argument| argument != "--bench"));
+    libtest_mimic::run(&arguments, trials.collect()).exit_code()
 }
 
 /// The number in the variable `PROVIDERFS_TEST_<name>`.
@@ -116,12 +118,14 @@ fn isolate(name: &str) -> Result<Completion, Failed> {
     fs::create_dir(&root)?;
     fs::set_permissions(&root, Permissions::from_mode(0o1777))?;
     fs::create_dir_all(tools_directory())?;
+    let binary =
+        PathBuf::from(env::var_os("PROVIDERFS_TEST_BINARY").unwrap_or(env!("CARGO_BIN_EXE_providerfs").into()));
     let log = scratch.path().join("output");
     let output = File::create(&log)?;
     let mut child = Command::new("unshare")
         .args((!geteuid().is_root()).then_some("--map-root-user"))
         .args(["--mount", "--net", "--pid", "--fork", "--kill-child", "--mount-proc", "sh", "-c", ENTER, "sh"])
-        .args([&root, Path::new(env!("CARGO_BIN_EXE_providerfs")), &env::current_exe()?, &tools_directory()])
+        .args([&root, &binary, &env::current_exe()?, &tools_directory()])
         .args([env!("CARGO_MANIFEST_DIR"), name])
         .env_clear()
         .envs(env::vars().filter(|(name, _)| name.starts_with("PROVIDERFS_TEST_")))
@@ -189,7 +193,7 @@ fn prepare(mode: Mode) {
     }
 }
 
-fn kernel() -> (u32, u32) {
+pub fn kernel() -> (u32, u32) {
     let release = fs::read_to_string("/proc/sys/kernel/osrelease").unwrap();
     let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map(|number| number.parse().unwrap());
     (numbers.next().unwrap(), numbers.next().unwrap())

@@ -25,7 +25,9 @@ static TLS: LazyLock<Arc<ServerConfig>> = LazyLock::new(|| {
     let key = KeyPair::generate().unwrap();
     let certificate = CertificateParams::new(NAMES.map(String::from)).unwrap().signed_by(&key, &authority).unwrap();
     let key = PrivateKeyDer::Pkcs8(key.serialize_der().into());
-    Arc::new(ServerConfig::builder().with_no_client_auth().with_single_cert(vec![certificate.into()], key).unwrap())
+    let builder = ServerConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into());
+    let builder = builder.with_safe_default_protocol_versions().unwrap().with_no_client_auth();
+    Arc::new(builder.with_single_cert(vec![certificate.into()], key).unwrap())
 });
 
 #[derive(Clone, Debug)]

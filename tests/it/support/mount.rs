@@ -110,6 +110,15 @@ pub fn backdate(days: i64) {
     sh(format!("find store/used -type f -exec touch -d '{days} days ago' {{}} +")).ok();
 }
 
+/// Requires a sound store in which a collection leaves only the current generation's blobs.
+#[track_caller]
+pub fn assert_nothing_leaks() {
+    sh("providerfs verify && providerfs gc --keep-generations 1").ok();
+    let held = sh("providerfs gc --json --max-size 0 --min-idle 99d --dry-run").json();
+    assert_eq!((&held["freed"], bytes_in("store/staging")), (&0.into(), 0), "{held}");
+    assert_eq!(sh("cd store && ls *.new generations/*.new; ls generations").out.lines().count(), 1);
+}
+
 /// Flips one bit of the blob that has these bytes.
 pub fn damage(bytes: &[u8]) {
     let path = format!("store/blobs/{}", sha256(bytes));

@@ -78,6 +78,27 @@ impl Puppet {
         self.call(call).unwrap_or_else(|errno| panic!("{call:?}: {}", io::Error::from_raw_os_error(errno)))
     }
 
+    /// Queues a whole install from files on the disk, and returns the number of calls.
+    pub fn send_install(&mut self, package: &Package, from: &str) -> usize {
+        let mut calls = vec![vec!["mkdirs".to_owned(), package.directory()]];
+        let path = |name| format!("{}/{name}", package.directory());
+        for (name, mode, _) in &package.entries {
+            calls.push(vec!["create".into(), path(name), mode.to_string()]);
+            calls.push(vec!["write-from".into(), format!("{from}/{name}")]);
+            calls.extend([vec!["chmod".into(), path(name), mode.to_string()], vec!["close".into()]]);
+        }
+        calls.extend(package.entries.iter().map(|(name, ..)| vec!["hash".into(), path(name)]));
+        self.send(&["stop-at-failure"]);
+        calls.iter().for_each(|call| self.send(&call.iter().map(String::as_str).collect::<Vec<_>>()));
+        calls.len() + 1
+    }
+
+    /// `kill -9`. Returns the answers that it had given.
+    pub fn kill(mut self) -> Vec<Outcome> {
+        self.child.kill().unwrap();
+        self.answers.by_ref().map_while(|line| serde_json::from_str(&line.ok()?).ok()).collect()
+    }
+
     /// Appends to the file that is open.
     pub fn write(&mut self, bytes: &[u8]) -> Outcome {
         let path = format!("/tmp/home/puppets/{}.bytes", self.pid());
@@ -127,11 +148,16 @@ impl Drop for Puppet {
 /// Plays a puppet or a TFLint plugin, if this process was started as one.
 pub fn play_if_cast() -> Option<ExitCode> {
     if env::args().nth(1).as_deref() == Some("--puppet") {
-        let (mut file, mut held) = (None, None);
+        let (mut file, mut held, mut is_strict, mut has_failed) = (None, None, false, false);
         for line in io::stdin().lines() {
             let call: Vec<String> = serde_json::from_str(&line.unwrap()).unwrap();
             let call: Vec<&str> = call.iter().map(String::as_str).collect();
+            is_strict |= call == ["stop-at-failure"];
+            if is_strict && has_failed {
+                continue;
+            }
             let outcome = thread::scope(|scope| scope.spawn(|| perform(&mut file, &mut held, &call)).join().unwrap());
+            has_failed = outcome.is_err();
             println!("{}", serde_json::json!(outcome.map_err(|error| error.raw_os_error().unwrap())));
         }
         return Some(ExitCode::SUCCESS);
@@ -148,7 +174,7 @@ fn perform(file: &mut Option<File>, held: &mut Option<File>, call: &[&str]) -> i
     let mut writing = File::options();
     writing.read(true).write(true);
     match *call {
-        ["ping"] => {}
+        ["ping" | "stop-at-failure"] => {}
         ["mkdir", path] => fs::create_dir(path)?,
         ["mkdirs", path] => fs::create_dir_all(path)?,
         ["create", path, mode] => *file = Some(writing.create(true).truncate(true).mode(number(mode)).open(path)?),

@@ -1,7 +1,7 @@
 apiVersion: v1
 kind: ConfigMap
 metadata:
-  name: {{ .Release.Name }}
+  name: {{ .Release.Name }}-fetch
   labels: {{- include "providerfs.labels" . | nindent 4 }}
 data:
   ca.pem: {{ .Values.fetch.caBundle | quote }}

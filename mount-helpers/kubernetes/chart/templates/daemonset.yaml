@@ -101,4 +101,4 @@ spec:
       volumes:
         - {name: store, hostPath: {path: {{ printf "%s/store" .Values.hostPath | quote }}, type: DirectoryOrCreate}}
         - {name: shared, hostPath: {path: {{ printf "%s/shared" .Values.hostPath | quote }}, type: DirectoryOrCreate}}
-        - {name: config, configMap: {name: {{ .Release.Name }}}}
+        - {name: config, configMap: {name: {{ .Release.Name }}-fetch}}

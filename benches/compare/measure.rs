@@ -1,0 +1,120 @@
+//! Timing, and the order of the runs.
+
+use std::time::Instant;
+
+use serde::{Deserialize, Serialize};
+
+use crate::support::*;
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Sample {
+    pub seconds: f64,
+    /// Of the whole machine, so that the daemon's and the kernel's share counts.
+    pub cpu: f64,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Record {
+    /// The samples of the peer, of passthrough and perhaps of the fallback, by round.
+    Comparison {
+        work: String,
+        peer: String,
+        targets: Vec<f64>,
+        samples: Vec<Vec<Sample>>,
+    },
+    Figure {
+        name: String,
+        value: String,
+    },
+}
+
+impl Record {
+    fn print(&self) {
+        println!("\n{}", serde_json::to_string(self).unwrap());
+    }
+}
+
+pub fn figure(name: &str, value: String) {
+    Record::Figure { name: name.into(), value }.print();
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Subject {
+    Peer,
+    Passthrough,
+    Fallback,
+}
+
+pub const SUBJECTS: [Subject; 3] = [Subject::Peer, Subject::Passthrough, Subject::Fallback];
+
+impl Subject {
+    /// Its cache.
+    pub fn directory(self) -> &'static str {
+        ["/tmp/plain", "/tmp/passthrough", "/tmp/fallback"][self as usize]
+    }
+
+    /// `providerfs` on a store and a mount point of its own.
+    pub fn command(self, rest: &str) -> String {
+        format!("TF_PLUGIN_CACHE_DIR={0} providerfs --store {0}.store {rest}", self.directory())
+    }
+
+    pub fn flag(self) -> &'static str {
+        if self == Self::Fallback { "--no-passthrough" } else { "" }
+    }
+
+    pub fn status(self) -> serde_json::Value {
+        let status: serde_json::Value = sh(self.command("status --json")).json();
+        assert!(self.directory().ends_with(status["read_path"].as_str().unwrap()));
+        status
+    }
+
+    /// Gives it the packages of a mirror, written as a client or `import` would write them.
+    pub fn fill(self, mirror: &str) {
+        sh(match self {
+            Self::Peer => format!("mkdir -p /tmp/plain && cp -r --reflink=never {mirror}/* /tmp/plain"),
+            _ => format!(
+                "{} && {}",
+                self.command(&format!("import {mirror}")),
+                self.command(&format!("mount {}", self.flag()))
+            ),
+        })
+        .ok();
+    }
+
+    /// Records the most that its server has had resident.
+    pub fn note_memory(self) {
+        if self != Self::Peer {
+            let peak: String = process_field(self.status()["pid"].as_u64().unwrap() as u32, "VmHWM").unwrap();
+            figure("resident", peak.trim_end_matches(" kB").into());
+        }
+    }
+}
+
+fn busy_seconds() -> f64 {
+    let ticks: Vec<f64> =
+        read("/proc/stat").split_whitespace().skip(1).take(7).map(|field| field.parse().unwrap()).collect();
+    (ticks.iter().sum::<f64>() - ticks[3] - ticks[4]) / 100.0
+}
+
+pub fn time(work: impl FnOnce()) -> Sample {
+    let (cpu, start): (f64, Instant) = (busy_seconds(), Instant::now());
+    work();
+    Sample { seconds: start.elapsed().as_secs_f64(), cpu: busy_seconds() - cpu }
+}
+
+pub fn median(mut values: Vec<f64>) -> f64 {
+    values.sort_by(f64::total_cmp);
+    (values[(values.len() - 1) / 2] + values[values.len() / 2]) / 2.0
+}
+
+/// Each round runs every subject once, and starts with another one.
+pub fn compare(work: &str, peer: &str, targets: &[f64], rounds: usize, run: impl Fn(Subject) -> Sample) {
+    let mut samples: Vec<Vec<Sample>> = vec![Vec::new(); targets.len() + 1];
+    for round in 0..rounds {
+        for turn in 0..samples.len() {
+            let index: usize = (round + turn) % samples.len();
+            samples[index].push(run(SUBJECTS[index]));
+        }
+    }
+    Record::Comparison { work: work.into(), peer: peer.into(), targets: targets.into(), samples }.print();
+}

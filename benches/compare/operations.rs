@@ -1,0 +1,136 @@
+//! Single operations, and what grows with the number of packages.
+
+use std::io::Read;
+
+use crate::measure::*;
+use crate::support::*;
+
+tests![aws: ANY, reads: ANY, scan: ANY, import: ANY, scale: ANY];
+
+const ROUNDS: usize = 9;
+
+/// Runs each subject once first, which fills the page cache.
+fn compare_warm(work: &str, peer: &str, targets: &[f64], rounds: usize, run: impl Fn(Subject)) {
+    SUBJECTS.into_iter().for_each(&run);
+    sh("sync").ok();
+    compare(work, peer, targets, rounds, |subject| time(|| run(subject)));
+}
+
+/// `init` in a project that has a lock file, and nothing installed.
+fn warm_init(subject: Subject) -> String {
+    format!("export TF_PLUGIN_CACHE_DIR={}; cd p && rm -rf .terraform && {} init", subject.directory(), terraform())
+}
+
+fn aws() {
+    let _upstream: Upstream = Upstream::mirror(&[AWS]);
+    SUBJECTS.iter().for_each(|subject| subject.fill(AWS.mirror().to_str().unwrap()));
+    write("p/main.tf", "resource \"aws_vpc\" \"a\" {}\n");
+    sh(format!("export TF_PLUGIN_CACHE_MAY_BREAK_DEPENDENCY_LOCK_FILE=1; {}", warm_init(Subject::Peer))).ok();
+    compare_warm("AWS: warm `init` and `validate`", "plain directory", &[1.05, 1.10], 3, |subject| {
+        sh(format!("{} && {} validate", warm_init(subject), terraform())).ok();
+    });
+    let executable = |subject: Subject| format!("{}/{}/{}", subject.directory(), AWS.path(), AWS.file_name());
+    let start = |subject: Subject, count: usize| {
+        in_parallel(count, vec![executable(subject); count]).into_iter().for_each(|run| run.fails(&["is a plugin"]));
+    };
+    compare_warm("AWS: one start", "plain directory", &[1.05, 1.10], 2 * ROUNDS, |subject| start(subject, 1));
+    compare_warm("AWS: 15 starts at once", "plain directory", &[1.05, 1.10], 6, |subject| start(subject, 15));
+
+    let handshake: &str = "TF_PLUGIN_MAGIC_COOKIE=d602bf8f470bc67ca7faa0386276bbdd4330efaf76d1a219cb4d6991ca9872b2";
+    for subject in [Subject::Passthrough, Subject::Fallback] {
+        sh("rm -f ready.*").ok();
+        let copies: Vec<Background> = (0..15)
+            .map(|index| background(format!("exec env {handshake} {} >ready.{index}", executable(subject))))
+            .collect();
+        wait_until("they serve", || {
+            (0..15).all(|index| fs::metadata(format!("ready.{index}")).is_ok_and(|file| file.len() > 0))
+        });
+        let mapped = |pid: u32| -> f64 {
+            let rollup: String = read(format!("/proc/{pid}/smaps_rollup"));
+            rollup.split("Pss_File:").nth(1).unwrap().split_whitespace().next().unwrap().parse::<f64>().unwrap()
+                / 1024.0
+        };
+        let together: f64 = copies.iter().map(|copy| mapped(copy.pid())).sum();
+        copies.iter().skip(1).for_each(|copy| signal(copy.pid(), Signal::SIGKILL));
+        wait_until("one is left", || processes("terraform-provi").len() == 1);
+        let name: String = format!("File pages that 15 running AWS providers map, {}", &subject.directory()[5..]);
+        figure(&name, format!("{together:.0} MiB; one alone maps {:.0} MiB", mapped(copies[0].pid())));
+        signal(copies[0].pid(), Signal::SIGKILL);
+        subject.note_memory();
+    }
+    let cached: String = sh("fincore --bytes --noheadings --output res fallback.store/blobs/*").ok();
+    figure("The AWS blob's own cached pages after that, fallback", format!("{} bytes", cached.trim()));
+}
+
+fn reads() {
+    SUBJECTS.iter().for_each(|subject| subject.fill(NULL.mirror().to_str().unwrap()));
+    compare_warm("Read a provider in 32 KiB calls, 50 times", "plain file", &[1.15, 1.25], 2 * ROUNDS, |subject| {
+        let mut buffer: Vec<u8> = vec![0; 32 << 10];
+        for _ in 0..50 {
+            let mut file: fs::File =
+                fs::File::open(format!("{}/{}/{}", subject.directory(), NULL.path(), NULL.file_name())).unwrap();
+            while file.read(&mut buffer).unwrap() > 0 {}
+        }
+    });
+}
+
+/// An unpacked mirror of small packages, ten versions to a provider.
+fn many(count: usize) -> String {
+    let mirror: String = format!("/tmp/many-{count}");
+    (0..count).for_each(|index| {
+        drop(Package::small(&format!("p{}", index / 10), &format!("1.{}.0", index % 10)).unpack_into(&mirror))
+    });
+    mirror
+}
+
+fn scan() {
+    let _upstream: Upstream = Upstream::mirror(&[NULL, RANDOM]);
+    let mirror: String = many(998);
+    project("p");
+    sh(format!("export TF_PLUGIN_CACHE_DIR={mirror}; {}", init(terraform(), "p"))).ok();
+    SUBJECTS.iter().for_each(|subject| subject.fill(&mirror));
+    compare_warm("Warm `init` with 1,000 packages cached", "plain directory", &[1.3, 1.3], 2 * ROUNDS, |subject| {
+        sh(warm_init(subject)).ok();
+    });
+    SUBJECTS.into_iter().for_each(Subject::note_memory);
+}
+
+fn import() {
+    let zip: String = AWS.zip().display().to_string();
+    compare("`import` of the AWS zip, durable", "`unzip` and `sync`", &[0.6], 3, |subject| {
+        sh(format!("rm -rf out && cat {zip} >/dev/null && sync")).ok();
+        let peer: String = format!("unzip -q {zip} -d out && sync");
+        time(|| {
+            drop(sh(if subject == Subject::Peer { peer } else { format!("providerfs --store out import {zip}") }).ok())
+        })
+    });
+}
+
+fn scale() {
+    let milliseconds = |run: &dyn Fn(usize) -> Sample| {
+        format!("{:.0} ms", 1000.0 * median((0..ROUNDS).map(|round| run(round).seconds).collect()))
+    };
+    for count in [1000, 10_000] {
+        sh(format!("rm -rf store && providerfs import {} 2>/dev/null && sync", many(count))).ok();
+        let mounting: String = milliseconds(&|_| {
+            unmount();
+            time(|| drop(sh("providerfs mount").ok()))
+        });
+        let installing: String = milliseconds(&|round| {
+            let mut installer: Puppet = Puppet::named("terraform");
+            time(|| drop(installer.install(&Package::small("installed", &format!("{round}.0.0"))).unwrap()))
+        });
+        let importing: String = milliseconds(&|round| {
+            let zip: String = Package::small("imported", &format!("{round}.0.0")).pack_into("zips");
+            time(|| drop(sh(format!("providerfs import {zip}")).ok()))
+        });
+        sh("ls -lR cache >/dev/null").ok();
+        figure("resident", format!("{}", peak_resident_mib() * 1024.0));
+        let recovering: String = milliseconds(&|_| time(kill_server));
+        let value: String =
+            format!("mount {mounting}, install {installing}, import {importing}, serving after `kill -9` {recovering}");
+        figure(&format!("With {count} packages"), value);
+        figure("resident", format!("{}", peak_resident_mib() * 1024.0));
+        unmount();
+    }
+}

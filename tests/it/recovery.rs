@@ -1,0 +1,148 @@
+//! What survives the death, or the replacement, of a mount's server.
+
+use std::io::Read;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread;
+
+use libc::EIO;
+
+use crate::support::*;
+
+tests![
+    open_files_and_running_programs_outlive_the_server: ALL,
+    readers_never_notice_a_kill: ALL,
+    control_readers_notice_a_new_mount: ANY,
+    an_install_that_a_kill_cut_in_two_publishes_nothing: ANY,
+    an_install_that_began_before_the_mount_publishes_nothing: ANY,
+    a_crash_loop_ends_in_a_clean_unmount: ALL,
+    an_aborted_connection_is_mounted_again: ANY,
+    a_reload_changes_the_build_under_a_running_program: ALL,
+];
+
+fn open_files_and_running_programs_outlive_the_server() {
+    let package = Package::new("demo", "1.0.0", program("")).with("data", 0o644, noise(1, 1 << 20)).import();
+    for flags in ["", "--read-only"] {
+        mount(flags);
+        let mut running = Puppet::run(&package.executable()).unwrap();
+        let mut unread = fs::File::open(format!("{}/data", package.directory())).unwrap();
+        let listing = fs::read_dir(package.directory()).unwrap();
+        kill_server();
+        kill_server();
+        assert_eq!((listing.map(Result::unwrap).count(), &list()[0]["open"]), (3, &true.into()));
+        Puppet::run(&package.executable()).unwrap();
+        sh("providerfs gc --max-size 0 --min-idle 0 && providerfs remove acme/demo && providerfs gc --max-size 0").ok();
+        kill_server();
+        let mut bytes = Vec::new();
+        unread.read_to_end(&mut bytes).unwrap();
+        assert!(bytes == package.entries[2].2);
+        assert_eq!(running.must(&["hash", "/proc/self/exe"]), sha256(&program("")));
+        drop((running, unread));
+        wait_until("nothing is open", || status()["open_files"] == 0);
+        unmount();
+        package.clone().import();
+    }
+}
+
+/// The errors of two threads that scan, read and run while `disturb` is called again and again.
+fn errors_beside(disturb: impl Fn() + Sync) -> Vec<String> {
+    let package = Package::small("demo", "1.0.0").import();
+    mount("");
+    let done = AtomicBool::new(false);
+    let script = format!("ls -lR {0} && cat {0}/LICENSE && {1}", package.directory(), package.executable());
+    let runs = || std::iter::from_fn(|| (!done.load(Ordering::Relaxed)).then(|| sh(&script))).collect::<Vec<_>>();
+    let runs: Vec<Run> = thread::scope(|scope| {
+        let readers = [scope.spawn(runs), scope.spawn(runs)];
+        let disturbed = scope.spawn(|| (0..8).for_each(|_| disturb())).join();
+        done.store(true, Ordering::Relaxed);
+        disturbed.unwrap();
+        readers.into_iter().flat_map(|reader| reader.join().unwrap()).collect()
+    });
+    assert!(runs.len() >= 2);
+    runs.into_iter().filter(|run| run.code != 0).map(|run| run.err).collect()
+}
+
+fn readers_never_notice_a_kill() {
+    let mut errors = errors_beside(kill_server);
+    if harness::kernel() < (6, 9) {
+        // There the requests that the server had taken cannot be sent again.
+        errors.retain(|error| !error.contains("connection abort"));
+    }
+    assert_eq!(errors, [""; 0]);
+}
+
+fn control_readers_notice_a_new_mount() {
+    assert_ne!(errors_beside(|| drop(sh("providerfs unmount --lazy && providerfs mount").ok())), [""; 0]);
+}
+
+/// An installer that has written the licence and not yet the executable.
+fn between_files(package: &Package) -> Puppet {
+    let mut installer = Puppet::named("terraform");
+    installer.extract(&format!("{}/LICENSE", package.directory()), 0o644, &package.entries[0].2).unwrap();
+    installer
+}
+
+fn an_install_that_a_kill_cut_in_two_publishes_nothing() {
+    let [cut, next] = ["cut", "next"].map(|name| Package::small(name, "1.0.0"));
+    mount("");
+    let (mut installer, mut idle) = (between_files(&cut), Puppet::named("terraform"));
+    kill_server();
+    kill_server();
+    assert_eq!(installer.extract(&cut.executable(), 0o755, &cut.entries[1].2), Err(EIO));
+    assert_logged(&["in the middle of this install; run `init` again"]);
+    installer.install(&next).unwrap();
+    idle.install(&cut).unwrap();
+    assert_eq!(tree(&cut.directory()), tree(&cut.unpack_into("plain")));
+    assert_nothing_leaks();
+}
+
+fn an_install_that_began_before_the_mount_publishes_nothing() {
+    let [cut, next] = ["cut", "next"].map(|name| Package::small(name, "1.0.0"));
+    let mut installer = between_files(&cut);
+    // Ages are known to a hundredth of a second.
+    sh("sleep 0.1").ok();
+    mount("");
+    assert_eq!(installer.extract(&cut.executable(), 0o755, &cut.entries[1].2), Err(EIO));
+    installer.must(&["list", "cache"]);
+    installer.install(&next).unwrap();
+    assert_eq!(published(), [next.path()]);
+}
+
+fn a_crash_loop_ends_in_a_clean_unmount() {
+    Package::small("demo", "1.0.0").import();
+    mount("");
+    let (server, log) = (server_pid(), status()["log"].as_str().unwrap().to_owned());
+    write("store/current", "damaged");
+    signal(server, Signal::SIGKILL);
+    wait_until("the daemons have ended", || processes("providerfs").is_empty());
+    assert_eq!((mounts(), sh("ls cache").ok()), (0, String::new()));
+    assert_has(&read(log), &["times in a row", "is unmounted", "current is damaged"]);
+}
+
+fn an_aborted_connection_is_mounted_again() {
+    need_root();
+    let package = Package::small("demo", "1.0.0").import();
+    mount("");
+    let (before, _busy) = (server_pid(), fs::File::open(package.executable()).unwrap());
+    assert_ne!(sh("umount --force cache").code, 0);
+    wait_until("it serves again", || sh("providerfs status").code == 0);
+    assert_eq!((server_pid() != before, mounts(), sh(package.executable()).ok()), (true, 1, "demo 1.0.0".to_owned()));
+}
+
+fn a_reload_changes_the_build_under_a_running_program() {
+    let package = Package::new("demo", "1.0.0", program("")).import();
+    let flag = if harness::mode() == harness::Mode::Fallback { "--no-passthrough" } else { "" };
+    need_fuse();
+    sh(format!("cp bin/providerfs home && home/providerfs mount {flag}")).ok();
+    let mut running = Puppet::run(&package.executable()).unwrap();
+    let other = Package::small("other", "1.0.0");
+    let mut installer = between_files(&other);
+    sh("cp bin/providerfs home/new && echo new >>home/new && mv home/new home/providerfs").ok();
+    let reload = background("providerfs reload");
+    installer.extract(&other.executable(), 0o755, &other.entries[1].2).unwrap();
+    installer.read_back(&other).unwrap();
+    reload.wait().says(&["serves /tmp/cache"]);
+    sh(format!("cmp /proc/{}/exe home/providerfs", server_pid())).ok();
+
+    sh("cp /bin/false home/new && mv home/new home/providerfs && providerfs reload").fails(&["did not start"]);
+    assert_eq!((running.must(&["hash", "/proc/self/exe"]), mounts()), (sha256(&program("")), 1));
+}
