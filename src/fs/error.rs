@@ -8,8 +8,8 @@ use crate::text;
 pub enum FsError {
     /// An everyday answer such as ENOENT, or the repeat of a refusal that has been logged.
     Plain(i32),
-    /// An inode of an earlier server.
-    Unknown,
+    /// The caller must look the path up again: the inode is an earlier server's, or only for scans.
+    Stale,
     Refused {
         path: String,
         reason: Box<Reason>,

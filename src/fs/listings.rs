@@ -60,11 +60,12 @@ impl Listings {
         trails.put(process.pid, Trail { process, is_client, directories, latest: Instant::now() });
     }
 
-    pub fn is_scanning_client(&self, process: &Arc<Process>) -> bool {
-        self.trails
-            .lock()
-            .peek(&process.pid)
-            .is_some_and(|trail| trail.is_client && Arc::ptr_eq(&trail.process, process))
+    /// Whether it is a client, and this is the last directory that it listed.
+    pub fn is_client_in(&self, process: &Arc<Process>, directory: &str) -> bool {
+        let trails = self.trails.lock();
+        let trail: Option<&Trail> =
+            trails.peek(&process.pid).filter(|trail| trail.is_client && Arc::ptr_eq(&trail.process, process));
+        trail.and_then(|trail| trail.directories.last()).is_some_and(|(listed, _)| **listed == *directory)
     }
 
     pub fn remember_for_outsiders(&self, generation: &Arc<Generation>) {

@@ -34,6 +34,10 @@ impl Marks {
         self.threads.lock().insert(thread, (shared, Instant::now()));
     }
 
+    pub fn is_set(&self, thread: u32) -> bool {
+        self.threads.lock().contains_key(&thread)
+    }
+
     pub fn redirects(&self, thread: u32, shared: NodeId) -> bool {
         self.threads.lock().get(&thread).is_some_and(|(node, set)| *node == shared && set.elapsed() < REDIRECTS_FOR)
     }

@@ -23,8 +23,6 @@ use crate::sys::process::Process;
 const FOR_EVER: Duration = Duration::from_secs(365 * 24 * 3600);
 /// Bounds the effect of an answer that was on its way while a swap expired the one before.
 const DIRECTORY_LIFETIME: Duration = Duration::from_secs(30);
-/// Enough for the `lstat` that made the lookup.
-const SCAN_LIFETIME: Duration = Duration::from_millis(20);
 const ALIAS_PREFIX: &str = ".providerfs-keep-";
 
 pub struct Attributes {
@@ -119,22 +117,25 @@ impl Fs {
             return self.lookup_alias(name).ok_or(NOT_FOUND);
         }
         let path: String = package::join(&self.nodes.directory(parent)?, name);
-        let mut entry: Entry = self.enter(match self.resolve_for_lookup(caller, &path).ok_or(NOT_FOUND)? {
+        Ok(self.enter(match self.resolve_for_lookup(caller, &path).ok_or(NOT_FOUND)? {
             // With no writers there is nothing to keep apart.
             Node::Private(file)
                 if self.policy.read_only || self.marks.redirects(caller.thread, self.nodes.file_id(&file)) =>
             {
                 Node::Shared(file)
             }
+            Node::Private(file) if self.is_scanning(caller, &path) => Node::Scanned(file),
             node => node,
-        });
-        // A client's scan compares no inode numbers, so it is spared the request for the stable one.
-        let is_private: bool = !entry.attributes.is_directory && entry.attributes.inode != entry.node;
-        if is_private && self.callers.identify(caller).is_some_and(|process| self.listings.is_scanning_client(&process))
-        {
-            entry.attributes.lifetime = SCAN_LIFETIME;
-        }
-        Ok(entry)
+        }))
+    }
+
+    /// A new private inode for each `lstat` would cost a second lookup, a `getattr` and a `forget`.
+    fn is_scanning(&self, caller: Caller, path: &str) -> bool {
+        let has_just_listed =
+            |process: Arc<Process>| self.listings.is_client_in(&process, package::parent(path).unwrap_or(""));
+        !self.marks.is_set(caller.thread)
+            && !self.marks.may_be_lost()
+            && self.callers.identify(caller).is_some_and(has_just_listed)
     }
 
     /// An unlisted name for a shared inode. Its entry never expires, so the inode and its pages
@@ -186,17 +187,23 @@ impl Fs {
                 let lifetime: Duration = if lasting { DIRECTORY_LIFETIME } else { Duration::ZERO };
                 Attributes { is_directory: true, lifetime, ..file(4096, 0o755, today.max(generation.created)) }
             }
-            Node::Private(published) | Node::Read(published) | Node::Shared(published) => Attributes {
-                inode: self.nodes.file_id(published),
-                // A lookup can report no other inode number than the node's id, so a private node
-                // must be asked again.
-                lifetime: if matches!(node, Node::Shared(_)) { FOR_EVER } else { Duration::ZERO },
-                ..file(
-                    published.entry.size,
-                    if published.entry.executable { 0o555 } else { 0o444 },
-                    published.package.added,
-                )
-            },
+            Node::Private(published) | Node::Read(published) | Node::Shared(published) | Node::Scanned(published) => {
+                Attributes {
+                    inode: self.nodes.file_id(published),
+                    // A lookup can report no other inode number than the node's id, so a private node
+                    // must be asked again. A scan compares no numbers.
+                    lifetime: if matches!(node, Node::Shared(_) | Node::Scanned(_)) {
+                        FOR_EVER
+                    } else {
+                        Duration::ZERO
+                    },
+                    ..file(
+                        published.entry.size,
+                        if published.entry.executable { 0o555 } else { 0o444 },
+                        published.package.added,
+                    )
+                }
+            }
             Node::Draft(install, path) => {
                 let (size, executable): (u64, bool) = match install.entry(path) {
                     Some(DraftEntry::File { size, executable }) => (size, executable),

@@ -44,6 +44,8 @@ pub enum Node {
     Read(PublishedFile),
     /// The file's one inode with a lasting page cache. No writer is ever given it.
     Shared(PublishedFile),
+    /// What a client's scan sees. It can never be opened or changed, so one inode does for all scans.
+    Scanned(PublishedFile),
     /// A file of an install, by its path inside the package.
     Draft(Arc<Install>, String),
     Lock(String),
@@ -104,6 +106,7 @@ impl Nodes {
             Node::Directory(path) => self.path_id(path),
             Node::Lock(path) => self.path_id(path),
             Node::Shared(file) => self.file_id(file),
+            Node::Scanned(file) => self.file_id(file) ^ 1,
             Node::Private(_) | Node::Read(_) | Node::Draft(..) | Node::Status => {
                 ROOT + 1 + self.private_ids.fetch_add(1, Ordering::Relaxed)
             }
@@ -138,7 +141,7 @@ impl Nodes {
         if id == ROOT {
             return Ok(Node::Directory("".into()));
         }
-        self.table.lock().get(&id).map(|(node, _)| node.clone()).ok_or(FsError::Unknown)
+        self.table.lock().get(&id).map(|(node, _)| node.clone()).ok_or(FsError::Stale)
     }
 
     pub fn directory(&self, id: NodeId) -> Result<Arc<str>, FsError> {

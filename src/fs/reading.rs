@@ -58,6 +58,10 @@ impl Fs {
                 self.nodes.replace(id, Node::Read(file.clone()));
                 self.open_blob(file)?
             }
+            Node::Scanned(file) => {
+                self.divert_to_shared(caller, &file, false)?;
+                return Err(FsError::Stale);
+            }
             Node::Shared(file) => self.open_blob(file)?,
             Node::Draft(install, _) if !caller.belongs_to(&install.owner) => return Err(NOT_FOUND),
             Node::Draft(install, path) => match install.read_back(&path)? {

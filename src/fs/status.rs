@@ -128,7 +128,7 @@ impl Fs {
     pub fn report(&self, caller: Caller, operation: &str, error: FsError) -> i32 {
         let (path, reason) = match error {
             FsError::Plain(errno) => return errno,
-            FsError::Unknown => {
+            FsError::Stale => {
                 // This uses up the kernel's one retry.
                 self.marks.set(caller.thread, 0);
                 return libc::ESTALE;

@@ -63,7 +63,7 @@ impl Fs {
     pub fn refuse_node(&self, id: NodeId) -> FsError {
         Reason::Immutable.at(match self.nodes.get(id) {
             Ok(Node::Directory(path)) => path.to_string(),
-            Ok(Node::Private(file) | Node::Read(file) | Node::Shared(file)) => file.path(),
+            Ok(Node::Private(file) | Node::Read(file) | Node::Shared(file) | Node::Scanned(file)) => file.path(),
             Ok(Node::Draft(install, path)) => install.full_path(&path),
             Ok(Node::Lock(path)) => path,
             Ok(Node::Status) => super::STATUS_FILE.to_owned(),
@@ -138,6 +138,7 @@ impl Fs {
                 return Ok(self.open_lock(path.clone()));
             }
             _ if flags & libc::O_TRUNC == 0 => return Err(self.refuse_node(id)),
+            Node::Scanned(_) => return Err(FsError::Stale),
             Node::Private(file) => (file.path(), file.entry.executable),
             Node::Draft(install, path) => (install.full_path(path), self.attributes(id, &node).mode & 0o111 != 0),
             Node::Directory(_) | Node::Read(_) | Node::Shared(_) | Node::Status => return Err(self.refuse_node(id)),

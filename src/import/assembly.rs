@@ -6,12 +6,35 @@ use std::io::{self, Read};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::mpsc::channel;
 
 use super::ImportError;
 use crate::digest::{Digest, Hasher};
 use crate::package::{self, FileEntry, Flaw, Origin, Package, PackageId, Tree};
 use crate::progress::Task;
-use crate::store::{BlobWriter, Candidate, StagedBlob, Staging};
+use crate::store::{BlobWriter, Candidate, StagedBlob, Staging, StoreError};
+
+const CHUNK: u64 = 1 << 20;
+
+/// Reads on this thread while another hashes and writes. Each takes about half of the time.
+fn pipeline(
+    mut next: impl FnMut(&mut Vec<u8>) -> Result<bool, ImportError>,
+    mut store: impl FnMut(&[u8]) -> Result<(), StoreError> + Send,
+) -> Result<(), ImportError> {
+    let ((full, to_store), (empty, to_fill)) = (channel::<Vec<u8>>(), channel::<Vec<u8>>());
+    std::thread::scope(move |scope| {
+        let work = move || to_store.iter().try_for_each(|buffer| store(&buffer).map(|()| drop(empty.send(buffer))));
+        let failed = |error: io::Error| ImportError::reading(Path::new("on a second thread"))(error);
+        let storing = std::thread::Builder::new().spawn_scoped(scope, work).map_err(failed)?;
+        for mut buffer in std::iter::repeat_n(Vec::new(), 4).chain(to_fill) {
+            if !next(&mut buffer)? || full.send(buffer).is_err() {
+                break;
+            }
+        }
+        drop(full);
+        Ok(storing.join().map_err(|_| failed(io::ErrorKind::Other.into()))??)
+    })
+}
 
 pub struct Assembly<'a> {
     pub id: PackageId,
@@ -24,7 +47,7 @@ pub struct Assembly<'a> {
 
 impl<'a> Assembly<'a> {
     pub fn new(id: PackageId, origin: Origin, staging: Option<&'a Staging>) -> Self {
-        Self { id, origin, staging, tree: Tree::default(), bytes: 0, buffer: vec![0; 256 << 10] }
+        Self { id, origin, staging, tree: Tree::default(), bytes: 0, buffer: Vec::new() }
     }
 
     pub fn add_directory(&mut self, path: &str) -> Result<(), Flaw> {
@@ -50,18 +73,27 @@ impl<'a> Assembly<'a> {
     ) -> Result<Digest, ImportError> {
         let mut writer: Option<BlobWriter> = self.staging.map(Staging::writer).transpose()?;
         let mut hasher: Hasher = Hasher::default();
-        let mut size: u64 = 0;
-        loop {
-            let length: usize = contents.read(&mut self.buffer).map_err(&read_error)?;
-            let Some(chunk @ [_, ..]) = self.buffer.get(..length) else { break };
-            size += length as u64;
-            // The declared sizes were checked, but an archive can lie and a file can grow.
-            package::check_size(self.bytes + size)?;
-            match &mut writer {
-                Some(writer) => writer.write(chunk)?,
-                None => hasher.update(chunk),
+        let mut store = |chunk: &[u8]| match &mut writer {
+            Some(writer) => writer.write(chunk),
+            None => {
+                hasher.update(chunk);
+                Ok(())
             }
-            task.advance(length as u64);
+        };
+        let mut size: u64 = 0;
+        let mut next = |buffer: &mut Vec<u8>| -> Result<bool, ImportError> {
+            buffer.clear();
+            let length: u64 = contents.by_ref().take(CHUNK).read_to_end(buffer).map_err(&read_error)? as u64;
+            size += length;
+            // The declared sizes were checked, but a file can grow.
+            package::check_size(self.bytes + size)?;
+            task.advance(length);
+            Ok(length > 0)
+        };
+        next(&mut self.buffer)?;
+        store(&self.buffer)?;
+        if self.buffer.len() as u64 == CHUNK {
+            pipeline(next, store)?;
         }
         self.bytes += size;
         let staged: Option<StagedBlob> = writer.as_mut().map(BlobWriter::finish).transpose()?;

@@ -20,6 +20,10 @@ use tempfile::TempDir;
 
 use super::{Context, Store, StoreError, private_file};
 use crate::digest::{Digest, Hasher};
+use crate::sys;
+
+/// So that the sync at the end has little left to wait for.
+const WRITE_BACK_EVERY: u64 = 32 << 20;
 
 pub struct Staging {
     store: Store,
@@ -162,7 +166,11 @@ impl Spool {
         // Part of a failed write may have landed, and the other writers go on from `length`.
         file.write_all_at(new, contents.length).inspect_err(|_| drop(file.set_len(contents.length)))?;
         contents.hasher.update(new);
+        let before: u64 = contents.length;
         contents.length += new.len() as u64;
+        if before / WRITE_BACK_EVERY != contents.length / WRITE_BACK_EVERY {
+            sys::files::start_write_back(file);
+        }
         Ok(true)
     }
 

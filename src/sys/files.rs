@@ -12,6 +12,12 @@ pub fn sync_directory(path: &Path) -> io::Result<()> {
     File::open(path)?.sync_all()
 }
 
+/// Starts writing dirty pages to the disk. It does not wait, so a later sync still reports any error.
+pub fn start_write_back(file: &File) {
+    // SAFETY: the descriptor is open, and the call takes no pointers.
+    unsafe { libc::sync_file_range(file.as_raw_fd(), 0, 0, libc::SYNC_FILE_RANGE_WRITE) };
+}
+
 /// Pages that are mapped or dirty stay.
 pub fn drop_cached_pages(file: &File) {
     let _ = nix::fcntl::posix_fadvise(file, 0, 0, nix::fcntl::PosixFadviseAdvice::POSIX_FADV_DONTNEED);

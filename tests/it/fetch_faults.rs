@@ -33,7 +33,8 @@ fn a_package_that_fails_a_check_is_not_published_and_the_rest_is() {
         registry.put(&release.sums, Reply::bytes(&sums));
         sums
     };
-    let cases: [(&dyn Fn(&Release), &str); 9] = [
+    type Spoil<'a> = &'a dyn Fn(&Release);
+    let cases: [(Spoil, &str); 9] = [
         (&forge_zip, "the registry's checksum is"),
         (&forge_reply, "and the registry disagree"),
         (&|release| drop(forge_sums(release)), "does not match its signature"),

@@ -89,6 +89,7 @@ fn contend(package: &Package) -> Vec<String> {
     let rewrite = || -> Vec<String> {
         let mut installer = Puppet::named("terraform");
         let mut once = || {
+            installer.call(&["list", &package.directory()])?;
             installer.unzip(package)?;
             installer.call(&["hash", &format!("{}/LICENSE", package.directory())])?;
             installer.call(&["hash", &path]).map(|found| found == hash)

@@ -112,7 +112,8 @@ fn only_the_last_read_back_publishes() {
 fn an_install_that_lost_a_file_is_never_published() {
     mount("");
     let extra = |package: &Package| format!("{}/extra", package.directory());
-    let mishaps: [&dyn Fn(&mut Puppet, &str); 5] = [
+    type Mishap<'a> = &'a dyn Fn(&mut Puppet, &str);
+    let mishaps: [Mishap; 5] = [
         &|installer, _| assert!(installer.call(&["close"]).is_ok()),
         &|installer, path| assert!(installer.call(&["unlink", path]).is_ok()),
         &|installer, path| assert_eq!(installer.call(&["rename", path, &format!("{path}2")]), Err(EROFS)),

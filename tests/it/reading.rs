@@ -78,7 +78,7 @@ fn descriptors_do_not_grow_with_open_files() {
 fn forgotten_inodes_are_freed() {
     let package = Package::small("demo", "1.0.0").import();
     mount("");
-    (0..5000).for_each(|_| drop(fs::metadata(package.executable()).unwrap()));
+    assert!((0..5000).all(|_| fs::exists(package.executable()).unwrap()));
     wait_until("the inodes are freed", || status()["inodes"].as_u64().unwrap() < 20);
 }
 
