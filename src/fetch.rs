@@ -138,8 +138,7 @@ impl Fetch<'_> {
         report: &mut Report,
     ) -> Result<Arc<Generation>, StoreError> {
         let staging: Staging = self.store.staging();
-        let results =
-            in_parallel(ours, |wanted| self.obtain(wanted, &staging, known.packages.contains_key(&wanted.id)));
+        let results = in_parallel(ours, |wanted| self.obtain(wanted, &staging));
         let (mut accepted, mut candidates): (Vec<&Wanted>, Vec<Candidate>) = Default::default();
         for (wanted, result) in ours.iter().zip(results) {
             let (is_accepted, error): (bool, Option<FetchError>) = match &result {
@@ -170,13 +169,11 @@ impl Fetch<'_> {
         Ok(generation)
     }
 
-    /// A package that the store has is only hashed: it will be the same, or be refused.
-    fn obtain(&self, wanted: &Wanted, staging: &Staging, is_known: bool) -> Result<Candidate, FetchError> {
+    /// Even what the store has is staged, as a collection may take it meanwhile.
+    fn obtain(&self, wanted: &Wanted, staging: &Staging) -> Result<Candidate, FetchError> {
         let Found { name, place } = self.sources.find(wanted)?;
         let mut origin: Origin = Origin::new("fetch", name);
-        let unpack = |source: &Source, origin: Origin| {
-            import::unpack(source, origin, (!is_known).then_some(staging), self.progress)
-        };
+        let unpack = |source: &Source, origin: Origin| import::unpack(source, origin, Some(staging), self.progress);
         let (http, offer) = match place {
             Place::Local(source) => return Ok(unpack(&source, origin)?),
             Place::Remote(http, offer) => (http, offer),

@@ -46,7 +46,7 @@ impl Export {
     pub fn run(self, store: &StorePlace) -> Result<()> {
         let store: Store = store.open()?;
         let number: u64 = self.generation.map_or_else(|| store.current_number(), Ok)?;
-        let _kept_from_gc = store.leases()?.hold_generation(number)?;
+        let _kept_from_gc = store.keep_generation(number)?;
         let generation: Arc<Generation> = store.generation(number)?;
         let mut errors: Vec<Value> = Vec::new();
         let mut fail = |source: String, message: String| {

@@ -52,7 +52,9 @@ impl Fs {
             Node::Directory(_) => return Err(FsError::Plain(libc::EISDIR)),
             // A client that scanned just before the removal then installs the package again,
             // where it would otherwise link to nothing.
-            Node::Private(file) if self.is_withdrawn(&file.package.id) => return Err(NOT_FOUND),
+            Node::Private(file) | Node::Scanned(file) if self.is_withdrawn(&file.package.id) => return Err(NOT_FOUND),
+            // Without a mark, this may be a running program that opens itself again.
+            Node::Shared(file) if is_retry && self.is_withdrawn(&file.package.id) => return Err(NOT_FOUND),
             Node::Private(file) | Node::Read(file) => {
                 self.divert_to_shared(caller, &file, is_retry)?;
                 self.nodes.replace(id, Node::Read(file.clone()));

@@ -42,7 +42,7 @@ pub fn supervise(plan: &Plan, serving: impl FnOnce()) -> Result<()> {
     [libc::SIGCHLD, RELOAD_SIGNAL].into_iter().try_for_each(|signal| signals.add_signal(signal))?;
     let keeper: Keeper = Keeper::start(plan.point.path())?;
     // The server holds it too, but not while it is being replaced.
-    let _pin = plan.options.generation.map(|number| plan.store.leases()?.hold_generation(number)).transpose()?;
+    let _pin = plan.options.generation.map(|number| plan.store.keep_generation(number)).transpose()?;
     let mut supervisor: Supervisor<'_> =
         Supervisor { plan, signals, keeper, installed: std::env::current_exe().ok(), is_stopping: false };
     let mut outcome: Result<()> = supervisor.hold(serving)?;
@@ -110,6 +110,7 @@ impl Supervisor<'_> {
         let (mut server, mut quick_deaths): (Result<Child>, u32) = (Ok(first), 0);
         // A server that has taken over from this program is the one to start again, while it does start.
         let mut upgraded: Option<PathBuf> = None;
+        let leases = self.plan.store.leases()?;
         loop {
             let started: Instant = Instant::now();
             let death: Option<String> = match server.and_then(|mut server| self.wait(&mut server)) {
@@ -122,6 +123,7 @@ impl Supervisor<'_> {
                     Some(format!("{error:#}"))
                 }
             };
+            let _until_the_next_has_its_own = leases.hold_everything();
             if let Some(death) = death {
                 quick_deaths = if started.elapsed() < CRASH_LOOP.1 { quick_deaths + 1 } else { 0 };
                 if quick_deaths >= CRASH_LOOP.0 {

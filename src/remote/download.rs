@@ -2,11 +2,9 @@
 
 use std::io::Read;
 
-use base64::Engine as _;
-use percent_encoding::percent_decode_str;
 use url::Url;
 
-use super::http::{Access, Http, authority, header};
+use super::http::{self, Access, Http, authority, header};
 use super::{Offer, RemoteError};
 use crate::config::{self, Secret};
 use crate::progress::Progress;
@@ -25,12 +23,12 @@ impl From<StoreError> for RemoteError {
 
 /// A zip gets no token, but the login in its URL or in netrc.
 fn login(url: &Url) -> Access {
-    let decode = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
-    let own = || Secret::new(&format!("{}:{}", decode(url.username()), decode(url.password().unwrap_or_default())));
-    let login: Option<Secret> = (!url.username().is_empty()).then(own).or_else(|| config::netrc_login(&authority(url)));
-    let encode = |login: Secret| base64::engine::general_purpose::STANDARD.encode(login.reveal());
-    let header: Option<Secret> = login.map(|login| Secret::new(&format!("Basic {}", encode(login))));
-    Access::new(url, header, format!("a zip gets no token, so give a login for {} in ~/.netrc", authority(url)))
+    let login: Option<Secret> = http::login_in(url).or_else(|| config::netrc_login(&authority(url)));
+    Access::new(
+        url,
+        login.map(http::basic),
+        format!("a zip gets no token, so give a login for {} in ~/.netrc", authority(url)),
+    )
 }
 
 struct Transfer<'a> {

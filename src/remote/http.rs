@@ -4,6 +4,8 @@ use std::io::{self, Read};
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
+use base64::Engine as _;
+use percent_encoding::percent_decode_str;
 use serde::de::DeserializeOwned;
 use ureq::http::Response;
 use ureq::tls::{Certificate, RootCerts, TlsConfig};
@@ -41,8 +43,9 @@ pub struct Access {
 }
 
 impl Access {
+    /// Without a header, the URL's own login is used.
     pub fn new(url: &Url, header: Option<Secret>, remedy: String) -> Self {
-        Self { origin: url.origin(), header, remedy }
+        Self { origin: url.origin(), header: header.or_else(|| login_in(url).map(basic)), remedy }
     }
 
     pub fn none(url: &Url) -> Self {
@@ -73,6 +76,17 @@ impl Access {
     pub fn or_else(self, remedy: String) -> Self {
         if self.header.is_some() { self } else { Self { remedy, ..self } }
     }
+}
+
+/// `user:password`.
+pub fn login_in(url: &Url) -> Option<Secret> {
+    let decode = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
+    let login = || Secret::new(&format!("{}:{}", decode(url.username()), decode(url.password().unwrap_or_default())));
+    (!url.username().is_empty()).then(login)
+}
+
+pub fn basic(login: Secret) -> Secret {
+    Secret::new(&format!("Basic {}", base64::engine::general_purpose::STANDARD.encode(login.reveal())))
 }
 
 /// `HOST[:PORT]`.

@@ -85,7 +85,8 @@ impl Store {
         if added.is_empty() && removed.is_empty() {
             return Ok(Arc::clone(base));
         }
-        self.require_unpinned(removed.iter())?;
+        let is_replacement = |new: &&Arc<Package>| base.packages.get(&new.id).is_some_and(|old| old.files != new.files);
+        self.require_unpinned(removed.iter().chain(added.iter().filter(is_replacement).map(|package| &package.id)))?;
         // What was asked back must not be the first to be collected.
         added.iter().for_each(|package| drop(self.record_use(&package.id)));
         self.commit(lock, base, added, removed, Cause::command(format!("rollback to {}", target.number)))

@@ -20,6 +20,9 @@ const GENERATIONS: i64 = 1 << 62;
 /// Claims take the upper half of the generations' range.
 const CLAIMS: i64 = GENERATIONS | 1 << 61;
 
+/// Held while a mount is between two servers, and so between two sets of leases.
+const HANDOVER: i64 = CLAIMS - 1;
+
 pub struct Leases {
     path: PathBuf,
     file: File,
@@ -40,6 +43,14 @@ fn generation_offset(number: u64) -> i64 {
 }
 
 impl Store {
+    /// Keeps a generation from collection. One that has begun without seeing the lease is waited for.
+    pub fn keep_generation(&self, number: u64) -> Result<Lease, StoreError> {
+        let lease: Lease = self.leases()?.hold_generation(number)?;
+        // Nobody collects a store that cannot be locked.
+        drop(self.lock());
+        Ok(lease)
+    }
+
     pub fn leases(&self) -> Result<Arc<Leases>, StoreError> {
         let path: PathBuf = self.root.join("leases");
         let file: File = File::open(&path).context("open", &path)?;
@@ -54,6 +65,11 @@ impl Leases {
 
     pub fn hold_generation(self: &Arc<Self>, number: u64) -> Result<Lease, StoreError> {
         self.hold(generation_offset(number))
+    }
+
+    /// Every blob counts as open meanwhile.
+    pub fn hold_everything(self: &Arc<Self>) -> Result<Lease, StoreError> {
+        self.hold(HANDOVER)
     }
 
     fn hold(self: &Arc<Self>, offset: i64) -> Result<Lease, StoreError> {
@@ -76,7 +92,8 @@ impl Leases {
 
     /// Whether anybody but this set of leases holds the blob.
     pub fn blob_is_held(&self, blob: Digest) -> Result<bool, StoreError> {
-        byte_is_locked(&self.file, blob_offset(blob)).context("read the locks on", &self.path)
+        let is_locked = |offset: i64| byte_is_locked(&self.file, offset).context("read the locks on", &self.path);
+        Ok(is_locked(HANDOVER)? || is_locked(blob_offset(blob))?)
     }
 }
 
@@ -107,7 +124,7 @@ impl Store {
     /// Deletes a blob unless it is open. Nobody can open it between the test and the deletion.
     pub(super) fn delete_idle_blob(&self, _lock: &StoreLock, blob: Digest) -> Result<bool, StoreError> {
         let (claims, path): (Claims, PathBuf) = (self.claims()?, self.blob_path(blob));
-        let is_idle: bool = claims.try_exclude(blob_offset(blob))?;
+        let is_idle: bool = !self.leases()?.blob_is_held(blob)? && claims.try_exclude(blob_offset(blob))?;
         if is_idle && path.exists() {
             std::fs::remove_file(&path).context("delete", &path)?;
         }

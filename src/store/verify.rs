@@ -101,7 +101,13 @@ impl Store {
         if !verdict.history.is_empty() && self.manifest_numbers()?.iter().any(is_unreadable) {
             let last: u64 = self.manifest_numbers()?.into_iter().filter(is_unreadable).max().unwrap_or(0);
             let oldest: Option<u64> = (last + 1..=base.number).find(|number| self.generation(*number).is_ok());
-            oldest.map_or(Ok(()), |oldest| self.forget_before(&lock, oldest))?;
+            let leases = self.leases()?;
+            let is_mounted = |number: u64| Some(number) < oldest && leases.generation_is_held(number).unwrap_or(true);
+            if self.manifest_numbers()?.into_iter().any(is_mounted) {
+                tracing::warn!("the damaged history stays while an earlier generation is mounted; repair again later");
+            } else if let Some(oldest) = oldest {
+                self.forget_before(&lock, oldest)?;
+            }
         }
         Ok(damaged)
     }

@@ -68,10 +68,11 @@ fn a_rollback_to_what_is_gone_says_so() {
 
 fn a_pin_holds_against_remove_and_rollback() {
     Package::small("a", "1.0.0").import();
+    sh(format!("providerfs import --replace {}", Package::new("a", "1.0.0", "other").pack_into("new"))).ok();
     sh("providerfs pin acme/missing").fails(&["nothing was pinned"]);
     sh("providerfs pin acme/a").says(&["pinned"]);
     assert!(list()[0]["pinned"] == true && sh("providerfs list").ok().contains("pinned"));
-    for command in ["remove acme/a", "rollback"] {
+    for command in ["remove acme/a", "rollback", "rollback 0"] {
         sh(format!("providerfs {command}")).fails(&["is pinned", "providerfs unpin"]);
     }
     sh("providerfs unpin a@1 && providerfs unpin a && providerfs remove acme/a").ok();

@@ -13,7 +13,7 @@ tests![
     rewriting_running_and_reading_one_path_never_fails: ALL,
     control_rewriting_running_and_reading_fails_on_a_plain_directory: ANY,
     a_running_program_keeps_its_bytes_through_any_swap: BOTH,
-    a_scan_survives_a_removal_that_everybody_else_sees: ANY,
+    a_scan_survives_a_removal_that_everybody_else_sees: BOTH,
 ];
 
 fn no_call_changes_a_published_file() {
@@ -149,6 +149,7 @@ fn a_scan_survives_a_removal_that_everybody_else_sees() {
         assert_eq!(Puppet::named("ls").call(&["lstat", &path]), Err(ENOENT));
     }
     scanner.must(&["lstat", &package.executable()]);
+    assert_eq!(scanner.call(&["open", &package.executable()]), Err(ENOENT));
     assert_eq!(scanner.must(&["list", "cache"]), "");
     assert_eq!(scanner.call(&["lstat", &package.directory()]), Err(ENOENT));
 }

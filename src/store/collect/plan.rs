@@ -72,10 +72,10 @@ impl Store {
             }
         }
         let first_wanted: u64 = (base.number + 1).saturating_sub(limits.generations.max(1));
-        let first_wanted: u64 = mounted.iter().map(|generation| generation.number).fold(first_wanted, u64::min);
         // A killed collection leaves a gap, and everything before that goes.
         let unbroken = numbers.iter().rev().zip((1..=base.number).rev()).take_while(|(have, want)| **have == *want);
         plan.oldest = unbroken.last().map_or(0, |(number, _)| *number).max(first_wanted);
+        plan.oldest = mounted.iter().map(|generation| generation.number).fold(plan.oldest, u64::min);
         plan.forgotten = numbers.iter().filter(|number| **number < plan.oldest).count();
 
         let fixed: HashSet<Digest> = mounted.iter().flat_map(|generation| generation.blobs()).collect();
