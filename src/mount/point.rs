@@ -41,6 +41,14 @@ impl Drop for Turn {
     }
 }
 
+/// A read that begins under one server and ends under the next says nothing about the mount.
+fn read_status(path: &Path) -> io::Result<Vec<u8>> {
+    let was_cut =
+        |error: &io::Error| matches!(error.raw_os_error(), Some(libc::EBADF | libc::ESTALE | libc::ECONNABORTED));
+    let mut tries = std::iter::repeat_with(|| std::fs::read(path)).take(3);
+    tries.find(|outcome| !outcome.as_ref().is_err_and(was_cut)).unwrap_or_else(|| std::fs::read(path))
+}
+
 impl MountPoint {
     pub fn new(path: &Path) -> Result<Self> {
         sys::files::resolve(path).map(Self).with_context(|| format!("cannot resolve {}", path.display()))
@@ -68,7 +76,7 @@ impl MountPoint {
         // The status file is never cached, unlike the directory's attributes. The read may never return.
         let (sender, answer) = std::sync::mpsc::channel::<io::Result<Vec<u8>>>();
         let path: PathBuf = self.0.join(STATUS_FILE);
-        std::thread::Builder::new().spawn(move || sender.send(std::fs::read(path))).context("cannot start a thread")?;
+        std::thread::Builder::new().spawn(move || sender.send(read_status(&path))).context("cannot start a thread")?;
         let error: io::Error = match answer.recv_timeout(timeout) {
             Ok(Ok(bytes)) => {
                 return Ok(State::Serving(serde_json::from_slice(&bytes).context("cannot read the mount's status")?));

@@ -43,6 +43,8 @@ build_app_images() {
     printf 'FROM scratch\nCOPY root /\nENTRYPOINT ["/bin/sh", "-c", "trap exit TERM INT; sleep infinity & wait"]\n' >/tmp/app/Containerfile
     build_image pause:1 /tmp/app
     cp /usr/local/bin/{terraform,storm} $root/bin
+    # Terraform needs no library, but it names the loader.
+    cp --parents --dereference /lib64/ld-linux* $root
     cp /tmp/config/{ca.pem,terraformrc} $root/etc
     echo 'ENV PATH=/bin SSL_CERT_FILE=/etc/ca.pem TF_CLI_CONFIG_FILE=/etc/terraformrc' >>/tmp/app/Containerfile
     build_image terraform:1 /tmp/app

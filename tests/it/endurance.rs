@@ -183,7 +183,9 @@ fn a_soak_of_real_clients_leaves_no_growth() {
             let (client, directory) = (CLIENTS[index % 5], format!("/tmp/p/{index}"));
             project(&directory);
             let lock = if index % 2 == 0 { format!("cp {client}/{LOCK_FILE} {directory}") } else { "true".to_owned() };
-            format!("{lock} && {} && {client} apply -auto-approve && rm -r {directory}", init(client, &directory))
+            let apply =
+                format!("{client} init && {client} apply -auto-approve && grep -q null_resource terraform.tfstate");
+            format!("{lock} && cd {directory} && {apply} && rm -r {directory}")
         };
         let churn = || {
             loops.fetch_add(1, Ordering::Relaxed);

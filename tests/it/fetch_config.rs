@@ -89,6 +89,8 @@ fn the_mirror_flag_overrides_the_configuration() {
     sh(format!("{fetch} acme/demo localhost:8443/a/b")).ok();
     assert_eq!((published().len(), mirror.authorized().len(), mirror.requests().len()), (2, 4, 6));
     sh(format!("{fetch} acme/demo --platform plan9_386")).fails(&[&format!("it has {PLATFORM}")]);
+    sh(format!("rm -r store home/.terraform.d && {} acme/demo", fetch.replace("://", "://me:netrc@"))).ok();
+    assert_eq!(mirror.authorized()[&format!("/mirror/{HOST}/acme/demo/index.json")], "Basic bWU6bmV0cmM=");
     assert_has(
         &sh("providerfs fetch acme/demo --mirror http://localhost/").exits(2).err,
         &["must start with https://"],
