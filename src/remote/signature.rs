@@ -2,7 +2,7 @@
 
 use pgp::composed::{Deserializable, DetachedSignature, SignedPublicKey};
 use pgp::packet::{Signature, SignatureType};
-use pgp::types::{KeyDetails, Timestamp, VerifyingKey};
+use pgp::types::{KeyDetails, Timestamp};
 
 pub struct Signer {
     /// The id of the primary key, as the clients print it.
@@ -55,7 +55,7 @@ fn check(content: &[u8], signature: &Signature, key: &SignedPublicKey) -> Option
     let mut key_expired: bool = has_expired(primary, certifications.filter(|one| is_issuer(primary, one)));
     let mut is_revoked: bool = key.details.revocation_signatures.iter().any(|one| one.verify_key(primary).is_ok());
     let is_sound: bool = if is_issuer(primary, signature) {
-        signs(primary, signature, content)
+        signature.verify(primary, content).is_ok()
     } else {
         let subkey = key.public_subkeys.iter().find(|subkey| {
             is_issuer(&subkey.key, signature)
@@ -64,7 +64,7 @@ fn check(content: &[u8], signature: &Signature, key: &SignedPublicKey) -> Option
         })?;
         key_expired |= has_expired(&subkey.key, subkey.signatures.iter());
         is_revoked |= subkey.signatures.iter().any(|one| one.typ() == Some(SignatureType::SubkeyRevocation));
-        signs(&subkey.key, signature, content)
+        signature.verify(&subkey.key, content).is_ok()
     };
     let id: String = primary.legacy_key_id().to_string().to_uppercase();
     let lifetime: Option<u32> = signature.signature_expiration_time().and_then(|lifetime| lifetime.as_secs());
@@ -75,8 +75,4 @@ fn check(content: &[u8], signature: &Signature, key: &SignedPublicKey) -> Option
             Ok(Signer { key: id, key_expired, signature_expired: has_passed(signature.created(), lifetime) })
         }
     })
-}
-
-fn signs(key: &impl VerifyingKey, signature: &Signature, content: &[u8]) -> bool {
-    signature.verify(key, content).is_ok()
 }
