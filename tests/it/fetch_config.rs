@@ -140,6 +140,8 @@ fn the_first_source_of_a_token_wins() {
     check("", "-x get my-own.example");
     write("home/.terraform.d/a.tfrc", "credentials \"My-Own.example\" {\n  token = \"block\"\n}\n");
     check("", "block");
+    // Between two spellings of one host, Terraform picks at random.
+    sh("sed -i s/My-Own/my-own/ home/.terraform.d/a.tfrc").ok();
     write(
         "home/.terraform.d/credentials.tfrc.json",
         json!({ "credentials": { "my-own.example": { "token": "login" } } }).to_string(),

@@ -99,40 +99,52 @@ fn control_an_unpacked_mirror_fails_on_a_plain_directory() {
     assert_fault(&storms.find(|runs| runs.iter().any(|run| run.code != 0)).unwrap(), &["/tmp/cache", ".terraform/"]);
 }
 
-/// Fifteen first installs, each followed by a run of the plugin.
-fn tflint_storm(version_directory: &str) -> (String, Vec<Run>) {
-    let source = Upstream::start().release_ruleset(program("ruleset"));
+/// `--init` in a project of its own, and then a run of the plugin.
+fn lint(source: &str, directory: &str) -> String {
     let tflint = tool("tflint-0.62.1");
-    let script = |index| {
-        let directory = format!("{version_directory}/{index}");
-        write(format!("{directory}/main.tf"), "");
-        let plugin = format!("enabled = true\nversion = \"0.1.0\"\nsource = {source:?}\nsignature = \"none\"");
-        let bundled = "plugin \"terraform\" {\nenabled = false\n}";
-        write(format!("{directory}/.tflint.hcl"), format!("plugin \"demo\" {{\n{plugin}\n}}\n{bundled}\n"));
-        format!(
-            "cd {directory} && export TFLINT_PLUGIN_DIR=/tmp/cache && {tflint} --init && {tflint} --version && {tflint} --force"
-        )
-    };
-    let runs = in_parallel(15, (0..15).map(script));
-    (format!("{source}/0.1.0/tflint-ruleset-demo"), runs)
+    write(format!("{directory}/main.tf"), "");
+    let plugin = format!("enabled = true\nversion = \"0.1.0\"\nsource = {source:?}\nsignature = \"none\"");
+    let bundled = "plugin \"terraform\" {\nenabled = false\n}";
+    write(format!("{directory}/.tflint.hcl"), format!("plugin \"demo\" {{\n{plugin}\n}}\n{bundled}\n"));
+    format!(
+        "cd {directory} && export TFLINT_PLUGIN_DIR=/tmp/cache && {tflint} --init && {tflint} --version && {tflint} --force"
+    )
+}
+
+/// Fifteen find the plugin missing, but their downloads arrive only once another TFLint is running it.
+fn tflint_storm_beside_a_running_plugin() -> Vec<Run> {
+    let upstream = Upstream::start();
+    let source = upstream.release_ruleset(program("ruleset"));
+    upstream.put("/late.zip", upstream.get(RULESET_ZIP));
+    upstream.put_first(RULESET_ZIP, vec![Reply::redirect(upstream.url("/late.zip")); 15]);
+    upstream.hold_zips(true);
+    let late: Vec<_> = (0..15).map(|index| background(lint(&source, &format!("late/{index}")))).collect();
+    wait_until("all are downloading", || upstream.downloads() == 15);
+    write("early/pause", "");
+    let early = background(lint(&source, "early"));
+    wait_until("the plugin runs", || !processes("tflint-ruleset").is_empty());
+    upstream.hold_zips(false);
+    let runs = late.into_iter().map(Background::wait).collect();
+    fs::remove_file("early/pause").unwrap();
+    early.wait().ok();
+    runs
 }
 
 fn tflint_installs_in_parallel_while_its_plugin_runs() {
     mount("");
-    for round in 0..2 {
-        let (path, runs) = tflint_storm(&round.to_string());
+    let source = Upstream::start().release_ruleset(program("ruleset"));
+    let all_at_once = in_parallel(15, (0..15).map(|index| lint(&source, &index.to_string())));
+    for runs in [all_at_once, tflint_storm_beside_a_running_plugin()] {
         assert!(runs.iter().all(|run| run.code != 0 || has(&run.out, "+ ruleset.terraform")), "{runs:#?}");
         all_pass(runs);
-        assert!(published().contains(&path));
-        assert!(fs::read(format!("cache/{path}")).unwrap() == program("ruleset"));
     }
-    assert_eq!((generation(), counter("refusals")), (2, 0));
+    assert_eq!((published().len(), generation(), counter("refusals")), (2, 2, 0));
+    assert!(published().iter().all(|path| fs::read(format!("cache/{path}")).unwrap() == program("ruleset")));
 }
 
 fn control_tflint_fails_on_a_plain_directory() {
     fs::create_dir("cache").unwrap();
-    let mut storms = (0..20).map(|round| tflint_storm(&round.to_string()).1);
-    assert_fault(&storms.find(|runs| runs.iter().any(|run| run.code != 0)).unwrap(), &["text file busy"]);
+    assert_fault(&tflint_storm_beside_a_running_plugin(), &["text file busy"]);
 }
 
 fn a_provider_that_outlives_its_build_keeps_running() {

@@ -23,4 +23,4 @@ pub use projects::*;
 pub use puppet::Puppet;
 pub use registry::{Key, Registry, Release};
 pub use shell::*;
-pub use upstream::Upstream;
+pub use upstream::{RULESET_ZIP, Upstream};

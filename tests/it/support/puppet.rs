@@ -163,6 +163,7 @@ pub fn play_if_cast() -> Option<ExitCode> {
         return Some(ExitCode::SUCCESS);
     }
     env::args().next()?.contains("tflint-ruleset-").then(|| {
+        super::wait_until("the test lets the plugin start", || !fs::exists("pause").unwrap());
         // TFLint's own rules do the talking, while this file stays the running one.
         let status = Command::new("tflint-0.62.1").arg("--act-as-bundled-plugin").status().unwrap();
         ExitCode::from(u8::from(!status.success()))

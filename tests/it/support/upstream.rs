@@ -8,6 +8,8 @@ use serde_json::json;
 use super::https::{self, Reply, Request};
 use super::{HOST, PLATFORM, Package, Real, install_from, sha256, wait_until};
 
+pub const RULESET_ZIP: &str = "/api/v3/repos/acme/tflint-ruleset-demo/releases/assets/2";
+
 #[derive(Default)]
 struct State {
     replies: HashMap<String, Reply>,
@@ -101,7 +103,7 @@ impl Upstream {
         let assets = json!({ "assets": [{ "id": 1, "name": "checksums.txt" }, { "id": 2, "name": name }] });
         self.put(&format!("{base}/tags/v0.1.0"), Reply::json(&assets));
         self.put(&format!("{base}/assets/1"), Reply::bytes(format!("{}  {name}\n", sha256(&zip))));
-        self.put(&format!("{base}/assets/2"), Reply::bytes(zip));
+        self.put(RULESET_ZIP, Reply::bytes(zip));
         format!("localhost:{}/acme/tflint-ruleset-demo", self.port)
     }
 
