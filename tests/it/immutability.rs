@@ -77,13 +77,18 @@ fn everyday_tools_are_refused_at_once() {
     assert_logged(&["refused unlink of", "by rm", "providerfs remove", "only Terraform, OpenTofu and TFLint"]);
 }
 
+/// Small, so that rewrites, starts and reads meet often.
+fn shell() -> Package {
+    Package::new("demo", "1.0.0", fs::read("/bin/bash").unwrap())
+}
+
 /// Returns the failures of four writers, four runners and four readers of one path.
 fn contend(package: &Package) -> Vec<String> {
     let (path, hash, done) = (package.executable(), sha256(&package.entries[1].2), AtomicBool::new(false));
     let until_done = |attempt: &dyn Fn() -> Option<String>| -> Vec<String> {
         std::iter::from_fn(|| (!done.load(Ordering::Relaxed)).then(attempt)).flatten().collect()
     };
-    let run = || Some(sh(format!("{path} --puppet"))).filter(|run| run.code != 0).map(|run| format!("{run:?}"));
+    let run = || Some(sh(format!("{path} -c :"))).filter(|run| run.code != 0).map(|run| format!("{run:?}"));
     let read =
         || (fs::read(&path).ok().map(|bytes| sha256(&bytes)) != Some(hash.clone())).then(|| "other bytes".into());
     let rewrite = || -> Vec<String> {
@@ -94,7 +99,7 @@ fn contend(package: &Package) -> Vec<String> {
             installer.call(&["hash", &format!("{}/LICENSE", package.directory())])?;
             installer.call(&["hash", &path]).map(|found| found == hash)
         };
-        (0..10).map(|_| once()).filter(|outcome| *outcome != Ok(true)).map(|outcome| format!("{outcome:?}")).collect()
+        (0..25).map(|_| once()).filter(|outcome| *outcome != Ok(true)).map(|outcome| format!("{outcome:?}")).collect()
     };
     thread::scope(|scope| {
         let writers: Vec<_> = (0..4).map(|_| scope.spawn(rewrite)).collect();
@@ -108,14 +113,14 @@ fn contend(package: &Package) -> Vec<String> {
 }
 
 fn rewriting_running_and_reading_one_path_never_fails() {
-    let package = Package::new("demo", "1.0.0", program("")).import();
+    let package = shell().import();
     mount("");
     assert_eq!(contend(&package), [""; 0]);
-    assert_eq!(counter("rewrites"), 40);
+    assert_eq!(counter("rewrites"), 100);
 }
 
 fn control_rewriting_running_and_reading_fails_on_a_plain_directory() {
-    let package = Package::new("demo", "1.0.0", program(""));
+    let package = shell();
     package.unpack_into("cache");
     assert_ne!(contend(&package), [""; 0]);
 }
