@@ -63,18 +63,33 @@ pub fn import(
     progress: &dyn Progress,
 ) -> Result<Report, StoreError> {
     store.sweep_staging()?;
+    let existing: Existing = if replace { Existing::Replace } else { Existing::Keep };
+    match attempt(store, sources, existing, replace, cause.clone(), progress) {
+        // A package that was only hashed has been collected meanwhile.
+        Err(error) if error.is_not_found() && !replace => attempt(store, sources, existing, true, cause, progress),
+        outcome => outcome,
+    }
+}
+
+fn attempt(
+    store: &Store,
+    sources: &[Source],
+    existing: Existing,
+    stage_all: bool,
+    cause: Cause,
+    progress: &dyn Progress,
+) -> Result<Report, StoreError> {
     let known: Arc<Generation> = store.current()?;
     let staging: Staging = store.staging();
     let mut candidates: Vec<Candidate> = Vec::new();
     let mut unpacked: Vec<Result<Arc<Package>, ImportError>> = Vec::new();
     for source in sources {
         // What the store has already will be the same or be refused, and needs no space either way.
-        let staging: Option<&Staging> = (replace || !known.packages.contains_key(&source.id)).then_some(&staging);
+        let staging: Option<&Staging> = (stage_all || !known.packages.contains_key(&source.id)).then_some(&staging);
         let path: PathBuf = std::path::absolute(&source.path).unwrap_or_else(|_| source.path.clone());
         let candidate = unpack(source, Origin::new("import", path.to_string_lossy()), staging, progress);
         unpacked.push(candidate.map(|candidate| Arc::clone(&candidates.push_mut(candidate).package)));
     }
-    let existing: Existing = if replace { Existing::Replace } else { Existing::Keep };
     let (generation, outcomes) = store.publish(&known, &candidates, existing, cause)?;
     store.notify_mounts();
     let mut outcomes = outcomes.into_iter();

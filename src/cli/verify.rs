@@ -26,6 +26,12 @@ pub struct Verify {
 impl Verify {
     pub fn run(self, store: &StorePlace) -> Result<()> {
         let store: Store = store.open()?;
+        let restored: Option<u64> = if self.repair { store.repair_current()? } else { None };
+        if let Some(number) = restored {
+            tracing::warn!(
+                "the current generation was damaged; the store goes on from {number}, the latest that is whole"
+            );
+        }
         let verdict: Verdict = store.verify(&Bars)?;
         let Verdict { generation, checked: (count, size), blobs, packages, history } = &verdict;
         packages.iter().for_each(|(package, damage)| tracing::warn!("{} is damaged: {damage}", package.id));
@@ -33,7 +39,7 @@ impl Verify {
             tracing::warn!("the blob {blob}, which only earlier generations need, {damage}");
         }
         history.iter().for_each(|error| tracing::warn!("{error}"));
-        let is_sound: bool = blobs.is_empty() && packages.is_empty() && history.is_empty();
+        let is_sound: bool = restored.is_none() && blobs.is_empty() && packages.is_empty() && history.is_empty();
         if self.repair && !is_sound {
             withdrawal::announce(&store, &store.repair(&verdict)?);
             tracing::info!("repaired; the next `init` or `providerfs fetch` restores what was removed");

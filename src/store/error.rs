@@ -24,7 +24,7 @@ pub enum StoreError {
         root.display()
     )]
     NotOwner { root: PathBuf, owner: u32, uid: u32 },
-    #[error("{} is damaged: {cause}; restore it from a backup, or start a new store with --store", path.display())]
+    #[error("{} is damaged: {cause}; {}", path.display(), remedy_for_damage(path))]
     Damaged { path: PathBuf, cause: String },
     #[error("the store has no generation {number}; the current one is {current}")]
     NoGeneration { number: u64, current: u64 },
@@ -56,9 +56,22 @@ fn remedy(error: &io::Error) -> &'static str {
     }
 }
 
+fn remedy_for_damage(path: &Path) -> &'static str {
+    match path.file_name().and_then(|name| name.to_str()) {
+        Some("format") => "restore it from a backup, or start a new store with --store",
+        Some("pins.json") => "delete it, and run `providerfs pin` again for what must stay",
+        _ => "run `providerfs verify --repair`",
+    }
+}
+
 impl StoreError {
-    pub(super) fn is_not_found(&self) -> bool {
+    pub(crate) fn is_not_found(&self) -> bool {
         matches!(self, Self::Io { error, .. } if error.kind() == io::ErrorKind::NotFound)
+    }
+
+    /// Whether another try would find the same, unlike after a failed read.
+    pub(super) fn is_damage(&self) -> bool {
+        matches!(self, Self::Damaged { .. }) || self.is_not_found()
     }
 
     /// The error number, if the cause is a lack of space.

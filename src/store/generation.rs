@@ -129,8 +129,11 @@ impl Store {
 
     pub fn current_number(&self) -> Result<u64, StoreError> {
         let path: PathBuf = self.root.join("current");
-        let text: String = std::fs::read_to_string(&path).context("read", &path)?;
-        text.trim().parse().map_err(|_| StoreError::Damaged { path, cause: "it holds no generation number".to_owned() })
+        let (number, cause): (Option<u64>, &str) = match std::fs::read(&path).context("read", &path) {
+            Err(error) if error.is_not_found() && self.root.join("format").exists() => (None, "it is missing"),
+            bytes => (String::from_utf8_lossy(&bytes?).trim().parse().ok(), "it holds no generation number"),
+        };
+        number.ok_or_else(|| StoreError::Damaged { path, cause: cause.to_owned() })
     }
 
     pub(super) fn manifest(&self, number: u64) -> Result<Manifest, StoreError> {
@@ -155,7 +158,7 @@ impl Store {
     }
 
     /// Builds generation `number` from `base`, an earlier one, reading no more manifests than it must.
-    fn load(&self, base: &Generation, number: u64) -> Result<Generation, StoreError> {
+    pub(super) fn load(&self, base: &Generation, number: u64) -> Result<Generation, StoreError> {
         // A collection makes the oldest manifest that it keeps stand alone, and then deletes those
         // before it. A reader that it overtakes finds the new form at its next try.
         let mut tries = std::iter::repeat_with(|| self.load_once(base, number)).take(3);
@@ -194,6 +197,9 @@ impl Store {
                 self.load(&Generation::default(), number)
             } {
                 Err(error) if error.is_not_found() && self.current_number()? != number => {}
+                Err(StoreError::Io { path, error, .. }) if error.kind() == io::ErrorKind::NotFound => {
+                    return Err(StoreError::Damaged { path, cause: "it is missing".to_owned() });
+                }
                 outcome => return outcome.map(Arc::new),
             }
         }
@@ -216,6 +222,11 @@ impl Store {
         replace_file(lock, &path, &serde_json::to_vec(manifest).map_err(io::Error::from).context("write", &path)?)
     }
 
+    pub(super) fn make_current(&self, lock: &StoreLock, manifest: &Manifest) -> Result<(), StoreError> {
+        self.write_manifest(lock, manifest)?;
+        replace_file(lock, &self.root.join("current"), format!("{}\n", manifest.number).as_bytes())
+    }
+
     /// Makes the next generation current. `base` must be current, and the added blobs durable.
     pub(super) fn commit(
         &self,
@@ -227,18 +238,14 @@ impl Store {
     ) -> Result<Arc<Generation>, StoreError> {
         let mut manifest: Manifest =
             Manifest { number: base.number + 1, created: Timestamp::now(), cause, added, removed, kept: None };
-        let write = |manifest: &Manifest| {
-            self.write_manifest(lock, manifest)?;
-            replace_file(lock, &self.root.join("current"), format!("{}\n", manifest.number).as_bytes())
-        };
         // A removal stays small, because it must fit on a full disk.
         if manifest.added.is_empty() {
-            self.with_reserve(lock, || write(&manifest))?;
+            self.with_reserve(lock, || self.make_current(lock, &manifest))?;
         } else {
             if base.chain >= (base.packages.len() / 8).max(32) {
                 manifest.list_the_rest(base);
             }
-            write(&manifest)?;
+            self.make_current(lock, &manifest)?;
             self.set_reserve_aside(lock);
         }
         let mut next: Generation = base.clone();

@@ -5,6 +5,9 @@ use std::fs::File;
 use std::io;
 use std::sync::Arc;
 
+use jiff::Timestamp;
+
+use super::generation::Manifest;
 use super::{Cause, Generation, Store, StoreError, StoreLock};
 use crate::digest::Digest;
 use crate::package::{Package, PackageId};
@@ -72,6 +75,32 @@ impl Store {
             Some(format!("{:?} {fault}", package.id.file_name(&file.path)))
         });
         in_file.or_else(|| (package.h1 != package.computed_h1()).then(|| "its h1: is not that of its files".to_owned()))
+    }
+
+    /// If the current generation is damaged, copies the latest one that can be read, and returns that one's
+    /// number. The copy is numbered above all others, or a live mount would not take it.
+    pub fn repair_current(&self) -> Result<Option<u64>, StoreError> {
+        let lock: StoreLock = self.lock()?;
+        match self.current() {
+            Err(error) if error.is_damage() => {}
+            outcome => return outcome.map(|_| None),
+        }
+        let (numbers, named): (Vec<u64>, Option<u64>) = (self.manifest_numbers()?, self.current_number().ok());
+        let published = numbers.iter().rev().filter(|number| named.is_none_or(|named| **number <= named));
+        let mut loaded = published.map(|number| self.load(&Generation::default(), *number));
+        let sound: Generation =
+            loaded.find(|outcome| !outcome.as_ref().is_err_and(StoreError::is_damage)).transpose()?.unwrap_or_default();
+        let manifest: Manifest = Manifest {
+            number: numbers.last().copied().max(named).unwrap_or(0).saturating_add(1),
+            created: Timestamp::now(),
+            cause: Cause::command(format!("verify --repair, from generation {}", sound.number)),
+            added: Vec::new(),
+            removed: Vec::new(),
+            kept: Some(sound.packages.into_values().collect()),
+        };
+        self.with_reserve(&lock, || self.make_current(&lock, &manifest))?;
+        self.notify_mounts();
+        Ok(Some(sound.number))
     }
 
     /// Withdraws the damaged packages, pinned or not, and deletes the damaged blobs that are not open.

@@ -11,6 +11,7 @@ tests![
     a_bad_package_is_named_and_publishes_nothing: ANY,
     the_rest_arrives_beside_a_bad_package: ANY,
     a_full_disk_publishes_nothing_and_keeps_no_space: ANY,
+    a_package_that_is_collected_meanwhile_still_arrives: ANY,
     a_terminal_gets_a_progress_bar: ANY,
 ];
 
@@ -144,6 +145,23 @@ fn a_full_disk_publishes_nothing_and_keeps_no_space() {
     sh(format!("providerfs import {zip}")).fails(&[&zip, "No space left on device", "free some space"]);
     assert_eq!((generation(), bytes_in("store/blobs store/staging")), (0, 0));
     sh(format!("mount -o remount,size=4m store && providerfs import {zip}")).ok();
+}
+
+fn a_package_that_is_collected_meanwhile_still_arrives() {
+    let packages = [Package::small("known", "1.0.0").import(), Package::small("new", "1.0.0")];
+    packages.iter().for_each(|package| drop(package.pack_into("both")));
+    let lock = fs::File::open("store/lock").unwrap();
+    lock.lock().unwrap();
+    let import = background("exec providerfs import both 2>log");
+    wait_until("it has read both", || fs::read_to_string("log").is_ok_and(|log| log.contains("waiting")));
+    signal(import.pid(), Signal::SIGSTOP);
+    wait_until("it has stopped", || process_field(import.pid(), "State").unwrap().starts_with('T'));
+    drop(lock);
+    sh("providerfs gc --max-size 0 --min-idle 0").says(&["acme/known"]);
+    signal(import.pid(), Signal::SIGCONT);
+    import.wait().ok();
+    assert_eq!(published(), packages.map(|package| package.path()));
+    assert_nothing_leaks();
 }
 
 fn a_terminal_gets_a_progress_bar() {
