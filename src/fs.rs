@@ -189,8 +189,12 @@ impl Fs {
         let changed = withdrawn.into_iter().chain(next.not_in(&old));
         let directories: BTreeSet<&str> = changed.flat_map(|id| ancestors(id.path()).chain([id.path()])).collect();
         for node in directories.into_iter().filter_map(|path| self.nodes.known_directory(path)) {
-            self.kernel.get().inspect(|kernel| kernel.expire(node));
+            self.expire(node);
         }
+    }
+
+    fn expire(&self, node: NodeId) {
+        self.kernel.get().inspect(|kernel| kernel.expire(node));
     }
 
     /// Quick upkeep, for a few times a second: what dead installers hold is let go.

@@ -43,6 +43,11 @@ fn is_above(directory: &str, path: &str) -> bool {
     super::ancestors(path).any(|ancestor| ancestor == directory)
 }
 
+/// The trail under a process's id may be that of an earlier holder of the id.
+fn trail_of<'a>(trails: &'a LruCache<u32, Trail>, process: &Arc<Process>) -> Option<&'a Trail> {
+    trails.peek(&process.pid).filter(|trail| Arc::ptr_eq(&trail.process, process))
+}
+
 impl Listings {
     pub fn record(
         &self,
@@ -63,8 +68,7 @@ impl Listings {
     /// Whether it is a client, and this is the last directory that it listed.
     pub fn is_client_in(&self, process: &Arc<Process>, directory: &str) -> bool {
         let trails = self.trails.lock();
-        let trail: Option<&Trail> =
-            trails.peek(&process.pid).filter(|trail| trail.is_client && Arc::ptr_eq(&trail.process, process));
+        let trail: Option<&Trail> = trail_of(&trails, process).filter(|trail| trail.is_client);
         trail.and_then(|trail| trail.directories.last()).is_some_and(|(listed, _)| **listed == *directory)
     }
 
@@ -80,8 +84,8 @@ impl Listings {
             return self.outsiders.lock().iter().map(|(_, generation)| Arc::clone(generation)).collect();
         };
         let trails = self.trails.lock();
-        let trail: Option<&Trail> = trails.peek(&process.pid).filter(|trail| Arc::ptr_eq(&trail.process, process));
-        let nearest = trail.and_then(|trail| trail.directories.iter().rfind(|(listed, _)| is_above(listed, path)));
+        let nearest = trail_of(&trails, process)
+            .and_then(|trail| trail.directories.iter().rfind(|(listed, _)| is_above(listed, path)));
         nearest.map(|(_, generation)| Arc::clone(generation)).into_iter().collect()
     }
 

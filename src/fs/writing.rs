@@ -210,6 +210,8 @@ impl Fs {
             }
             self.installs.of(caller, &path).inspect(|earlier| self.discard(earlier));
             self.install_for(caller, &path, false)?;
+            // Older kernels keep the entry after this answer.
+            self.expire(self.nodes.path_id(&path));
             Ok(NOT_FOUND)
         };
         hide().unwrap_or_else(|error| error)
