@@ -1,8 +1,8 @@
 //! The filesystem's behaviour, free of FUSE types. `docs/architecture.md` gives the reasons.
 //!
 //! Every name is resolved for its caller: an installer sees its own draft of a package, everybody
-//! else sees the current generation. The operations are in `names`, `directories`, `reading`, `writing`,
-//! `locking` and `settling`; the other modules each keep one kind of state.
+//! else sees the current generation. The operations are in `names`, `scans`, `directories`, `reading`,
+//! `writing`, `locking` and `settling`; the other modules each keep one kind of state.
 //!
 //! Lock order: `locks`, then `installs`, then one install or the journal. Every other lock is taken alone.
 
@@ -26,6 +26,7 @@ mod policy;
 mod reading;
 mod recovery;
 mod scaffold;
+mod scans;
 mod settling;
 mod sink;
 mod status;
@@ -57,10 +58,12 @@ pub use writing::Changes;
 
 /// What the filesystem needs from the kernel's side of the mount.
 pub trait Kernel: Send + Sync {
-    /// Makes the kernel ask for a directory's attributes again. Must not wait for a request.
-    fn expire(&self, directory: NodeId);
+    /// Makes the kernel ask for an inode's attributes again. Must not wait for a request.
+    fn expire(&self, node: NodeId);
     /// Has this name in the root looked up, so that its inode stays cached. Must not wait.
     fn keep(&self, alias: String);
+    /// Has this path opened, so that the kernel drops its cached entry. Must not wait.
+    fn displace(&self, path: String);
     /// `Err` says why the kernel cannot read blobs itself.
     fn passthrough(&self) -> Result<(), &str>;
 }
@@ -186,6 +189,7 @@ impl Fs {
         let _slot = parking_lot::RwLockWriteGuard::downgrade_to_upgradable(slot);
 
         self.blobs.close_descriptors();
+        withdrawn.iter().filter_map(|id| old.packages.get(*id)).for_each(|package| self.expire_scanned(package));
         let changed = withdrawn.into_iter().chain(next.not_in(&old));
         let directories: BTreeSet<&str> = changed.flat_map(|id| ancestors(id.path()).chain([id.path()])).collect();
         for node in directories.into_iter().filter_map(|path| self.nodes.known_directory(path)) {

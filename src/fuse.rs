@@ -6,7 +6,7 @@ mod connection;
 mod keeper;
 
 use std::fs::File;
-use std::io::{self, Write};
+use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixDatagram;
 use std::sync::Arc;
@@ -18,6 +18,7 @@ use crate::fs::{Backing, Fs, Kernel, NodeId};
 use crate::sys;
 use adapter::Adapter;
 use backings::Backings;
+use keeper::Errand;
 
 pub use connection::{Connection, Options, Terms};
 pub use keeper::Keeper;
@@ -35,15 +36,18 @@ struct Link {
 }
 
 impl Kernel for Link {
-    fn expire(&self, directory: NodeId) {
+    fn expire(&self, node: NodeId) {
         // A negative offset leaves the pages alone. Unlike dropping an entry, this takes no lock
         // that a waiting request could hold. It fails only if the inode is forgotten already.
-        let _ = self.notifier.inval_inode(INodeNo(directory), -1, 0);
+        let _ = self.notifier.inval_inode(INodeNo(node), -1, 0);
     }
 
-    /// The supervisor's [`Keeper`] reads these lines.
     fn keep(&self, alias: String) {
-        let _ = writeln!(io::stdout(), "{alias}");
+        Errand::LookUp(alias).send();
+    }
+
+    fn displace(&self, path: String) {
+        Errand::Open(path).send();
     }
 
     fn passthrough(&self) -> Result<(), &str> {

@@ -14,8 +14,16 @@ const REDIRECTS_FOR: Duration = Duration::from_secs(5);
 /// Covers a container that is frozen in the middle of the call.
 const KEPT_FOR: Duration = Duration::from_secs(24 * 3600);
 
+#[derive(Clone, Copy, Default)]
+pub struct Mark {
+    /// The inode whose open was refused, if it was an open.
+    pub refused: NodeId,
+    /// The shared inode that the retry is to find.
+    pub shared: Option<NodeId>,
+}
+
 pub struct Marks {
-    threads: Mutex<HashMap<u32, (NodeId, Instant)>>,
+    threads: Mutex<HashMap<u32, (Mark, Instant)>>,
     /// When this server took over from another, whose marks are lost.
     took_over: Option<Instant>,
 }
@@ -30,8 +38,8 @@ impl Marks {
         self.took_over.is_some_and(|since| since.elapsed() < REDIRECTS_FOR)
     }
 
-    pub fn set(&self, thread: u32, shared: NodeId) {
-        self.threads.lock().insert(thread, (shared, Instant::now()));
+    pub fn set(&self, thread: u32, mark: Mark) {
+        self.threads.lock().insert(thread, (mark, Instant::now()));
     }
 
     pub fn is_set(&self, thread: u32) -> bool {
@@ -39,12 +47,14 @@ impl Marks {
     }
 
     pub fn redirects(&self, thread: u32, shared: NodeId) -> bool {
-        self.threads.lock().get(&thread).is_some_and(|(node, set)| *node == shared && set.elapsed() < REDIRECTS_FOR)
+        self.threads
+            .lock()
+            .get(&thread)
+            .is_some_and(|(mark, set)| mark.shared == Some(shared) && set.elapsed() < REDIRECTS_FOR)
     }
 
-    /// Returns whether the thread was marked.
-    pub fn clear(&self, thread: u32) -> bool {
-        self.threads.lock().remove(&thread).is_some()
+    pub fn take(&self, thread: u32) -> Option<Mark> {
+        self.threads.lock().remove(&thread).map(|(mark, _)| mark)
     }
 
     pub fn expire(&self) {

@@ -1,8 +1,8 @@
 //! What a path is for a given caller: lookups and attributes.
 //!
 //! The kernel shares its caches between processes, so only an answer that holds for everybody may
-//! have a lifetime. A cached directory entry outlives its directory; that is harmless, because the
-//! directory's attributes are expired at the swap and every operation on it then answers ENOENT.
+//! have a lifetime. A cached entry outlives what it names; that is harmless, because the
+//! attributes are expired at the swap and every operation on it then answers ENOENT.
 
 use std::ffi::OsStr;
 use std::sync::Arc;
@@ -22,7 +22,7 @@ use crate::sys::process::Process;
 
 const FOR_EVER: Duration = Duration::from_secs(365 * 24 * 3600);
 /// Bounds the effect of an answer that was on its way while a swap expired the one before.
-const DIRECTORY_LIFETIME: Duration = Duration::from_secs(30);
+const ATTRIBUTE_LIFETIME: Duration = Duration::from_secs(30);
 const ALIAS_PREFIX: &str = ".providerfs-keep-";
 
 pub struct Attributes {
@@ -58,7 +58,7 @@ pub(super) fn step_towards<'a>(install: &'a Install, directory: &str) -> Option<
 }
 
 impl Fs {
-    fn resolve(&self, caller: Caller, path: &str) -> Option<Node> {
+    pub(super) fn resolve(&self, caller: Caller, path: &str) -> Option<Node> {
         // The draft comes first: an install leaves the table only after its generation is served.
         if let Some((position, inner)) = split_path(path)
             && let Some(install) = self.installs.of(caller, position)
@@ -124,18 +124,9 @@ impl Fs {
             {
                 Node::Shared(file)
             }
-            Node::Private(file) if self.is_scanning(caller, &path) => Node::Scanned(file),
+            Node::Private(file) if self.is_scanning(caller, &file, &path) => Node::Scanned(file),
             node => node,
         }))
-    }
-
-    /// A new private inode for each `lstat` would cost a second lookup, a `getattr` and a `forget`.
-    fn is_scanning(&self, caller: Caller, path: &str) -> bool {
-        let has_just_listed =
-            |process: Arc<Process>| self.listings.is_client_in(&process, package::parent(path).unwrap_or(""));
-        !self.marks.is_set(caller.thread)
-            && !self.marks.may_be_lost()
-            && self.callers.identify(caller).is_some_and(has_just_listed)
     }
 
     /// An unlisted name for a shared inode. Its entry never expires, so the inode and its pages
@@ -153,9 +144,12 @@ impl Fs {
 
     pub(super) fn enter(&self, node: Node) -> Entry {
         let (id, is_new) = self.nodes.remember(node.clone());
-        let attributes: Attributes = self.attributes(id, &node);
-        // Those are the directories that a later server would know again.
-        let lasting: bool = matches!(node, Node::Directory(_)) && !attributes.lifetime.is_zero();
+        let mut attributes: Attributes = self.attributes(id, &node);
+        let lasting: bool = matches!(node, Node::Directory(_) | Node::Scanned(_)) && !attributes.lifetime.is_zero();
+        // A lookup can report no other inode number than the node's id, so the kernel must ask again.
+        if attributes.inode != id {
+            attributes.lifetime = Duration::ZERO;
+        }
         if is_new && matches!(node, Node::Shared(_)) && !self.policy.read_only {
             self.kernel.get().inspect(|kernel| kernel.keep(self.alias(id)));
         }
@@ -184,18 +178,16 @@ impl Fs {
                 // Coder deletes packages whose newest time is 30 days old, and fails the build if it cannot.
                 let now: Timestamp = Timestamp::now();
                 let today: Timestamp = now - SignedDuration::new(now.as_second() % 86400, now.subsec_nanosecond());
-                let lifetime: Duration = if lasting { DIRECTORY_LIFETIME } else { Duration::ZERO };
+                let lifetime: Duration = if lasting { ATTRIBUTE_LIFETIME } else { Duration::ZERO };
                 Attributes { is_directory: true, lifetime, ..file(4096, 0o755, today.max(generation.created)) }
             }
             Node::Private(published) | Node::Read(published) | Node::Shared(published) | Node::Scanned(published) => {
                 Attributes {
                     inode: self.nodes.file_id(published),
-                    // A lookup can report no other inode number than the node's id, so a private node
-                    // must be asked again. A scan compares no numbers.
-                    lifetime: if matches!(node, Node::Shared(_) | Node::Scanned(_)) {
-                        FOR_EVER
-                    } else {
-                        Duration::ZERO
+                    lifetime: match node {
+                        Node::Shared(_) => FOR_EVER,
+                        Node::Scanned(_) if self.is_current(published) => ATTRIBUTE_LIFETIME,
+                        _ => Duration::ZERO,
                     },
                     ..file(
                         published.entry.size,
@@ -219,8 +211,10 @@ impl Fs {
 
     pub fn getattr(&self, caller: Caller, id: NodeId) -> Result<Attributes, FsError> {
         let node: Node = self.nodes.get(id)?;
-        if let Node::Directory(path) = &node {
-            self.require_directory(caller, path)?;
+        match &node {
+            Node::Directory(path) => self.require_directory(caller, path)?,
+            Node::Scanned(file) => self.confirm_scanned(caller, file)?,
+            _ => {}
         }
         Ok(self.attributes(id, &node))
     }

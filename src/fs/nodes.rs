@@ -44,7 +44,7 @@ pub enum Node {
     Read(PublishedFile),
     /// The file's one inode with a lasting page cache. No writer is ever given it.
     Shared(PublishedFile),
-    /// What a client's scan sees. It can never be opened or changed, so one inode does for all scans.
+    /// What a client's scan sees. Nobody opens it, so one inode with a lasting entry does for all scans.
     Scanned(PublishedFile),
     /// A file of an install, by its path inside the package.
     Draft(Arc<Install>, String),
@@ -91,6 +91,15 @@ impl Nodes {
         self.hashed(&[package.id.path().as_bytes(), entry.path.as_bytes(), &added, &blob])
     }
 
+    pub fn scan_id(&self, file: &PublishedFile) -> NodeId {
+        self.file_id(file) ^ 1
+    }
+
+    /// Whether the kernel may have reached this inode by a cached entry.
+    pub fn is_from_scan(&self, id: NodeId, node: &Node) -> bool {
+        matches!(node, Node::Scanned(_) | Node::Read(_)) && id & HASHED != 0
+    }
+
     /// A value that cannot be guessed from outside.
     pub fn secret(&self) -> u64 {
         self.hashed(&[])
@@ -106,7 +115,7 @@ impl Nodes {
             Node::Directory(path) => self.path_id(path),
             Node::Lock(path) => self.path_id(path),
             Node::Shared(file) => self.file_id(file),
-            Node::Scanned(file) => self.file_id(file) ^ 1,
+            Node::Scanned(file) => self.scan_id(file),
             Node::Private(_) | Node::Read(_) | Node::Draft(..) | Node::Status => {
                 ROOT + 1 + self.private_ids.fetch_add(1, Ordering::Relaxed)
             }

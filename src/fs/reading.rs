@@ -11,6 +11,7 @@ use super::error::{BAD_HANDLE, FsError, NOT_FOUND, Reason};
 use super::handles::{Handle, HandleId};
 use super::install::{Install, ReadBack};
 use super::journal::Key;
+use super::marks::Mark;
 use super::nodes::{Node, NodeId, PublishedFile};
 use super::sink::Written;
 use crate::package::PackageId;
@@ -39,30 +40,35 @@ pub enum Opened {
 impl Fs {
     pub fn open(&self, caller: Caller, id: NodeId, flags: i32) -> Result<Opened, FsError> {
         let node: Node = self.nodes.get(id)?;
-        let is_retry: bool = self.marks.clear(caller.thread);
+        let mark: Option<Mark> = self.marks.take(caller.thread);
+        let is_retry: bool = mark.is_some();
         if flags & libc::O_ACCMODE != libc::O_RDONLY || flags & libc::O_TRUNC != 0 {
             // A mark that no retry followed must not cost an installer its rewrite.
             if is_retry && matches!(node, Node::Shared(_)) {
                 return Err(FsError::Plain(libc::ESTALE));
             }
+            if self.nodes.is_from_scan(id, &node) {
+                return Err(FsError::Stale);
+            }
             return self.open_for_writing(caller, id, node, flags).map(Opened::Ready);
         }
         let direct = |handle: Handle| OpenFile { handle: self.handles.insert(handle), io: Io::Direct };
+        let is_from_scan: bool = self.nodes.is_from_scan(id, &node);
         Ok(Opened::Ready(match node {
             Node::Directory(_) => return Err(FsError::Plain(libc::EISDIR)),
-            // A client that scanned just before the removal then installs the package again,
-            // where it would otherwise link to nothing.
-            Node::Private(file) | Node::Scanned(file) if self.is_withdrawn(&file.package.id) => return Err(NOT_FOUND),
-            // Without a mark, this may be a running program that opens itself again.
-            Node::Shared(file) if is_retry && self.is_withdrawn(&file.package.id) => return Err(NOT_FOUND),
-            Node::Private(file) | Node::Read(file) => {
-                self.divert_to_shared(caller, &file, is_retry)?;
-                self.nodes.replace(id, Node::Read(file.clone()));
+            Node::Scanned(file) | Node::Read(file) if is_from_scan => {
+                self.open_scanned(caller, id, &file, mark)?;
                 self.open_blob(file)?
             }
-            Node::Scanned(file) => {
-                self.divert_to_shared(caller, &file, false)?;
-                return Err(FsError::Stale);
+            // A client that scanned just before the removal then installs the package again,
+            // where it would otherwise link to nothing.
+            Node::Private(file) if self.is_withdrawn(&file.package.id) => return Err(NOT_FOUND),
+            // Without a mark, this may be a running program that opens itself again.
+            Node::Shared(file) if is_retry && self.is_withdrawn(&file.package.id) => return Err(NOT_FOUND),
+            Node::Private(file) | Node::Read(file) | Node::Scanned(file) => {
+                self.divert_to_shared(caller, id, &file, is_retry)?;
+                self.nodes.replace(id, Node::Read(file.clone()));
+                self.open_blob(file)?
             }
             Node::Shared(file) => self.open_blob(file)?,
             Node::Draft(install, _) if !caller.belongs_to(&install.owner) => return Err(NOT_FOUND),
@@ -70,7 +76,7 @@ impl Fs {
                 ReadBack::Complete => return Ok(Opened::AfterSettling(install)),
                 ReadBack::File(Written::Staged(blob)) => direct(Handle::Staged(blob)),
                 ReadBack::File(Written::Published(file)) => {
-                    self.divert_to_shared(caller, &file, is_retry || install.is_pending())?;
+                    self.divert_to_shared(caller, id, &file, is_retry || install.is_pending())?;
                     self.open_blob(file)?
                 }
             },
@@ -81,12 +87,24 @@ impl Fs {
 
     /// Without passthrough, private inodes share no pages. ESTALE makes the kernel walk the path
     /// again, and the mark leads that walk to the shared inode.
-    fn divert_to_shared(&self, caller: Caller, file: &PublishedFile, is_last_try: bool) -> Result<(), FsError> {
-        if is_last_try || caller.thread == 0 || self.has_passthrough() || self.marks.may_be_lost() {
+    fn divert_to_shared(
+        &self,
+        caller: Caller,
+        id: NodeId,
+        file: &PublishedFile,
+        is_last_try: bool,
+    ) -> Result<(), FsError> {
+        let shared: Option<NodeId> = self.shared_for(caller, file);
+        if is_last_try || shared.is_none() || self.marks.may_be_lost() {
             return Ok(());
         }
-        self.marks.set(caller.thread, self.nodes.file_id(file));
+        self.marks.set(caller.thread, Mark { refused: id, shared });
         Err(FsError::Plain(libc::ESTALE))
+    }
+
+    /// The inode that this caller should read the file through, if not a private one.
+    pub(super) fn shared_for(&self, caller: Caller, file: &PublishedFile) -> Option<NodeId> {
+        (caller.thread != 0 && !self.has_passthrough()).then(|| self.nodes.file_id(file))
     }
 
     fn is_withdrawn(&self, id: &PackageId) -> bool {

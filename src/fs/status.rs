@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::Fs;
 use super::callers::Caller;
 use super::error::FsError;
+use super::marks::Mark;
 
 pub const STATUS_FILE: &str = ".providerfs-status";
 const KEPT_REFUSALS: usize = 10;
@@ -130,7 +131,7 @@ impl Fs {
             FsError::Plain(errno) => return errno,
             FsError::Stale => {
                 // This uses up the kernel's one retry.
-                self.marks.set(caller.thread, 0);
+                self.marks.set(caller.thread, Mark::default());
                 return libc::ESTALE;
             }
             FsError::Refused { path, reason } => (path, reason),

@@ -138,10 +138,11 @@ impl Fs {
                 return Ok(self.open_lock(path.clone()));
             }
             _ if flags & libc::O_TRUNC == 0 => return Err(self.refuse_node(id)),
-            Node::Scanned(_) => return Err(FsError::Stale),
             Node::Private(file) => (file.path(), file.entry.executable),
             Node::Draft(install, path) => (install.full_path(path), self.attributes(id, &node).mode & 0o111 != 0),
-            Node::Directory(_) | Node::Read(_) | Node::Shared(_) | Node::Status => return Err(self.refuse_node(id)),
+            Node::Directory(_) | Node::Read(_) | Node::Shared(_) | Node::Scanned(_) | Node::Status => {
+                return Err(self.refuse_node(id));
+            }
         };
         let (draft, file) = self.start_file(caller, &path, executable)?;
         self.nodes.replace(id, draft);
@@ -184,6 +185,8 @@ impl Fs {
                 }
                 changes.mode.map_or(Ok(()), |mode| install.chmod(path, mode & 0o111 != 0))?;
             }
+            // The installer has come by a cached entry, and means its own file.
+            Node::Scanned(file) if is_drafted(&file.path()) => return Err(FsError::Stale),
             // Directories keep no mode.
             Node::Directory(path) if is_drafted(path) => {}
             _ => return Err(self.refuse_node(id)),

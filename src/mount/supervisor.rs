@@ -102,7 +102,7 @@ impl Supervisor<'_> {
         command.stdin(mounted.connection.lend().context("cannot pass the connection on")?);
         mounted.handover.epoch += 1;
         let keeper: Keeper = self.keeper.clone();
-        launch(self.plan, Role::Server, command, move |alias| keeper.look_up(alias))
+        launch(self.plan, Role::Server, command, move |line| keeper.hear(&line))
     }
 
     /// Replaces each server that ends before the mount does.

@@ -29,6 +29,7 @@ mod model;
 mod monitoring;
 mod reading;
 mod recovery;
+mod scans;
 mod storms;
 mod verify;
 
@@ -58,6 +59,7 @@ fn main() -> std::process::ExitCode {
         monitoring::TESTS,
         reading::TESTS,
         recovery::TESTS,
+        scans::TESTS,
         storms::TESTS,
         verify::TESTS,
     ])

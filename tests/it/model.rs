@@ -1,4 +1,4 @@
-//! Random interleavings of installers, readers, kills and commands, against a model of the promises.
+//! Random interleavings of installers, scans, readers, kills and commands, against a model of the promises.
 //!
 //! The same seed gives the same steps. Add a seed that has failed to `REGRESSIONS`, with its cause.
 
@@ -93,6 +93,9 @@ impl Model {
         let (name, build) = (random.usize(..3), usize::from(random.u8(..4) == 0));
         let (action, installer) = (random.u8(..40), random.choice(0..self.installers.len()));
         eprintln!("action {action} on p{name}, build {build}, installer {installer:?}");
+        if self.view.contains_key(&name) && random.bool() {
+            Puppet::named("terraform").scan(&package(name, 0));
+        }
         match (action, installer) {
             (0..20, Some(index)) => self.advance(index),
             (20, Some(index)) => drop(self.installers.remove(index)),
@@ -128,9 +131,12 @@ impl Model {
         }
     }
 
-    fn check(&mut self) {
+    /// The bystander lists nothing, so it is owed no name that has been withdrawn.
+    fn check(&mut self, bystander: &mut Puppet) {
         self.history.insert(generation(), self.view.clone());
         for name in 0..3 {
+            let is_seen = bystander.call(&["lstat", &package(name, 0).executable()]).is_ok();
+            assert_eq!(is_seen, self.view.contains_key(&name), "p{name}");
             let files = fs::read_dir(package(name, 0).directory()).ok();
             let seen =
                 files.map(|files| files.map(|entry| fs::read(entry.unwrap().path()).unwrap()).collect::<BTreeSet<_>>());
@@ -153,14 +159,15 @@ impl Model {
 
 fn random_steps_keep_the_promises() {
     let seeds = (1..=harness::setting("SEEDS", 4) as u64).chain(REGRESSIONS.map(|(seed, _)| seed));
+    let mut bystander = Puppet::named("other");
     for seed in seeds {
         eprintln!("seed {seed}");
         mount("");
         let (mut model, mut random) = (Model::default(), fastrand::Rng::with_seed(seed));
-        model.check();
+        model.check(&mut bystander);
         for _ in 0..STEPS {
             model.step(&mut random);
-            model.check();
+            model.check(&mut bystander);
         }
         assert!(model.history.len() > 5);
         drop(model);

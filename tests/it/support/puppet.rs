@@ -131,6 +131,13 @@ impl Puppet {
         Ok(String::new())
     }
 
+    /// What Terraform does to each package of the cache at every `init`.
+    pub fn scan(&mut self, package: &Package) {
+        for name in self.must(&["list", &package.directory()]).split(' ') {
+            self.must(&["lstat", &format!("{}/{name}", package.directory())]);
+        }
+    }
+
     pub fn install(&mut self, package: &Package) -> Outcome {
         self.unzip(package)?;
         self.read_back(package)
