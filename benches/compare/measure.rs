@@ -81,6 +81,12 @@ impl Subject {
         .ok();
     }
 
+    /// The CPU time that its server has taken so far.
+    pub fn server_seconds(self) -> f64 {
+        let stat: String = read(format!("/proc/{}/stat", self.status()["pid"]));
+        stat.split(' ').skip(13).take(2).map(|ticks| ticks.parse::<f64>().unwrap()).sum::<f64>() / 100.0
+    }
+
     /// Records the most that its server has had resident.
     pub fn note_memory(self) {
         if self != Self::Peer {

@@ -1,6 +1,7 @@
 //! Single operations, and what grows with the number of packages.
 
 use std::io::Read;
+use std::time::Duration;
 
 use crate::measure::*;
 use crate::support::*;
@@ -64,6 +65,9 @@ fn aws() {
 
 fn reads() {
     SUBJECTS.iter().for_each(|subject| subject.fill(NULL.mirror().to_str().unwrap()));
+    // The size of the writes decides that of the cached pieces, and Terraform writes 32 KiB at a time.
+    let plain: String = format!("{}/{}/{}", Subject::Peer.directory(), NULL.path(), NULL.file_name());
+    sh(format!("rm {plain} && dd bs=32K if={} of={plain}", NULL.executable().display())).ok();
     compare_warm("Read a provider in 32 KiB calls, 50 times", "plain file", &[1.15, 1.25], 2 * ROUNDS, |subject| {
         let mut buffer: Vec<u8> = vec![0; 32 << 10];
         for _ in 0..50 {
@@ -92,6 +96,16 @@ fn scan() {
     compare_warm("Warm `init` with 1,000 packages cached", "plain directory", &[1.3, 1.3], 2 * ROUNDS, |subject| {
         sh(warm_init(subject)).ok();
     });
+    // By then the kernel must ask for the attributes again.
+    let after_a_pause = |_: usize| {
+        std::thread::sleep(Duration::from_secs(31));
+        sh(warm_init(Subject::Peer)).ok();
+        SUBJECTS.map(|subject| time(|| drop(sh(warm_init(subject)).ok())).seconds)
+    };
+    let rounds: Vec<[f64; 3]> = (0..3).map(after_a_pause).collect();
+    let ratio = |index: usize| median(rounds.iter().map(|round| round[index] / round[0]).collect());
+    let value: String = format!("passthrough {:.2}, fallback {:.2}", ratio(1), ratio(2));
+    figure("That `init` with 1,000 packages after 30 s without one, against a plain directory", value);
     SUBJECTS.into_iter().for_each(Subject::note_memory);
 }
 

@@ -1,5 +1,7 @@
 //! Many projects with `null` and `random`, 15 at a time, `init` then `plan`, from a loopback registry.
 
+use std::cell::RefCell;
+
 use crate::measure::*;
 use crate::support::*;
 
@@ -35,18 +37,29 @@ fn clear(subject: Subject) {
     sh(format!("{} && rm -rf {1} {1}.store", subject.command("unmount"), subject.directory())).ok();
 }
 
-fn rounds() -> usize {
-    harness::setting("ROUNDS", 3)
+/// Also records the servers' share of all the CPU time.
+fn compare_storms(work: &str, peer: &str, targets: &[f64], run: impl Fn(Subject) -> Sample) {
+    let shares: RefCell<[Vec<f64>; 3]> = RefCell::default();
+    compare(&format!("Storm: {work}"), peer, targets, harness::setting("ROUNDS", 3), |subject| {
+        let sample: Sample = run(subject);
+        if subject != Subject::Peer {
+            shares.borrow_mut()[subject as usize].push(100.0 * subject.server_seconds() / sample.cpu);
+        }
+        clear(subject);
+        sample
+    });
+    let [_, passthrough, fallback] = shares.into_inner();
+    let value: String = format!("passthrough {:.1}%, fallback {:.1}%", median(passthrough), median(fallback));
+    figure(&format!("The server's share of the CPU time: {work}"), value);
 }
 
 fn warm_with_lock_files() {
     let _registry: Registry = registry();
-    SUBJECTS.iter().for_each(|subject| subject.fill("warm"));
-    compare("Storm: warm, lock files", "plain directory", &[1.03, 1.10], rounds(), |subject| {
+    compare_storms("warm, lock files", "plain directory", &[1.03, 1.10], |subject| {
+        subject.fill("warm");
         let directories: Vec<String> = fresh_projects(true);
         time(|| run_all(subject.directory(), &directories))
     });
-    SUBJECTS.into_iter().for_each(clear);
 }
 
 /// Terragrunt drives both sides, so that only the cache differs.
@@ -54,7 +67,7 @@ fn against_terragrunt(work: &str, flag: &str, are_locked: bool) {
     let _registry: Registry = registry();
     let terragrunt: String =
         format!("{} run --all --non-interactive --parallelism 15 --tf-path {}", tool("terragrunt-1.0.6"), terraform());
-    compare(work, "Terragrunt's provider cache", &[0.90, 1.00], rounds(), |subject| {
+    compare_storms(work, "Terragrunt's provider cache", &[0.90, 1.00], |subject| {
         fresh_projects(are_locked);
         let command: String = match subject {
             Subject::Peer => {
@@ -62,33 +75,28 @@ fn against_terragrunt(work: &str, flag: &str, are_locked: bool) {
             }
             _ => subject.command(&format!("run {flag} {} -- {terragrunt} -- plan", subject.flag())),
         };
-        let sample: Sample =
-            time(|| assert_eq!(sh(format!("cd repo && {command}")).ok().matches("2 to add").count(), storm_size()));
-        clear(subject);
-        sample
+        time(|| assert_eq!(sh(format!("cd repo && {command}")).ok().matches("2 to add").count(), storm_size()))
     });
 }
 
 fn cold_with_prefetch() {
-    against_terragrunt("Storm: cold, lock files, `--prefetch`", "--prefetch", true);
+    against_terragrunt("cold, lock files, `--prefetch`", "--prefetch", true);
 }
 
 fn cold_with_reuse_cached() {
-    against_terragrunt("Storm: cold, no lock files, `--reuse-cached`", "--reuse-cached", false);
+    against_terragrunt("cold, no lock files, `--reuse-cached`", "--reuse-cached", false);
 }
 
 fn cold_with_no_settings() {
     let _registry: Registry = registry();
-    compare("Storm: cold, no lock files, no settings", "no cache", &[0.95, 1.00], rounds(), |subject| {
+    compare_storms("cold, no lock files, no settings", "no cache", &[0.95, 1.00], |subject| {
         let directories: Vec<String> = fresh_projects(false);
-        let sample: Sample = time(|| match subject {
+        time(|| match subject {
             Subject::Peer => run_all("", &directories),
             _ => {
                 sh(subject.command(&format!("mount {}", subject.flag()))).ok();
                 run_all(subject.directory(), &directories);
             }
-        });
-        clear(subject);
-        sample
+        })
     });
 }
