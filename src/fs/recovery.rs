@@ -53,9 +53,11 @@ impl Elders {
     fn is_doubtful(&self, process: &Arc<Process>) -> bool {
         // The kernel counts a process's age in hundredths of a second.
         let margin: Duration = Duration::from_millis(20);
+        // In this order, a stall between the two readings cannot make the process look older.
+        let age: Option<Duration> = process.age();
         let mount_age: Duration = Timestamp::now().duration_since(self.mounted).try_into().unwrap_or_default();
         let is_cleared: bool = self.cleared.lock().iter().any(|other| Arc::ptr_eq(other, process));
-        !is_cleared && process.age().is_some_and(|age| age > mount_age + margin)
+        !is_cleared && age.is_some_and(|age| age > mount_age + margin)
     }
 
     pub fn clear(&self, process: &Arc<Process>) {

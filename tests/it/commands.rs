@@ -61,7 +61,7 @@ fn status_tells_each_state_apart() {
     assert_eq!(state(0).unwrap()["state"], "serving");
     assert_has(&sh("providerfs status").ok(), &["Generation 1 (1 package,", "fallback: --no-passthrough is set"]);
     let server = server_pid();
-    signal(server, Signal::SIGSTOP);
+    stop(server);
     assert_eq!(state(1).unwrap()["state"], "hung");
     signal(server, Signal::SIGCONT);
     assert_eq!(state(0).unwrap()["state"], "serving");

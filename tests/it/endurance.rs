@@ -116,6 +116,8 @@ fn kills_at_random_moments_lose_and_leak_nothing() {
     let (confirmed, now) = (confirmed.into_inner().unwrap(), published());
     println!("kills of installers, commands and servers: {kills:?}; {} packages were confirmed", confirmed.len());
     assert!(confirmed.iter().all(|path| now.contains(path)));
+    // The last command may have died before it told the mount.
+    wait_until("the mount has caught up", || status()["generation"] == generation());
     assert_eq!(sh("find cache -mindepth 6 -type f | wc -l").ok(), (3 * now.len()).to_string());
     wait_until("the mount has let go of staging", || status()["installs"].as_array().unwrap().is_empty());
     unmount();
@@ -196,6 +198,9 @@ fn a_soak_of_real_clients_leaves_no_growth() {
             (0..3).for_each(|_| drop(scope.spawn(|| repeat(&client))));
             repeat(&churn);
         });
+        // Both samples are taken with these packages scanned, which the clients do only by chance.
+        sh("providerfs import zips").ok();
+        (1..=8).for_each(|number| Puppet::named("terraform").scan(&version("other", number)));
         footprint(idle + 2)
     };
     let seconds = setting("SOAK_SECONDS", 12);

@@ -1,6 +1,6 @@
 //! `generations`, `diff`, `rollback` and `pin`.
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::thread;
 
 use crate::support::*;
@@ -115,21 +115,31 @@ fn a_client_that_scanned_before_a_removal_installs_again() {
     }
 }
 
-/// Runs a storm of locked projects while `churn` loops. Returns the runs and the number of loops.
-fn storm_beside(churn: impl Fn(usize) + Sync) -> (Vec<Run>, usize) {
+/// Runs storms while `churn` loops, until `suffices` says so of the runs and the number of loops. Returns both.
+fn storms_beside(churn: impl Fn() + Sync, suffices: impl Fn(&[Run], usize) -> bool) -> (Vec<Run>, usize) {
     project("model");
     sh(init(terraform(), "model")).ok();
-    let directories = projects("p", storm_size());
-    // Two in three have a lock file, and the rest rewrite what the others run.
-    let locked = directories.iter().enumerate().filter(|(index, _)| index % 3 > 0 || mounts() == 0);
-    locked.for_each(|(_, one)| write(format!("{one}/{LOCK_FILE}"), read(format!("model/{LOCK_FILE}"))));
-    let done = AtomicBool::new(false);
+    let (done, loops, mut runs) = (AtomicBool::new(false), AtomicUsize::new(0), Vec::new());
     thread::scope(|scope| {
-        let churning = scope.spawn(|| (0..).take_while(|_| !done.load(Ordering::Relaxed)).map(&churn).count());
-        let runs = storm(&directories);
+        scope.spawn(|| {
+            while !done.load(Ordering::Relaxed) {
+                churn();
+                loops.fetch_add(1, Ordering::Relaxed);
+            }
+        });
+        for round in 0..15 {
+            let directories = projects(&round.to_string(), storm_size());
+            // Two in three have a lock file, and the rest rewrite what the others run.
+            let locked = directories.iter().enumerate().filter(|(index, _)| index % 3 > 0 || mounts() == 0);
+            locked.for_each(|(_, one)| write(format!("{one}/{LOCK_FILE}"), read(format!("model/{LOCK_FILE}"))));
+            runs.extend(storm(&directories));
+            if suffices(&runs, loops.load(Ordering::Relaxed)) {
+                break;
+            }
+        }
         done.store(true, Ordering::Relaxed);
-        (runs, churning.join().unwrap())
-    })
+    });
+    (runs, loops.into_inner())
 }
 
 fn others() -> impl Iterator<Item = Package> {
@@ -140,10 +150,11 @@ fn a_storm_passes_while_the_store_churns() {
     let _upstream = Upstream::mirror(&[NULL, RANDOM]);
     others().for_each(|package| drop(package.pack_into("zips")));
     mount("");
-    let (runs, loops) = storm_beside(|_| {
+    let churn = || {
         sh("providerfs import zips && providerfs remove acme/other1 acme/other2 && providerfs rollback").ok();
         sh("providerfs gc --max-size 0 --min-idle 0 --keep-lock model --keep-generations 3").says(&["acme/other7"]);
-    });
+    };
+    let (runs, loops) = storms_beside(churn, |_, loops| loops >= 3);
     println!("beside {loops} loops of import, remove, rollback and gc");
     all_pass(runs);
     assert!(loops >= 3);
@@ -154,7 +165,8 @@ fn control_a_storm_fails_while_a_plain_directory_churns() {
     let _upstream = Upstream::mirror(&[NULL, RANDOM]);
     others().for_each(|package| drop(package.unpack_into("others")));
     fs::create_dir("cache").unwrap();
-    let (runs, _) = storm_beside(|_| drop(sh(format!("cp -r others/* cache && rm -r cache/{HOST}/acme")).ok()));
+    let churn = || drop(sh(format!("cp -r others/* cache && rm -r cache/{HOST}/acme")).ok());
+    let (runs, _) = storms_beside(churn, |runs, _| runs.iter().any(|run| run.code != 0));
     println!("{} of {} pass", runs.iter().filter(|run| run.code == 0).count(), runs.len());
     assert!(runs.iter().any(|run| run.code != 0));
 }

@@ -154,8 +154,7 @@ fn a_package_that_is_collected_meanwhile_still_arrives() {
     lock.lock().unwrap();
     let import = background("exec providerfs import both 2>log");
     wait_until("it has read both", || fs::read_to_string("log").is_ok_and(|log| log.contains("waiting")));
-    signal(import.pid(), Signal::SIGSTOP);
-    wait_until("it has stopped", || process_field(import.pid(), "State").unwrap().starts_with('T'));
+    stop(import.pid());
     drop(lock);
     sh("providerfs gc --max-size 0 --min-idle 0").says(&["acme/known"]);
     signal(import.pid(), Signal::SIGCONT);

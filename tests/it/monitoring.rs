@@ -64,7 +64,7 @@ fn a_probe_fails_on_a_hung_or_dead_mount() {
     let passed = probe().exits(0);
     assert_eq!(passed.out + &passed.err, "");
     let daemons = processes("providerfs");
-    daemons.iter().for_each(|pid| signal(*pid, Signal::SIGSTOP));
+    daemons.iter().for_each(|pid| stop(*pid));
     probe().fails(&["does not answer"]);
     daemons.iter().for_each(|pid| signal(*pid, Signal::SIGKILL));
     wait_until("they have died", || processes("providerfs").is_empty());

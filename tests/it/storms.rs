@@ -28,10 +28,14 @@ fn no_lock_files_cold_then_warm() {
     assert!(peak_resident_mib() < 64.0);
 }
 
-/// Requires that some runs failed in one of these ways.
-fn assert_fault(runs: &[Run], faults: &[&str]) {
+/// Whether some runs failed in one of these ways.
+fn shows_fault(runs: &[Run], faults: &[&str]) -> bool {
     println!("{} of {} pass", runs.iter().filter(|run| run.code == 0).count(), runs.len());
-    assert!(runs.iter().any(|run| run.code != 0 && faults.iter().any(|fault| has(&run.err, fault))), "{runs:#?}");
+    runs.iter().any(|run| run.code != 0 && faults.iter().any(|fault| has(&run.err, fault)))
+}
+
+fn assert_fault(runs: &[Run], faults: &[&str]) {
+    assert!(shows_fault(runs, faults), "{runs:#?}");
 }
 
 fn control_no_lock_files_fail_on_a_plain_directory() {
@@ -96,7 +100,7 @@ fn control_an_unpacked_mirror_fails_on_a_plain_directory() {
     fs::create_dir("cache").unwrap();
     // The window is short, so it can take more than one storm to hit it.
     let mut storms = (0..20).map(|round| storm(&projects(&round.to_string(), 30)));
-    assert_fault(&storms.find(|runs| runs.iter().any(|run| run.code != 0)).unwrap(), &["/tmp/cache", ".terraform/"]);
+    assert!(storms.any(|runs| shows_fault(&runs, &["/tmp/cache", ".terraform/"])));
 }
 
 /// `--init` in a project of its own, and then a run of the plugin.

@@ -140,6 +140,15 @@ pub fn signal(pid: u32, signal: Signal) {
     kill(Pid::from_raw(pid as i32), signal).unwrap();
 }
 
+/// SIGSTOP, and waits until every thread has stopped.
+pub fn stop(pid: u32) {
+    signal(pid, Signal::SIGSTOP);
+    let runs = |thread: fs::DirEntry| {
+        fs::read_to_string(thread.path().join("status")).is_ok_and(|status| !status.contains("State:\tT"))
+    };
+    wait_until("it has stopped", || !fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten().any(runs));
+}
+
 /// A field of `/proc/PID/status`.
 pub fn process_field(pid: u32, name: &str) -> Option<String> {
     let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
