@@ -26,10 +26,11 @@ pub struct Verify {
 impl Verify {
     pub fn run(self, store: &StorePlace) -> Result<()> {
         let store: Store = store.open()?;
-        let restored: Option<u64> = if self.repair { store.repair_current()? } else { None };
-        if let Some(number) = restored {
+        let was_rebuilt: bool = self.repair && store.repair_current()?;
+        if was_rebuilt {
             tracing::warn!(
-                "the current generation was damaged; the store goes on from {number}, the latest that is whole"
+                "the current generation was damaged, and is rebuilt from the manifests that can be read; what the \
+                 others added or removed is undone, so check `providerfs list`"
             );
         }
         let verdict: Verdict = store.verify(&Bars)?;
@@ -39,7 +40,7 @@ impl Verify {
             tracing::warn!("the blob {blob}, which only earlier generations need, {damage}");
         }
         history.iter().for_each(|error| tracing::warn!("{error}"));
-        let is_sound: bool = restored.is_none() && blobs.is_empty() && packages.is_empty() && history.is_empty();
+        let is_sound: bool = !was_rebuilt && blobs.is_empty() && packages.is_empty() && history.is_empty();
         if self.repair && !is_sound {
             withdrawal::announce(&store, &store.repair(&verdict)?);
             tracing::info!("repaired; the next `init` or `providerfs fetch` restores what was removed");

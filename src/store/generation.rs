@@ -73,7 +73,7 @@ pub struct Generation {
 }
 
 impl Generation {
-    fn apply(&mut self, manifest: Manifest) {
+    pub(super) fn apply(&mut self, manifest: Manifest) {
         self.chain += 1;
         if let Some(kept) = manifest.kept {
             self.chain = 0;
@@ -158,7 +158,7 @@ impl Store {
     }
 
     /// Builds generation `number` from `base`, an earlier one, reading no more manifests than it must.
-    pub(super) fn load(&self, base: &Generation, number: u64) -> Result<Generation, StoreError> {
+    fn load(&self, base: &Generation, number: u64) -> Result<Generation, StoreError> {
         // A collection makes the oldest manifest that it keeps stand alone, and then deletes those
         // before it. A reader that it overtakes finds the new form at its next try.
         let mut tries = std::iter::repeat_with(|| self.load_once(base, number)).take(3);

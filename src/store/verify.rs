@@ -77,30 +77,33 @@ impl Store {
         in_file.or_else(|| (package.h1 != package.computed_h1()).then(|| "its h1: is not that of its files".to_owned()))
     }
 
-    /// If the current generation is damaged, copies the latest one that can be read, and returns that one's
-    /// number. The copy is numbered above all others, or a live mount would not take it.
-    pub fn repair_current(&self) -> Result<Option<u64>, StoreError> {
+    /// If the current generation is damaged, makes a new one out of the manifests that can be read, and returns
+    /// whether it has. It is numbered above all others, or a live mount would not take it.
+    pub fn repair_current(&self) -> Result<bool, StoreError> {
         let lock: StoreLock = self.lock()?;
         match self.current() {
             Err(error) if error.is_damage() => {}
-            outcome => return outcome.map(|_| None),
+            outcome => return outcome.map(|_| false),
         }
         let (numbers, named): (Vec<u64>, Option<u64>) = (self.manifest_numbers()?, self.current_number().ok());
-        let published = numbers.iter().rev().filter(|number| named.is_none_or(|named| **number <= named));
-        let mut loaded = published.map(|number| self.load(&Generation::default(), *number));
-        let sound: Generation =
-            loaded.find(|outcome| !outcome.as_ref().is_err_and(StoreError::is_damage)).transpose()?.unwrap_or_default();
+        let mut rebuilt: Generation = Generation::default();
+        for number in numbers.iter().filter(|number| named.is_none_or(|named| **number <= named)) {
+            match self.manifest(*number) {
+                Err(error) if error.is_damage() => {}
+                manifest => rebuilt.apply(manifest?),
+            }
+        }
         let manifest: Manifest = Manifest {
             number: numbers.last().copied().max(named).unwrap_or(0).saturating_add(1),
             created: Timestamp::now(),
-            cause: Cause::command(format!("verify --repair, from generation {}", sound.number)),
+            cause: Cause::command("verify --repair"),
             added: Vec::new(),
             removed: Vec::new(),
-            kept: Some(sound.packages.into_values().collect()),
+            kept: Some(rebuilt.packages.into_values().collect()),
         };
         self.with_reserve(&lock, || self.make_current(&lock, &manifest))?;
         self.notify_mounts();
-        Ok(Some(sound.number))
+        Ok(true)
     }
 
     /// Withdraws the damaged packages, pinned or not, and deletes the damaged blobs that are not open.

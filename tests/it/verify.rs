@@ -7,7 +7,7 @@ tests![
     a_damaged_blob_that_is_open_is_not_served_anew: BOTH,
     every_package_of_a_blob_is_named_and_a_new_install_heals_them: ANY,
     missing_blobs_and_broken_history_are_repaired: ANY,
-    a_damaged_current_generation_goes_on_from_the_last_whole_one: ANY,
+    a_damaged_current_generation_is_rebuilt_from_what_can_be_read: ANY,
 ];
 
 fn a_flipped_bit_is_found_repaired_and_installed_again() {
@@ -61,23 +61,28 @@ fn missing_blobs_and_broken_history_are_repaired() {
     assert_eq!(published().len(), 35);
 }
 
-fn a_damaged_current_generation_goes_on_from_the_last_whole_one() {
+fn a_damaged_current_generation_is_rebuilt_from_what_can_be_read() {
     for (damage, left) in [
-        ("printf '\\377' >current", 3),
-        ("rm current", 3),
-        ("echo 9 >current", 3),
-        ("echo { >generations/3.json", 2),
-        ("rm generations/2.json", 1),
-        ("rm generations/*", 0),
+        ("printf '\\377' >current", "abc"),
+        ("rm current", "abc"),
+        ("echo 9 >current", "abc"),
+        ("echo { >generations/3.json", "ab"),
+        ("echo { >generations/1.json", "bc"),
+        ("rm generations/2.json", "ac"),
+        ("rm generations/*", ""),
     ] {
         sh("rm -rf store").ok();
         let packages = ["a", "b", "c"].map(|name| Package::small(name, "1.0.0").import());
         mount("");
         sh(format!("cd store && {damage} && providerfs verify")).fails(&["is damaged", "verify --repair"]);
         sh(packages[2].executable()).ok();
-        sh("providerfs verify --repair").says(&[&format!("goes on from {left}")]);
-        assert_eq!(published(), packages[..left].iter().map(Package::path).collect::<Vec<_>>(), "{damage}");
-        assert_eq!(sh("find cache -name LICENSE").ok().lines().count(), left, "{damage}");
+        sh("providerfs verify --repair").says(&["is rebuilt"]);
+        assert_eq!(
+            published(),
+            packages.iter().filter(|one| left.contains(one.name())).map(Package::path).collect::<Vec<_>>(),
+            "{damage}"
+        );
+        assert_eq!(sh("find cache -name LICENSE").ok().lines().count(), left.len(), "{damage}");
         Puppet::named("terraform").install(&packages[2]).unwrap();
         sh("providerfs generations").ok();
         assert_nothing_leaks();
