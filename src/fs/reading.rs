@@ -42,18 +42,21 @@ impl Fs {
         let node: Node = self.nodes.get(id)?;
         let mark: Option<Mark> = self.marks.take(caller.thread);
         let is_retry: bool = mark.is_some();
+        let is_from_scan: bool = self.nodes.is_from_scan(id, &node);
+        if let Node::Scanned(file) | Node::Read(file) = &node {
+            self.note_arrival(caller, file);
+        }
         if flags & libc::O_ACCMODE != libc::O_RDONLY || flags & libc::O_TRUNC != 0 {
             // A mark that no retry followed must not cost an installer its rewrite.
             if is_retry && matches!(node, Node::Shared(_)) {
                 return Err(FsError::Plain(libc::ESTALE));
             }
-            if self.nodes.is_from_scan(id, &node) {
+            if is_from_scan {
                 return Err(FsError::Stale);
             }
             return self.open_for_writing(caller, id, node, flags).map(Opened::Ready);
         }
         let direct = |handle: Handle| OpenFile { handle: self.handles.insert(handle), io: Io::Direct };
-        let is_from_scan: bool = self.nodes.is_from_scan(id, &node);
         Ok(Opened::Ready(match node {
             Node::Directory(_) => return Err(FsError::Plain(libc::EISDIR)),
             Node::Scanned(file) | Node::Read(file) if is_from_scan => {

@@ -32,8 +32,15 @@ impl Fs {
         self.generation().packages.get(&file.package.id).is_some_and(is_same)
     }
 
+    /// Does what the lookup would have done that the cached entry has spared. The retry after an ESTALE looks
+    /// up the package's directory again, which must not still be missing for this caller.
+    pub(super) fn note_arrival(&self, caller: Caller, file: &PublishedFile) {
+        self.absences.forget(caller, |absent| absent == file.package.id.path());
+    }
+
     /// Requires that a lookup would have given this caller the same file.
     pub(super) fn confirm_scanned(&self, caller: Caller, file: &PublishedFile) -> Result<(), FsError> {
+        self.note_arrival(caller, file);
         match self.resolve(caller, &file.path()).ok_or(NOT_FOUND)? {
             Node::Private(found) if self.nodes.file_id(&found) == self.nodes.file_id(file) => Ok(()),
             _ => Err(FsError::Stale),

@@ -14,6 +14,8 @@ tests![
     every_use_of_a_scanned_file_works: ALL,
     a_scanned_file_follows_each_swap: BOTH,
     a_scanned_file_can_be_reopened_and_run_without_its_path: BOTH,
+    an_installer_that_found_a_package_missing_can_rewrite_it: ANY,
+    an_installer_can_go_on_when_its_package_is_withdrawn: ANY,
     scans_never_disturb_installs_and_starts: BOTH,
 ];
 
@@ -86,6 +88,30 @@ fn a_scanned_file_can_be_reopened_and_run_without_its_path() {
     kill_server();
     assert_eq!(running.must(&["hash", "/proc/self/exe"]), sha256(&program("")));
     assert_eq!(held.metadata().unwrap().len(), program("").len() as u64);
+}
+
+fn an_installer_that_found_a_package_missing_can_rewrite_it() {
+    let package = Package::small("demo", "1.0.0");
+    mount("");
+    let mut late = Puppet::named("terraform");
+    late.must(&["mkdirs", package.directory().trim_end_matches(PLATFORM)]);
+    assert_eq!(late.call(&["lstat", &package.directory()]), Err(ENOENT));
+    Puppet::named("terraform").install(&package).unwrap();
+    let license = scanned(&package).replace("terraform-provider-demo", "LICENSE");
+    late.must(&["create", &license, "420"]);
+    late.install(&package).unwrap();
+}
+
+fn an_installer_can_go_on_when_its_package_is_withdrawn() {
+    let package = Package::small("demo", "1.0.0").import();
+    mount("");
+    let mut installer = Puppet::named("terraform");
+    installer.must(&["list", "cache"]);
+    let path = scanned(&package);
+    sh("providerfs remove acme/demo").ok();
+    installer.must(&["create", &path, "493"]);
+    installer.install(&package).unwrap();
+    assert_eq!(published(), [package.path()]);
 }
 
 fn scans_never_disturb_installs_and_starts() {
