@@ -9,7 +9,8 @@ use crate::support::*;
 
 tests![random_steps_keep_the_promises: BOTH];
 
-const REGRESSIONS: [(u64, &str); 0] = [];
+const REGRESSIONS: [(u64, &str); 1] =
+    [(19, "a package that was missing stayed so for the retry after a scanned inode")];
 const STEPS: usize = 250;
 
 /// Which of two builds each package has.
@@ -39,6 +40,7 @@ struct Model {
     installers: Vec<Installer>,
     readers: Vec<(fs::File, usize, usize)>,
     has_collected: bool,
+    kills: usize,
 }
 
 impl Model {
@@ -99,13 +101,14 @@ impl Model {
         match (action, installer) {
             (0..20, Some(index)) => self.advance(index),
             (20, Some(index)) => drop(self.installers.remove(index)),
-            (0..25, _) => self.installers.push(Installer {
-                puppet: Puppet::named("terraform"),
-                name,
-                build,
-                step: 0,
-                may_fail: false,
-            }),
+            (0..25, _) => {
+                let mut puppet = Puppet::named("terraform");
+                assert_eq!(
+                    puppet.call(&["lstat", &package(name, 0).directory()]).is_ok(),
+                    self.view.contains_key(&name)
+                );
+                self.installers.push(Installer { puppet, name, build, step: 0, may_fail: false });
+            }
             (25..29, _) => match fs::File::open(package(name, 0).executable()) {
                 Ok(file) => self.readers.push((file, name, self.view[&name])),
                 Err(_) => assert!(!self.view.contains_key(&name)),
@@ -121,6 +124,11 @@ impl Model {
             (34..36, _) => self.roll_back(*random.choice(self.history.keys()).unwrap()),
             (36, _) => self.collect(),
             (37, _) => {
+                self.kills += 1;
+                if self.kills.is_multiple_of(8) {
+                    // Or this would be a crash loop.
+                    std::thread::sleep(std::time::Duration::from_millis(1100));
+                }
                 kill_server();
                 self.installers.iter_mut().for_each(|installer| installer.may_fail |= installer.step > 0);
             }

@@ -184,6 +184,8 @@ fn perform(file: &mut Option<File>, held: &mut Option<File>, call: &[&str]) -> i
     match *call {
         ["ping" | "stop-at-failure"] => {}
         ["mkdir", path] => fs::create_dir(path)?,
+        // Go looks before it makes.
+        ["mkdirs", path] if Path::new(path).is_dir() => {}
         ["mkdirs", path] => fs::create_dir_all(path)?,
         ["create", path, mode] => *file = Some(writing.create(true).truncate(true).mode(number(mode)).open(path)?),
         ["open", path] => *file = Some(File::open(path)?),
