@@ -1,22 +1,46 @@
-//! What the next server must know if this one dies: the files that are open and the installs that
-//! have begun. It lives in memory that the supervisor holds.
+//! What the next server must know if this one dies: the files that are open or about to be, and the
+//! installs that have begun. It lives in memory that the supervisor holds.
 //!
 //! Each record has a page to itself and is written in one call, which a kill cannot tear. The next
 //! server may be a later release, so fields may only be added.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::fs::File;
 use std::os::unix::fs::FileExt;
+use std::sync::Arc;
 
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::handles::HandleId;
-use super::nodes::NodeId;
-use crate::package::{FileEntry, PackageId};
+use super::nodes::{NodeId, PublishedFile};
+use crate::package::{FileEntry, Origin, Package, PackageId};
 
 const PAGE: usize = 4096;
+/// Retries are never removed, but overwritten by those of other threads.
+const RETRIES: u32 = 128;
+
+/// Enough of a published file to serve it although its package has been withdrawn.
+#[derive(Serialize, Deserialize)]
+pub struct Described {
+    package: PackageId,
+    added: Timestamp,
+    entry: FileEntry,
+}
+
+impl From<&PublishedFile> for Described {
+    fn from(PublishedFile { package, entry }: &PublishedFile) -> Self {
+        Self { package: package.id.clone(), added: package.added, entry: entry.clone() }
+    }
+}
+
+impl From<Described> for PublishedFile {
+    fn from(Described { package, added, entry }: Described) -> Self {
+        let alone: Package = Package::new(package, vec![entry.clone()], BTreeSet::new(), Origin::new("", ""));
+        Self { package: Arc::new(Package { added, ..alone }), entry }
+    }
+}
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -25,9 +49,13 @@ pub enum Record {
         handle: HandleId,
         node: NodeId,
         backing: Option<u32>,
-        package: PackageId,
-        added: Timestamp,
-        entry: FileEntry,
+        file: Described,
+    },
+    /// The inode that a thread has found with its one retry after ESTALE.
+    Retry {
+        thread: u32,
+        node: NodeId,
+        file: Described,
     },
     Install {
         pid: u32,
@@ -39,6 +67,7 @@ pub enum Record {
 #[derive(PartialEq, Eq, Hash)]
 pub enum Key {
     File(HandleId),
+    Retry(u32),
     Install(u32, PackageId),
 }
 
@@ -58,6 +87,7 @@ impl Record {
     pub fn key(&self) -> Key {
         match self {
             Self::File { handle, .. } => Key::File(*handle),
+            Self::Retry { thread, .. } => Key::Retry(thread % RETRIES),
             Self::Install { pid, package, .. } => Key::Install(*pid, package.clone()),
         }
     }

@@ -117,7 +117,7 @@ impl Fs {
             return self.lookup_alias(name).ok_or(NOT_FOUND);
         }
         let path: String = package::join(&self.nodes.directory(parent)?, name);
-        Ok(self.enter(match self.resolve_for_lookup(caller, &path).ok_or(NOT_FOUND)? {
+        let entry: Entry = self.enter(match self.resolve_for_lookup(caller, &path).ok_or(NOT_FOUND)? {
             // With no writers there is nothing to keep apart.
             Node::Private(file)
                 if self.policy.read_only || self.marks.redirects(caller.thread, self.nodes.file_id(&file)) =>
@@ -126,7 +126,11 @@ impl Fs {
             }
             Node::Private(file) if self.is_scanning(caller, &file, &path) => Node::Scanned(file),
             node => node,
-        }))
+        });
+        if self.marks.is_set(caller.thread) || self.marks.may_be_lost() {
+            self.record_retry(caller.thread, entry.node);
+        }
+        Ok(entry)
     }
 
     /// An unlisted name for a shared inode. Its entry never expires, so the inode and its pages

@@ -1,10 +1,10 @@
 //! Carrying on from a server that has died, and mistrusting installs whose beginning was not seen.
 //!
-//! The kernel still knows the inodes and open files of the last server. Directories and shared files
-//! have ids that this one works out again, and open files are in the journal. For any other inode the
-//! answer is ESTALE, at which the kernel looks the path up again.
+//! The kernel still knows the inodes and open files of the last server. Directories have ids that this
+//! one works out again. Open files are in the journal, and so are those that a retry has just found. For any
+//! other inode the answer is ESTALE, at which the kernel looks the path up again, once.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::HashSet;
 use std::fs::File;
 use std::sync::Arc;
 use std::time::Duration;
@@ -18,7 +18,7 @@ use super::handles::{Handle, HandleId};
 use super::install::Install;
 use super::journal::Record;
 use super::nodes::{Node, NodeId, PublishedFile};
-use crate::package::{self, Origin, Package};
+use crate::package;
 use crate::sys::process::Process;
 
 /// What lasts as long as the connection to the kernel does.
@@ -79,13 +79,18 @@ impl Fs {
     /// Must be called before an open of a published file is answered.
     pub fn record_open(&self, handle: HandleId, node: NodeId, backing: Option<u32>) {
         if let Ok(Handle::Blob(blob)) = self.handles.get(handle).as_deref() {
-            let PublishedFile { package, entry } = &blob.file;
-            let (package, added, entry) = (package.id.clone(), package.added, entry.clone());
-            self.journal.put(&Record::File { handle, node, backing, package, added, entry });
+            self.journal.put(&Record::File { handle, node, backing, file: (&blob.file).into() });
         }
     }
 
-    pub(super) fn recover(&self, records: Vec<Record>) -> Vec<Backing> {
+    /// Must be called before a lookup is answered whose caller has had an ESTALE: a second would reach it.
+    pub(super) fn record_retry(&self, thread: u32, node: NodeId) {
+        if let Ok(Node::Private(file) | Node::Shared(file)) = self.nodes.get(node) {
+            self.journal.put(&Record::Retry { thread, node, file: (&file).into() });
+        }
+    }
+
+    pub(super) fn recover(&self, mut records: Vec<Record>) -> Vec<Backing> {
         let generation = self.generation();
         let mut directories: HashSet<String> = HashSet::new();
         for package in generation.packages.values() {
@@ -98,17 +103,25 @@ impl Fs {
         for path in directories.into_iter().filter(|path| !path.is_empty()) {
             self.nodes.remember(Node::Directory(path.into()));
         }
+        // An inode that is open has come further than its retry.
+        records.sort_by_key(|record| !matches!(record, Record::Retry { .. }));
         records.into_iter().filter_map(|record| self.restore(record)).collect()
+    }
+
+    fn inherit(&self, id: NodeId, file: PublishedFile, unless_shared: fn(PublishedFile) -> Node) {
+        self.nodes.inherit(id, if self.nodes.file_id(&file) == id { Node::Shared(file) } else { unless_shared(file) });
     }
 
     fn restore(&self, record: Record) -> Option<Backing> {
         let key = record.key();
         match record {
-            Record::File { handle, node, backing, package, added, entry } => {
-                let alone: Package = Package::new(package, vec![entry.clone()], BTreeSet::new(), Origin::new("", ""));
-                let file: PublishedFile = PublishedFile { package: Arc::new(Package { added, ..alone }), entry };
-                let is_shared: bool = self.nodes.file_id(&file) == node;
-                self.nodes.inherit(node, if is_shared { Node::Shared(file.clone()) } else { Node::Read(file.clone()) });
+            Record::Retry { node, file, .. } => {
+                self.inherit(node, file.into(), Node::Private);
+                None
+            }
+            Record::File { handle, node, backing, file } => {
+                let file: PublishedFile = file.into();
+                self.inherit(node, file.clone(), Node::Read);
                 match self.blobs.open(file) {
                     Ok(blob) => self.handles.inherit(handle, Handle::Blob(blob)),
                     Err(reason) => tracing::warn!("an open file was lost with the last server: {reason}"),

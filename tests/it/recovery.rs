@@ -1,6 +1,7 @@
 //! What survives the death, or the replacement, of a mount's server.
 
-use std::io::Read;
+use std::io::ErrorKind::ConnectionAborted;
+use std::io::{self, Read};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 
@@ -11,6 +12,7 @@ use crate::support::*;
 tests![
     open_files_and_running_programs_outlive_the_server: ALL,
     readers_never_notice_a_kill: ALL,
+    an_open_in_its_retry_survives_a_kill: BOTH,
     control_readers_notice_a_new_mount: ANY,
     an_install_that_a_kill_cut_in_two_publishes_nothing: ANY,
     an_install_that_began_before_the_mount_publishes_nothing: ANY,
@@ -68,6 +70,35 @@ fn readers_never_notice_a_kill() {
         errors.retain(|error| !error.contains("connection abort"));
     }
     assert_eq!(errors, [""; 0]);
+}
+
+/// The kernel retries once after ESTALE, so the next server must know the inode that the retry has found.
+fn an_open_in_its_retry_survives_a_kill() {
+    let package = Package::small("demo", "1.0.0").import();
+    let scan_and_open = || {
+        fs::read_dir(package.directory())?;
+        fs::symlink_metadata(package.executable())?;
+        fs::File::open(package.executable()).map(drop)
+    };
+    for _ in 0..12 {
+        // For its first seconds, a server that has taken over sends nobody round again.
+        mount("--installer it");
+        let done = AtomicBool::new(false);
+        let errors = || {
+            let outcomes = std::iter::from_fn(|| (!done.load(Ordering::Relaxed)).then(scan_and_open));
+            let was_lost = |error: &io::Error| harness::kernel() < (6, 9) && error.kind() == ConnectionAborted;
+            outcomes.filter_map(Result::err).filter(|error| !was_lost(error)).collect::<Vec<_>>()
+        };
+        thread::scope(|scope| {
+            let openers = [(); 4].map(|()| scope.spawn(errors));
+            let killed = scope.spawn(kill_server).join();
+            done.store(true, Ordering::Relaxed);
+            killed.unwrap();
+            let errors: Vec<_> = openers.into_iter().flat_map(|opener| opener.join().unwrap()).collect();
+            assert!(errors.is_empty(), "{errors:?}");
+        });
+        unmount();
+    }
 }
 
 fn control_readers_notice_a_new_mount() {
