@@ -1,5 +1,7 @@
 //! Terraform's dependency lock files: finding them, and reading them as strictly as the clients do.
 
+mod nesting;
+
 use std::collections::BTreeSet;
 use std::io;
 use std::path::{Path, PathBuf};
@@ -105,9 +107,11 @@ pub fn parse(text: &str) -> Result<Vec<Locked>, Fault> {
     if text.contains('\r') && !text.contains('\n') {
         return Err(Fault { line: 1, cause: "its lines end with CR alone, which the clients do not read".to_owned() });
     }
+    let locate = |(offset, cause): Problem| Fault { line: text::line_at(text, offset), cause };
+    nesting::check(text).map_err(locate)?;
     let body: Body = hcl_edit::parser::parse_body(text)
         .map_err(|error| Fault { line: error.location().line(), cause: error.message().to_owned() })?;
-    providers(&body).map_err(|(offset, cause)| Fault { line: text::line_at(text, offset), cause })
+    providers(&body).map_err(locate)
 }
 
 fn providers(body: &Body) -> Result<Vec<Locked>, Problem> {
