@@ -5,28 +5,24 @@
 
 mod demand;
 mod error;
+mod found;
 mod sources;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
-
 use crate::address::{Platform, Version};
-use crate::import::{self, Form, Source};
-use crate::package::{Origin, Package, PackageId};
+use crate::package::{Package, PackageId};
+use crate::parallel;
 use crate::progress::Progress;
-use crate::remote;
-use crate::store::{Candidate, Cause, Claims, Existing, Generation, Outcome, StagedBlob, Staging, Store, StoreError};
+use crate::store::{Candidate, Cause, Claims, Existing, Generation, Outcome, Staging, Store, StoreError};
 use demand::Wanted;
-use sources::{Found, Place};
 
 pub use demand::{Demand, Lock};
 pub use error::FetchError;
 pub use sources::Sources;
 
-const AT_ONCE: usize = 6;
 /// After this long, a process that holds a claim is taken to be stopped.
 const CLAIM_TIMEOUT: Duration = Duration::from_secs(900);
 
@@ -43,24 +39,6 @@ pub struct Report {
     pub fetched: Vec<Fetched>,
     /// Each with the package or the constraint that it is about.
     pub failures: Vec<(String, FetchError)>,
-}
-
-fn in_parallel<T: Sync, R: Send>(items: &[T], work: impl Fn(&T) -> R + Sync) -> Vec<R> {
-    let queue = Mutex::new(items.iter().enumerate());
-    let results: Mutex<BTreeMap<usize, R>> = Mutex::default();
-    let next = || queue.lock().next();
-    let drain = || {
-        while let Some((index, item)) = next() {
-            let result: R = work(item);
-            results.lock().insert(index, result);
-        }
-    };
-    std::thread::scope(|scope| {
-        // This thread works too, so one that cannot start only costs time.
-        (1..items.len().min(AT_ONCE)).for_each(|_| drop(std::thread::Builder::new().spawn_scoped(scope, drain)));
-        drain();
-    });
-    results.into_inner().into_values().collect()
 }
 
 pub struct Fetch<'a> {
@@ -100,7 +78,7 @@ impl Fetch<'_> {
 
     /// Gives each demand a version, and merges those that want the same package.
     fn resolve(&self, demands: &[Demand], platforms: &[Platform], report: &mut Report) -> Vec<Wanted> {
-        let versions: Vec<Result<Version, FetchError>> = in_parallel(demands, |demand| self.sources.choose(demand));
+        let versions: Vec<Result<Version, FetchError>> = parallel::map(demands, |demand| self.sources.choose(demand));
         let mut all: BTreeMap<PackageId, Wanted> = BTreeMap::new();
         for (demand, version) in demands.iter().zip(versions) {
             let add = |version: Version| -> Result<(), FetchError> {
@@ -138,7 +116,8 @@ impl Fetch<'_> {
         report: &mut Report,
     ) -> Result<Arc<Generation>, StoreError> {
         let staging: Staging = self.store.staging();
-        let results = in_parallel(ours, |wanted| self.obtain(wanted, &staging));
+        // Even what the store has is staged, as a collection may take it meanwhile.
+        let results = parallel::map(ours, |wanted| self.sources.find(wanted)?.unpack(&staging, self.progress));
         let (mut accepted, mut candidates): (Vec<&Wanted>, Vec<Candidate>) = Default::default();
         for (wanted, result) in ours.iter().zip(results) {
             let (is_accepted, error): (bool, Option<FetchError>) = match &result {
@@ -167,28 +146,6 @@ impl Fetch<'_> {
             }
         }
         Ok(generation)
-    }
-
-    /// Even what the store has is staged, as a collection may take it meanwhile.
-    fn obtain(&self, wanted: &Wanted, staging: &Staging) -> Result<Candidate, FetchError> {
-        let Found { name, place } = self.sources.find(wanted)?;
-        let mut origin: Origin = Origin::new("fetch", name);
-        let unpack = |source: &Source, origin: Origin| import::unpack(source, origin, Some(staging), self.progress);
-        let (http, offer) = match place {
-            Place::Local(source) => return Ok(unpack(&source, origin)?),
-            Place::Remote(http, offer) => (http, offer),
-        };
-        origin.signing_key.clone_from(&offer.signing_key);
-        let zip: StagedBlob = remote::download(http, &offer, &wanted.id.to_string(), staging, self.progress)?;
-        let source: Source =
-            Source { id: wanted.id.clone(), path: zip.path().to_owned(), form: Form::Zip(Some(zip.digest)) };
-        let candidate: Candidate = unpack(&source, origin)?;
-        if !offer.hashes.is_empty() && !offer.hashes.iter().any(|hash| candidate.package.has_hash(hash)) {
-            let cause: String =
-                format!("the zip ({}) matches none of the hashes that the mirror lists", zip.digest.zh());
-            return Err(remote::RemoteError::Unverified(cause).into());
-        }
-        Ok(candidate)
     }
 }
 

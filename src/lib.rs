@@ -12,7 +12,7 @@
 //! 3 store
 //! 2 config lockfile package
 //! 1 address
-//! 0 digest executable progress sys text units
+//! 0 digest executable parallel progress sys text units
 //! ```
 
 // A panic in the daemon would fail somebody's apply.
@@ -35,6 +35,7 @@ mod import;
 mod lockfile;
 mod mount;
 mod package;
+mod parallel;
 mod progress;
 mod remote;
 mod store;

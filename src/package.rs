@@ -15,7 +15,9 @@ use crate::executable::{self, ReadAt};
 
 pub use id::{PackageId, RULESET_PREFIX, split_path};
 pub use selector::Selector;
-pub use tree::{Flaw, MAX_ENTRIES, Tree, check_ratio, check_size, children, clean_archive_name, join, parent};
+pub use tree::{
+    Flaw, MAX_ENTRIES, MAX_ZIP_SIZE, Tree, check_ratio, check_size, children, clean_archive_name, join, parent,
+};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct FileEntry {

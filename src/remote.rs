@@ -14,7 +14,7 @@ use url::Url;
 
 use crate::digest::Digest;
 
-pub use download::download;
+pub use download::{Sink, download};
 pub use error::RemoteError;
 pub use http::Http;
 pub use mirror::Mirror;

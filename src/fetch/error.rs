@@ -5,6 +5,7 @@ use crate::config::ConfigError;
 use crate::import::ImportError;
 use crate::package::PackageId;
 use crate::remote::RemoteError;
+use crate::store::StoreError;
 use crate::text;
 
 #[derive(Debug, thiserror::Error)]
@@ -42,4 +43,6 @@ pub enum FetchError {
     Remote(#[from] RemoteError),
     #[error(transparent)]
     Import(#[from] ImportError),
+    #[error(transparent)]
+    Store(#[from] StoreError),
 }

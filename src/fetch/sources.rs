@@ -12,6 +12,7 @@ use parking_lot::Mutex;
 
 use super::FetchError;
 use super::demand::{Demand, Lock, Wanted};
+use super::found::{Found, Place};
 use crate::address::{Address, Host, OPENTOFU_HOST, Version};
 use crate::config::{self, Client, Config, ConfigError, Location, Method};
 use crate::import::{self, Source};
@@ -48,16 +49,6 @@ struct Stock {
     supplier: Supplier,
     /// `None` if it does not have the provider.
     versions: Option<Arc<Versions>>,
-}
-
-pub enum Place {
-    Local(Source),
-    Remote(Http, Box<Offer>),
-}
-
-pub struct Found {
-    pub name: String,
-    pub place: Place,
 }
 
 pub struct Sources {
@@ -153,13 +144,19 @@ impl Sources {
                 Supplier::Registry(registry) => registry.offer(address, version, platform)?,
                 Supplier::Mirror(mirror) => mirror.offer(address, version, platform)?,
                 Supplier::Directory(sources) => match sources.iter().find(|source| source.id == *id) {
-                    Some(source) => return Ok(Found { name: name.clone(), place: Place::Local(source.clone()) }),
+                    Some(source) => {
+                        return Ok(Found { id: id.clone(), name: name.clone(), place: Place::Local(source.clone()) });
+                    }
                     None => Lookup::OnlyFor(BTreeSet::new()),
                 },
             };
             match lookup {
                 Lookup::Found(offer) => {
-                    return Ok(Found { name: name.clone(), place: Place::Remote(http, Box::new(offer)) });
+                    return Ok(Found {
+                        id: id.clone(),
+                        name: name.clone(),
+                        place: Place::Remote(http, Box::new(offer)),
+                    });
                 }
                 Lookup::OnlyFor(others) => {
                     platforms.get_or_insert_default().extend(others.into_iter().chain(listed.clone()))

@@ -7,6 +7,7 @@ use crate::text;
 
 /// The AWS provider, the largest known, unpacks to 1.3 GB in two files.
 pub const MAX_SIZE: u64 = 8 << 30;
+pub const MAX_ZIP_SIZE: u64 = 4 << 30;
 /// Providers unpack to about five times their size.
 const MAX_RATIO: u64 = 100;
 pub const MAX_ENTRIES: usize = 10_000;

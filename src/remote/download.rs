@@ -1,4 +1,4 @@
-//! Downloads a zip into staging, and carries on where a connection was cut.
+//! Downloads a zip, and carries on where a connection was cut.
 
 use std::io::Read;
 
@@ -7,18 +7,19 @@ use url::Url;
 use super::http::{self, Access, Http, authority, header};
 use super::{Offer, RemoteError};
 use crate::config::{self, Secret};
+use crate::digest::{Digest, Hasher};
+use crate::package::MAX_ZIP_SIZE;
 use crate::progress::Progress;
-use crate::store::{BlobWriter, StagedBlob, Staging, StoreError};
 use crate::text;
 
-const MAX_SIZE: u64 = 4 << 30;
 /// An attempt that gets this much further does not count as a failure.
 const HEADWAY: u64 = 1 << 20;
 
-impl From<StoreError> for RemoteError {
-    fn from(error: StoreError) -> Self {
-        Self::Other(error.to_string())
-    }
+/// Where the bytes of a zip go. An error is a cause with its remedy.
+pub trait Sink {
+    /// Forgets what has been written.
+    fn restart(&mut self) -> Result<(), String>;
+    fn write(&mut self, bytes: &[u8]) -> Result<(), String>;
 }
 
 /// A zip gets no token, but the login in its URL or in netrc.
@@ -36,35 +37,27 @@ struct Transfer<'a> {
     url: &'a Url,
     access: Access,
     label: &'a str,
-    staging: &'a Staging,
-    writer: BlobWriter,
+    sink: &'a mut dyn Sink,
+    hasher: Hasher,
     length: u64,
     /// What tells the server which version of the file the bytes so far belong to.
     validator: Option<String>,
 }
 
-/// The result has the offer's digest, if the offer names one.
+/// Returns the zip's digest, which is the offer's if the offer names one.
 pub fn download(
     http: Http,
     offer: &Offer,
     label: &str,
-    staging: &Staging,
+    sink: &mut dyn Sink,
     progress: &dyn Progress,
-) -> Result<StagedBlob, RemoteError> {
+) -> Result<Digest, RemoteError> {
     let retries: Option<u32> = config::variable("TF_PROVIDER_DOWNLOAD_RETRY").and_then(|count| count.parse().ok());
     // A proxy that scans or fills its cache is silent for longer than a registry.
     let http: Http = Http { retries: retries.unwrap_or(http.retries), patience: http.patience * 3, deadline: None };
     let url: &Url = &offer.url;
-    let mut transfer: Transfer<'_> = Transfer {
-        http,
-        url,
-        access: login(url),
-        label,
-        staging,
-        writer: staging.writer()?,
-        length: 0,
-        validator: None,
-    };
+    let mut transfer: Transfer<'_> =
+        Transfer { http, url, access: login(url), label, sink, hasher: Hasher::default(), length: 0, validator: None };
     let (mut failures, mut furthest): (u32, u64) = (0, 0);
     while let Err(error) = transfer.attempt(progress) {
         if transfer.length >= furthest + HEADWAY {
@@ -72,20 +65,19 @@ pub fn download(
         }
         http.pause_after(error, &mut failures)?;
     }
-    let zip: StagedBlob = transfer.writer.finish()?;
+    let digest: Digest = transfer.hasher.digest();
     match offer.digest {
-        Some(expected) if expected != zip.digest => Err(RemoteError::Unverified(format!(
-            "the zip has the SHA-256 {}, but the registry's checksum is {expected}",
-            zip.digest
+        Some(expected) if expected != digest => Err(RemoteError::Unverified(format!(
+            "the zip has the SHA-256 {digest}, but the registry's checksum is {expected}"
         ))),
-        _ => Ok(zip),
+        _ => Ok(digest),
     }
 }
 
 impl Transfer<'_> {
-    fn restart(&mut self) -> Result<(), StoreError> {
-        (self.writer, self.length) = (self.staging.writer()?, 0);
-        Ok(())
+    fn restart(&mut self) -> Result<(), RemoteError> {
+        (self.hasher, self.length) = (Hasher::default(), 0);
+        self.sink.restart().map_err(RemoteError::Other)
     }
 
     fn attempt(&mut self, progress: &dyn Progress) -> Result<(), RemoteError> {
@@ -111,9 +103,10 @@ impl Transfer<'_> {
             self.validator = strong.or_else(|| header(&response, "last-modified")).map(str::to_owned);
         }
 
-        let too_large = || RemoteError::reply(&url, format!("it is larger than the limit of {}", text::size(MAX_SIZE)));
+        let too_large =
+            || RemoteError::reply(&url, format!("it is larger than the limit of {}", text::size(MAX_ZIP_SIZE)));
         let rest: Option<u64> = response.body().content_length();
-        if rest.is_some_and(|rest| rest.saturating_add(self.length) > MAX_SIZE) {
+        if rest.is_some_and(|rest| rest.saturating_add(self.length) > MAX_ZIP_SIZE) {
             return Err(too_large());
         }
         let task = progress.download(self.label, rest);
@@ -122,10 +115,11 @@ impl Transfer<'_> {
         loop {
             let length: usize = body.read(&mut buffer).map_err(|error| self.http.explain(&url, error.into()))?;
             let Some(chunk @ [_, ..]) = buffer.get(..length) else { return Ok(()) };
-            self.writer.write(chunk)?;
+            self.sink.write(chunk).map_err(RemoteError::Other)?;
+            self.hasher.update(chunk);
             self.length += length as u64;
             task.advance(length as u64);
-            if self.length > MAX_SIZE {
+            if self.length > MAX_ZIP_SIZE {
                 return Err(too_large());
             }
         }
