@@ -1,4 +1,5 @@
-//! The command line: the only code that prints. Data goes to standard output, everything else to
+//! The command line: the only code that prints, apart from the wrapper's relay of a client's output.
+//! Data goes to standard output, everything else to
 //! standard error. Exit status 0 is success, 1 failure and 2 misuse.
 
 mod arrival;
@@ -12,6 +13,7 @@ mod gc;
 mod history;
 mod import;
 mod list;
+mod lock;
 mod log;
 mod manuals;
 mod mount;
@@ -24,6 +26,7 @@ mod remove;
 mod status;
 mod verify;
 mod withdrawal;
+mod wrap;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -64,8 +67,10 @@ enum Command {
     Reload(mount::Reload),
     Run(env::Run),
     Env(env::Env),
+    Wrap(wrap::Wrap),
     Import(import::Import),
     Fetch(fetch::Fetch),
+    Lock(lock::Lock),
     List(list::List),
     Generations(history::Generations),
     Diff(history::Diff),
@@ -122,6 +127,9 @@ pub fn mount_flags(words: impl IntoIterator<Item = String>) -> Option<Vec<String
 /// Runs the command that this process's arguments name.
 pub fn main() -> ExitCode {
     crate::sys::daemon::use_built_in_name_services();
+    if let Some(code) = wrap::act_as_client() {
+        return code;
+    }
     let Arguments { store, log_format, command } = parse(std::env::args_os()).unwrap_or_else(|error| error.exit());
     log::start(
         log_format,
@@ -149,8 +157,10 @@ fn dispatch(store: &StorePlace, command: Command) -> Result<()> {
         Command::Reload(command) => command.run(),
         Command::Run(command) => command.run(store),
         Command::Env(command) => command.run(),
+        Command::Wrap(command) => command.run(),
         Command::Import(command) => command.run(store),
         Command::Fetch(command) => command.run(store),
+        Command::Lock(command) => command.run(store),
         Command::List(command) => command.run(store),
         Command::Remove(command) => command.run(store),
         Command::Generations(command) => command.run(store),

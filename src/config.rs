@@ -3,20 +3,23 @@
 mod credentials;
 mod environment;
 mod method;
-mod syntax;
+pub mod syntax;
 
 use std::collections::HashMap;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use crate::address::{DEFAULT_HOST, Host, OPENTOFU_HOST};
+use crate::address::{Address, DEFAULT_HOST, Host, OPENTOFU_HOST};
 use crate::text;
 use syntax::Value;
 
 pub use credentials::{Credentials, Secret, netrc_login};
-pub use environment::{home, path_variable, program_on_path, variable};
+pub use environment::{home, is_program, path_variable, program_on_path, search_path, variable};
 pub use method::{Location, Method};
 
+pub const CACHE_VARIABLE: &str = "TF_PLUGIN_CACHE_DIR";
+/// With this set, a client links to a cached provider that its lock file does not name.
+pub const MAY_BREAK_VARIABLE: &str = "TF_PLUGIN_CACHE_MAY_BREAK_DEPENDENCY_LOCK_FILE";
 const MAX_SIZE: u64 = 1 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, clap::ValueEnum)]
@@ -62,8 +65,12 @@ pub struct Config {
     pub methods: Option<Vec<Method>>,
     /// The `providers.v1` URL of each `host` block, which replaces that host's discovery.
     pub hosts: HashMap<Host, Option<String>>,
+    /// The providers that `dev_overrides` replaces with a local build.
+    pub overridden: Vec<Address>,
     pub credentials: Credentials,
     pub plugin_cache_dir: Option<PathBuf>,
+    /// Whether the client is told to take a cached package that no lock file vouches for.
+    pub may_break: bool,
     pub retries: Option<u32>,
     pub timeout_seconds: Option<u32>,
 }
@@ -82,6 +89,7 @@ impl Config {
         let positive = |name: &str| variable(name)?.parse::<u32>().ok().filter(|number| *number > 0);
         config.retries = positive("TF_REGISTRY_DISCOVERY_RETRY").or(config.retries);
         config.timeout_seconds = positive("TF_REGISTRY_CLIENT_TIMEOUT").or(config.timeout_seconds);
+        config.may_break |= variable(MAY_BREAK_VARIABLE).is_some_and(|value| value != "0");
         Ok(config)
     }
 
@@ -104,7 +112,13 @@ impl Config {
             "provider_installation" if self.methods.is_some() => {
                 return Err("only one provider_installation block is allowed".to_owned());
             }
-            "provider_installation" => self.methods = Some(method::parse_all(client, value)?),
+            "provider_installation" => {
+                self.methods = Some(method::parse_all(client, value)?);
+                let overrides = value.entries().filter(|method| method.key == "dev_overrides");
+                let names = overrides.flat_map(|method| method.value.entries());
+                self.overridden =
+                    names.filter_map(|name| Address::parse_on(client.default_host(), &name.key).ok()).collect();
+            }
             "host" => {
                 for block in value.entries() {
                     let url: Option<&str> = block.value.get("services").and_then(|all| all.text("providers.v1"));
@@ -122,6 +136,7 @@ impl Config {
                 }
             }
             "plugin_cache_dir" => self.plugin_cache_dir = value.as_text().map(environment::expand),
+            "plugin_cache_may_break_dependency_lock_file" => self.may_break |= value.as_text() != Some("false"),
             "registry_protocols" => {
                 self.retries = value.text("retry_count").and_then(|number| number.parse().ok());
                 let seconds: Option<u32> = value.text("request_timeout_seconds").and_then(|number| number.parse().ok());

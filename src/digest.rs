@@ -22,14 +22,22 @@ impl Digest {
     }
 
     /// `advance` hears the length of each piece that is read.
-    pub fn of_reader(mut reader: impl Read, advance: impl Fn(u64)) -> io::Result<Self> {
+    pub fn of_reader(reader: impl Read, advance: impl Fn(u64)) -> io::Result<Self> {
+        Self::of_pieces(reader, |piece| {
+            advance(piece.len() as u64);
+            Ok(())
+        })
+    }
+
+    /// `take` gets each piece that is read.
+    pub fn of_pieces(mut reader: impl Read, mut take: impl FnMut(&[u8]) -> io::Result<()>) -> io::Result<Self> {
         let mut hasher: Hasher = Hasher::default();
         let mut buffer: Vec<u8> = vec![0; 256 << 10];
         loop {
             let length: usize = reader.read(&mut buffer)?;
             let Some(chunk @ [_, ..]) = buffer.get(..length) else { return Ok(hasher.digest()) };
             hasher.update(chunk);
-            advance(length as u64);
+            take(chunk)?;
         }
     }
 
@@ -105,6 +113,17 @@ pub fn h1<'a>(files: impl IntoIterator<Item = (&'a str, Digest)>) -> String {
         summary.update(format!("{digest}  {name}\n").as_bytes());
     }
     format!("h1:{}", base64::engine::general_purpose::STANDARD.encode(summary.digest().0))
+}
+
+/// Whether this is a well-formed `h1:` or `zh:`, and so is safe to write into a lock file.
+pub fn is_hash(text: &str) -> bool {
+    match text.split_once(':') {
+        Some(("zh", digest)) => digest.parse::<Digest>().is_ok(),
+        Some(("h1", digest)) => {
+            base64::engine::general_purpose::STANDARD.decode(digest).is_ok_and(|raw| raw.len() == 32)
+        }
+        _ => false,
+    }
 }
 
 #[cfg(test)]

@@ -17,10 +17,10 @@ use crate::package::{Package, PackageId};
 use crate::parallel;
 use crate::progress::Progress;
 use crate::store::{Candidate, Cause, Claims, Existing, Generation, Outcome, Staging, Store, StoreError};
-use demand::Wanted;
 
-pub use demand::{Demand, Lock};
+pub use demand::{Demand, Lock, Wanted};
 pub use error::FetchError;
+pub use found::{Found, Place};
 pub use sources::Sources;
 
 /// After this long, a process that holds a claim is taken to be stopped.
@@ -117,7 +117,7 @@ impl Fetch<'_> {
     ) -> Result<Arc<Generation>, StoreError> {
         let staging: Staging = self.store.staging();
         // Even what the store has is staged, as a collection may take it meanwhile.
-        let results = parallel::map(ours, |wanted| self.sources.find(wanted)?.unpack(&staging, self.progress));
+        let results = parallel::map(ours, |wanted| self.sources.find(wanted)?.unpack(&staging, true, self.progress));
         let (mut accepted, mut candidates): (Vec<&Wanted>, Vec<Candidate>) = Default::default();
         for (wanted, result) in ours.iter().zip(results) {
             let (is_accepted, error): (bool, Option<FetchError>) = match &result {

@@ -2,7 +2,7 @@
 //!
 //! Every name is resolved for its caller: an installer sees its own draft of a package, everybody
 //! else sees the current generation. The operations are in `names`, `scans`, `directories`, `reading`,
-//! `writing`, `locking` and `settling`; the other modules each keep one kind of state.
+//! `writing`, `locking`, `settling` and `uploads`; the other modules each keep one kind of state.
 //!
 //! Lock order: `locks`, then `installs`, then one install or the journal. Every other lock is taken alone.
 
@@ -30,6 +30,7 @@ mod scans;
 mod settling;
 mod sink;
 mod status;
+mod uploads;
 mod writing;
 
 use std::collections::BTreeSet;
@@ -38,6 +39,7 @@ use std::sync::{Arc, OnceLock};
 
 use parking_lot::RwLock;
 
+use crate::inbox::Inbox;
 use crate::package::{self, PackageId};
 use crate::store::{Generation, Lease, Staging, Store, StoreError};
 use crate::sys;
@@ -71,6 +73,7 @@ pub trait Kernel: Send + Sync {
 pub struct Fs {
     store: Store,
     staging: Staging,
+    inbox: Arc<Inbox>,
     info: MountInfo,
     policy: Policy,
     generation: RwLock<Arc<Generation>>,
@@ -113,6 +116,7 @@ impl Fs {
             journal,
             elders: recovery::Elders::new(lineage.mounted),
             staging: store.staging(),
+            inbox: Inbox::new(store.clone()),
             blobs: blobs::Blobs::new(store.clone(), leases),
             store,
             info,
@@ -228,7 +232,7 @@ impl Fs {
     }
 
     pub fn is_installing(&self) -> bool {
-        self.installs.all().iter().any(|install| install.is_pending()) || !self.locks.is_empty()
+        self.installs.all().iter().any(|install| install.is_pending()) || !self.locks.is_empty() || self.inbox.is_busy()
     }
 
     pub fn space(&self) -> Result<sys::files::Space, FsError> {

@@ -3,13 +3,15 @@
 //! The only public item is the command's [`main`]. A module imports only from lower layers; `tests/it/layers.rs` reads this table.
 //!
 //! ```text
-//! 9 fuzz
-//! 8 cli
-//! 7 doctor
-//! 6 mount
-//! 5 export fetch fuse holders
-//! 4 fs import remote
-//! 3 store
+//! 11 fuzz
+//! 10 cli
+//! 9 doctor
+//! 8 mount
+//! 7 fuse
+//! 6 fs holders relock wrapper
+//! 5 export fetch inbox
+//! 4 import remote
+//! 3 project store
 //! 2 config lockfile package
 //! 1 address
 //! 0 digest executable parallel progress sys text units
@@ -32,15 +34,19 @@ mod fuse;
 pub mod fuzz;
 mod holders;
 mod import;
+mod inbox;
 mod lockfile;
 mod mount;
 mod package;
 mod parallel;
 mod progress;
+mod project;
+mod relock;
 mod remote;
 mod store;
 mod sys;
 mod text;
 mod units;
+mod wrapper;
 
 pub use cli::main;

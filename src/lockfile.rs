@@ -1,6 +1,9 @@
-//! Terraform's dependency lock files: finding them, and reading them as strictly as the clients do.
+//! Terraform's dependency lock files: finding them, reading them as strictly as the clients do, and
+//! writing them.
 
+mod editing;
 mod nesting;
+mod writing;
 
 use std::collections::BTreeSet;
 use std::io;
@@ -13,7 +16,10 @@ use hcl_edit::structure::{Block, BlockLabel, Body, Structure};
 use crate::address::{Address, Constraint, Version};
 use crate::text;
 
-const FILE_NAME: &str = ".terraform.lock.hcl";
+pub use editing::add_hashes;
+pub use writing::{render, replace};
+
+pub const FILE_NAME: &str = ".terraform.lock.hcl";
 /// Each holds copies of lock files, or of modules whose own lock files count for nothing.
 const SKIPPED: [&str; 3] = [".terraform", ".terragrunt-cache", ".git"];
 const MAX_SIZE: u64 = 1 << 20;
@@ -22,8 +28,12 @@ const MAX_SIZE: u64 = 1 << 20;
 pub struct Locked {
     pub address: Address,
     pub version: Version,
+    /// A note of what the configuration asked for. It plays no part in choosing a version.
+    pub constraints: Constraint,
     /// The `h1:` and `zh:` ones. They carry no platform: a package passes if any one matches.
     pub hashes: Vec<String>,
+    /// Those of schemes that the clients do not know, and ignore.
+    pub unknown_hashes: Vec<String>,
 }
 
 pub struct LockFile {
@@ -85,7 +95,7 @@ fn find(root: &Path) -> Vec<Result<PathBuf, LockError>> {
     found.collect()
 }
 
-fn read(path: PathBuf) -> Result<LockFile, LockError> {
+pub fn read(path: PathBuf) -> Result<LockFile, LockError> {
     match text::read_file(&path, MAX_SIZE).map(|text| parse(&text)) {
         Ok(Ok(providers)) => Ok(LockFile { path, providers }),
         Ok(Err(fault)) => Err(LockError::Invalid { path, fault }),
@@ -151,18 +161,20 @@ fn address(block: &Block) -> Result<Address, Problem> {
 }
 
 fn provider(address: Address, block: &Block) -> Result<Locked, Problem> {
-    let (mut version, mut hashes): (Option<Version>, Vec<String>) = Default::default();
+    let (mut version, mut constraints, mut hashes): (Option<Version>, Constraint, Vec<String>) = Default::default();
     for structure in &block.body {
         match structure.as_attribute().map(|attribute| (attribute.key.as_str(), &attribute.value)) {
             Some(("version", value)) => version = Some(normal(value, "version")?),
             Some(("constraints", value)) if value.is_null() || value.as_str() == Some("") => {}
-            Some(("constraints", value)) => drop(normal::<Constraint>(value, "constraints")?),
-            Some(("hashes", value)) => hashes = known_hashes(value)?,
+            Some(("constraints", value)) => constraints = normal(value, "constraints")?,
+            Some(("hashes", value)) => hashes = all_hashes(value)?,
             _ => return problem(structure, "a provider block holds only version, constraints and hashes"),
         }
     }
+    let (hashes, unknown_hashes) =
+        hashes.into_iter().partition(|hash| hash.starts_with("h1:") || hash.starts_with("zh:"));
     match version {
-        Some(version) => Ok(Locked { address, version, hashes }),
+        Some(version) => Ok(Locked { address, version, constraints, hashes, unknown_hashes }),
         None => problem(block, format!("{address} has no version")),
     }
 }
@@ -179,15 +191,14 @@ fn normal<T: std::str::FromStr<Err: ToString> + ToString>(value: &Expression, na
     }
 }
 
-fn known_hashes(value: &Expression) -> Result<Vec<String>, Problem> {
+fn all_hashes(value: &Expression) -> Result<Vec<String>, Problem> {
     let Some(items) = value.as_array().filter(|items| !items.is_empty()) else {
         return problem(value, "hashes must be a list of at least one hash, or be left out");
     };
     let mut hashes: Vec<String> = Vec::new();
     for item in items {
         match item.as_str().and_then(|hash| Some((hash, hash.split_once(':')?.0))) {
-            Some((hash, "h1" | "zh")) => hashes.push(hash.to_owned()),
-            Some((_, scheme)) if !scheme.is_empty() => {}
+            Some((hash, scheme)) if !scheme.is_empty() => hashes.push(hash.to_owned()),
             _ => return problem(item, "a hash is a quoted string that starts with its scheme, as in \"h1:\""),
         }
     }

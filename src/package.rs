@@ -30,18 +30,26 @@ pub struct FileEntry {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Origin {
-    /// How it arrived: `install`, `import` or `fetch`.
+    /// How it arrived: `install`, `import`, `fetch`, or `upload` for a zip that another user's wrapper sent.
     pub kind: String,
     /// The installing program, the imported path, or the registry or mirror.
     pub source: String,
     /// The id of the OpenPGP key that signed its checksum.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub signing_key: Option<String>,
+    /// Each user who has sent an upload's zip and named that source, which is only their word.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub uids: BTreeSet<u32>,
 }
 
 impl Origin {
     pub fn new(kind: &str, source: impl Into<String>) -> Self {
-        Self { kind: kind.to_owned(), source: source.into(), signing_key: None }
+        Self { kind: kind.to_owned(), source: source.into(), signing_key: None, uids: BTreeSet::new() }
+    }
+
+    /// Whether the store's owner got it from its source, and checked it.
+    pub fn is_fetch(&self) -> bool {
+        self.kind == "fetch"
     }
 }
 
@@ -59,6 +67,11 @@ pub struct Package {
     /// The `h1:` of the zip itself, which differs when the zip has directory entries or odd names.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub zip_h1: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub zip_size: Option<u64>,
+    /// Every `zh:` in the checksum file that vouched for it, if the store's owner read that file.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub checksums: Vec<String>,
     pub origin: Origin,
     pub added: Timestamp,
 }
@@ -67,8 +80,18 @@ impl Package {
     pub fn new(id: PackageId, mut files: Vec<FileEntry>, directories: BTreeSet<String>, origin: Origin) -> Self {
         files.sort_unstable_by(|a, b| a.path.cmp(&b.path));
         let h1: String = String::new();
-        let package: Self =
-            Self { id, files, directories, h1, zh: None, zip_h1: None, origin, added: Timestamp::now() };
+        let package: Self = Self {
+            id,
+            files,
+            directories,
+            h1,
+            zh: None,
+            zip_h1: None,
+            zip_size: None,
+            checksums: Vec::new(),
+            origin,
+            added: Timestamp::now(),
+        };
         Self { h1: package.computed_h1(), ..package }
     }
 

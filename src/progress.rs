@@ -11,3 +11,20 @@ pub trait Progress: Sync {
 pub trait Task {
     fn advance(&self, bytes: u64);
 }
+
+/// For work that nobody watches.
+pub struct Silent;
+
+impl Progress for Silent {
+    fn begin(&self, _: &str, _: u64) -> Box<dyn Task> {
+        Box::new(Self)
+    }
+
+    fn download(&self, _: &str, _: Option<u64>) -> Box<dyn Task> {
+        Box::new(Self)
+    }
+}
+
+impl Task for Silent {
+    fn advance(&self, _: u64) {}
+}

@@ -8,7 +8,7 @@ mod proxy;
 mod registry;
 mod signature;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use url::Url;
 
@@ -28,6 +28,20 @@ pub struct Offer {
     /// What a mirror says. If there are any, one must match.
     pub hashes: Vec<String>,
     pub signing_key: Option<String>,
+    /// A `zh:` for each line of a registry's checksum file. The clients put all of them in a lock file.
+    pub checksums: Vec<String>,
+    /// The hashes of each platform's package, where the registry lists them and OpenTofu would believe it.
+    pub listed: BTreeMap<String, Vec<String>>,
+}
+
+impl Offer {
+    /// Requires that a mirror which lists hashes lists one that the downloaded zip has.
+    pub fn check(&self, zip: Digest, has_hash: impl Fn(&str) -> bool) -> Result<(), RemoteError> {
+        if self.hashes.is_empty() || self.hashes.iter().any(|hash| has_hash(hash)) {
+            return Ok(());
+        }
+        Err(RemoteError::Unverified(format!("the zip ({}) matches none of the hashes that the mirror lists", zip.zh())))
+    }
 }
 
 pub enum Lookup<T> {

@@ -7,6 +7,7 @@ mod adoptions;
 mod collect;
 mod error;
 mod generation;
+mod hashes;
 mod history;
 mod leases;
 mod live;

@@ -42,6 +42,13 @@ impl Constraint {
         Self(vec![(version, Operator::Exactly)])
     }
 
+    /// Adds the terms of another constraint, as the clients do for each module that names a provider.
+    pub fn add(&mut self, other: Self) {
+        self.0.extend(other.0);
+        self.0.sort();
+        self.0.dedup();
+    }
+
     /// The only version that it can allow, if it names one.
     pub fn exact(&self) -> Option<&Version> {
         let (version, _) = self.0.iter().find(|(_, operator)| *operator == Operator::Exactly)?;

@@ -1,28 +1,38 @@
-//! `run` and `env`: the variables that point the clients at the mount.
+//! `run` and `env`: the variables that point the clients at the mount and put the wrapper in front of them.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, anyhow};
 
 use super::output;
-use super::places::{self, CACHE_VARIABLE, Directory, StorePlace};
+use super::places::{self, Directory, StorePlace};
+use crate::config::{self, CACHE_VARIABLE, MAY_BREAK_VARIABLE};
 use crate::mount::{MountOptions, MountPoint};
-use crate::{config, sys, text};
+use crate::{sys, text, wrapper};
 
 const TFLINT_VARIABLE: &str = "TFLINT_PLUGIN_DIR";
+/// Terragrunt takes its client from either of these.
+const TERRAGRUNT_VARIABLES: [&str; 2] = ["TG_TF_PATH", "TERRAGRUNT_TFPATH"];
+/// Or from one of these flags.
+const TERRAGRUNT_FLAGS: [&str; 2] = ["--tf-path", "--terragrunt-tfpath"];
 
 #[derive(clap::Args)]
 struct Settings {
-    /// Stop projects without a lock file from downloading a cached provider again; the lock files
+    /// Do not put the wrapper in front of terraform and tofu
+    ///
+    /// The mount alone keeps parallel runs safe, but a project downloads its providers again at each
+    /// init unless its lock file has this platform's h1: hashes.
+    #[arg(long)]
+    no_wrapper: bool,
+
+    /// Let clients that the wrapper does not reach take a cached provider on trust; the lock files
     /// that they write then hold only this platform's checksum
     ///
-    /// This sets TF_PLUGIN_CACHE_MAY_BREAK_DEPENDENCY_LOCK_FILE. The client takes the cached copy
-    /// on trust and records only its h1: hash, not the registry's signed hashes for all platforms,
-    /// so such a lock file fails on another platform until `terraform providers lock` completes
-    /// it. Use it where lock files are not committed.
+    /// This sets TF_PLUGIN_CACHE_MAY_BREAK_DEPENDENCY_LOCK_FILE. Such a client also fails on a lock
+    /// file that was made on another platform. A wrapped client has neither fault, and does not need this.
     #[arg(long)]
     reuse_cached: bool,
 }
@@ -31,12 +41,56 @@ impl Settings {
     fn variables(&self, point: &MountPoint) -> Vec<(&'static str, OsString)> {
         // A plugin directory that the user chose may hold plugins that were installed by hand.
         let tflint: PathBuf = config::path_variable(TFLINT_VARIABLE).unwrap_or_else(|| point.path().to_owned());
-        let reuse = self.reuse_cached.then(|| ("TF_PLUGIN_CACHE_MAY_BREAK_DEPENDENCY_LOCK_FILE", "1".into()));
-        [(CACHE_VARIABLE, point.path().into()), (TFLINT_VARIABLE, tflint.into())].into_iter().chain(reuse).collect()
+        let mut variables = vec![(CACHE_VARIABLE, point.path().into()), (TFLINT_VARIABLE, tflint.into())];
+        if self.reuse_cached {
+            variables.push((MAY_BREAK_VARIABLE, "1".into()));
+        }
+        if let Some(path) = self.try_wrapping(wrapper::path_with_wrappers) {
+            variables.push(("PATH", path));
+        }
+        for name in TERRAGRUNT_VARIABLES {
+            if let Some(wrapper) = config::path_variable(name).and_then(|client| self.wrapper_for(&client)) {
+                variables.push((name, wrapper));
+            }
+        }
+        variables
+    }
+
+    /// The clients work without the wrapper, so a failure only warns.
+    fn try_wrapping<T>(&self, wrap: impl FnOnce() -> Result<Option<T>>) -> Option<T> {
+        if self.no_wrapper {
+            return None;
+        }
+        wrap().unwrap_or_else(|error| {
+            tracing::warn!("going on without the wrapper: {error:#}");
+            None
+        })
+    }
+
+    fn wrapper_for(&self, client: &Path) -> Option<OsString> {
+        self.try_wrapping(|| wrapper::for_named_client(client)).map(PathBuf::into_os_string)
+    }
+
+    /// The command, with a wrapper in place of each client that it names by a path.
+    fn wrapped(&self, command: &[OsString]) -> Vec<OsString> {
+        let mut words: Vec<OsString> = Vec::new();
+        for word in command {
+            let follows_flag: bool = words.last().is_some_and(|last| TERRAGRUNT_FLAGS.iter().any(|flag| last == flag));
+            let is_program: bool = words.is_empty() && Path::new(word).file_name().is_some_and(wrapper::is_client_name);
+            let wrapped: Option<OsString> = match word.to_str().and_then(|word| word.split_once('=')) {
+                _ if follows_flag || is_program => self.wrapper_for(word.as_ref()),
+                Some((flag, client)) if TERRAGRUNT_FLAGS.contains(&flag) => {
+                    self.wrapper_for(client.as_ref()).map(|wrapper| [flag.into(), wrapper].join("=".as_ref()))
+                }
+                _ => None,
+            };
+            words.push(wrapped.unwrap_or_else(|| word.clone()));
+        }
+        words
     }
 }
 
-/// Mount if need be, set the clients' variables, and become a command
+/// Mount if need be, put the wrapper in front of the clients, and become a command
 ///
 /// The mount stays afterwards, because working directories link into it.
 #[derive(clap::Args)]
@@ -62,7 +116,8 @@ pub struct Run {
 
 impl Run {
     pub fn run(self, store: &StorePlace) -> Result<()> {
-        let (program, arguments) = self.command.split_first().context("no command was given")?;
+        let command: Vec<OsString> = self.settings.wrapped(&self.command);
+        let (program, arguments) = command.split_first().context("no command was given")?;
         let point: MountPoint = places::mount_point(self.dir)?;
         let earlier = super::mount::ensure(store, &point, &self.options, false)?;
         if self.prefetch {

@@ -1,6 +1,6 @@
 //! `fetch`, and the same for `run --prefetch`.
 
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
@@ -11,12 +11,12 @@ use super::places::StorePlace;
 use super::progress::Bars;
 use super::{Reported, arrival, output};
 use crate::address::{Address, Constraint, Invalid, Platform};
-use crate::config::Client;
-use crate::fetch::{self, Demand, Fetched, Lock, Report, Sources};
-use crate::package::Package;
+use crate::config::{Client, Location};
+use crate::fetch::{self, Demand, Fetched, Report, Sources};
+use crate::lockfile::{self, LockFile};
 use crate::remote::Mirror;
 use crate::store::{Cause, Store};
-use crate::{lockfile, text};
+use crate::text;
 
 /// `[HOST/]NAMESPACE/TYPE[@CONSTRAINT]`. The host that is left out depends on the client.
 #[derive(Clone)]
@@ -74,7 +74,7 @@ pub struct Fetch {
 }
 
 /// What could not be fetched, with the message.
-type Failures = Vec<(String, String)>;
+pub type Failures = Vec<(String, String)>;
 
 impl Fetch {
     pub fn run(self, store: &StorePlace) -> Result<()> {
@@ -106,28 +106,55 @@ impl Fetch {
         }
         let mut reason: Vec<String> = demands.iter().map(Demand::to_string).collect();
         reason.extend(self.lock.iter().map(|path| format!("--lock {}", path.display())));
-        let (files, errors) = lockfile::read_all(&self.lock);
-        if !self.lock.is_empty() && files.is_empty() && errors.is_empty() {
-            tracing::warn!(
-                "there is no .terraform.lock.hcl under {}",
-                text::some_of(self.lock.iter().map(|path| path.display()), 5)
-            );
-        }
+        let (files, unread) = read_lock_files(&self.lock);
         demands.extend(files.into_iter().flat_map(Demand::all_of));
 
-        let sources: Sources = Sources::new(self.client, self.mirror.as_ref().map(url::Url::to_string));
+        let sources: Sources =
+            Sources::new(self.client, self.mirror.as_ref().map(|url| Location::Network(url.to_string())));
         let platforms: Vec<Platform> =
             if self.platform.is_empty() { vec![Platform::native()] } else { self.platform.clone() };
         let cause: Cause = Cause::command(format!("fetch {}", text::some_of(reason, 5)));
         let report: Report =
             fetch::Fetch { store, sources: &sources, progress: &Bars, cause }.run(&demands, &platforms)?;
-        warn_of_incomplete_locks(&report, &sources);
-        let unread = errors.iter().map(|error| (error.path().display().to_string(), error.to_string()));
+        self.warn_of_incomplete_locks(&report);
         let failed =
             report.failures.iter().map(|(what, error)| (what.clone(), format!("cannot fetch {what}: {error}")));
-        let failures: Failures = unread.chain(failed).collect();
+        let failures: Failures = unread.into_iter().chain(failed).collect();
         Ok((report, failures))
     }
+
+    fn warn_of_incomplete_locks(&self, report: &Report) {
+        let incomplete: Vec<&Fetched> = report.fetched.iter().filter(|one| !one.incomplete_locks.is_empty()).collect();
+        let Some(Fetched { package: first, .. }) = incomplete.first() else { return };
+        let files: BTreeSet<&Path> =
+            incomplete.iter().flat_map(|one| &one.incomplete_locks).map(|lock| lock.path.as_path()).collect();
+        let platforms: BTreeSet<&str> = incomplete.iter().filter_map(|one| one.package.id.platform()).collect();
+        let platforms: String = Vec::from_iter(platforms).join(",");
+        let mut command: String = format!("providerfs lock --platform {platforms}");
+        // Like `terraform providers lock`, that command ignores the CLI configuration's mirrors.
+        if first.origin.is_fetch() && first.origin.source.contains('/') {
+            command += &format!(" --mirror {}", text::shell_word(&first.origin.source));
+        }
+        for path in &self.lock {
+            command += &format!(" {}", text::shell_path(path));
+        }
+        tracing::warn!(
+            "an h1: hash for {platforms} is missing from {}, so a client without the wrapper downloads again; run `{command}`",
+            text::count(files.len(), "lock file")
+        );
+    }
+}
+
+/// The lock files at and under these paths, and those that cannot be read.
+pub fn read_lock_files(paths: &[PathBuf]) -> (Vec<LockFile>, Failures) {
+    let (files, errors) = lockfile::read_all(paths);
+    if !paths.is_empty() && files.is_empty() && errors.is_empty() {
+        tracing::warn!(
+            "there is no .terraform.lock.hcl under {}",
+            text::some_of(paths.iter().map(|path| path.display()), 5)
+        );
+    }
+    (files, errors.iter().map(|error| (error.path().display().to_string(), error.to_string())).collect())
 }
 
 /// Fetches for the lock files under the working directory. The client can still install what fails here.
@@ -145,38 +172,5 @@ pub fn prefetch(store: &Path, program: &Path) {
             failures.iter().for_each(|(_, message)| tracing::warn!("{message}"));
         }
         Err(error) => tracing::warn!("nothing was prefetched: {error:#}"),
-    }
-}
-
-fn warn_of_incomplete_locks(report: &Report, sources: &Sources) {
-    let mut by_file: BTreeMap<(&Path, &str), (&Lock, Vec<&Package>)> = BTreeMap::new();
-    for Fetched { package, incomplete_locks, .. } in &report.fetched {
-        for lock in incomplete_locks {
-            let key: (&Path, &str) = (&lock.path, package.id.platform().unwrap_or_default());
-            by_file.entry(key).or_insert((lock, Vec::new())).1.push(package);
-        }
-    }
-    for ((path, platform), (lock, packages)) in by_file {
-        let Some(first) = packages.first() else { continue };
-        let client: &str = sources.client_for(first.id.address().split('/').next().unwrap_or_default()).program();
-        let directory: String = text::shell_path(lock.project());
-        let start: String = match lock.project().join("terragrunt.hcl").exists() {
-            true => format!("terragrunt run --working-dir {directory} --"),
-            false => format!("{client} -chdir={directory}"),
-        };
-        // `providers lock` ignores the CLI configuration's mirrors.
-        let mirror: String = match first.origin.source.as_str() {
-            url if url.starts_with("https://") => format!(" -net-mirror={}", text::shell_word(url)),
-            path if path.starts_with('/') && first.origin.kind == "fetch" => {
-                format!(" -fs-mirror={}", text::shell_word(path))
-            }
-            _ => String::new(),
-        };
-        tracing::warn!(
-            "{} has no h1: hash of {} for {platform}, so {client} will download that again at each `init` from this lock \
-             file; mend it with `{start} providers lock{mirror} -platform={platform}`, and commit the result",
-            path.display(),
-            text::some_of(packages.iter().map(|package| package.id.selector()), 5),
-        );
     }
 }

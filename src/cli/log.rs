@@ -23,6 +23,8 @@ const ROTATE_AT: u64 = 4 << 20;
 #[derive(Clone)]
 pub enum Style {
     Command,
+    /// Among a client's own output, so each line names providerfs.
+    Wrapper,
     /// With times, to a file or else to standard error.
     Daemon(Option<PathBuf>),
 }
@@ -92,6 +94,12 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>, N: for<'a> FormatFields<'a> + 'stat
         if !(is_ours || (is_fuse && (level == Level::ERROR || LevelFilter::current() >= LevelFilter::DEBUG))) {
             return Ok(());
         }
+        // The client itself tells of retries, a registry's warnings and its own configuration.
+        let is_for_client: bool =
+            ["::remote", "::config"].iter().any(|module| event.metadata().target().contains(module));
+        if matches!(self.1, Style::Wrapper) && is_for_client && LevelFilter::current() < LevelFilter::DEBUG {
+            return Ok(());
+        }
         let Message { text: message, mut fields, .. } = message;
         let message = text::printable(&message);
         if self.0 == Format::Json {
@@ -102,6 +110,7 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>, N: for<'a> FormatFields<'a> + 'stat
         }
         match (&self.1, level) {
             (Style::Daemon(_), _) => writeln!(writer, "{:.3} {level:5} {message}", jiff::Timestamp::now()),
+            (Style::Wrapper, _) => writeln!(writer, "providerfs: {message}"),
             (Style::Command, Level::ERROR) => writeln!(writer, "error: {message}"),
             (Style::Command, Level::WARN) => writeln!(writer, "warning: {message}"),
             (Style::Command, _) => writeln!(writer, "{message}"),
@@ -113,7 +122,9 @@ impl Write for Style {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
         match self {
             Self::Daemon(Some(path)) => append(path, line)?,
-            Self::Daemon(None) | Self::Command => progress::around_bars(|| io::stderr().write_all(line))?,
+            Self::Daemon(None) | Self::Command | Self::Wrapper => {
+                progress::around_bars(|| io::stderr().write_all(line))?
+            }
         }
         Ok(line.len())
     }

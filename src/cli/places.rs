@@ -4,11 +4,9 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 
-use crate::config::{home, path_variable};
+use crate::config::{CACHE_VARIABLE, home, path_variable};
 use crate::mount::MountPoint;
 use crate::store::Store;
-
-pub const CACHE_VARIABLE: &str = "TF_PLUGIN_CACHE_DIR";
 
 pub struct StorePlace(Option<PathBuf>);
 

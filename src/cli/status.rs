@@ -59,7 +59,7 @@ fn to_json(point: &MountPoint, state: &State) -> Result<Value> {
 }
 
 fn describe(point: &MountPoint, status: &fs::Status) -> Vec<(&'static str, String)> {
-    let fs::Status { mount, counters, .. } = status;
+    let fs::Status { mount, counters, savings, .. } = status;
     let mut rows: Vec<(&'static str, String)> = vec![
         ("Mount", format!("{point} {}", mount.options.join(" "))),
         (
@@ -89,6 +89,16 @@ fn describe(point: &MountPoint, status: &fs::Status) -> Vec<(&'static str, Strin
             format!(
                 "{} published, {} rewrites, {} discarded",
                 counters.published, counters.rewrites, counters.discarded
+            ),
+        ),
+        (
+            "Wrapper",
+            format!(
+                "{} saved {}; {} took {}",
+                text::count(savings.hits as usize, "hit"),
+                text::size(savings.saved_bytes),
+                text::count(savings.downloads as usize, "download"),
+                text::size(savings.downloaded_bytes)
             ),
         ),
     ];

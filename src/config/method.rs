@@ -18,6 +18,8 @@ pub enum Location {
 #[derive(Clone, Debug)]
 pub struct Method {
     pub location: Location,
+    /// OpenTofu 1.12's setting, with which a mirror's hashes for every platform go into the lock file.
+    pub trusts_all_hashes: bool,
     include: Vec<Pattern>,
     exclude: Vec<Pattern>,
 }
@@ -71,7 +73,13 @@ pub(super) fn parse_all(client: Client, block: &Value) -> Result<Vec<Method>, St
             let patterns = |name: &str| -> Result<Vec<Pattern>, String> {
                 body.texts(name)?.iter().map(|text| Pattern::parse(client, text)).collect()
             };
-            methods.push(Method { location, include: patterns("include")?, exclude: patterns("exclude")? });
+            let trusts_all_hashes: bool = body.text("trust_all_hashes") == Some("true");
+            methods.push(Method {
+                location,
+                trusts_all_hashes,
+                include: patterns("include")?,
+                exclude: patterns("exclude")?,
+            });
         }
     }
     Ok(methods)

@@ -25,8 +25,8 @@ pub enum FetchError {
     )]
     NoPlatform { platforms: String },
     #[error(
-        "its hash {h1} is not in {files}; if the lock file was made on another platform, run `terraform providers lock \
-         -platform={platform}` there, and otherwise the package is not the one that was locked"
+        "its hash {h1} is not in {files}; if the lock file was made on another platform, run `providerfs lock \
+         --platform {platform}` on it, and otherwise the package is not the one that was locked"
     )]
     NotLocked { h1: String, files: String, platform: Platform },
     #[error(

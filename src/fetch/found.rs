@@ -1,10 +1,12 @@
 //! A package that a source has, and getting its bytes from there.
 
+use std::sync::Arc;
+
 use super::FetchError;
 use crate::import::{self, Form, Source};
 use crate::package::{Origin, PackageId};
 use crate::progress::Progress;
-use crate::remote::{self, Http, Offer, RemoteError, Sink};
+use crate::remote::{self, Http, Offer, Sink};
 use crate::store::{BlobWriter, Candidate, StagedBlob, Staging};
 
 pub enum Place {
@@ -36,24 +38,30 @@ impl Sink for StagedZip<'_> {
 }
 
 impl Found {
-    /// Downloads it, unpacks it into staging, and checks it against what its source says.
-    pub fn unpack(&self, staging: &Staging, progress: &dyn Progress) -> Result<Candidate, FetchError> {
+    pub fn offer(&self) -> Option<&Offer> {
+        match &self.place {
+            Place::Local(_) => None,
+            Place::Remote(_, offer) => Some(offer),
+        }
+    }
+
+    /// Downloads it into `area`, unpacks it, and checks it against what its source says. Its files are
+    /// only hashed unless `keep_files` is set.
+    pub fn unpack(&self, area: &Staging, keep_files: bool, progress: &dyn Progress) -> Result<Candidate, FetchError> {
+        let staging: Option<&Staging> = keep_files.then_some(area);
         let mut origin: Origin = Origin::new("fetch", &self.name);
         let (http, offer) = match &self.place {
-            Place::Local(source) => return Ok(import::unpack(source, origin, Some(staging), progress)?),
+            Place::Local(source) => return Ok(import::unpack(source, origin, staging, progress)?),
             Place::Remote(http, offer) => (*http, offer),
         };
         origin.signing_key.clone_from(&offer.signing_key);
-        let mut sink = StagedZip { staging, writer: staging.writer()? };
+        let mut sink = StagedZip { staging: area, writer: area.writer()? };
         remote::download(http, offer, &self.id.to_string(), &mut sink, progress)?;
         let zip: StagedBlob = sink.writer.finish()?;
         let source = Source { id: self.id.clone(), path: zip.path().to_owned(), form: Form::Zip(Some(zip.digest)) };
-        let candidate: Candidate = import::unpack(&source, origin, Some(staging), progress)?;
-        if !offer.hashes.is_empty() && !offer.hashes.iter().any(|hash| candidate.package.has_hash(hash)) {
-            let cause: String =
-                format!("the zip ({}) matches none of the hashes that the mirror lists", zip.digest.zh());
-            return Err(RemoteError::Unverified(cause).into());
-        }
+        let mut candidate: Candidate = import::unpack(&source, origin, staging, progress)?;
+        Arc::make_mut(&mut candidate.package).checksums.clone_from(&offer.checksums);
+        offer.check(zip.digest, |hash| candidate.package.has_hash(hash))?;
         Ok(candidate)
     }
 }

@@ -54,8 +54,8 @@ struct Stock {
 pub struct Sources {
     /// What the user has chosen, if anything.
     client: Option<Client>,
-    /// A network mirror that replaces every configured method.
-    mirror: Option<String>,
+    /// A source that replaces every configured method.
+    only: Option<Location>,
     configs: Memo<Client, Result<Arc<Config>, ConfigError>>,
     registries: Memo<Host, Result<Arc<Registry>, RemoteError>>,
     directories: Memo<PathBuf, Result<Arc<Vec<Source>>, RemoteError>>,
@@ -63,9 +63,16 @@ pub struct Sources {
 }
 
 impl Sources {
-    pub fn new(client: Option<Client>, mirror: Option<String>) -> Self {
+    pub fn new(client: Option<Client>, only: Option<Location>) -> Self {
         let (configs, registries, directories, versions) = (Memo::new(), Memo::new(), Memo::new(), Memo::new());
-        Self { client, mirror, configs, registries, directories, versions }
+        Self { client, only, configs, registries, directories, versions }
+    }
+
+    /// With a configuration that the caller has loaded, and may have changed.
+    pub fn configured(client: Client, config: Config) -> Self {
+        let sources: Self = Self::new(Some(client), None);
+        let _stored = sources.configs.get(client, || Ok(Arc::new(config)));
+        sources
     }
 
     pub fn client_for(&self, host: &str) -> Client {
@@ -80,8 +87,8 @@ impl Sources {
     fn stocks(&self, address: &Address, locks: &[Lock]) -> Result<Vec<Stock>, FetchError> {
         let config: Arc<Config> = self.config(address)?;
         let stock = |location: &Location| self.stock(&config, location, address);
-        if let Some(url) = &self.mirror {
-            return Ok(vec![stock(&Location::Network(url.clone()))?]);
+        if let Some(location) = &self.only {
+            return Ok(vec![stock(location)?]);
         }
         if let Some(methods) = &config.methods {
             let covering: Vec<&Method> = methods.iter().filter(|method| method.covers(address)).collect();
@@ -133,7 +140,13 @@ impl Sources {
         demand.constraint.pick(all_versions(&stocks)).cloned().ok_or_else(|| nothing_matches(&demand.address, &stocks))
     }
 
-    pub(super) fn find(&self, wanted: &Wanted) -> Result<Found, FetchError> {
+    /// Asks for the list of versions, as a client does even for a provider that is locked and cached.
+    pub fn require_listed(&self, address: &Address, version: &Version) -> Result<(), FetchError> {
+        let stocks: Vec<Stock> = self.stocks(address, &[])?;
+        if all_versions(&stocks).contains(version) { Ok(()) } else { Err(nothing_matches(address, &stocks)) }
+    }
+
+    pub fn find(&self, wanted: &Wanted) -> Result<Found, FetchError> {
         let Wanted { id, address, version, platform, locks } = wanted;
         let stocks: Vec<Stock> = self.stocks(address, locks)?;
         let http: Http = Http::new(&*self.config(address)?);

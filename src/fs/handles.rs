@@ -10,6 +10,7 @@ use super::blobs::OpenBlob;
 use super::error::{BAD_HANDLE, FsError};
 use super::install::{Install, Writer};
 use super::nodes::{self, NodeId};
+use crate::inbox::Session;
 use crate::store::StagedBlob;
 
 pub type HandleId = u64;
@@ -29,7 +30,9 @@ pub enum Handle {
     Staged(StagedBlob),
     Writer(Arc<Install>, Writer),
     Lock(String),
-    Status(Vec<u8>),
+    /// The mount's status or a provider's record, as it was when it was opened.
+    Report(Vec<u8>),
+    Inbox(Arc<Session>),
 }
 
 pub struct Handles {

@@ -16,6 +16,7 @@ use super::install::{DraftEntry, Install};
 use super::nodes::{Node, NodeId, PublishedFile, ROOT};
 use super::scaffold::Standing;
 use super::{Fs, STATUS_FILE};
+use crate::inbox;
 use crate::package::{self, split_path};
 use crate::store::Generation;
 use crate::sys::process::Process;
@@ -113,10 +114,17 @@ impl Fs {
         if parent == ROOT && name == STATUS_FILE {
             return Ok(self.enter(Node::Status));
         }
+        if parent == ROOT && name == inbox::FILE_NAME {
+            return Ok(self.enter(Node::Inbox));
+        }
         if parent == ROOT && name.starts_with(ALIAS_PREFIX) {
             return self.lookup_alias(name).ok_or(NOT_FOUND);
         }
         let path: String = package::join(&self.nodes.directory(parent)?, name);
+        if let Some(id) = inbox::described_package(&path) {
+            let package = self.generation().packages.get(&id).cloned().ok_or(NOT_FOUND)?;
+            return Ok(self.enter(Node::Record(package)));
+        }
         let entry: Entry = self.enter(match self.resolve_for_lookup(caller, &path).ok_or(NOT_FOUND)? {
             // With no writers there is nothing to keep apart.
             Node::Private(file)
@@ -208,8 +216,8 @@ impl Fs {
                 let inode: NodeId = self.nodes.path_id(&install.full_path(path));
                 Attributes { inode, ..file(size, if executable { 0o755 } else { 0o644 }, install.started) }
             }
-            Node::Lock(_) => file(0, 0o644, Timestamp::now()),
-            Node::Status => file(0, 0o444, Timestamp::now()),
+            Node::Lock(_) | Node::Inbox => file(0, 0o644, Timestamp::now()),
+            Node::Status | Node::Record(_) => file(0, 0o444, Timestamp::now()),
         }
     }
 

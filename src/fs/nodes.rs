@@ -50,6 +50,9 @@ pub enum Node {
     Draft(Arc<Install>, String),
     Lock(String),
     Status,
+    Inbox,
+    /// The file that describes a provider to the wrapper.
+    Record(Arc<Package>),
 }
 
 /// Where a server starts to count, so that it repeats no id of the servers before it.
@@ -116,7 +119,7 @@ impl Nodes {
             Node::Lock(path) => self.path_id(path),
             Node::Shared(file) => self.file_id(file),
             Node::Scanned(file) => self.scan_id(file),
-            Node::Private(_) | Node::Read(_) | Node::Draft(..) | Node::Status => {
+            Node::Private(_) | Node::Read(_) | Node::Draft(..) | Node::Status | Node::Inbox | Node::Record(_) => {
                 ROOT + 1 + self.private_ids.fetch_add(1, Ordering::Relaxed)
             }
         };

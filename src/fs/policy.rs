@@ -69,6 +69,10 @@ impl Policy {
         if !self.is_client(process) {
             return Err(Reason::NotAnInstaller(process.name()));
         }
+        self.admit_uid(uid)
+    }
+
+    pub(super) fn admit_uid(&self, uid: u32) -> Result<(), Reason> {
         if uid != 0 && uid != self.owner && !self.uids.iter().any(|uids| uids.contains(uid)) {
             return Err(Reason::Uid(uid));
         }

@@ -14,6 +14,7 @@ use super::journal::Key;
 use super::marks::Mark;
 use super::nodes::{Node, NodeId, PublishedFile};
 use super::sink::Written;
+use crate::inbox::Record;
 use crate::package::PackageId;
 
 /// How the kernel should move an open file's bytes.
@@ -84,7 +85,11 @@ impl Fs {
                 }
             },
             Node::Lock(path) => self.open_lock(path),
-            Node::Status => direct(Handle::Status(serde_json::to_vec(&self.status()).unwrap_or_default())),
+            Node::Status => direct(Handle::Report(serde_json::to_vec(&self.status()).unwrap_or_default())),
+            Node::Record(package) => {
+                direct(Handle::Report(serde_json::to_vec(&Record::of(&package)).unwrap_or_default()))
+            }
+            Node::Inbox => direct(Handle::Report(Vec::new())),
         }))
     }
 
@@ -138,9 +143,9 @@ impl Fs {
                     file.seek(SeekFrom::Start(offset)).and_then(|_| file.take(size as u64).read_to_end(&mut bytes));
                 read.map(|_| bytes).map_err(|_| FsError::Plain(libc::EIO))
             }
-            Handle::Status(bytes) => Ok(bytes.iter().skip(offset as usize).take(size).copied().collect()),
+            Handle::Report(bytes) => Ok(bytes.iter().skip(offset as usize).take(size).copied().collect()),
             Handle::Lock(_) => Ok(Vec::new()),
-            Handle::Writer(..) | Handle::Directory(_) => Err(BAD_HANDLE),
+            Handle::Writer(..) | Handle::Directory(_) | Handle::Inbox(_) => Err(BAD_HANDLE),
         }
     }
 
@@ -152,7 +157,7 @@ impl Fs {
             Some(Handle::Blob(blob)) => self.blobs.record_use(blob),
             Some(Handle::Writer(install, writer)) => install.release(writer),
             Some(Handle::Lock(path)) => self.close_lock(path, id),
-            Some(Handle::Directory(_) | Handle::Staged(_) | Handle::Status(_)) | None => {}
+            Some(Handle::Directory(_) | Handle::Staged(_) | Handle::Report(_) | Handle::Inbox(_)) | None => {}
         }
     }
 }

@@ -11,6 +11,7 @@ use super::Fs;
 use super::callers::Caller;
 use super::error::FsError;
 use super::marks::Mark;
+use crate::inbox::Savings;
 
 pub const STATUS_FILE: &str = ".providerfs-status";
 const KEPT_REFUSALS: usize = 10;
@@ -52,6 +53,7 @@ pub struct Status {
     pub inodes: usize,
     pub installs: Vec<InstallStatus>,
     pub counters: Counters,
+    pub savings: Savings,
     pub refusals: Vec<Refusal>,
 }
 
@@ -187,6 +189,7 @@ impl Fs {
             inodes: self.nodes.len(),
             installs: installs.collect(),
             counters,
+            savings: self.inbox.savings(),
             refusals,
         }
     }

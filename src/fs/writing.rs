@@ -14,7 +14,7 @@ use super::reading::{Io, OpenFile};
 use super::sink::Sink;
 use crate::package::{self, Flaw, PackageId, split_path};
 use crate::sys::process::Process;
-use crate::text;
+use crate::{inbox, text};
 
 /// What a `setattr` asks for, apart from times, which are never kept.
 #[derive(Default)]
@@ -67,6 +67,8 @@ impl Fs {
             Ok(Node::Draft(install, path)) => install.full_path(&path),
             Ok(Node::Lock(path)) => path,
             Ok(Node::Status) => super::STATUS_FILE.to_owned(),
+            Ok(Node::Inbox) => inbox::FILE_NAME.to_owned(),
+            Ok(Node::Record(package)) => inbox::record_path(&package.id),
             Err(error) => return error,
         })
     }
@@ -137,10 +139,16 @@ impl Fs {
                 self.admit(caller).map_err(|reason| reason.at(path))?;
                 return Ok(self.open_lock(path.clone()));
             }
+            Node::Inbox => return self.open_inbox(caller),
             _ if flags & libc::O_TRUNC == 0 => return Err(self.refuse_node(id)),
             Node::Private(file) => (file.path(), file.entry.executable),
             Node::Draft(install, path) => (install.full_path(path), self.attributes(id, &node).mode & 0o111 != 0),
-            Node::Directory(_) | Node::Read(_) | Node::Shared(_) | Node::Scanned(_) | Node::Status => {
+            Node::Directory(_)
+            | Node::Read(_)
+            | Node::Shared(_)
+            | Node::Scanned(_)
+            | Node::Status
+            | Node::Record(_) => {
                 return Err(self.refuse_node(id));
             }
         };
@@ -168,6 +176,7 @@ impl Fs {
         // An unknown one is an earlier server's.
         match &*self.handles.get(handle).map_err(|_| FsError::Plain(libc::EIO))? {
             Handle::Writer(install, writer) => install.write(&self.blobs, writer, offset, data),
+            Handle::Inbox(session) => session.write(offset, data).map_err(FsError::Plain),
             Handle::Lock(path) => Err(Reason::Immutable.at(path)),
             _ => Err(BAD_HANDLE),
         }

@@ -122,18 +122,22 @@ impl Adapter {
         }
     }
 
-    /// Settles on a thread of its own: fifteen installers that wait for one sync would otherwise
-    /// take every request thread. If no thread can start, the dropped reply answers EIO.
     fn settle(&self, install: Arc<Install>, then: impl FnOnce(&Self, Result<(), FsError>) + Send + 'static) {
-        let adapter: Self = self.clone();
-        let spawned = std::thread::Builder::new().name("publish".to_owned()).spawn(move || {
+        self.in_background("publish", move |adapter| {
             let outcome: Result<bool, FsError> = adapter.fs.settle(&install);
             let is_new: bool = matches!(outcome, Ok(true));
-            then(&adapter, outcome.map(drop));
+            then(adapter, outcome.map(drop));
             if is_new {
                 adapter.fs.notify_other_mounts();
             }
         });
+    }
+
+    /// Publishing needs a thread of its own: fifteen installers that wait for one sync would otherwise
+    /// take every request thread. If no thread can start, the dropped reply answers EIO.
+    fn in_background(&self, name: &str, work: impl FnOnce(&Self) + Send + 'static) {
+        let adapter: Self = self.clone();
+        let spawned = std::thread::Builder::new().name(name.to_owned()).spawn(move || work(&adapter));
         if let Err(error) = spawned {
             tracing::error!("an install failed because no thread could start: {error}; raise the limit on processes");
         }
@@ -302,6 +306,15 @@ impl Filesystem for Adapter {
         _: Option<LockOwner>,
         reply: ReplyData,
     ) {
+        if let Some(session) = self.fs.inbox_session(handle.0) {
+            return self.in_background("inbox", move |adapter| {
+                let (answer, is_new) = adapter.fs.answer_inbox(&session);
+                reply.data(answer.get(..size as usize).unwrap_or(&answer));
+                if is_new {
+                    adapter.fs.notify_other_mounts();
+                }
+            });
+        }
         match self.fs.read(handle.0, offset, size as usize) {
             Ok(bytes) => reply.data(&bytes),
             Err(error) => reply.error(self.errno(caller(request), "read", error)),

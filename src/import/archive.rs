@@ -68,7 +68,8 @@ pub fn unpack(
         if entry.is_directory { assembly.add_directory(&entry.path) } else { assembly.reserve_file(&entry.path) }?;
     }
 
-    package::check_ratio(path.metadata().map_err(ImportError::reading(path))?.len(), declared)?;
+    let packed: u64 = path.metadata().map_err(ImportError::reading(path))?.len();
+    package::check_ratio(packed, declared)?;
 
     let task = progress.begin(&assembly.id.to_string(), declared);
     let mut body: BufReader<File> = BufReader::with_capacity(256 << 10, open()?);
@@ -101,5 +102,5 @@ pub fn unpack(
     let zip_h1: String = digest::h1(names.iter().filter_map(|name| Some((name.as_str(), *contents.get(name)?))));
     let digest: Digest =
         known.map_or_else(|| Digest::of_reader(open()?, |_| {}).map_err(ImportError::reading(path)), Ok)?;
-    assembly.finish(Some((digest.zh(), zip_h1)))
+    assembly.finish(Some((digest.zh(), zip_h1, packed)))
 }

@@ -102,12 +102,14 @@ impl<'a> Assembly<'a> {
         Ok(blob)
     }
 
-    /// `zip` is the archive's `zh:` and its own `h1:`.
-    pub fn finish(self, zip: Option<(String, String)>) -> Result<Candidate, ImportError> {
+    /// `zip` is the archive's `zh:`, its own `h1:` and its size.
+    pub fn finish(self, zip: Option<(String, String, u64)>) -> Result<Candidate, ImportError> {
         let (files, blobs): (Vec<FileEntry>, Vec<Option<StagedBlob>>) = self.tree.files.into_values().flatten().unzip();
         let blobs: BTreeMap<Digest, StagedBlob> = blobs.into_iter().flatten().map(|blob| (blob.digest, blob)).collect();
         let mut package: Package = Package::new(self.id, files, self.tree.directories, self.origin);
-        (package.zh, package.zip_h1) = zip.unzip();
+        if let Some((zh, h1, size)) = zip {
+            (package.zh, package.zip_h1, package.zip_size) = (Some(zh), Some(h1), Some(size));
+        }
         if let Some(staged) = blobs.get(&package.executable()?.blob) {
             let file: File = staged.open()?;
             let checked = package.check_executable(&|buffer, offset| file.read_exact_at(buffer, offset));

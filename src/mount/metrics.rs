@@ -51,15 +51,16 @@ fn label(value: &str) -> String {
 }
 
 fn render(fs: &Fs, store: &Store) -> String {
-    let Status { mount, counters, generation, packages, size, read_path, open_files, inodes, installs, .. } =
-        fs.status();
+    let Status {
+        mount, counters, savings, generation, packages, size, read_path, open_files, inodes, installs, ..
+    } = fs.status();
     let info: String = format!(
         "info{{version=\"{}\",mountpoint=\"{}\",read_path=\"{read_path}\"}}",
         mount.version,
         label(&mount.mountpoint)
     );
     let free: Option<u64> = fs.space().ok().map(|space| space.available_bytes());
-    let metrics: [(&str, Option<u64>, &str); 17] = [
+    let metrics: [(&str, Option<u64>, &str); 21] = [
         (&info, Some(1), "The build, the mount point and the read path"),
         ("start_time_seconds", mount.started.as_second().try_into().ok(), "When the serving process started"),
         ("generation", Some(generation), "The generation that is served"),
@@ -77,6 +78,10 @@ fn render(fs: &Fs, store: &Store) -> String {
         ("discarded_total", Some(counters.discarded), "Installs that failed or were cut short"),
         ("refusals_total", Some(counters.refusals), "Operations that were refused"),
         ("collected_total", Some(counters.collected), "Packages that --max-size has withdrawn"),
+        ("hits_total", Some(savings.hits), "Packages that the wrapper found in the store"),
+        ("saved_bytes_total", Some(savings.saved_bytes), "The size of the zips that those hits did not need"),
+        ("downloads_total", Some(savings.downloads), "Zips that the wrapper downloaded or read from a mirror"),
+        ("downloaded_bytes_total", Some(savings.downloaded_bytes), "The size of those zips"),
     ];
     let line = |(series, value, help): (&str, Option<u64>, &str)| {
         let name: &str = series.split('{').next()?;

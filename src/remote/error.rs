@@ -34,7 +34,7 @@ impl RemoteError {
         Self::Reply { url: shown(url), cause: cause.to_string() }
     }
 
-    pub(super) fn is_transient(&self) -> bool {
+    pub fn is_transient(&self) -> bool {
         match self {
             Self::Connection { .. } | Self::Stalled { .. } => true,
             Self::Status { status, .. } => matches!(status, 408 | 429 | 500 | 502..),

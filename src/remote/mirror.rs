@@ -83,6 +83,13 @@ impl Mirror {
             return Ok(Lookup::OnlyFor(archives.into_keys().collect()));
         };
         let url: Url = resolve(&document.url, &url)?;
-        Ok(Lookup::Found(Offer { url, digest: None, hashes: hashes.unwrap_or_default(), signing_key: None }))
+        Ok(Lookup::Found(Offer {
+            url,
+            digest: None,
+            hashes: hashes.unwrap_or_default(),
+            signing_key: None,
+            checksums: Vec::new(),
+            listed: BTreeMap::new(),
+        }))
     }
 }

@@ -10,7 +10,7 @@ use super::http::{Access, Document, Http, authority, resolve};
 use super::{Lookup, Offer, signature};
 use crate::address::{Address, DEFAULT_HOST, Host, OPENTOFU_HOST, Platform, Version};
 use crate::config::{self, Client, Config};
-use crate::digest::Digest;
+use crate::digest::{self, Digest};
 
 /// The AWS provider's list of versions is the largest, at well under a megabyte.
 const MAX_VERSIONS: u64 = 16 << 20;
@@ -60,6 +60,14 @@ struct Download {
     shasums_url: String,
     shasums_signature_url: String,
     signing_keys: Option<SigningKeys>,
+    /// Only OpenTofu 1.12 reads this, so no shape of it may fail the reply.
+    #[serde(default)]
+    packages: serde_json::Value,
+}
+
+#[derive(Deserialize)]
+struct ListedPackage {
+    hashes: Vec<String>,
 }
 
 #[derive(Deserialize)]
@@ -152,18 +160,35 @@ impl Registry {
                 protocols.join(", ")
             )));
         }
-        let signing_key: Option<String> = self.verify(&address.host, &document.url, &download)?;
-        let url: Url = resolve(&document.url, &download.download_url)?;
-        Ok(Lookup::Found(Offer { url, digest: Some(download.shasum), hashes: Vec::new(), signing_key }))
-    }
-
-    /// Checks that a signed checksum file vouches for the zip. Returns the key's id.
-    fn verify(&self, host: &Host, base: &Url, download: &Download) -> Result<Option<String>, RemoteError> {
         let get = |reference: &str| {
-            let url: Url = resolve(base, reference)?;
+            let url: Url = resolve(&document.url, reference)?;
             self.http.require(&url, &Access::none(&url), MAX_REPLY)
         };
         let (sums, signature) = (get(&download.shasums_url)?, get(&download.shasums_signature_url)?);
+        let signing_key: Option<String> = self.verify(&address.host, &sums, &signature, &download)?;
+        Ok(Lookup::Found(Offer {
+            url: resolve(&document.url, &download.download_url)?,
+            digest: Some(download.shasum),
+            hashes: Vec::new(),
+            signing_key,
+            checksums: all_checksums(&String::from_utf8_lossy(&sums.bytes)),
+            listed: if self.believes_unsigned(&address.host) { listed_hashes(&download) } else { BTreeMap::new() },
+        }))
+    }
+
+    /// OpenTofu takes its own registry's word without a signature, unless it is told not to.
+    fn believes_unsigned(&self, host: &Host) -> bool {
+        self.client == Client::OpenTofu && host.as_str() == OPENTOFU_HOST && !enforces("VALIDATION")
+    }
+
+    /// Checks that a signed checksum file vouches for the zip. Returns the key's id.
+    fn verify(
+        &self,
+        host: &Host,
+        sums: &Document,
+        signature: &Document,
+        download: &Download,
+    ) -> Result<Option<String>, RemoteError> {
         let unverified =
             |cause: &str| RemoteError::Unverified(format!("the checksum file {} {cause}", shown(&sums.url)));
         match checksum(&String::from_utf8_lossy(&sums.bytes), &download.filename) {
@@ -175,9 +200,7 @@ impl Registry {
         let keys = download.signing_keys.iter().flat_map(|keys| keys.gpg_public_keys.iter().flatten());
         let keys: Vec<&str> = keys.map(|key| key.ascii_armor.as_str()).collect();
         let is_tofu: bool = self.client == Client::OpenTofu;
-        let enforces =
-            |what: &str| config::variable(&format!("OPENTOFU_ENFORCE_GPG_{what}")).as_deref() == Some("true");
-        if keys.is_empty() && is_tofu && host.as_str() == OPENTOFU_HOST && !enforces("VALIDATION") {
+        if keys.is_empty() && self.believes_unsigned(host) {
             tracing::warn!("{host} has no key for {}, so its signature is not checked", download.filename);
             return Ok(None);
         }
@@ -194,6 +217,32 @@ impl Registry {
         }
         Ok(Some(signer.key))
     }
+}
+
+fn enforces(what: &str) -> bool {
+    config::variable(&format!("OPENTOFU_ENFORCE_GPG_{what}")).as_deref() == Some("true")
+}
+
+/// The list counts only if its entry for this platform names the zip that the checksum file names.
+fn listed_hashes(download: &Download) -> BTreeMap<String, Vec<String>> {
+    let packages = BTreeMap::<String, ListedPackage>::deserialize(&download.packages).unwrap_or_default();
+    let Some(own) = packages.get(&format!("{}_{}", download.os, download.arch)) else { return BTreeMap::new() };
+    let zips: Vec<&String> = own.hashes.iter().filter(|hash| hash.starts_with("zh:")).collect();
+    if zips != [&download.shasum.zh()] {
+        return BTreeMap::new();
+    }
+    let known = |package: ListedPackage| package.hashes.into_iter().filter(|hash| digest::is_hash(hash)).collect();
+    packages.into_iter().map(|(platform, package)| (platform, known(package))).collect()
+}
+
+/// Like the clients, this takes nothing from a file in which any line is not a digest and a name.
+fn all_checksums(sums: &str) -> Vec<String> {
+    let zh = |line: &str| {
+        let mut fields = line.split_whitespace();
+        let digest: Digest = fields.next()?.parse().ok()?;
+        fields.next().map(|_name| digest.zh())
+    };
+    sums.lines().map(zh).collect::<Option<Vec<String>>>().unwrap_or_default()
 }
 
 /// The first field of the first line that names the file.

@@ -134,16 +134,37 @@ fn sift(base: &Generation, candidates: &[Candidate], existing: Existing) -> (Vec
         };
         match (&outcome, old) {
             (Outcome::Added | Outcome::Replaced, _) => drop(fresh.insert(&new.id, candidate.clone())),
-            (Outcome::Present, Some(old)) if existing == Existing::Annotate && new.zh.is_some() && old.zh != new.zh => {
-                let (zh, zip_h1, origin) = (new.zh.clone(), new.zip_h1.clone(), new.origin.clone());
-                let package: Arc<Package> = Arc::new(Package { zh, zip_h1, origin, ..Package::clone(old) });
-                fresh.insert(&new.id, Candidate { package, blobs: Vec::new() });
+            (Outcome::Present, Some(old)) if existing == Existing::Annotate && tells_more(new, old) => {
+                let Package { files, directories, added, .. } = Package::clone(old);
+                let mut package = Package { files, directories, added, ..new.clone() };
+                if !new.origin.is_fetch() && is_same_download(new, old) {
+                    package.origin.uids.extend(&old.origin.uids);
+                }
+                fresh.insert(&new.id, Candidate { package: Arc::new(package), blobs: Vec::new() });
             }
             _ => {}
         }
         outcomes.push(outcome);
     }
     (outcomes, fresh.into_values().collect())
+}
+
+/// Whether to record the zip and the origin of `new` for `old`, which has the same files. Another
+/// user's word never replaces what the owner has checked.
+fn tells_more(new: &Package, old: &Package) -> bool {
+    if new.zh.is_none() {
+        return false;
+    }
+    match (new.origin.is_fetch(), old.origin.is_fetch()) {
+        (true, false) => true,
+        (false, true) => old.zh.is_none(),
+        (true, true) => !is_same_download(new, old) || new.checksums != old.checksums,
+        (false, false) => !is_same_download(new, old) || !new.origin.uids.is_subset(&old.origin.uids),
+    }
+}
+
+fn is_same_download(new: &Package, old: &Package) -> bool {
+    new.zh == old.zh && new.origin.source == old.origin.source
 }
 
 fn blobs_of(candidates: &[Candidate]) -> HashMap<Digest, &StagedBlob> {

@@ -64,14 +64,18 @@ pub fn unshare_descriptors() -> io::Result<()> {
     Ok(nix::sched::unshare(nix::sched::CloneFlags::CLONE_FILES)?)
 }
 
+/// Whether whoever started this process has turned the signal off, as `nohup` does.
+pub(super) fn is_ignored(signal: i32) -> bool {
+    // SAFETY: all zeros is a valid `sigaction`, and a null new action only reads the current one.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal, std::ptr::null(), &raw mut action) == 0 && action.sa_sigaction == libc::SIG_IGN
+    }
+}
+
 /// SIGTERM, SIGINT, and SIGHUP unless `nohup` has turned it off.
 pub fn stop_signals() -> io::Result<Signals> {
-    // SAFETY: all zeros is a valid `sigaction`, and a null new action only reads the current one.
-    let hangup_ignored: bool = unsafe {
-        let mut action: libc::sigaction = std::mem::zeroed();
-        libc::sigaction(libc::SIGHUP, std::ptr::null(), &raw mut action) == 0 && action.sa_sigaction == libc::SIG_IGN
-    };
-    Signals::new([libc::SIGTERM, libc::SIGINT].into_iter().chain((!hangup_ignored).then_some(libc::SIGHUP)))
+    Signals::new([libc::SIGTERM, libc::SIGINT].into_iter().chain((!is_ignored(libc::SIGHUP)).then_some(libc::SIGHUP)))
 }
 
 /// Signals a child that has not been waited for, so that the id is still its own.

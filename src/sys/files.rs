@@ -3,6 +3,7 @@
 use std::fs::{File, TryLockError};
 use std::io;
 use std::os::fd::AsRawFd;
+use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -73,6 +74,17 @@ pub fn byte_is_locked(file: &File, offset: i64) -> io::Result<bool> {
     let mut range: libc::flock = byte_range(offset, ByteLock::Exclusive);
     fcntl(file, FcntlArg::F_OFD_GETLK(&mut range))?;
     Ok(i32::from(range.l_type) != libc::F_UNLCK)
+}
+
+/// Makes or replaces a symlink in one step, so that nobody finds it missing.
+pub fn set_link(link: &Path, target: &Path) -> io::Result<()> {
+    if link.read_link().is_ok_and(|found| found == target) {
+        return Ok(());
+    }
+    let directory: &Path = link.parent().unwrap_or(link);
+    std::fs::create_dir_all(directory)?;
+    let temporary = tempfile::Builder::new().prefix(".link-").make_in(directory, |path| symlink(target, path))?;
+    Ok(temporary.persist(link)?)
 }
 
 /// A short name for `name` in an open directory: a socket's address holds only 108 bytes.

@@ -305,7 +305,7 @@ fn reuse_cached_stops_repeat_downloads() {
     let upstream = Upstream::mirror(&[NULL, RANDOM]);
     for (index, (flag, downloads)) in [("", 2), ("", 4), ("--reuse-cached", 4)].into_iter().enumerate() {
         project(&format!("p{index}"));
-        sh(format!("cd p{index} && providerfs run {flag} -- {} init", terraform())).ok();
+        sh(format!("cd p{index} && providerfs run --no-wrapper {flag} -- {} init", terraform())).ok();
         assert_eq!(upstream.downloads(), downloads);
     }
     assert_has(&sh("providerfs run --help").ok(), &["only this platform's checksum"]);

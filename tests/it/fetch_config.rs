@@ -68,7 +68,7 @@ fn implicit_mirrors_come_before_the_registry() {
     let local = Package::small("b", "1.0.0");
     local.unpack_into("p/terraform.d/plugins");
     write(format!("p/{LOCK_FILE}"), lock_text(&local, &[&local.zh()]));
-    sh("providerfs fetch acme/a acme/c --lock p").says(&["-fs-mirror=/tmp/p/terraform.d/plugins"]);
+    sh("providerfs fetch acme/a acme/c --lock p").says(&["--mirror /tmp/p/terraform.d/plugins"]);
     assert_eq!(
         origins(),
         ["1.0.0 /tmp/home/.terraform.d/plugins", "1.0.0 /tmp/p/terraform.d/plugins", "2.0.0 registry.terraform.io"]

@@ -98,11 +98,13 @@ fn directories_are_searched_but_not_their_caches() {
     for (index, place) in places.into_iter().enumerate() {
         write(format!("repo/{place}/{LOCK_FILE}"), lock_text(&registry.small("demo", &format!("{index}.1.0")).0, &[]));
     }
-    write("repo/a/b/c/terragrunt.hcl", "");
     write(format!("repo/broken/{LOCK_FILE}"), "}");
     sh("ln -s .. repo/a/loop && ln -s ../outside repo/link && mkdir empty").ok();
-    sh("providerfs fetch --lock repo")
-        .fails(&["repo/broken/", "terragrunt run --working-dir repo/a/b/c -- providers lock"]);
+    sh("providerfs fetch --lock repo").fails(&[
+        "repo/broken/",
+        "missing from 2 lock files",
+        "run `providerfs lock --platform",
+    ]);
     assert_eq!(list().iter().map(|row| row["version"].clone()).collect::<Vec<_>>(), ["0.1.0", "1.1.0"]);
     sh("providerfs fetch --lock empty").says(&["there is no .terraform.lock.hcl under empty"]);
 }
@@ -116,7 +118,7 @@ fn a_package_must_match_a_lock_file() {
     write("right", lock_text(&package, &[&package.zh()]));
     for locks in ["stale", "stale-zip", "silent stale"] {
         sh(format!("providerfs fetch {} --lock {locks}", package.address))
-            .fails(&["is not in stale", "providers lock"]);
+            .fails(&["is not in stale", "providerfs lock"]);
         assert_eq!((generation(), bytes_in("store/blobs store/staging")), (0, 0));
     }
     for _ in ["missing", "present"] {

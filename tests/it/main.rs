@@ -25,6 +25,7 @@ mod installs;
 mod layers;
 mod lifecycle;
 mod limits;
+mod lock;
 mod model;
 mod monitoring;
 mod reading;
@@ -32,6 +33,7 @@ mod recovery;
 mod scans;
 mod storms;
 mod verify;
+mod wrapper;
 
 fn main() -> std::process::ExitCode {
     support::harness::main(&[
@@ -55,6 +57,7 @@ fn main() -> std::process::ExitCode {
         layers::TESTS,
         lifecycle::TESTS,
         limits::TESTS,
+        lock::TESTS,
         model::TESTS,
         monitoring::TESTS,
         reading::TESTS,
@@ -62,5 +65,11 @@ fn main() -> std::process::ExitCode {
         scans::TESTS,
         storms::TESTS,
         verify::TESTS,
+        wrapper::faults::TESTS,
+        wrapper::parity::TESTS,
+        wrapper::placing::TESTS,
+        wrapper::process::TESTS,
+        wrapper::savings::TESTS,
+        wrapper::users::TESTS,
     ])
 }

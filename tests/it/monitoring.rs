@@ -1,6 +1,5 @@
 //! `ps`, probes, metrics, JSON logs and the generated manuals.
 
-use std::io::{Read, Write};
 use std::net::TcpStream;
 
 use serde_json::Value;
@@ -71,13 +70,6 @@ fn a_probe_fails_on_a_hung_or_dead_mount() {
     probe().fails(&["is dead"]);
 }
 
-fn get(path: &str) -> String {
-    let (mut stream, mut reply) = (TcpStream::connect("127.0.0.1:9742").unwrap(), String::new());
-    stream.write_all(format!("GET {path} HTTP/1.1\r\nHost: x\r\n\r\n").as_bytes()).unwrap();
-    stream.read_to_string(&mut reply).unwrap();
-    reply
-}
-
 fn metrics_count_and_escape() {
     need_fuse();
     sh("mkdir 'a\"b\nc' && ln -s a?b?c cache").ok();
@@ -85,7 +77,7 @@ fn metrics_count_and_escape() {
     Puppet::named("terraform").install(&Package::small("demo", "1.0.0")).unwrap();
     sh("touch cache/x").fails(&[]);
     let _silent = TcpStream::connect("127.0.0.1:9742").unwrap();
-    let reply = get("/metrics");
+    let reply = ask_metrics_port("/metrics");
     let series = ["providerfs_published_total 1 ", "providerfs_refusals_total 1 ", "providerfs_store_bytes 38 "];
     assert_has(&reply, &series);
     assert_has(&reply, &["200 OK", "# TYPE providerfs_opens_total counter", r#"mountpoint="/tmp/a\"b\\nc""#]);
@@ -93,7 +85,7 @@ fn metrics_count_and_escape() {
     assert!(
         samples.all(|line| line.starts_with("providerfs_") && line.rsplit(' ').next().unwrap().parse::<u64>().is_ok())
     );
-    assert_has(&get("/"), &["404"]);
+    assert_has(&ask_metrics_port("/"), &["404"]);
     sh("providerfs mount other --metrics 127.0.0.1:9742").fails(&["cannot serve metrics", "another address"]);
 }
 

@@ -1,6 +1,8 @@
 //! The mount on `cache`, and the store behind it.
 
 use std::fs;
+use std::io::{Read, Write};
+use std::net::TcpStream;
 use std::os::unix::fs::FileExt;
 
 use serde_json::Value;
@@ -38,6 +40,14 @@ pub fn status() -> Value {
 
 pub fn counter(name: &str) -> u64 {
     status()["counters"][name].as_u64().unwrap()
+}
+
+/// The whole reply of a mount with `--metrics :9742`.
+pub fn ask_metrics_port(path: &str) -> String {
+    let (mut stream, mut reply) = (TcpStream::connect("127.0.0.1:9742").unwrap(), String::new());
+    stream.write_all(format!("GET {path} HTTP/1.1\r\nHost: x\r\n\r\n").as_bytes()).unwrap();
+    stream.read_to_string(&mut reply).unwrap();
+    reply
 }
 
 pub fn server_pid() -> u32 {

@@ -13,6 +13,8 @@ use super::harness::tool_prefix;
 use super::{sh, write};
 
 pub const PLATFORM: &str = if cfg!(target_arch = "aarch64") { "linux_arm64" } else { "linux_amd64" };
+pub const MAC: &str = "darwin_arm64";
+pub const WINDOWS: &str = "windows_amd64";
 pub const HOST: &str = "registry.terraform.io";
 
 pub fn sha256(bytes: &[u8]) -> String {

@@ -35,6 +35,44 @@ pub fn projects(name: &str, count: usize) -> Vec<String> {
     (0..count).map(|index| format!("{name}/{index}")).inspect(|directory| project(directory)).collect()
 }
 
+/// The lock files that people have.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum LockKind {
+    /// What `init` wrote on this platform.
+    Full,
+    /// What it wrote on a Mac: every `zh:`, but another platform's `h1:`.
+    Mac,
+    Missing,
+}
+
+pub const LOCK_KINDS: [LockKind; 3] = [LockKind::Full, LockKind::Mac, LockKind::Missing];
+
+impl LockKind {
+    /// Has the client give a project this kind of lock file, and returns the file.
+    pub fn make(self, client: &str, directory: &str) -> Option<String> {
+        let path = format!("{directory}/{LOCK_FILE}");
+        let _ = fs::remove_file(&path);
+        let platform = match self {
+            Self::Full => PLATFORM,
+            Self::Mac => MAC,
+            Self::Missing => return None,
+        };
+        sh(format!("unset TF_PLUGIN_CACHE_DIR; cd {directory} && {client} providers lock -platform={platform}")).ok();
+        Some(read(path))
+    }
+}
+
+/// Runs the bare client's `init` with no cache, and returns the lock file that it leaves.
+pub fn bare_lock_file(client: &str, directory: &str) -> String {
+    sh(format!("unset TF_PLUGIN_CACHE_DIR; {}", init(client, directory))).ok();
+    read(format!("{directory}/{LOCK_FILE}"))
+}
+
+/// A script that runs `script` with the wrapper in front of the clients.
+pub fn wrapped(script: &str) -> String {
+    format!("exec providerfs run -- sh -c {}", shlex::try_quote(script).unwrap())
+}
+
 pub fn init(client: &str, directory: &str) -> String {
     format!("cd {directory} && exec {client} init")
 }

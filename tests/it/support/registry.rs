@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::harness::need_program;
 use super::https::{NAMES, Reply};
-use super::{PLATFORM, Package, Real, Upstream, fs, sh, sha256, write};
+use super::{MAC, PLATFORM, Package, Real, Upstream, WINDOWS, fs, sh, sha256, write};
 
 /// `gpg` options that put it in 2020.
 pub const LONG_AGO: &str = "--faked-system-time 20200101T000000!";
@@ -115,6 +115,13 @@ impl Registry {
         (package, release)
     }
 
+    /// Releases a small `acme/NAME` for three platforms.
+    pub fn everywhere(&self, name: &str, version: &str) -> (Package, Release) {
+        let package = self.own(Package::small(name, version));
+        let release = self.release_for(&package, &[PLATFORM, MAC, WINDOWS]);
+        (package, release)
+    }
+
     pub fn release(&self, package: &Package) -> Release {
         self.release_for(package, &[PLATFORM])
     }
@@ -129,10 +136,12 @@ impl Registry {
         self.publish(package.address.split_once('/').unwrap().1, &package.version, &zips)
     }
 
+    /// The builds for the other platforms are made up, since nothing here runs them.
     pub fn release_real(&self, providers: &[Real]) {
         for provider in providers {
-            let zip = fs::read(provider.zip()).unwrap();
-            self.publish(&format!("hashicorp/{}", provider.name), provider.version, &[(PLATFORM, zip)]);
+            let made_up = |platform| (platform, Package::new(provider.name, provider.version, platform).zip());
+            let zips = [(PLATFORM, fs::read(provider.zip()).unwrap()), made_up(MAC), made_up(WINDOWS)];
+            self.publish(&format!("hashicorp/{}", provider.name), provider.version, &zips);
         }
     }
 

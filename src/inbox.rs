@@ -1,0 +1,102 @@
+//! How the wrapper reaches the store through the mount, as any uid and from any container.
+//!
+//! Two kinds of unlisted file carry the protocol:
+//!
+//! - `OS_ARCH.providerfs`, beside each provider, holds its [`Record`]. Anybody may read it.
+//! - `.providerfs-inbox`, in the root, takes zips from the uids that may install. Each open is one
+//!   session. A write at offset 0 is a [`Request`], and the next read returns the [`Reply`]. The bytes
+//!   of a zip are written in order from [`ZIP_OFFSET`], and a write at that offset starts the zip again.
+//!
+//! The sender downloads, with its own credentials. The server hashes and unpacks the zip itself, so a
+//! record's `zh:` and `h1:` belong together whoever sent it.
+//!
+//! A wrapper and a server of different releases can meet, so requests and fields may only be added.
+
+mod client;
+mod server;
+
+use serde::{Deserialize, Serialize};
+
+use crate::package::{Origin, Package, PackageId};
+
+pub use client::{Connection, InboxError, read_record};
+pub use server::{Inbox, Savings, Sender, Session};
+
+pub const FILE_NAME: &str = ".providerfs-inbox";
+const RECORD_SUFFIX: &str = ".providerfs";
+const ZIP_OFFSET: u64 = 1 << 20;
+/// The kernel passes a read or a write of this size on in one piece.
+const MAX_MESSAGE: usize = 64 << 10;
+
+/// Under the root of the mount.
+pub fn record_path(id: &PackageId) -> String {
+    format!("{}{RECORD_SUFFIX}", id.path())
+}
+
+/// The provider whose record is at this path.
+pub fn described_package(path: &str) -> Option<PackageId> {
+    path.strip_suffix(RECORD_SUFFIX)?.parse().ok().filter(PackageId::is_provider)
+}
+
+/// What the store knows of a provider, apart from its files. The fields are those of [`Package`].
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Record {
+    pub h1: String,
+    pub zh: Option<String>,
+    pub zip_h1: Option<String>,
+    pub checksums: Vec<String>,
+    pub origin: Origin,
+    /// The name of the file that the client runs.
+    pub executable: String,
+}
+
+impl Record {
+    pub fn of(package: &Package) -> Self {
+        Self {
+            h1: package.h1.clone(),
+            zh: package.zh.clone(),
+            zip_h1: package.zip_h1.clone(),
+            checksums: package.checksums.clone(),
+            origin: package.origin.clone(),
+            executable: package.executable().map(|file| file.path.clone()).unwrap_or_default(),
+        }
+    }
+
+    /// Whether this is its `h1:`, or a hash of the zip that it came from.
+    pub fn has_hash(&self, hash: &str) -> bool {
+        self.h1 == hash || [&self.zh, &self.zip_h1].into_iter().flatten().any(|own| own == hash)
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(tag = "request", rename_all = "snake_case")]
+pub enum Request {
+    /// Asks to be the one who downloads this package, until the session ends.
+    Claim { id: PackageId },
+    /// Unpacks the zip that was written, so that the sender can judge its hashes.
+    Unpack { id: PackageId },
+    /// Publishes what was unpacked. The key and the checksums are believed only from the store's owner.
+    Publish { source: String, signing_key: Option<String>, checksums: Vec<String> },
+    /// Counts packages that needed no download.
+    Reused { ids: Vec<PackageId> },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(tag = "reply", rename_all = "snake_case")]
+pub enum Reply {
+    Done,
+    /// Somebody else has the claim.
+    Busy,
+    Unpacked {
+        record: Box<Record>,
+    },
+    /// The store holds this version with other contents.
+    Conflict {
+        difference: String,
+    },
+    /// The store's disk is full.
+    Full,
+    Failed {
+        cause: String,
+    },
+}

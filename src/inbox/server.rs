@@ -1,0 +1,303 @@
+//! The store's end of the inbox.
+//!
+//! Lock order: one session's state, then the claims. Only [`Session::answer`] waits for the disk.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+use super::{Record, Reply, Request, ZIP_OFFSET};
+use crate::import::{self, Form, ImportError, Source};
+use crate::package::{MAX_ZIP_SIZE, Origin, Package, PackageId};
+use crate::progress::Silent;
+use crate::store::{
+    BlobWriter, Candidate, Cause, Claims, Existing, Generation, Outcome, StagedBlob, Staging, Store, StoreError,
+};
+
+const MAX_SESSIONS: usize = 1024;
+/// A sender that has been silent for this long may be stopped, so the next one takes its claim over.
+const SILENCE: Duration = Duration::from_secs(45);
+
+/// What the wrapper has done through this server.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Savings {
+    /// Packages that it found in the store.
+    pub hits: u64,
+    /// The size of their zips, where the store knows it.
+    pub saved_bytes: u64,
+    pub downloads: u64,
+    pub downloaded_bytes: u64,
+}
+
+pub struct Inbox {
+    store: Store,
+    staging: Staging,
+    claims: Mutex<HashMap<PackageId, Claim>>,
+    savings: Mutex<Savings>,
+    open_sessions: AtomicUsize,
+    session_ids: AtomicU64,
+}
+
+struct Claim {
+    session: u64,
+    /// When the sender was last heard from, or `None` while it waits for the server.
+    heard: Option<Instant>,
+    /// Keeps `fetch`, and the store's other mounts, from downloading the same package.
+    _lease: Claims,
+}
+
+pub struct Sender {
+    pub uid: u32,
+    pub pid: u32,
+    pub is_owner: bool,
+}
+
+pub struct Session {
+    inbox: Arc<Inbox>,
+    id: u64,
+    sender: Sender,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    request: Vec<u8>,
+    claimed: Option<PackageId>,
+    /// With the number of bytes in it.
+    zip: Option<(BlobWriter, u64)>,
+    unpacked: Option<Candidate>,
+}
+
+impl Inbox {
+    pub fn new(store: Store) -> Arc<Self> {
+        Arc::new(Self {
+            staging: store.staging(),
+            store,
+            claims: Mutex::default(),
+            savings: Mutex::default(),
+            open_sessions: AtomicUsize::new(0),
+            session_ids: AtomicU64::new(0),
+        })
+    }
+
+    /// Returns `None` if too many sessions are open.
+    pub fn open(self: &Arc<Self>, sender: Sender) -> Option<Session> {
+        let earlier: usize = self.open_sessions.fetch_add(1, Ordering::Relaxed);
+        let id: u64 = self.session_ids.fetch_add(1, Ordering::Relaxed);
+        let session = Session { inbox: Arc::clone(self), id, sender, state: Mutex::default() };
+        (earlier < MAX_SESSIONS).then_some(session)
+    }
+
+    /// Whether a download is in progress.
+    pub fn is_busy(&self) -> bool {
+        !self.claims.lock().is_empty()
+    }
+
+    pub fn savings(&self) -> Savings {
+        self.savings.lock().clone()
+    }
+}
+
+impl From<StoreError> for Reply {
+    fn from(error: StoreError) -> Self {
+        if error.lack_of_space().is_some() { Self::Full } else { Self::Failed { cause: error.to_string() } }
+    }
+}
+
+fn out_of_order() -> Reply {
+    Reply::Failed { cause: "the inbox got a request out of order".to_owned() }
+}
+
+impl Session {
+    /// Takes a request, or the next piece of a zip. An error is an error number.
+    pub fn write(&self, offset: u64, bytes: &[u8]) -> Result<(), i32> {
+        let mut state = self.state.try_lock().ok_or(libc::EBUSY)?;
+        self.note_heard(&state, Some(Instant::now()));
+        if offset == 0 {
+            state.request = bytes.to_vec();
+            return Ok(());
+        }
+        let errno = |error: StoreError| error.lack_of_space().unwrap_or(libc::EIO);
+        if offset == ZIP_OFFSET {
+            state.zip = Some((self.inbox.staging.writer().map_err(errno)?, 0));
+        }
+        let (mut writer, length) = state.zip.take().ok_or(libc::EINVAL)?;
+        let new_length: u64 = length + bytes.len() as u64;
+        if offset != ZIP_OFFSET + length {
+            return Err(libc::EINVAL);
+        }
+        if new_length > MAX_ZIP_SIZE {
+            return Err(libc::EFBIG);
+        }
+        writer.write(bytes).map_err(errno)?;
+        state.zip = Some((writer, new_length));
+        Ok(())
+    }
+
+    /// Carries out the last request. Returns the reply, and the generation after a publication.
+    pub fn answer(&self, known: &Arc<Generation>) -> (Vec<u8>, Option<Arc<Generation>>) {
+        let mut state = self.state.lock();
+        self.note_heard(&state, None);
+        let mut published: Option<Arc<Generation>> = None;
+        let outcome: Result<Reply, Reply> = match serde_json::from_slice(&std::mem::take(&mut state.request)) {
+            Ok(Request::Claim { id }) => self.claim(&mut state, id),
+            Ok(Request::Unpack { id }) => self.unpack(&mut state, id),
+            Ok(Request::Publish { source, signing_key, checksums }) => {
+                let origin = Origin { signing_key, ..Origin::new("fetch", source) };
+                self.publish(&mut state, known, origin, checksums).map(|generation| {
+                    published = Some(generation);
+                    Reply::Done
+                })
+            }
+            Ok(Request::Reused { ids }) => Ok(self.count_hits(known, &ids)),
+            Err(_) => {
+                Err(Reply::Failed { cause: "the mount does not know this request; run `providerfs reload`".to_owned() })
+            }
+        };
+        self.note_heard(&state, Some(Instant::now()));
+        let (Ok(reply) | Err(reply)) = outcome;
+        (serde_json::to_vec(&reply).unwrap_or_default(), published)
+    }
+
+    fn note_heard(&self, state: &State, time: Option<Instant>) {
+        if let Some(id) = &state.claimed
+            && let Some(claim) = self.inbox.claims.lock().get_mut(id).filter(|claim| claim.session == self.id)
+        {
+            claim.heard = time;
+        }
+    }
+
+    fn claim(&self, state: &mut State, id: PackageId) -> Result<Reply, Reply> {
+        if state.claimed.is_some() {
+            return Err(out_of_order());
+        }
+        let lease: Claims = self.inbox.store.claims()?;
+        let mut claims = self.inbox.claims.lock();
+        match claims.get_mut(&id) {
+            Some(claim) if claim.heard.is_some_and(|heard| heard.elapsed() > SILENCE) => {
+                (claim.session, claim.heard) = (self.id, None);
+            }
+            None if lease.try_claim(&id)? => {
+                claims.insert(id.clone(), Claim { session: self.id, heard: None, _lease: lease });
+            }
+            _ => return Ok(Reply::Busy),
+        }
+        state.claimed = Some(id);
+        Ok(Reply::Done)
+    }
+
+    fn unpack(&self, state: &mut State, id: PackageId) -> Result<Reply, Reply> {
+        let (mut writer, length) = state.zip.take().filter(|_| id.is_provider()).ok_or_else(out_of_order)?;
+        {
+            let mut savings = self.inbox.savings.lock();
+            savings.downloads += 1;
+            savings.downloaded_bytes += length;
+        }
+        let zip: StagedBlob = writer.finish()?;
+        let source = Source { id, path: zip.path().to_owned(), form: Form::Zip(Some(zip.digest)) };
+        let origin = Origin { uids: [self.sender.uid].into(), ..Origin::new("upload", "") };
+        match import::unpack(&source, origin, Some(&self.inbox.staging), &Silent) {
+            Ok(candidate) => {
+                let record = Box::new(Record::of(&candidate.package));
+                state.unpacked = Some(candidate);
+                Ok(Reply::Unpacked { record })
+            }
+            Err(ImportError::Store(error)) => Err(error.into()),
+            Err(error) => Err(Reply::Failed { cause: error.to_string() }),
+        }
+    }
+
+    fn publish(
+        &self,
+        state: &mut State,
+        known: &Arc<Generation>,
+        claimed: Origin,
+        checksums: Vec<String>,
+    ) -> Result<Arc<Generation>, Reply> {
+        let mut candidate: Candidate = state.unpacked.take().ok_or_else(out_of_order)?;
+        let package: &mut Package = Arc::make_mut(&mut candidate.package);
+        if self.sender.is_owner {
+            (package.origin, package.checksums) = (claimed, checksums);
+        } else {
+            package.origin.source = claimed.source;
+        }
+        let id: PackageId = package.id.clone();
+        let Sender { uid, pid, .. } = self.sender;
+        let cause = Cause { reason: format!("download {id}"), program: "providerfs".to_owned(), uid, pid };
+        let (generation, outcomes) = self.inbox.store.publish(known, &[candidate], Existing::Annotate, cause)?;
+        match outcomes.into_iter().next() {
+            Some(Outcome::Conflict(difference)) => return Err(Reply::Conflict { difference }),
+            Some(Outcome::Added) => {
+                tracing::info!("generation {}: the wrapper (pid {pid}, uid {uid}) added {id}", generation.number);
+            }
+            _ => {}
+        }
+        Ok(generation)
+    }
+
+    fn count_hits(&self, generation: &Generation, ids: &[PackageId]) -> Reply {
+        let mut savings = self.inbox.savings.lock();
+        for package in ids.iter().filter_map(|id| generation.packages.get(id)) {
+            savings.hits += 1;
+            savings.saved_bytes = savings.saved_bytes.saturating_add(package.zip_size.unwrap_or(0));
+        }
+        Reply::Done
+    }
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        self.inbox.open_sessions.fetch_sub(1, Ordering::Relaxed);
+        self.inbox.claims.lock().retain(|_, claim| claim.session != self.id);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn ask(session: &Session, request: &Request) -> Reply {
+        session.write(0, &serde_json::to_vec(request).unwrap()).unwrap();
+        serde_json::from_slice(&session.answer(&Arc::default()).0).unwrap()
+    }
+
+    #[test]
+    fn a_claim_passes_on_when_its_session_ends_or_falls_silent() {
+        let scratch = tempfile::tempdir().unwrap();
+        let inbox = Inbox::new(Store::open(scratch.path()).unwrap());
+        let open = || inbox.open(Sender { uid: 1, pid: 1, is_owner: false }).unwrap();
+        let id: PackageId = "h/n/t/1.0.0/a_b".parse().unwrap();
+        let is_granted = |session: &Session| matches!(ask(session, &Request::Claim { id: id.clone() }), Reply::Done);
+        let (first, second, third) = (open(), open(), open());
+        assert!(is_granted(&first) && !is_granted(&second));
+
+        inbox.claims.lock().get_mut(&id).unwrap().heard = Instant::now().checked_sub(SILENCE + Duration::from_secs(1));
+        assert!(is_granted(&second));
+        drop(first);
+        assert!(!is_granted(&third));
+        drop(second);
+        assert!(is_granted(&third));
+    }
+
+    #[test]
+    fn writes_and_requests_out_of_order_are_refused() {
+        let scratch = tempfile::tempdir().unwrap();
+        let inbox = Inbox::new(Store::open(scratch.path()).unwrap());
+        let session = inbox.open(Sender { uid: 1, pid: 1, is_owner: false }).unwrap();
+        let unpack = Request::Unpack { id: "h/n/t/1.0.0/a_b".parse().unwrap() };
+        let publish = Request::Publish { source: String::new(), signing_key: None, checksums: vec![] };
+        assert_eq!(session.write(7, b"x"), Err(libc::EINVAL));
+        session.write(ZIP_OFFSET, b"x").unwrap();
+        assert_eq!(session.write(ZIP_OFFSET + 2, b"x"), Err(libc::EINVAL));
+        for request in [&unpack, &publish] {
+            assert!(matches!(ask(&session, request), Reply::Failed { cause } if cause.contains("out of order")));
+        }
+        session.write(ZIP_OFFSET, b"x").unwrap();
+        assert!(matches!(ask(&session, &unpack), Reply::Failed { cause } if cause.contains("not a zip")));
+    }
+}

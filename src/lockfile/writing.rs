@@ -1,0 +1,47 @@
+//! Writing a whole lock file, byte for byte as the clients do.
+
+use std::collections::BTreeSet;
+use std::fs::Permissions;
+use std::io::{self, Write};
+use std::path::Path;
+
+use super::Locked;
+
+/// `program` is the client's command, which the header names.
+pub fn render(program: &str, providers: &[Locked]) -> String {
+    let mut text: String = format!(
+        "# This file is maintained automatically by \"{program} init\".\n# Manual edits may be lost in future updates.\n"
+    );
+    let mut sorted: Vec<&Locked> = providers.iter().collect();
+    sorted.sort_by_key(|locked| &locked.address);
+    for Locked { address, version, constraints, hashes, unknown_hashes } in sorted {
+        text += &format!("\nprovider \"{address}\" {{\n");
+        text += &match constraints.to_string().as_str() {
+            "" => format!("  version = \"{version}\"\n"),
+            constraints => format!("  version     = \"{version}\"\n  constraints = \"{constraints}\"\n"),
+        };
+        let hashes: BTreeSet<&String> = hashes.iter().chain(unknown_hashes).collect();
+        if !hashes.is_empty() {
+            let lines: String = hashes.into_iter().map(|hash| format!("    {},\n", quoted(hash))).collect();
+            text += &format!("  hashes = [\n{lines}  ]\n");
+        }
+        text += "}\n";
+    }
+    text
+}
+
+/// A hash that was read from a file can hold any character.
+fn quoted(hash: &str) -> String {
+    hcl_edit::expr::Expression::from(hash).to_string()
+}
+
+/// Replaces the file in one step, so that a reader or a crash finds the old text or the new.
+pub fn replace(path: &Path, contents: &[u8], permissions: Permissions) -> io::Result<()> {
+    let directory: &Path = path.parent().unwrap_or(Path::new("."));
+    let mut file = tempfile::Builder::new().prefix(".providerfs-").tempfile_in(directory)?;
+    file.write_all(contents)?;
+    file.as_file().set_permissions(permissions)?;
+    file.as_file().sync_data()?;
+    file.persist(path)?;
+    Ok(())
+}

@@ -1,0 +1,133 @@
+//! Finding the real client behind the wrapper.
+//!
+//! What comes next on `PATH` may be a version manager's shim, which may look the name up again and so reach
+//! the wrapper a second time. Each wrapper therefore notes in the environment what it has started, and a
+//! later one passes over a program that is in the middle of the same call.
+
+use std::collections::BTreeSet;
+use std::ffi::{OsStr, OsString};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Result, bail};
+
+use crate::config;
+
+/// A word `PROGRAM:CALL` for each client that a wrapper has started above this process. Both are hashes.
+const CALLS_VARIABLE: &str = "PROVIDERFS_CALLS";
+/// The hash of the project whose `init` a wrapper above this process has taken on.
+const PROJECT_VARIABLE: &str = "PROVIDERFS_INIT";
+/// A shim that changes its arguments never repeats a call, so this ends its loop.
+const MAX_NESTING: usize = 8;
+
+pub struct Program {
+    pub path: PathBuf,
+    /// The value for [`PROJECT_VARIABLE`].
+    project: Option<String>,
+}
+
+/// `terraform` or `tofu`, perhaps with a version, as in `terraform1.9.8` and `tofu-1.11`.
+pub fn is_client_name(name: &OsStr) -> bool {
+    let name: &str = name.to_str().unwrap_or_default();
+    let Some(rest) = ["terraform", "tofu", "opentofu"].iter().find_map(|client| name.strip_prefix(client)) else {
+        return false;
+    };
+    let version: &str = rest.trim_start_matches(['-', '_', '@']).trim_start_matches('v');
+    rest.is_empty() || version.starts_with(|first: char| first.is_ascii_digit())
+}
+
+/// The names of the real clients on `PATH`.
+pub fn names_on_path() -> BTreeSet<OsString> {
+    let entries = config::search_path().into_iter().flat_map(|directory| directory.read_dir()).flatten().flatten();
+    let clients = entries.filter(|entry| is_client_name(&entry.file_name()) && is_real(&entry.path()));
+    clients.map(|entry| entry.file_name()).collect()
+}
+
+/// Whether this is providerfs, of any release, under another name.
+pub fn is_wrapper(path: &Path) -> bool {
+    let identity = |path: &Path| path.metadata().ok().map(|file| (file.dev(), file.ino()));
+    let this_program = std::env::current_exe().ok().and_then(|path| identity(&path));
+    path.canonicalize().is_ok_and(|target| target.ends_with("providerfs"))
+        || this_program.is_some_and(|own| identity(path) == Some(own))
+}
+
+fn is_real(path: &Path) -> bool {
+    config::is_program(path) && !is_wrapper(path)
+}
+
+/// Beside a wrapper that stands for one client in particular, this link leads to that client.
+pub fn pointer_of(wrapper: &Path) -> PathBuf {
+    wrapper.with_added_extension("client")
+}
+
+pub fn fingerprint(value: impl Hash) -> String {
+    let mut hasher = DefaultHasher::new();
+    value.hash(&mut hasher);
+    format!("{:016x}", hasher.finish())
+}
+
+fn call_fingerprint(arguments: &[OsString]) -> String {
+    fingerprint((std::env::current_dir().ok(), arguments))
+}
+
+impl Program {
+    pub fn find(invoked_as: &Path, arguments: &[OsString]) -> Result<Self> {
+        let name: &OsStr = invoked_as.file_name().unwrap_or_default();
+        let noted: String = config::variable(CALLS_VARIABLE).unwrap_or_default();
+        let calls: Vec<(&str, &str)> = noted.split(' ').filter_map(|word| word.split_once(':')).collect();
+        let this_call: String = call_fingerprint(arguments);
+        let is_looping = |path: &Path| {
+            let program: String = fingerprint(path);
+            calls.contains(&(&program, &this_call))
+                || calls.iter().filter(|call| call.0 == program).count() >= MAX_NESTING
+        };
+        let chosen: Option<PathBuf> = pointer_of(invoked_as).read_link().ok().filter(|_| invoked_as != name);
+        // An empty entry of PATH is the working directory.
+        let on_path = config::search_path().into_iter().map(|directory| Path::new(".").join(directory).join(name));
+        let candidates: Vec<PathBuf> = chosen.map_or_else(|| on_path.collect(), |client| vec![client]);
+        let Some(path) = candidates.into_iter().find(|path| is_real(path) && !is_looping(path)) else {
+            bail!(
+                "there is no {} behind the wrapper; install it in a directory on PATH, or choose a version in your \
+                 version manager",
+                name.display()
+            );
+        };
+        Ok(Self { path, project: None })
+    }
+
+    /// Takes this project's `init` on. Returns `false` if a wrapper further up has done so already.
+    pub fn take_on(&mut self, directory: &Path) -> bool {
+        self.project = Some(fingerprint(directory.canonicalize().ok()));
+        config::variable(PROJECT_VARIABLE) != self.project
+    }
+
+    pub fn name(&self) -> impl std::fmt::Display {
+        self.path.file_name().unwrap_or_default().display()
+    }
+
+    pub fn command(&self, arguments: &[OsString]) -> Command {
+        let earlier: String = config::variable(CALLS_VARIABLE).unwrap_or_default();
+        let calls: String = format!("{earlier} {}:{}", fingerprint(&self.path), call_fingerprint(arguments));
+        let mut command = Command::new(&self.path);
+        command.args(arguments).env(CALLS_VARIABLE, calls.trim_start());
+        command.envs(self.project.iter().map(|project| (PROJECT_VARIABLE, project)));
+        command
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn clients_are_told_from_their_neighbours() {
+        for name in ["terraform", "tofu", "terraform1.9.8", "terraform_1.9", "tofu-1.11.5", "terraform-v1.5"] {
+            assert!(is_client_name(name.as_ref()), "{name}");
+        }
+        for name in ["terraform-docs", "terraform-ls", "terraformer", "tofuenv", "terragrunt", "providerfs", ""] {
+            assert!(!is_client_name(name.as_ref()), "{name}");
+        }
+    }
+}

@@ -1,0 +1,349 @@
+//! One wrapped `init`, from the first look at the project to the finished lock file.
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::io;
+use std::panic::{self, AssertUnwindSafe};
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitStatus};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+
+use super::arguments::Init;
+use super::client::Program;
+use super::lock::{self, Lock};
+use super::plan::{Plan, Planner, Ready};
+use super::relay::{self, Ended};
+use super::release::Release;
+use super::supply::Supplier;
+use super::workdir::Workdir;
+use crate::address::Address;
+use crate::config::{self, CACHE_VARIABLE, Config, Location, MAY_BREAK_VARIABLE};
+use crate::fetch::{FetchError, Sources};
+use crate::inbox::{self, Connection, Request};
+use crate::lockfile::{self, Locked};
+use crate::package::PackageId;
+use crate::parallel;
+use crate::progress::Progress;
+use crate::project::{Project, Requirements};
+use crate::sys::{self, child::Forwarder};
+
+/// The other `init` may be waiting at a prompt.
+const LONGEST_TURN: Duration = Duration::from_secs(60);
+
+/// An `init` whose packages are ready.
+struct Prepared<'a> {
+    program: &'a Program,
+    init: &'a Init,
+    release: Release,
+    mount: PathBuf,
+    project: Project,
+    workdir: Workdir,
+    lock: Lock,
+    plan: Plan,
+    needs_private_cache: bool,
+    /// The packages that the wrapper has linked into the working directory.
+    linked: Vec<PackageId>,
+    /// The providers that the working directory had, and that the lock file trusted, from the start.
+    installed: Vec<Address>,
+    _turn: File,
+}
+
+/// Returns the client's exit status. With `None` or an error, the bare client is still to be run, and
+/// the project is as it was found.
+pub fn run(
+    program: &Program,
+    init: &Init,
+    arguments: &[OsString],
+    progress: &dyn Progress,
+) -> Result<Option<ExitStatus>> {
+    // Not even a bug in the preparation may fail an `init` that the client can do.
+    let prepared = panic::catch_unwind(AssertUnwindSafe(|| prepare(program, init, progress)));
+    let Some(mut prepared) = prepared.map_err(|_| anyhow!("the wrapper met a bug; please report it"))?? else {
+        return Ok(None);
+    };
+    let forwarder: Forwarder = Forwarder::start().context("cannot forward signals")?;
+    let outcome: Result<ExitStatus> = prepared.run(arguments, &forwarder);
+    if outcome.is_err() {
+        prepared.undo();
+    }
+    if let Err(error) = prepared.workdir.tidy() {
+        tracing::warn!("cannot tidy {}: {error}; the next init tries again", prepared.project.data_directory.display());
+    }
+    outcome.or_else(|error| forwarder.interruption().ok_or(error)).map(Some)
+}
+
+/// Returns `None` if there is nothing for the wrapper to do.
+fn prepare<'a>(program: &'a Program, init: &'a Init, progress: &dyn Progress) -> Result<Option<Prepared<'a>>> {
+    if let Some(obstacle) = &init.obstacle {
+        bail!("{obstacle}");
+    }
+    ensure!(config::variable("TF_REATTACH_PROVIDERS").is_none(), "TF_REATTACH_PROVIDERS is set");
+    let directory: &Path = init.directory();
+    if !directory.is_dir() {
+        return Ok(None);
+    }
+    let release: Release = Release::of(program, init)?;
+    let project = Project {
+        directory: directory.to_owned(),
+        data_directory: directory.join(config::path_variable("TF_DATA_DIR").unwrap_or(".terraform".into())),
+        test_directory: init.test_directory.clone().unwrap_or("tests".into()),
+        dialect: release.dialect(),
+    };
+    if project.is_empty() {
+        return Ok(None);
+    }
+    // One retry is what the clients allow themselves, and they make their own attempts afterwards.
+    let mut config: Config = Config::load(release.client)?;
+    config.retries.get_or_insert(1);
+    check_sources(&config, init, &release)?;
+    let mount: PathBuf = find_mount(&config, directory)?;
+    let turn: File = take_turn(directory)?;
+    let workdir: Workdir = Workdir::new(&project.data_directory)?;
+    workdir.tidy().context("cannot clear up after an earlier init")?;
+    let lock: Lock = Lock::read(directory, release.client)?;
+
+    let overridden: Vec<Address> = if release.skips_overridden() { config.overridden.clone() } else { Vec::new() };
+    let is_trusting: bool = config.may_break || release.trusts_any_cache();
+    let sources: Sources = Sources::configured(release.client, config);
+    let supplier = Supplier { mount: &mount, sources: &sources, release: &release, progress };
+    let planner = Planner {
+        program,
+        init,
+        project: &project,
+        workdir: &workdir,
+        locked: &lock.entries,
+        overridden: &overridden,
+        supplier,
+    };
+    let plan: Plan = planner.plan()?;
+    if let [(address, cause), others @ ..] = plan.left.as_slice() {
+        let more: String = if others.is_empty() { String::new() } else { format!(" and {} more", others.len()) };
+        tracing::warn!("leaving {address}{more} to {}: {cause}", program.name());
+    }
+    Ok(Some(Prepared {
+        program,
+        init,
+        release,
+        mount,
+        project,
+        workdir,
+        lock,
+        needs_private_cache: plan.needs_private_cache(is_trusting),
+        plan,
+        linked: Vec::new(),
+        installed: Vec::new(),
+        _turn: turn,
+    }))
+}
+
+/// Refuses the settings under which the wrapper could not tell what the client would install or lock.
+fn check_sources(config: &Config, init: &Init, release: &Release) -> Result<()> {
+    let mut methods = config.methods.iter().flatten();
+    let is_relative = |location: &Location| matches!(location, Location::Directory(path) if path.is_relative());
+    let has_own_mirror: bool = config.methods.is_none()
+        && [Path::new("."), init.directory()].iter().any(|directory| directory.join("terraform.d/plugins").is_dir());
+    ensure!(
+        init.chdir.is_none() || !(has_own_mirror || methods.clone().any(|method| is_relative(&method.location))),
+        "-chdir changes what a filesystem mirror's relative path means"
+    );
+    ensure!(
+        !(release.locks_listed_hashes() && methods.any(|method| method.trusts_all_hashes)),
+        "the wrapper does not follow trust_all_hashes"
+    );
+    Ok(())
+}
+
+/// Wrappers in one project take turns, because each changes the lock file and clears the private cache.
+fn take_turn(directory: &Path) -> Result<File> {
+    let file: File = File::open(directory).with_context(|| format!("cannot open {}", directory.display()))?;
+    let announce = || tracing::info!("waiting for another init in this directory");
+    let outcome: io::Result<()> = sys::files::lock_within(&file, LONGEST_TURN, announce);
+    // Some network filesystems cannot lock a directory, and the client does without too.
+    ensure!(!outcome.is_err_and(|error| error.kind() == io::ErrorKind::TimedOut), "another init is running here");
+    Ok(file)
+}
+
+fn find_mount(config: &Config, directory: &Path) -> Result<PathBuf> {
+    let cache: Option<PathBuf> = config::path_variable(CACHE_VARIABLE).or_else(|| config.plugin_cache_dir.clone());
+    let cache: PathBuf =
+        directory.join(cache.with_context(|| format!("{CACHE_VARIABLE} is not set; set it to the mount"))?);
+    ensure!(
+        cache.join(inbox::FILE_NAME).exists(),
+        "no providerfs of this release serves {}; run `providerfs mount`, or after an upgrade `providerfs reload`",
+        cache.display()
+    );
+    Ok(cache.canonicalize()?)
+}
+
+impl Prepared<'_> {
+    fn run(&mut self, arguments: &[OsString], forwarder: &Forwarder) -> Result<ExitStatus> {
+        if !self.init.readonly {
+            self.lock.amend(&self.plan.ready)?;
+        }
+        self.link_ahead().context("cannot link the providers into the working directory")?;
+        let mut arguments: Vec<OsString> = arguments.to_vec();
+        arguments.extend(self.plan.has_upgraded_modules.then(|| "-get=false".into()));
+        let mut command: Command = self.program.command(&arguments);
+        if self.needs_private_cache {
+            command.env(CACHE_VARIABLE, self.private_cache()?).env(MAY_BREAK_VARIABLE, "1");
+        } else if !self.lock.entries.is_empty() {
+            command.env_remove(MAY_BREAK_VARIABLE);
+        }
+        let mut ended: Ended = relay::run(command, forwarder, &self.verified()).context("cannot run it")?;
+        if ended.could_not_list_versions() && forwarder.interruption().is_none() && self.is_outage() {
+            match self.run_offline(&arguments, forwarder) {
+                Ok(second) if !second.could_not_list_versions() => ended = second,
+                // The lock file lacks a provider, so the first failure is the one to tell.
+                _ => {}
+            }
+        }
+        let mut completed: Vec<String> = Vec::new();
+        if ended.status.success() || self.lock.is_rewritten() {
+            completed = self.finish()?;
+        } else {
+            self.undo();
+        }
+        Ok(ended.print_the_rest(&completed))
+    }
+
+    /// A provider's name as the client prints it.
+    fn name_of(&self, ready: &Ready) -> String {
+        let default_host: String = format!("{}/", self.release.client.default_host());
+        ready.address.to_string().trim_start_matches(&default_host).to_owned()
+    }
+
+    /// The releases that have been checked against a hash, as the client prints them.
+    fn verified(&self) -> Vec<String> {
+        let verified = self.plan.ready.iter().filter(|ready| ready.is_locked || ready.supplied.is_verified);
+        verified.map(|ready| format!("{} v{}", self.name_of(ready), ready.version)).collect()
+    }
+
+    fn private_cache(&self) -> Result<PathBuf> {
+        let ids = self.plan.ready.iter().map(|ready| &ready.id);
+        self.workdir.make_private_cache(ids, &self.mount).context("cannot make a private cache")
+    }
+
+    /// A client that finds its link made hashes the package once instead of three times.
+    fn link_ahead(&mut self) -> io::Result<()> {
+        for entry in self.lock.entries.iter().filter(|_| !self.release.has_new_installer()) {
+            let ready = self.plan.ready.iter().find(|ready| ready.address == entry.address);
+            let is_left: bool = self.plan.left.iter().any(|(address, _)| *address == entry.address);
+            match ready {
+                None if !is_left => self.installed.push(entry.address.clone()),
+                Some(ready) if self.workdir.has(&ready.id) && entry.hashes.contains(&ready.supplied.h1) => {
+                    self.installed.push(entry.address.clone());
+                }
+                // The client drops unknown hashes only from an entry that it installs itself.
+                Some(ready) if ready.is_locked && !self.workdir.has(&ready.id) && entry.unknown_hashes.is_empty() => {
+                    self.workdir.link(&ready.id, &self.mount)?;
+                    self.linked.push(ready.id.clone());
+                }
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether the project is locked and stored, and only a source that is down keeps the client from using it.
+    fn is_outage(&self) -> bool {
+        if self.init.upgrade || self.plan.ready.is_empty() || !self.plan.left.is_empty() || self.needs_private_cache {
+            return false;
+        }
+        let Ok(config) = Config::load(self.release.client) else { return false };
+        let sources: Sources = Sources::configured(self.release.client, Config { retries: Some(0), ..config });
+        let answers = parallel::map(&self.plan.ready, |ready| sources.require_listed(&ready.address, &ready.version));
+        let failures: Vec<FetchError> = answers.into_iter().filter_map(Result::err).collect();
+        let is_down = |failure: &FetchError| matches!(failure, FetchError::Remote(error) if error.is_transient());
+        !failures.is_empty() && failures.iter().all(is_down) && !self.workdir.has_plugin_path()
+    }
+
+    /// `-plugin-dir` keeps the client from asking any source. Tidying removes its record of that flag.
+    fn run_offline(&self, arguments: &[OsString], forwarder: &Forwarder) -> Result<Ended> {
+        tracing::warn!("the providers' source is down, so this init uses the stored ones that the lock file names");
+        let mut flag: OsString = "-plugin-dir=".into();
+        flag.push(self.private_cache()?);
+        let mut command: Command = self.program.command(&[arguments, &[flag]].concat());
+        command.env_remove(MAY_BREAK_VARIABLE);
+        Ok(relay::run(command, forwarder, &self.verified())?)
+    }
+
+    /// Makes the lock file what the bare client would have left. Returns the providers whose new entries
+    /// have been given every platform's hash.
+    fn finish(&self) -> Result<Vec<String>> {
+        let is_rewritten: bool = self.lock.is_rewritten();
+        let mut entries: Vec<Locked> = if is_rewritten || self.lock.is_amended() {
+            self.lock.current_entries()?
+        } else {
+            self.lock.entries.clone()
+        };
+        let written: Vec<Locked> = entries.clone();
+        let mut used: Vec<&Ready> = Vec::new();
+        for ready in &self.plan.ready {
+            let Some(entry) = lock::entry_for(&mut entries, ready) else {
+                if self.linked.contains(&ready.id) {
+                    self.workdir.unlink(&ready.id);
+                }
+                continue;
+            };
+            if !entry.hashes.contains(&ready.supplied.h1) {
+                self.workdir.unlink(&ready.id);
+                bail!("{} is not what the store recorded; run `providerfs verify --repair`", ready.id);
+            }
+            if !ready.is_locked {
+                lock::add_hashes(entry, ready);
+            }
+            used.push(ready);
+        }
+        if is_rewritten || self.lock.is_amended() {
+            self.renew_constraints(&mut entries, is_rewritten);
+        }
+        if entries != written {
+            self.lock.write(&entries)?;
+        }
+        if self.lock.is_amended() && !is_rewritten {
+            tracing::info!("added this platform's hashes to {}; review and commit that change", lockfile::FILE_NAME);
+        }
+        self.count_hits(&used);
+        Ok(used.into_iter().filter(|ready| ready.supplied.is_complete).map(|ready| self.name_of(ready)).collect())
+    }
+
+    /// A client that changes a lock file renews the `constraints` of each provider that it installs. It has
+    /// not done so for those that were linked ahead, nor for any if it saw no change to write.
+    fn renew_constraints(&self, entries: &mut [Locked], is_rewritten: bool) {
+        let is_stale = |entry: &Locked| {
+            let is_locked =
+                |ready: &Ready| ready.is_locked && ready.address == entry.address && ready.version == entry.version;
+            let is_skipped: bool = !self.release.has_new_installer() && self.plan.ready.iter().any(is_locked);
+            !self.installed.contains(&entry.address) && (is_skipped || !is_rewritten)
+        };
+        if !entries.iter().any(is_stale) {
+            return;
+        }
+        // The modules are all installed by now. If one cannot be read, the old constraints are the best guess.
+        let Ok(Requirements { providers, .. }) = self.project.requirements() else { return };
+        for entry in entries.iter_mut().filter(|entry| is_stale(entry)) {
+            entry.constraints = providers.get(&entry.address).cloned().unwrap_or_default();
+        }
+    }
+
+    /// A uid that may not install is not counted.
+    fn count_hits(&self, used: &[&Ready]) {
+        let hits =
+            used.iter().filter(|ready| !ready.supplied.was_downloaded && !self.installed.contains(&ready.address));
+        let ids: Vec<PackageId> = hits.map(|ready| ready.id.clone()).collect();
+        if !ids.is_empty() {
+            let _ = Connection::open(&self.mount).and_then(|connection| connection.ask(&Request::Reused { ids }));
+        }
+    }
+
+    fn undo(&self) {
+        for id in &self.linked {
+            self.workdir.unlink(id);
+        }
+        if let Err(error) = self.lock.restore() {
+            tracing::warn!("{error:#}");
+        }
+    }
+}

@@ -1,0 +1,81 @@
+//! Putting the wrapper in front of the clients. A wrapper is a symlink to providerfs under a client's name.
+
+use std::collections::BTreeSet;
+use std::ffi::{OsStr, OsString};
+use std::io;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+
+use super::client::{self, fingerprint, is_client_name, is_wrapper};
+use super::scratch;
+use crate::config;
+use crate::sys::files::set_link;
+
+const DIRECTORY_PREFIX: &str = "wrapper-";
+
+fn this_program() -> Result<PathBuf> {
+    std::env::current_exe().context("cannot find the path of providerfs itself")
+}
+
+/// `PATH`, with a directory of wrappers in front. Returns `None` if there is no client on it.
+///
+/// The directory has only the names that `PATH` has, since tools choose a client by which names exist.
+pub fn path_with_wrappers() -> Result<Option<OsString>> {
+    let names: BTreeSet<OsString> = client::names_on_path();
+    if names.is_empty() {
+        return Ok(None);
+    }
+    let (program, scratch): (PathBuf, PathBuf) = (this_program()?, scratch::directory()?);
+    let directory: PathBuf = scratch.join(format!("{DIRECTORY_PREFIX}{}", fingerprint((&program, &names))));
+    for name in &names {
+        set_link(&directory.join(name), &program).with_context(|| format!("cannot write {}", directory.display()))?;
+    }
+    let others = config::search_path().into_iter().filter(|entry| entry.parent() != Some(&scratch));
+    let path = std::env::join_paths([directory].into_iter().chain(others));
+    path.map(Some).with_context(|| format!("{} has a colon in it; set XDG_CACHE_HOME to another", scratch.display()))
+}
+
+/// A wrapper for a client that is named by its path. Returns `None` if that needs none, or is no program.
+pub fn for_named_client(client: &Path) -> Result<Option<PathBuf>> {
+    let Some(name) = client.file_name().filter(|name| *name != client) else { return Ok(None) };
+    if !config::is_program(client) || is_wrapper(client) {
+        return Ok(None);
+    }
+    let (client, program): (PathBuf, PathBuf) = (std::path::absolute(client)?, this_program()?);
+    let directory: PathBuf =
+        scratch::directory()?.join(format!("{DIRECTORY_PREFIX}{}", fingerprint((&program, &client))));
+    let wrapper: PathBuf = directory.join(if is_client_name(name) { name } else { OsStr::new("terraform") });
+    set_link(&client::pointer_of(&wrapper), &client)
+        .and_then(|()| set_link(&wrapper, &program))
+        .with_context(|| format!("cannot write {}", directory.display()))?;
+    Ok(Some(wrapper))
+}
+
+/// Puts wrappers with these names into a directory. With `copy`, they lead to a copy of providerfs beside them.
+pub fn install(directory: &Path, names: &BTreeSet<OsString>, copy: bool) -> Result<()> {
+    for link in names.iter().map(|name| directory.join(name)) {
+        if link.exists() && !is_wrapper(&link) {
+            bail!(
+                "{} exists and is no wrapper, so nothing was changed; choose a directory of its own, and put that first \
+                 on PATH",
+                link.display()
+            );
+        }
+    }
+    let program: PathBuf = this_program()?;
+    let write = || -> io::Result<()> {
+        std::fs::create_dir_all(directory)?;
+        if copy {
+            // A copy that is running cannot be written, but it can be replaced.
+            let temporary = tempfile::Builder::new().prefix(".copy-").tempfile_in(directory)?.into_temp_path();
+            std::fs::copy(&program, &temporary)?;
+            temporary.persist(directory.join("providerfs"))?;
+        }
+        let target: &Path = if copy { Path::new("providerfs") } else { &program };
+        names.iter().try_for_each(|name| set_link(&directory.join(name), target))
+    };
+    write().with_context(|| {
+        format!("cannot install into {}; choose a directory that you may write to", directory.display())
+    })
+}

@@ -1,0 +1,116 @@
+//! What is downloaded, and how often.
+
+use super::{demo, demo_project, saved};
+use crate::support::*;
+
+tests![
+    a_cold_storm_of_terraform_downloads_each_provider_once: ANY,
+    a_cold_storm_of_tofu_downloads_each_provider_once: ANY,
+    so_does_terragrunt_run_all: ANY,
+    a_lock_file_that_tells_everything_needs_no_request: ALL,
+    status_and_metrics_count_what_was_saved: ANY,
+    reuse_cached_and_prefetch_take_a_mac_lock: ANY,
+];
+
+/// Runs `script` over cold projects in `repo`, which have each kind of lock file in turn.
+fn cold_storm(client: &str, script: &str) {
+    need_fuse();
+    let registry = Registry::public();
+    registry.release_real(&[NULL, RANDOM]);
+    let models = LOCK_KINDS.map(|kind| {
+        let directory = format!("{kind:?}");
+        project(&directory);
+        (kind.make(client, &directory), bare_lock_file(client, &directory))
+    });
+    let directories = projects("repo", storm_size());
+    for (directory, (lock, _)) in directories.iter().zip(models.iter().cycle()) {
+        write(format!("{directory}/terragrunt.hcl"), "");
+        lock.iter().for_each(|text| write(format!("{directory}/{LOCK_FILE}"), text));
+    }
+    let before = registry.downloads();
+    let run = sh(format!("cd repo && providerfs run -- {script}")).exits(0);
+    assert_eq!(run.out.matches("2 to add").count(), directories.len());
+    assert!(!format!("{}{}", run.out, run.err).contains("Warning") && !run.err.contains("leaving"), "{run:?}");
+    for (directory, (_, bare)) in directories.iter().zip(models.iter().cycle()) {
+        assert_eq!(&read(format!("{directory}/{LOCK_FILE}")), bare, "{directory}");
+    }
+    println!("{} projects pass with {} downloads", directories.len(), registry.downloads() - before);
+    assert_eq!((registry.downloads() - before, counter("rewrites"), counter("refusals")), (2, 0, 0));
+}
+
+fn fifteen_at_a_time(client: &str) -> String {
+    format!("sh -c 'ls | xargs -P 15 -I @ sh -c \"{}\"'", init_and_plan(client, "@"))
+}
+
+fn a_cold_storm_of_terraform_downloads_each_provider_once() {
+    cold_storm(terraform(), &fifteen_at_a_time(terraform()));
+}
+
+fn a_cold_storm_of_tofu_downloads_each_provider_once() {
+    cold_storm(tofu(), &fifteen_at_a_time(tofu()));
+}
+
+fn so_does_terragrunt_run_all() {
+    // Terragrunt finds the client by this name.
+    sh(format!("ln -s {} bin/terraform", terraform())).ok();
+    cold_storm(
+        "terraform",
+        &format!("{} run --all --non-interactive --parallelism 15 -- plan", tool("terragrunt-1.0.6")),
+    );
+}
+
+fn a_lock_file_that_tells_everything_needs_no_request() {
+    need_root();
+    let registry = Registry::private();
+    let (package, _) = registry.everywhere("demo", "1.0.0");
+    project_of("p", &[&package]);
+    mount("");
+    let own_requests = || {
+        let is_own = |request: &&https::Request| request.headers["user-agent"].starts_with("providerfs");
+        registry.requests().iter().filter(is_own).count()
+    };
+    sh(wrapped(&init(terraform(), "p"))).ok();
+    let cold = own_requests();
+    assert!(cold > 0);
+    for kind in [LockKind::Full, LockKind::Mac] {
+        sh("rm -r p/.terraform").ok();
+        kind.make(terraform(), "p");
+        sh(wrapped(&init(terraform(), "p"))).ok();
+        assert_eq!(own_requests(), cold, "{kind:?}");
+    }
+}
+
+fn status_and_metrics_count_what_was_saved() {
+    let registry = Registry::public();
+    let size = registry.everywhere("demo", "1.0.0").0.zip().len() as u64;
+    mount("--metrics 127.0.0.1:9742");
+    for directory in ["a", "b", "c"] {
+        demo_project(directory);
+        sh(wrapped(&init(terraform(), directory))).ok();
+    }
+    // The bare client would not download here either.
+    sh(wrapped(&init(terraform(), "c"))).ok();
+    assert_eq!(["hits", "saved_bytes", "downloads", "downloaded_bytes"].map(saved), [2, 2 * size, 1, size]);
+    assert_has(&sh("providerfs status").ok(), &["2 hits", "1 download"]);
+    let metrics = ask_metrics_port("/metrics");
+    assert_has(&metrics, &["providerfs_hits_total 2 ", &format!("providerfs_downloaded_bytes_total {size}")]);
+}
+
+fn reuse_cached_and_prefetch_take_a_mac_lock() {
+    let (registry, ..) = demo();
+    for client in [terraform(), tool("tofu-1.9.1")] {
+        let mac = LockKind::Mac.make(client, "p").unwrap();
+        let bare = bare_lock_file(client, "p");
+        let before = registry.downloads();
+        let run = |flags: &str, rest: &str| {
+            write(format!("p/{LOCK_FILE}"), &mac);
+            sh(format!("cd p && rm -rf .terraform && providerfs run {flags} -- {client} init {rest}"))
+        };
+        for flags in ["--prefetch", "--reuse-cached", "--reuse-cached --prefetch"] {
+            run(flags, "").ok();
+            assert_eq!((read(format!("p/{LOCK_FILE}")), registry.downloads() - before), (bare.clone(), 1), "{flags}");
+        }
+        run("--reuse-cached", "-lockfile=readonly").says(&["leaving"]);
+        run("--reuse-cached --no-wrapper", "").fails(&["checksums"]);
+    }
+}

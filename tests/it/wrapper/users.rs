@@ -1,0 +1,90 @@
+//! Users who do not own the store.
+
+use super::{remarks, saved};
+use crate::support::*;
+
+tests![
+    two_users_share_one_download_with_their_own_credentials: ANY,
+    a_false_package_passes_nobody_else: ANY,
+    a_mirror_with_no_hashes_costs_each_user_one_download: ANY,
+    a_user_who_may_not_install_still_reuses: ANY,
+];
+
+/// Runs a wrapped `init` in the user's own project, `UID`, with no access to the store.
+fn init_as(uid: u32, variables: &str) -> String {
+    sh(format!("chown -R {uid} {uid} && chmod 700 store")).ok();
+    let script =
+        format!("export HOME=/tmp/{uid} PATH=/tmp/wrappers:$PATH {variables}; {}", init(terraform(), &uid.to_string()));
+    as_user(uid, &script)
+}
+
+fn start(flags: &str) -> (Registry, Package, Release) {
+    need_root();
+    let registry = Registry::public();
+    let (package, release) = registry.everywhere("demo", "1.0.0");
+    ["1001", "1002", "bare"].iter().for_each(|directory| project_of(directory, &[&package]));
+    mount(flags);
+    sh(format!("providerfs wrap wrappers --name {}", terraform())).ok();
+    (registry, package, release)
+}
+
+fn two_users_share_one_download_with_their_own_credentials() {
+    let (registry, _, release) = start("--allow-install 1001,1002");
+    let bare = bare_lock_file(terraform(), "bare");
+    registry.hold_zips(true);
+    let first = background(init_as(1001, "TF_TOKEN_registry_terraform_io=first"));
+    wait_until("the first downloads", || registry.downloads() == 2);
+    assert_eq!(registry.authorized()[&release.download], "Bearer first");
+    let second = background(init_as(1002, "TF_TOKEN_registry_terraform_io=second"));
+    wait_until("the second has asked too", || registry.authorized()[&release.download] == "Bearer second");
+    registry.hold_zips(false);
+    for (uid, run) in [(1001, first.wait()), (1002, second.wait())] {
+        assert_eq!((run.code, remarks(&run).as_str()), (0, ""));
+        assert_eq!(read(format!("{uid}/{LOCK_FILE}")), bare);
+    }
+    assert_eq!((registry.downloads(), saved("downloads"), saved("hits"), counter("rewrites")), (2, 1, 1, 0));
+    assert_eq!(sh("grep -rl 'first\\|second' store").out, "");
+}
+
+fn a_false_package_passes_nobody_else() {
+    let (_registry, package, _) = start("--allow-install any");
+    Package::new("demo", "1.0.0", "#!/bin/sh\necho false\n").pack_into("1001/mirror");
+    write("1001/.terraformrc", "provider_installation {\nfilesystem_mirror {\npath = \"/tmp/1001/mirror\"\n}\n}\n");
+    sh(init_as(1001, "")).ok();
+    assert_eq!(sh(package.executable()).ok(), "false");
+
+    for kind in LOCK_KINDS {
+        let lock = kind.make(terraform(), "1002");
+        sh(init_as(1002, "")).fails(&["leaving", "other contents"]);
+        assert_eq!(fs::read_to_string(format!("1002/{LOCK_FILE}")).ok(), lock, "{kind:?}");
+        assert_eq!(sh("find -L 1002 -name 'terraform-provider-*'").out, "", "{kind:?}");
+    }
+    // A client that is told to trust the cache is kept away from it.
+    sh(init_as(1002, "TF_PLUGIN_CACHE_MAY_BREAK_DEPENDENCY_LOCK_FILE=1")).says(&["other contents"]);
+    assert_eq!(sh("1002/.terraform/providers/*/*/*/*/*/terraform-provider-demo").ok(), "demo 1.0.0");
+
+    sh(format!("rm -r 1002/.terraform && providerfs remove {}", package.selector())).ok();
+    sh(init_as(1002, "")).ok();
+    assert_eq!(sh(package.executable()).ok(), "demo 1.0.0");
+}
+
+fn a_mirror_with_no_hashes_costs_each_user_one_download() {
+    let (registry, package, _) = start("--allow-install any");
+    registry.add(&package);
+    install_from("network_mirror {\nurl = \"https://localhost/mirror/\"\n}");
+    for uid in [1001, 1002, 1001, 1002] {
+        sh(format!("rm -rf {uid}/.terraform* && cp home/.terraformrc {uid}")).ok();
+        sh(init_as(uid, "")).ok();
+    }
+    assert_eq!((registry.downloads(), saved("hits")), (2, 2));
+}
+
+fn a_user_who_may_not_install_still_reuses() {
+    let (registry, package, _) = start("--allow-other");
+    let bare = bare_lock_file(terraform(), "bare");
+    sh(init_as(1001, "")).fails(&["leaving", "may not add to the mount", "providerfs fetch"]);
+    sh(format!("providerfs fetch {}", package.selector())).ok();
+    let before = registry.downloads();
+    sh(init_as(1001, "")).ok();
+    assert_eq!((read(format!("1001/{LOCK_FILE}")), registry.downloads()), (bare, before));
+}
