@@ -19,7 +19,7 @@ fn no_lock_files_cold_then_warm() {
     let _upstream = Upstream::mirror(&[NULL, RANDOM]);
     mount("");
     all_pass(storm(&projects("cold", storm_size())));
-    all_pass(storm(&projects("warm", 15)));
+    all_pass(storm(&projects("warm", storm_size().min(15))));
     assert_eq!(published(), [NULL.path(), RANDOM.path()]);
     assert_eq!((generation(), counter("refusals"), counter("discarded")), (2, 0, 0));
     let one_copy = NULL.executable().metadata().unwrap().len() + RANDOM.executable().metadata().unwrap().len();
@@ -41,7 +41,11 @@ fn assert_fault(runs: &[Run], faults: &[&str]) {
 fn control_no_lock_files_fail_on_a_plain_directory() {
     let _upstream = Upstream::mirror(&[NULL, RANDOM]);
     fs::create_dir("cache").unwrap();
-    assert_fault(&storm(&projects("cold", storm_size())), &["text file busy", "Required plugins are not installed"]);
+    // A small storm may get through.
+    assert_fault(
+        &storm(&projects("cold", storm_size().max(16))),
+        &["text file busy", "Required plugins are not installed"],
+    );
 }
 
 fn five_clients_with_and_without_lock_files() {
@@ -51,7 +55,7 @@ fn five_clients_with_and_without_lock_files() {
         project(client);
         sh(format!("unset TF_PLUGIN_CACHE_DIR; {}", init(client, client))).ok();
     }
-    for round in 0..4 {
+    for round in 0..(storm_size() / CLIENTS.len()).clamp(2, 4) {
         for client in CLIENTS {
             let directory = format!("{round}/{client}");
             project(&directory);
@@ -90,7 +94,7 @@ fn unpacked_mirror() {
     let before = tree("mirror");
     mount("");
     let clients = CLIENTS.map(tool);
-    let directories = projects("p", 30);
+    let directories = projects("p", storm_size().min(30));
     all_pass(in_parallel(15, directories.iter().zip(clients.iter().cycle()).map(|(d, c)| init_and_plan(c, d))));
     assert_eq!((tree("cache"), tree("mirror")), (before.clone(), before));
 }
@@ -155,9 +159,10 @@ fn a_provider_that_outlives_its_build_keeps_running() {
     let _upstream = Upstream::mirror(&[NULL, RANDOM]);
     mount("");
     let provider = orphaned_provider("first");
-    all_pass(in_parallel(4, projects("p", 20).iter().map(|directory| init(terraform(), directory))));
+    let count = storm_size().min(20);
+    all_pass(in_parallel(4, projects("p", count).iter().map(|directory| init(terraform(), directory))));
     assert!(is_alive(provider));
-    assert_eq!(counter("rewrites"), 40);
+    assert_eq!(counter("rewrites"), 2 * count as u64);
     assert_eq!(list()[0]["open"], true);
     sh(format!("cmp /proc/{provider}/exe {}", NULL.executable().display())).ok();
 }

@@ -158,7 +158,9 @@ fn isolate(name: &str) -> Result<Completion, Failed> {
     };
     let output = String::from_utf8_lossy(&fs::read(log)?).into_owned();
     match code {
-        Some(0) if env::var_os("PROVIDERFS_TEST_VERBOSE").is_some() => print!("{output}"),
+        Some(0) if env::var_os("PROVIDERFS_TEST_VERBOSE").is_some() => {
+            println!("{output}{name} took {:.1?}", start.elapsed());
+        }
         Some(0) => {}
         Some(LEFT_OUT) if env::var("CI").as_deref() != Ok("true") => {
             return Ok(Completion::ignored_with(output.trim()));
