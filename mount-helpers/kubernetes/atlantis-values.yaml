@@ -4,8 +4,17 @@ statefulSet:
 
 environment:
   TF_PLUGIN_CACHE_DIR: /providerfs/cache
+  # The wrapper's directory, and then the image's own PATH.
+  PATH: /providerfs/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin
 
 initContainers:
+  - name: providerfs-wrapper
+    image: providerfs:0.1.0
+    # Name only clients that the app's image has. Add versioned ones, such as terraform1.9.8, if projects ask for them.
+    args: [wrap, /providerfs/bin, --copy, "--name=terraform,tofu"]
+    securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
+    volumeMounts:
+      - {name: providerfs, mountPath: /providerfs}
   - name: providerfs
     image: providerfs:0.1.0
     # This makes it a sidecar: it starts before the app and ends after it.

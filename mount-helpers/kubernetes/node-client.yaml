@@ -10,8 +10,14 @@ spec:
       image: providerfs:0.1.0
       args: [status, --check, /providerfs/cache]
       securityContext: &confined {runAsUser: 1000, allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
-      volumeMounts: &cache
+      volumeMounts: &mounts
         - {name: providerfs, mountPath: /providerfs, mountPropagation: HostToContainer}
+        - {name: providerfs-wrapper, mountPath: /providerfs-wrapper}
+    - name: providerfs-wrapper
+      image: providerfs:0.1.0
+      args: [wrap, /providerfs-wrapper, --copy, --name=terraform]
+      securityContext: *confined
+      volumeMounts: *mounts
   containers:
     - name: app
       image: hashicorp/terraform:1.15.5
@@ -19,6 +25,9 @@ spec:
       securityContext: *confined
       env:
         - {name: TF_PLUGIN_CACHE_DIR, value: /providerfs/cache}
-      volumeMounts: *cache
+        # The wrapper's directory, and then the image's own PATH.
+        - {name: PATH, value: "/providerfs-wrapper:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"}
+      volumeMounts: *mounts
   volumes:
+    - {name: providerfs-wrapper, emptyDir: {}}
     - {name: providerfs, hostPath: {path: /var/lib/providerfs/shared, type: DirectoryOrCreate}}

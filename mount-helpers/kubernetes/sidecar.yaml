@@ -40,6 +40,12 @@ spec:
       volumeMounts:
         - {name: providerfs-store, mountPath: /store}
         - {name: providerfs, mountPath: /providerfs, mountPropagation: Bidirectional}
+    - name: providerfs-wrapper
+      image: providerfs:0.1.0
+      args: [wrap, /providerfs/bin, --copy, --name=terraform]
+      securityContext: {runAsUser: 100, allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
+      volumeMounts:
+        - {name: providerfs, mountPath: /providerfs}
   containers:
     - name: app
       image: hashicorp/terraform:1.15.5
@@ -47,6 +53,8 @@ spec:
       securityContext: {runAsUser: 100, allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
       env:
         - {name: TF_PLUGIN_CACHE_DIR, value: /providerfs/cache}
+        # The wrapper's directory, and then the image's own PATH.
+        - {name: PATH, value: "/providerfs/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"}
       volumeMounts:
         # Without the propagation, or with a subPath, the app would not see a new mount.
         - {name: providerfs, mountPath: /providerfs, mountPropagation: HostToContainer}

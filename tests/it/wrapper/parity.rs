@@ -90,7 +90,8 @@ fn compare_all(client_index: usize) {
     let registry = publish(host);
     // With a stride of 2, for example, each client runs every other case.
     let stride = harness::setting("CASE_STRIDE", 1);
-    let chosen = cases::all().into_iter().enumerate().filter(|(index, _)| (index + client_index) % stride == 0);
+    let chosen =
+        cases::all().into_iter().enumerate().filter(|(index, _)| (index + client_index).is_multiple_of(stride));
     let (mut count, mut differences) = (0, Vec::new());
     for (_, case) in chosen {
         count += 1;
