@@ -11,7 +11,9 @@ mod support;
 mod measure;
 mod operations;
 mod report;
+mod repository;
 mod storms;
+mod wrapper;
 
 use std::process::ExitCode;
 
@@ -19,7 +21,7 @@ fn main() -> ExitCode {
     let arguments: Vec<String> = std::env::args().collect();
     match arguments.iter().skip_while(|argument| *argument != "--report").nth(1) {
         Some(directory) => report::write_all(directory),
-        None => return support::harness::main(&[storms::TESTS, operations::TESTS]),
+        None => return support::harness::main(&[wrapper::TESTS, storms::TESTS, operations::TESTS]),
     }
     ExitCode::SUCCESS
 }

@@ -17,9 +17,10 @@ pub struct Sample {
 pub enum Record {
     /// The samples of the peer, of passthrough and perhaps of the fallback, by round.
     Comparison {
+        /// Whether the wrapper stands in front of the client on our side.
+        is_wrapped: bool,
         work: String,
         peer: String,
-        targets: Vec<f64>,
         samples: Vec<Vec<Sample>>,
     },
     Figure {
@@ -46,6 +47,11 @@ pub enum Subject {
 }
 
 pub const SUBJECTS: [Subject; 3] = [Subject::Peer, Subject::Passthrough, Subject::Fallback];
+
+/// The wrapper does the same on both read paths, so a short run can leave the fallback out.
+pub fn wrapped_subjects() -> &'static [Subject] {
+    &SUBJECTS[..=harness::setting("READ_PATHS", 2)]
+}
 
 impl Subject {
     /// Its cache.
@@ -87,6 +93,12 @@ impl Subject {
         stat.split(' ').skip(13).take(2).map(|ticks| ticks.parse::<f64>().unwrap()).sum::<f64>() / 100.0
     }
 
+    /// Unmounts, and deletes its cache and its store.
+    pub fn clear(self) {
+        self.note_memory();
+        sh(format!("{} && rm -rf {1} {1}.store", self.command("unmount"), self.directory())).ok();
+    }
+
     /// Records the most that its server has had resident.
     pub fn note_memory(self) {
         if self != Self::Peer {
@@ -113,14 +125,37 @@ pub fn median(mut values: Vec<f64>) -> f64 {
     (values[(values.len() - 1) / 2] + values[values.len() / 2]) / 2.0
 }
 
-/// Each round runs every subject once, and starts with another one.
-pub fn compare(work: &str, peer: &str, targets: &[f64], rounds: usize, run: impl Fn(Subject) -> Sample) {
-    let mut samples: Vec<Vec<Sample>> = vec![Vec::new(); targets.len() + 1];
-    for round in 0..rounds {
-        for turn in 0..samples.len() {
-            let index: usize = (round + turn) % samples.len();
-            samples[index].push(run(SUBJECTS[index]));
-        }
+pub struct Comparison<'a> {
+    pub is_wrapped: bool,
+    pub work: &'a str,
+    pub peer: &'a str,
+    pub subjects: &'a [Subject],
+    pub rounds: usize,
+}
+
+impl<'a> Comparison<'a> {
+    pub fn of_the_mount(work: &'a str, peer: &'a str, rounds: usize) -> Self {
+        Self { is_wrapped: false, work, peer, subjects: &SUBJECTS, rounds }
     }
-    Record::Comparison { work: work.into(), peer: peer.into(), targets: targets.into(), samples }.print();
+
+    pub fn of_the_wrapper(work: &'a str, peer: &'a str, rounds: usize) -> Self {
+        Self { is_wrapped: true, subjects: wrapped_subjects(), ..Self::of_the_mount(work, peer, rounds) }
+    }
+
+    pub fn without_fallback(self) -> Self {
+        Self { subjects: &[Subject::Peer, Subject::Passthrough], ..self }
+    }
+
+    /// Each round runs every subject once, and starts with another one.
+    pub fn run(self, run: impl Fn(Subject) -> Sample) {
+        let Self { is_wrapped, work, peer, subjects, rounds } = self;
+        let mut samples: Vec<Vec<Sample>> = vec![Vec::new(); subjects.len()];
+        for round in 0..rounds {
+            for turn in 0..subjects.len() {
+                let index: usize = (round + turn) % subjects.len();
+                samples[index].push(run(subjects[index]));
+            }
+        }
+        Record::Comparison { is_wrapped, work: work.into(), peer: peer.into(), samples }.print();
+    }
 }

@@ -11,10 +11,10 @@ tests![aws: ANY, reads: ANY, scan: ANY, import: ANY, scale: ANY];
 const ROUNDS: usize = 9;
 
 /// Runs each subject once first, which fills the page cache.
-fn compare_warm(work: &str, peer: &str, targets: &[f64], rounds: usize, run: impl Fn(Subject)) {
+fn compare_warm(work: &str, peer: &str, rounds: usize, run: impl Fn(Subject)) {
     SUBJECTS.into_iter().for_each(&run);
     sh("sync").ok();
-    compare(work, peer, targets, rounds, |subject| time(|| run(subject)));
+    Comparison::of_the_mount(work, peer, rounds).run(|subject| time(|| run(subject)));
 }
 
 /// `init` in a project that has a lock file, and nothing installed.
@@ -27,15 +27,15 @@ fn aws() {
     SUBJECTS.iter().for_each(|subject| subject.fill(AWS.mirror().to_str().unwrap()));
     write("p/main.tf", "resource \"aws_vpc\" \"a\" {}\n");
     sh(format!("export TF_PLUGIN_CACHE_MAY_BREAK_DEPENDENCY_LOCK_FILE=1; {}", warm_init(Subject::Peer))).ok();
-    compare_warm("AWS: warm `init` and `validate`", "plain directory", &[1.05, 1.10], 3, |subject| {
+    compare_warm("AWS: warm `init` and `validate`", "plain directory", 3, |subject| {
         sh(format!("{} && {} validate", warm_init(subject), terraform())).ok();
     });
     let executable = |subject: Subject| format!("{}/{}/{}", subject.directory(), AWS.path(), AWS.file_name());
     let start = |subject: Subject, count: usize| {
         in_parallel(count, vec![executable(subject); count]).into_iter().for_each(|run| run.fails(&["is a plugin"]));
     };
-    compare_warm("AWS: one start", "plain directory", &[1.05, 1.10], 2 * ROUNDS, |subject| start(subject, 1));
-    compare_warm("AWS: 15 starts at once", "plain directory", &[1.05, 1.10], 6, |subject| start(subject, 15));
+    compare_warm("AWS: one start", "plain directory", 2 * ROUNDS, |subject| start(subject, 1));
+    compare_warm("AWS: 15 starts at once", "plain directory", 6, |subject| start(subject, 15));
 
     let handshake: &str = "TF_PLUGIN_MAGIC_COOKIE=d602bf8f470bc67ca7faa0386276bbdd4330efaf76d1a219cb4d6991ca9872b2";
     for subject in [Subject::Passthrough, Subject::Fallback] {
@@ -68,7 +68,7 @@ fn reads() {
     // The size of the writes decides that of the cached pieces, and Terraform writes 32 KiB at a time.
     let plain: String = format!("{}/{}/{}", Subject::Peer.directory(), NULL.path(), NULL.file_name());
     sh(format!("rm {plain} && dd bs=32K if={} of={plain}", NULL.executable().display())).ok();
-    compare_warm("Read a provider in 32 KiB calls, 50 times", "plain file", &[1.15, 1.25], 2 * ROUNDS, |subject| {
+    compare_warm("Read a provider in 32 KiB calls, 50 times", "plain file", 2 * ROUNDS, |subject| {
         let mut buffer: Vec<u8> = vec![0; 32 << 10];
         for _ in 0..50 {
             let mut file: fs::File =
@@ -93,7 +93,7 @@ fn scan() {
     project("p");
     sh(format!("export TF_PLUGIN_CACHE_DIR={mirror}; {}", init(terraform(), "p"))).ok();
     SUBJECTS.iter().for_each(|subject| subject.fill(&mirror));
-    compare_warm("Warm `init` with 1,000 packages cached", "plain directory", &[1.3, 1.3], 2 * ROUNDS, |subject| {
+    compare_warm("Warm `init` with 1,000 packages cached", "plain directory", 2 * ROUNDS, |subject| {
         sh(warm_init(subject)).ok();
     });
     // By then the kernel must ask for the attributes again.
@@ -111,13 +111,18 @@ fn scan() {
 
 fn import() {
     let zip: String = AWS.zip().display().to_string();
-    compare("`import` of the AWS zip, durable", "`unzip` and `sync`", &[0.6], 3, |subject| {
-        sh(format!("rm -rf out && cat {zip} >/dev/null && sync")).ok();
-        let peer: String = format!("unzip -q {zip} -d out && sync");
-        time(|| {
-            drop(sh(if subject == Subject::Peer { peer } else { format!("providerfs --store out import {zip}") }).ok())
-        })
-    });
+    Comparison::of_the_mount("`import` of the AWS zip, durable", "`unzip` and `sync`", 3).without_fallback().run(
+        |subject| {
+            sh(format!("rm -rf out && cat {zip} >/dev/null && sync")).ok();
+            let peer: String = format!("unzip -q {zip} -d out && sync");
+            time(|| {
+                drop(
+                    sh(if subject == Subject::Peer { peer } else { format!("providerfs --store out import {zip}") })
+                        .ok(),
+                )
+            })
+        },
+    );
 }
 
 fn scale() {

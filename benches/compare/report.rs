@@ -8,55 +8,61 @@ fn ratios(peer: &[Sample], ours: &[Sample], of: fn(&Sample) -> f64) -> Vec<f64> 
     peer.iter().zip(ours).map(|(peer, ours)| of(ours) / of(peer)).collect()
 }
 
-fn cell(peer: &[Sample], ours: &[Sample], target: f64) -> String {
+fn cell(peer: &[Sample], ours: &[Sample]) -> String {
     let wall: Vec<f64> = ratios(peer, ours, |sample| sample.seconds);
     let (least, most): (f64, f64) =
         (wall.iter().copied().fold(f64::MAX, f64::min), wall.iter().copied().fold(0.0, f64::max));
     let (ratio, cpu): (f64, f64) = (median(wall), median(ratios(peer, ours, |sample| sample.cpu)));
-    let verdict: &str = if (ratio * 100.0).round() <= (target * 100.0).round() { "meets" } else { "misses" };
-    format!("**{ratio:.2}** ({least:.2}–{most:.2}), CPU {cpu:.2}; {verdict} {target:.2}")
+    let range: String = if peer.len() > 1 { format!(" ({least:.2}–{most:.2})") } else { String::new() };
+    format!("**{ratio:.2}**{range}, CPU {cpu:.2}")
 }
 
 pub fn write_all(directory: &str) {
     let records: Vec<Record> =
         read(format!("{directory}/log")).lines().filter_map(|line| serde_json::from_str(line).ok()).collect();
-    let mut table: String =
-        "| Work | Against | Its median | Rounds | Passthrough | Fallback |\n|---|---|---|---|---|---|\n".into();
-    let mut figures: String = "\n| Figure | Value |\n|---|---|\n".into();
+    let heading: &str =
+        "| Work | Against | Its median | Rounds | Passthrough | Fallback |\n|---|---|---|---|---|---|\n";
+    let (mut wrapper, mut mount): (String, String) = (heading.into(), heading.into());
+    let mut figures: String = "| Figure | Value |\n|---|---|\n".into();
     let mut bars: Vec<(String, Vec<f64>)> = Vec::new();
     let mut resident: f64 = 0.0;
     for record in records {
         match record {
-            Record::Comparison { work, peer, targets, samples } => {
+            Record::Comparison { is_wrapped, work, peer, samples } => {
                 let (theirs, ours) = samples.split_first().unwrap();
-                let mut cells: Vec<String> =
-                    ours.iter().zip(targets).map(|(ours, target)| cell(theirs, ours, target)).collect();
+                let mut cells: Vec<String> = ours.iter().map(|ours| cell(theirs, ours)).collect();
                 cells.resize(2, String::new());
                 let seconds: f64 = median(theirs.iter().map(|sample| sample.seconds).collect());
-                table += &format!("| {work} | {peer} | {seconds:.2} s | {} | {} |\n", theirs.len(), cells.join(" | "));
+                let table: &mut String = if is_wrapped { &mut wrapper } else { &mut mount };
+                *table += &format!("| {work} | {peer} | {seconds:.2} s | {} | {} |\n", theirs.len(), cells.join(" | "));
                 let medians = ours.iter().map(|ours| median(ratios(theirs, ours, |sample| sample.seconds)));
-                bars.push((format!("{work}, against {peer}").replace('`', ""), medians.collect()));
+                if is_wrapped {
+                    bars.push((work.replace('`', ""), medians.collect()));
+                }
             }
             Record::Figure { name, value } if name == "resident" => resident = resident.max(value.parse().unwrap()),
             Record::Figure { name, value } => figures += &format!("| {name} | {value} |\n"),
         }
     }
-    figures += &format!("| The most that a server had resident | {:.0} MiB |\n", resident / 1024.0);
-    write(format!("{directory}/table.md"), table + &figures);
+    if resident > 0.0 {
+        figures += &format!("| The most that a server had resident | {:.0} MiB |\n", resident / 1024.0);
+    }
+    write(format!("{directory}/table.md"), [wrapper, mount, figures].join("\n"));
     write(format!("{directory}/performance.svg"), chart(&bars));
 }
 
+/// It shows the wrapper's comparisons.
 fn chart(bars: &[(String, Vec<f64>)]) -> String {
     const COLOURS: [&str; 2] = ["#1f6fb2", "#e08a1e"];
-    let (left, height): (f64, usize) = (480.0, 70 + 32 * bars.len());
+    let (left, height): (f64, usize) = (300.0, 70 + 32 * bars.len());
     let scale: f64 = 300.0 / bars.iter().flat_map(|(_, ratios)| ratios).copied().fold(1.0, f64::max);
     let text =
         |x: f64, y: usize, style: &str, words: &str| format!("<text x='{x:.0}' y='{y}' {style}>{words}</text>\n");
     let mut svg: String = format!(
-        "<svg xmlns='http://www.w3.org/2000/svg' width='830' height='{height}' font-family='sans-serif' font-size='12'>\n\
+        "<svg xmlns='http://www.w3.org/2000/svg' width='650' height='{height}' font-family='sans-serif' font-size='12'>\n\
          <rect width='100%' height='100%' fill='white'/>\n"
     );
-    svg += &text(10.0, 20, "font-weight='bold'", "Time as a multiple of the peer's (shorter is faster)");
+    svg += &text(10.0, 20, "font-weight='bold'", "Time as a multiple of the peer's");
     for (index, name) in ["passthrough", "fallback"].into_iter().enumerate() {
         svg += &text(left + 110.0 * index as f64, 20, &format!("fill='{}'", COLOURS[index]), &format!("■ {name}"));
     }
