@@ -12,7 +12,7 @@ use crate::config::{Client, Config};
 use crate::executable::{self, Target};
 use crate::import::{self, Form, Source};
 use crate::package::{Origin, PackageId, Selector};
-use crate::progress::{Progress, Task};
+use crate::progress::Silent;
 use crate::store::{Cause, Limits, Store};
 use crate::{cli, lockfile, text, units};
 
@@ -33,22 +33,6 @@ pub const CHECKS: [Check; 9] = [
     Check { name: "executable", run: headers },
     Check { name: "zip", run: zip },
 ];
-
-struct Silent;
-
-impl Progress for Silent {
-    fn begin(&self, _: &str, _: u64) -> Box<dyn Task> {
-        Box::new(Self)
-    }
-
-    fn download(&self, _: &str, _: Option<u64>) -> Box<dyn Task> {
-        Box::new(Self)
-    }
-}
-
-impl Task for Silent {
-    fn advance(&self, _: u64) {}
-}
 
 /// What parses is printed in a form that parses to the same.
 fn round_trip<T: FromStr<Err: Debug> + Display + PartialEq + Debug>(text: &str) -> Option<T> {
