@@ -126,7 +126,7 @@ pub fn mount_flags(words: impl IntoIterator<Item = String>) -> Option<Vec<String
 
 /// Runs the command that this process's arguments name.
 pub fn main() -> ExitCode {
-    crate::sys::daemon::use_built_in_name_services();
+    crate::sys::use_built_in_name_services();
     if let Some(code) = wrap::act_as_client() {
         return code;
     }

@@ -28,7 +28,7 @@ impl<'a> Export<'a> {
     pub fn new(store: &'a Store, directory: &Path) -> Result<Self> {
         let root: PathBuf =
             sys::files::resolve(directory).with_context(|| format!("cannot resolve {}", directory.display()))?;
-        let is_served = || sys::mounts::containing(&root).is_some_and(|mount| mount.is_providerfs());
+        let is_served = || sys::filesystem_of(&root).is_some_and(|found| found.is_providerfs);
         ensure!(
             !root.starts_with(store.root()) && !is_served(),
             "{} is inside the store or a providerfs mount; export to a plain directory",
@@ -46,7 +46,7 @@ impl<'a> Export<'a> {
             return Ok(workshop.path().to_owned());
         }
         let make = |place: &Path| tempfile::Builder::new().prefix(WORKSHOP_PREFIX).tempdir_in(place);
-        let is_mount_point: bool = sys::mounts::containing(&self.root).is_some_and(|mount| mount.point == self.root);
+        let is_mount_point: bool = sys::filesystem_of(&self.root).is_some_and(|found| found.mount_point == self.root);
         let device = |path: &Path| path.metadata().ok().map(|metadata| metadata.dev());
         let beside: Option<&Path> =
             self.root.parent().filter(|parent| !is_mount_point && device(parent) == device(&self.root));

@@ -52,7 +52,7 @@ pub use kernel_listings::Caching;
 pub use locks::LockRequest;
 pub use names::{Attributes, Entry};
 pub use nodes::NodeId;
-pub use policy::{Installers, Policy};
+pub use policy::Policy;
 pub use reading::{Io, OpenFile, Opened};
 pub use recovery::{Backing, Lineage};
 pub use status::{MountInfo, STATUS_FILE, Status};

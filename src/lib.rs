@@ -13,7 +13,7 @@
 //! 4 import remote
 //! 3 project store
 //! 2 config lockfile package
-//! 1 address
+//! 1 address mount_options
 //! 0 digest executable parallel progress sys text units
 //! ```
 
@@ -37,6 +37,7 @@ mod import;
 mod inbox;
 mod lockfile;
 mod mount;
+mod mount_options;
 mod package;
 mod parallel;
 mod progress;

@@ -11,7 +11,6 @@ mod collector;
 mod handover;
 mod launch;
 mod metrics;
-mod options;
 mod point;
 mod reload;
 mod server;
@@ -20,7 +19,6 @@ mod supervisor;
 mod unmount;
 
 pub use launch::{LOG_FORMAT, Plan, Role, report_start};
-pub use options::MountOptions;
 pub use point::{MountPoint, State};
 pub use reload::reload;
 pub use server::serve;

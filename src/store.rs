@@ -68,7 +68,7 @@ impl Store {
         let root: PathBuf = sys::files::resolve(path).context("resolve", path)?;
         let format: PathBuf = root.join("format");
         if !format.try_exists().context("read", &format)? {
-            Self { root: root.clone(), owner: sys::daemon::uid() }.create()?;
+            Self { root: root.clone(), owner: sys::user::uid() }.create()?;
         }
         let text: String = std::fs::read_to_string(&format).context("read", &format)?;
         match text.strip_prefix(FORMAT_PREFIX).and_then(|number| number.trim().parse::<u32>().ok()) {
@@ -117,7 +117,7 @@ impl Store {
 
     /// Files that another user wrote, root included, would be unreadable to the owner's mounts.
     pub fn require_owner(&self) -> Result<(), StoreError> {
-        let uid: u32 = sys::daemon::uid();
+        let uid: u32 = sys::user::uid();
         if uid == self.owner {
             Ok(())
         } else {

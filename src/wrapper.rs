@@ -50,6 +50,6 @@ pub fn run(invoked_as: &Path, arguments: &[OsString], progress: &dyn Progress) -
             bare.env_remove(MAY_BREAK_VARIABLE);
         }
     }
-    let error: std::io::Error = sys::daemon::become_command(&mut bare);
+    let error: std::io::Error = sys::child::become_command(&mut bare);
     Err(anyhow!("cannot run {}: {error}; check that file and its permissions", program.path.display()))
 }

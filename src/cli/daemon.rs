@@ -6,7 +6,8 @@ use anyhow::Result;
 
 use super::log::Style;
 use super::places::StorePlace;
-use crate::mount::{self, MountOptions, MountPoint, Plan, Role};
+use crate::mount::{self, MountPoint, Plan, Role};
+use crate::mount_options::MountOptions;
 use crate::sys;
 
 #[derive(clap::Args)]

@@ -10,7 +10,8 @@ use anyhow::{Context, Result, anyhow};
 use super::output;
 use super::places::{self, Directory, StorePlace};
 use crate::config::{self, CACHE_VARIABLE, MAY_BREAK_VARIABLE};
-use crate::mount::{MountOptions, MountPoint};
+use crate::mount::MountPoint;
+use crate::mount_options::MountOptions;
 use crate::{sys, text, wrapper};
 
 const TFLINT_VARIABLE: &str = "TFLINT_PLUGIN_DIR";
@@ -125,7 +126,7 @@ impl Run {
             super::fetch::prefetch(&store, program.as_ref());
         }
         let error =
-            sys::daemon::become_command(Command::new(program).args(arguments).envs(self.settings.variables(&point)));
+            sys::child::become_command(Command::new(program).args(arguments).envs(self.settings.variables(&point)));
         Err(anyhow!("cannot run {}: {error}; check its name, its permissions and PATH", program.display()))
     }
 }

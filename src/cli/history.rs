@@ -42,7 +42,7 @@ impl Generations {
             return Ok(());
         }
         let row = |Change { number, created, cause, added, removed }: Change| {
-            let (change, user) = (format!("+{} -{}", added.len(), removed.len()), sys::process::user_name(cause.uid));
+            let (change, user) = (format!("+{} -{}", added.len(), removed.len()), sys::user::name(cause.uid));
             [number.to_string(), output::ago(created), change, user, cause.program, cause.reason]
         };
         output::table([">GENERATION", "MADE", "PACKAGES", "USER", "PROGRAM", "WHY"], history.into_iter().map(row))

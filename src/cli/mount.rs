@@ -8,7 +8,8 @@ use anyhow::{Result, bail};
 use super::places::{Directory, StorePlace};
 use super::progress::Bars;
 use crate::fs::{MountInfo, Status};
-use crate::mount::{self, MountOptions, MountPoint, Started};
+use crate::mount::{self, MountPoint, Started};
+use crate::mount_options::MountOptions;
 use crate::{sys, text, units};
 
 /// Mount the cache, and return once it serves

@@ -8,7 +8,7 @@ use serde::Serialize;
 use super::places::StorePlace;
 use super::{Reported, output};
 use crate::holders::{self, Holder};
-use crate::sys::process::{Process, user_name};
+use crate::sys::process::Process;
 use crate::{sys, text};
 
 /// List the processes that run or hold a plugin from a mount
@@ -49,7 +49,7 @@ impl<'a> Row<'a> {
         Self {
             pid: process.pid,
             uid,
-            user: uid.map(user_name).unwrap_or_default(),
+            user: uid.map(sys::user::name).unwrap_or_default(),
             program: process.name(),
             address: package.address(),
             version: package.version(),

@@ -81,7 +81,7 @@ pub fn passthrough(state: &State) -> Verdict {
 }
 
 pub fn store_filesystem(store: &Path) -> Verdict {
-    let kind: String = sys::mounts::containing(store).map(|mount| mount.kind).unwrap_or_default();
+    let kind: String = sys::filesystem_of(store).map(|found| found.kind).unwrap_or_default();
     if NETWORK_FILESYSTEMS.contains(&kind.trim_start_matches("fuse.")) {
         let cause: &str = "whose locks and renames the store cannot rely on; give each machine a local store with --store, and share a mirror";
         return (Level::Problem, format!("{} is on a network filesystem ({kind}), {cause}", store.display()));

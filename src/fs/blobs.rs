@@ -100,7 +100,7 @@ impl Blobs {
         let is_idle = |_: &Digest, (_, is_recent): &mut (u64, bool)| !std::mem::take(is_recent);
         let idle: Vec<(Digest, (u64, bool))> = self.cached.lock().extract_if(is_idle).collect();
         for (blob, (size, _)) in idle.into_iter().filter(|_| are_copies) {
-            let _ = self.store.open_blob(blob, size).inspect(sys::files::drop_cached_pages);
+            let _ = self.store.open_blob(blob, size).inspect(sys::daemon::drop_cached_pages);
         }
     }
 

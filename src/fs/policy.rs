@@ -1,58 +1,17 @@
 //! Who may install. The uid is the security boundary; the program's name only prevents accidents.
 
-use std::collections::BTreeSet;
-use std::fmt;
 use std::path::PathBuf;
-use std::str::FromStr;
 
-use globset::GlobMatcher;
+use globset::{Glob, GlobMatcher};
 
 use super::error::Reason;
+use crate::mount_options::{Installers, MountOptions};
+use crate::sys;
 use crate::sys::process::Process;
 
 const CLIENTS: [&str; 3] = ["terraform", "tofu", "tflint"];
 /// Cut to the 15 bytes that the kernel keeps of a name.
 const PLUGINS: [&str; 2] = ["terraform-provi", "tflint-ruleset-"];
-
-/// The uids that may install, besides root and the mount's owner.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Installers {
-    Listed(BTreeSet<u32>),
-    Any,
-}
-
-impl Installers {
-    pub fn contains(&self, uid: u32) -> bool {
-        match self {
-            Self::Listed(uids) => uids.contains(&uid),
-            Self::Any => true,
-        }
-    }
-}
-
-impl FromStr for Installers {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        if text.trim().eq_ignore_ascii_case("any") {
-            return Ok(Self::Any);
-        }
-        let uids: Result<BTreeSet<u32>, _> = text.split(',').map(|uid| uid.trim().parse()).collect();
-        uids.map(Self::Listed)
-            .map_err(|_| "give numeric uids joined by commas (`id -u NAME` prints one), or `any`".to_owned())
-    }
-}
-
-impl fmt::Display for Installers {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Listed(uids) => {
-                formatter.write_str(&uids.iter().map(u32::to_string).collect::<Vec<String>>().join(","))
-            }
-            Self::Any => formatter.write_str("any"),
-        }
-    }
-}
 
 pub struct Policy {
     pub read_only: bool,
@@ -62,6 +21,15 @@ pub struct Policy {
 }
 
 impl Policy {
+    pub fn new(options: &MountOptions) -> Self {
+        Self {
+            read_only: options.is_read_only(),
+            owner: sys::user::uid(),
+            uids: options.allow_install.clone(),
+            programs: options.installer.iter().map(Glob::compile_matcher).collect(),
+        }
+    }
+
     pub(super) fn admit(&self, uid: u32, process: &Process) -> Result<(), Reason> {
         if self.read_only {
             return Err(Reason::ReadOnlyMount);

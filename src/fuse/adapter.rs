@@ -41,7 +41,7 @@ impl Adapter {
             fs,
             backings: Arc::new(backings),
             traffic,
-            owner: Owner { uid: sys::daemon::uid(), gid: sys::daemon::gid() },
+            owner: Owner { uid: sys::user::uid(), gid: sys::user::gid() },
         }
     }
 

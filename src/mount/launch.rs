@@ -12,7 +12,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 
-use super::{MountOptions, MountPoint};
+use super::MountPoint;
+use crate::mount_options::MountOptions;
 use crate::store::Store;
 use crate::sys;
 

@@ -15,7 +15,7 @@ use jiff::Timestamp;
 use super::handover::{Handover, MADE_WAY, RELOAD_SIGNAL};
 use super::launch::Plan;
 use super::{collector, metrics};
-use crate::fs::{Fs, Lineage, MountInfo, Status};
+use crate::fs::{Fs, Lineage, MountInfo, Policy, Status};
 use crate::store::Doorbell;
 use crate::sys::mounts::TableWatch;
 use crate::{fuse, sys};
@@ -57,7 +57,8 @@ pub fn serve(plan: &Plan, serving: impl FnOnce()) -> Result<()> {
     };
     let lineage: Lineage =
         Lineage { seed, epoch, mounted, journal: File::options().read(true).write(true).open(journal)? };
-    let (fs, backings) = Fs::new(plan.store.clone(), info, plan.options.policy(), plan.options.generation, lineage)?;
+    let (fs, backings) =
+        Fs::new(plan.store.clone(), info, Policy::new(&plan.options), plan.options.generation, lineage)?;
     let fs: Arc<Fs> = Arc::new(fs);
     let listen_on = |address: SocketAddr| {
         TcpListener::bind(address)

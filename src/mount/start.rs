@@ -8,8 +8,9 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 
 use super::launch::{self, Plan, Role, launch};
 use super::point::Turn;
-use super::{MountOptions, MountPoint, State, adopt, supervise};
+use super::{MountPoint, State, adopt, supervise};
 use crate::fs::Status;
+use crate::mount_options::MountOptions;
 use crate::progress::Progress;
 use crate::store::Store;
 use crate::sys;

@@ -86,7 +86,7 @@ impl Supervisor<'_> {
             allow_other: options.is_shared(),
             passthrough: !options.no_passthrough,
         };
-        let (journal, path) = sys::files::inherited_memory().context("cannot make a file in memory")?;
+        let (journal, path) = sys::daemon::inherited_memory().context("cannot make a file in memory")?;
         let connection: Connection =
             Connection::mount(store, point.path(), &options).map_err(|error| explain(self.plan, &error))?;
         let device: String =
@@ -148,7 +148,7 @@ impl Supervisor<'_> {
             }
             for signal in self.signals.wait().filter(|signal| *signal != libc::SIGCHLD) {
                 self.is_stopping |= signal != RELOAD_SIGNAL;
-                sys::daemon::signal_child(server, if signal == RELOAD_SIGNAL { signal } else { libc::SIGTERM });
+                sys::child::signal_child(server, if signal == RELOAD_SIGNAL { signal } else { libc::SIGTERM });
             }
         }
     }

@@ -29,12 +29,7 @@ pub struct Cause {
 impl Cause {
     /// A change that this process decided on.
     pub fn command(reason: impl Into<String>) -> Self {
-        Self {
-            reason: reason.into(),
-            program: "providerfs".to_owned(),
-            uid: sys::daemon::uid(),
-            pid: std::process::id(),
-        }
+        Self { reason: reason.into(), program: "providerfs".to_owned(), uid: sys::user::uid(), pid: std::process::id() }
     }
 }
 

@@ -10,7 +10,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use super::{Context, Store, StoreError};
-use crate::sys::files::short_path;
+use crate::sys::daemon::short_path;
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
 

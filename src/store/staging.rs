@@ -169,7 +169,7 @@ impl Spool {
         let before: u64 = contents.length;
         contents.length += new.len() as u64;
         if before / WRITE_BACK_EVERY != contents.length / WRITE_BACK_EVERY {
-            sys::files::start_write_back(file);
+            sys::start_write_back(file);
         }
         Ok(true)
     }

@@ -106,7 +106,7 @@ pub fn quiet_command(program: &Program, arguments: &[std::ffi::OsString]) -> Com
     for name in ARGUMENT_VARIABLES.into_iter().chain(["TF_CLI_ARGS_get", "TF_CLI_ARGS_version"]) {
         command.env_remove(name);
     }
-    sys::child::die_with_this_process(&mut command).env("CHECKPOINT_DISABLE", "1").stdin(Stdio::null());
+    sys::die_with_this_process(&mut command).env("CHECKPOINT_DISABLE", "1").stdin(Stdio::null());
     command
 }
 

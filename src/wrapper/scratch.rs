@@ -12,7 +12,7 @@ use crate::{config, sys};
 pub fn directory() -> Result<PathBuf> {
     let cache: Option<PathBuf> =
         config::path_variable("XDG_CACHE_HOME").or_else(|| Some(config::home()?.join(".cache")));
-    let temporary: PathBuf = std::env::temp_dir().join(format!("providerfs-{}", sys::daemon::uid()));
+    let temporary: PathBuf = std::env::temp_dir().join(format!("providerfs-{}", sys::user::uid()));
     let mut places = cache.map(|cache| cache.join("providerfs")).into_iter().chain([temporary]);
     places
         .find(|place| place.is_absolute() && make_own(place))
@@ -23,6 +23,6 @@ pub fn directory() -> Result<PathBuf> {
 fn make_own(path: &Path) -> bool {
     let _ = DirBuilder::new().recursive(true).mode(0o755).create(path);
     let is_own =
-        |found: std::fs::Metadata| found.is_dir() && found.uid() == sys::daemon::uid() && found.mode() & 0o022 == 0;
+        |found: std::fs::Metadata| found.is_dir() && found.uid() == sys::user::uid() && found.mode() & 0o022 == 0;
     path.symlink_metadata().is_ok_and(is_own)
 }

@@ -215,7 +215,7 @@ fn is_offered(record: &Record, found: &Found, zip: Option<Digest>) -> bool {
         (None, Some(hashes @ [_, ..])) => hashes.iter().any(|hash| record.has_hash(hash)),
         // A mirror that lists no hashes leaves only the word of whoever downloaded from it.
         (None, _) => {
-            let is_believed: bool = record.origin.is_fetch() || record.origin.uids.contains(&sys::daemon::uid());
+            let is_believed: bool = record.origin.is_fetch() || record.origin.uids.contains(&sys::user::uid());
             is_believed && record.origin.source == found.name
         }
     }

@@ -1,15 +1,17 @@
-//! Turning this process into a well-behaved daemon, and signalling others.
+//! What a mount's processes need to be well-behaved daemons.
 
 use std::ffi::OsStr;
+use std::fs::File;
 use std::io;
+use std::os::fd::AsRawFd;
 use std::os::unix::process::CommandExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use nix::sys::signal::{Signal, kill};
-use nix::unistd::Pid;
 use signal_hook::iterator::Signals;
+
+use crate::sys::child::is_ignored;
 
 /// This same program, even if its file has since been replaced by an upgrade.
 pub const THIS_PROGRAM: &str = "/proc/self/exe";
@@ -64,25 +66,9 @@ pub fn unshare_descriptors() -> io::Result<()> {
     Ok(nix::sched::unshare(nix::sched::CloneFlags::CLONE_FILES)?)
 }
 
-/// Whether whoever started this process has turned the signal off, as `nohup` does.
-pub(super) fn is_ignored(signal: i32) -> bool {
-    // SAFETY: all zeros is a valid `sigaction`, and a null new action only reads the current one.
-    unsafe {
-        let mut action: libc::sigaction = std::mem::zeroed();
-        libc::sigaction(signal, std::ptr::null(), &raw mut action) == 0 && action.sa_sigaction == libc::SIG_IGN
-    }
-}
-
 /// SIGTERM, SIGINT, and SIGHUP unless `nohup` has turned it off.
 pub fn stop_signals() -> io::Result<Signals> {
     Signals::new([libc::SIGTERM, libc::SIGINT].into_iter().chain((!is_ignored(libc::SIGHUP)).then_some(libc::SIGHUP)))
-}
-
-/// Signals a child that has not been waited for, so that the id is still its own.
-pub fn signal_child(child: &std::process::Child, signal: i32) {
-    if let (Ok(pid), Ok(signal)) = (i32::try_from(child.id()), Signal::try_from(signal)) {
-        let _ = kill(Pid::from_raw(pid), signal);
-    }
 }
 
 /// Tells systemd, if it is listening, that the mount serves.
@@ -90,37 +76,26 @@ pub fn report_ready() {
     let _ = sd_notify::notify(&[sd_notify::NotifyState::Ready]);
 }
 
-/// A static glibc would load the host's name service modules, and crash on those of another version.
-/// These lookups are built into it.
-pub fn use_built_in_name_services() {
-    #[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
-    {
-        unsafe extern "C" {
-            fn __nss_configure_lookup(database: *const libc::c_char, services: *const libc::c_char) -> libc::c_int;
-        }
-        for (database, services) in [(c"passwd", c"files"), (c"hosts", c"files dns")] {
-            // SAFETY: both strings are terminated and static, and no other thread runs yet.
-            unsafe { __nss_configure_lookup(database.as_ptr(), services.as_ptr()) };
-        }
-    }
-}
-
-/// Replaces this process. It returns only on failure.
-pub fn become_command(command: &mut Command) -> io::Error {
-    command.exec()
-}
-
-pub fn uid() -> u32 {
-    nix::unistd::geteuid().as_raw()
-}
-
-pub fn gid() -> u32 {
-    nix::unistd::getegid().as_raw()
-}
-
 /// The running kernel's major and minor version.
 pub fn kernel_version() -> Option<(u32, u32)> {
     let name = nix::sys::utsname::uname().ok()?;
     let mut numbers = OsStr::to_str(name.release())?.split(|c: char| !c.is_ascii_digit()).map(str::parse::<u32>);
     Some((numbers.next()?.ok()?, numbers.next()?.ok()?))
+}
+
+/// Pages that are mapped or dirty stay.
+pub fn drop_cached_pages(file: &File) {
+    let _ = nix::fcntl::posix_fadvise(file, 0, 0, nix::fcntl::PosixFadviseAdvice::POSIX_FADV_DONTNEED);
+}
+
+/// A short name for `name` in an open directory: a socket's address holds only 108 bytes.
+pub fn short_path(directory: &File, name: impl AsRef<Path>) -> PathBuf {
+    Path::new(&format!("/proc/self/fd/{}", directory.as_raw_fd())).join(name)
+}
+
+/// A file in memory that every child inherits, and the path at which a child finds it.
+pub fn inherited_memory() -> io::Result<(File, PathBuf)> {
+    let file: File = nix::sys::memfd::memfd_create(c"providerfs", nix::sys::memfd::MFdFlags::empty())?.into();
+    let path: PathBuf = format!("/proc/self/fd/{}", file.as_raw_fd()).into();
+    Ok((file, path))
 }

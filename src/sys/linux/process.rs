@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use nix::fcntl::{AtFlags, OFlag, openat, readlinkat};
 use nix::sys::stat::{Mode, fstatat};
-use nix::unistd::{SysconfVar, User, sysconf};
+use nix::unistd::{SysconfVar, sysconf};
 
 use super::mounts::{self, MountEntry};
 
@@ -147,7 +147,7 @@ impl Process {
 
     /// What each of its descriptors leads to. `None` if that may not be read.
     pub fn descriptors(&self) -> Option<Vec<PathBuf>> {
-        let entries = std::fs::read_dir(super::files::short_path(&self.directory, "fd")).ok()?.flatten();
+        let entries = std::fs::read_dir(super::daemon::short_path(&self.directory, "fd")).ok()?.flatten();
         Some(entries.filter_map(|entry| self.link(&format!("fd/{}", entry.file_name().display()))).collect())
     }
 
@@ -174,10 +174,6 @@ impl Process {
         };
         if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
     }
-}
-
-pub fn user_name(uid: u32) -> String {
-    User::from_uid(uid.into()).ok().flatten().map_or_else(|| uid.to_string(), |user| user.name)
 }
 
 /// Whether this process may mount, and register files for passthrough.

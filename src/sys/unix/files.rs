@@ -7,21 +7,8 @@ use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use nix::fcntl::{FcntlArg, fcntl};
-
 pub fn sync_directory(path: &Path) -> io::Result<()> {
     File::open(path)?.sync_all()
-}
-
-/// Starts writing dirty pages to the disk. It does not wait, so a later sync still reports any error.
-pub fn start_write_back(file: &File) {
-    // SAFETY: the descriptor is open, and the call takes no pointers.
-    unsafe { libc::sync_file_range(file.as_raw_fd(), 0, 0, libc::SYNC_FILE_RANGE_WRITE) };
-}
-
-/// Pages that are mapped or dirty stay.
-pub fn drop_cached_pages(file: &File) {
-    let _ = nix::fcntl::posix_fadvise(file, 0, 0, nix::fcntl::PosixFadviseAdvice::POSIX_FADV_DONTNEED);
 }
 
 /// Takes an exclusive `flock`, or gives up with `TimedOut`. `announce` runs once if the wait is long.
@@ -49,31 +36,37 @@ pub enum ByteLock {
     Unlocked,
 }
 
-fn byte_range(offset: i64, lock: ByteLock) -> libc::flock {
+impl ByteLock {
+    fn kind(self) -> libc::c_short {
+        match self {
+            Self::Shared => libc::F_RDLCK as libc::c_short,
+            Self::Exclusive => libc::F_WRLCK as libc::c_short,
+            Self::Unlocked => libc::F_UNLCK as libc::c_short,
+        }
+    }
+}
+
+/// Makes one `fcntl` call about one byte, and returns the kind of lock that the kernel has left in its argument.
+fn ask_about_byte(file: &File, command: libc::c_int, offset: i64, lock: ByteLock) -> io::Result<libc::c_short> {
     // SAFETY: `flock` is plain integers, with padding that differs between targets.
     let mut range: libc::flock = unsafe { std::mem::zeroed() };
-    range.l_type = match lock {
-        ByteLock::Shared => libc::F_RDLCK,
-        ByteLock::Exclusive => libc::F_WRLCK,
-        ByteLock::Unlocked => libc::F_UNLCK,
-    } as libc::c_short;
+    range.l_type = lock.kind();
     range.l_start = offset as libc::off_t;
     range.l_len = 1;
-    range
+    // SAFETY: the descriptor is open, and both commands take a pointer to one `flock`. nix has them for Linux only.
+    let result: libc::c_int = unsafe { libc::fcntl(file.as_raw_fd(), command, &raw mut range) };
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(range.l_type) }
 }
 
 /// Locks one byte without waiting. The lock belongs to the open file, not to the process, so that
 /// closing another descriptor of the same file does not drop it.
 pub fn lock_byte(file: &File, offset: i64, lock: ByteLock) -> io::Result<()> {
-    fcntl(file, FcntlArg::F_OFD_SETLK(&byte_range(offset, lock)))?;
-    Ok(())
+    ask_about_byte(file, libc::F_OFD_SETLK, offset, lock).map(drop)
 }
 
 /// Whether another open file holds a lock on this byte.
 pub fn byte_is_locked(file: &File, offset: i64) -> io::Result<bool> {
-    let mut range: libc::flock = byte_range(offset, ByteLock::Exclusive);
-    fcntl(file, FcntlArg::F_OFD_GETLK(&mut range))?;
-    Ok(i32::from(range.l_type) != libc::F_UNLCK)
+    Ok(ask_about_byte(file, libc::F_OFD_GETLK, offset, ByteLock::Exclusive)? != ByteLock::Unlocked.kind())
 }
 
 /// Makes or replaces a symlink in one step, so that nobody finds it missing.
@@ -87,16 +80,12 @@ pub fn set_link(link: &Path, target: &Path) -> io::Result<()> {
     Ok(temporary.persist(link)?)
 }
 
-/// A short name for `name` in an open directory: a socket's address holds only 108 bytes.
-pub fn short_path(directory: &File, name: impl AsRef<Path>) -> PathBuf {
-    Path::new(&format!("/proc/self/fd/{}", directory.as_raw_fd())).join(name)
-}
-
-/// A file in memory that every child inherits, and the path at which a child finds it.
-pub fn inherited_memory() -> io::Result<(File, PathBuf)> {
-    let file: File = nix::sys::memfd::memfd_create(c"providerfs", nix::sys::memfd::MFdFlags::empty())?.into();
-    let path: PathBuf = format!("/proc/self/fd/{}", file.as_raw_fd()).into();
-    Ok((file, path))
+/// The filesystem that a path is on.
+pub struct Filesystem {
+    /// Such as `ext4` or `fuse.sshfs`.
+    pub kind: String,
+    pub mount_point: PathBuf,
+    pub is_providerfs: bool,
 }
 
 #[derive(Clone, Copy, Debug)]

@@ -1,12 +1,14 @@
-//! The flags that shape a mount.
+//! The flags that shape a mount. `run` takes them on every system, so that one command line works everywhere.
 
+use std::collections::BTreeSet;
+use std::fmt;
 use std::net::{SocketAddr, ToSocketAddrs};
+use std::str::FromStr;
 use std::time::Duration;
 
 use globset::Glob;
 
-use crate::fs::{Installers, Policy};
-use crate::{sys, units};
+use crate::units;
 
 #[derive(Clone, Debug, Default, clap::Args)]
 #[command(next_help_heading = "Mount options")]
@@ -68,15 +70,6 @@ impl MountOptions {
         self.allow_other || !self.allow_install.is_empty()
     }
 
-    pub fn policy(&self) -> Policy {
-        Policy {
-            read_only: self.is_read_only(),
-            owner: sys::daemon::uid(),
-            uids: self.allow_install.clone(),
-            programs: self.installer.iter().map(Glob::compile_matcher).collect(),
-        }
-    }
-
     /// The flags again, with the implied ones spelt out.
     pub fn arguments(&self) -> Vec<String> {
         let switches = [
@@ -93,5 +86,45 @@ impl MountOptions {
             .chain(self.min_idle.map(|idle| format!("--min-idle={}s", idle.as_secs_f64())))
             .chain(self.metrics.map(|address| format!("--metrics={address}")))
             .collect()
+    }
+}
+
+/// The uids that may install, besides root and the mount's owner.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Installers {
+    Listed(BTreeSet<u32>),
+    Any,
+}
+
+impl Installers {
+    pub fn contains(&self, uid: u32) -> bool {
+        match self {
+            Self::Listed(uids) => uids.contains(&uid),
+            Self::Any => true,
+        }
+    }
+}
+
+impl FromStr for Installers {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        if text.trim().eq_ignore_ascii_case("any") {
+            return Ok(Self::Any);
+        }
+        let uids: Result<BTreeSet<u32>, _> = text.split(',').map(|uid| uid.trim().parse()).collect();
+        uids.map(Self::Listed)
+            .map_err(|_| "give numeric uids joined by commas (`id -u NAME` prints one), or `any`".to_owned())
+    }
+}
+
+impl fmt::Display for Installers {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Listed(uids) => {
+                formatter.write_str(&uids.iter().map(u32::to_string).collect::<Vec<String>>().join(","))
+            }
+            Self::Any => formatter.write_str("any"),
+        }
     }
 }

@@ -3,21 +3,21 @@
 
 use std::fs::File;
 use std::io::{self, IsTerminal};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Command, ExitStatus};
 use std::sync::Arc;
-use std::time::Duration;
 
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::pty::{OpenptyResult, Winsize, openpty};
+use nix::sys::signal::{Signal, kill};
 use nix::sys::termios::{OutputFlags, SetArg, Termios, tcgetattr, tcsetattr};
+use nix::unistd::Pid;
 use parking_lot::Mutex;
 use signal_hook::iterator::SignalsInfo;
 use signal_hook::iterator::exfiltrator::WithRawSiginfo;
 
-use super::daemon::{is_ignored, signal_child};
+use crate::sys::os::{die_with_this_process, is_from_keyboard};
 
 const FORWARDED: [i32; 4] = [libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::SIGQUIT];
 
@@ -41,8 +41,7 @@ impl Forwarder {
                 let mut state = shared.lock();
                 state.received = Some(signal.si_signo);
                 // A key such as Ctrl-C signals the whole process group, so the child has it already.
-                let is_from_keyboard: bool = signal.si_code == libc::SI_KERNEL && signal.si_signo != libc::SIGHUP;
-                if let Some(child) = state.child.as_ref().filter(|_| !is_from_keyboard) {
+                if let Some(child) = state.child.as_ref().filter(|_| !is_from_keyboard(&signal)) {
                     signal_child(child, signal.si_signo);
                 }
             }
@@ -74,13 +73,6 @@ impl Forwarder {
         }
         Ok(status)
     }
-}
-
-/// SIGKILL cannot be forwarded, so the kernel is asked to send it when the spawning thread ends.
-pub fn die_with_this_process(command: &mut Command) -> &mut Command {
-    let ask = || Ok(nix::sys::prctl::set_pdeathsig(nix::sys::signal::Signal::SIGKILL)?);
-    // SAFETY: between fork and exec the closure makes one system call, and neither allocates nor locks.
-    unsafe { command.pre_exec(ask) }
 }
 
 /// Ends this process as the child ended, by the same signal if there was one.
@@ -118,13 +110,23 @@ fn pseudo_terminal(like: BorrowedFd<'_>) -> io::Result<(File, OwnedFd)> {
     Ok((master.into(), slave))
 }
 
-/// Waits until one of the files can be read or has ended, and says which. All are false after the limit.
-pub fn wait_for_input(files: &[&File], limit: Duration) -> io::Result<Vec<bool>> {
-    let mut watched: Vec<PollFd<'_>> = files.iter().map(|file| PollFd::new(file.as_fd(), PollFlags::POLLIN)).collect();
-    while let Err(error) = poll(&mut watched, PollTimeout::try_from(limit).unwrap_or(PollTimeout::MAX)) {
-        if error != nix::Error::EINTR {
-            return Err(error.into());
-        }
+/// Replaces this process. It returns only on failure.
+pub fn become_command(command: &mut Command) -> io::Error {
+    command.exec()
+}
+
+/// Whether whoever started this process has turned the signal off, as `nohup` does.
+pub fn is_ignored(signal: i32) -> bool {
+    // SAFETY: all zeros is a valid `sigaction`, and a null new action only reads the current one.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal, std::ptr::null(), &raw mut action) == 0 && action.sa_sigaction == libc::SIG_IGN
     }
-    Ok(watched.iter().map(|file| file.any().unwrap_or(true)).collect())
+}
+
+/// Signals a child that has not been waited for, so that the id is still its own.
+pub fn signal_child(child: &Child, signal: i32) {
+    if let (Ok(pid), Ok(signal)) = (i32::try_from(child.id()), Signal::try_from(signal)) {
+        let _ = kill(Pid::from_raw(pid), signal);
+    }
 }
