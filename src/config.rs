@@ -20,6 +20,9 @@ pub use method::{Location, Method};
 pub const CACHE_VARIABLE: &str = "TF_PLUGIN_CACHE_DIR";
 /// With this set, a client links to a cached provider that its lock file does not name.
 pub const MAY_BREAK_VARIABLE: &str = "TF_PLUGIN_CACHE_MAY_BREAK_DEPENDENCY_LOCK_FILE";
+pub const TFLINT_VARIABLE: &str = "TFLINT_PLUGIN_DIR";
+/// With this set, the wrapper works alone, and `run` and `env` try no mount.
+pub const NO_MOUNT_VARIABLE: &str = "PROVIDERFS_NO_MOUNT";
 const MAX_SIZE: u64 = 1 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, clap::ValueEnum)]
@@ -49,6 +52,11 @@ impl Client {
             Self::OpenTofu => OPENTOFU_HOST,
         }
     }
+}
+
+pub fn wants_no_mount() -> bool {
+    let is_off = |value: &str| ["0", "false", "no", "off"].contains(&value.trim().to_lowercase().as_str());
+    variable(NO_MOUNT_VARIABLE).is_some_and(|value| !is_off(&value))
 }
 
 /// It never quotes the file, which may hold tokens.

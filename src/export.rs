@@ -1,4 +1,4 @@
-//! Writes packages as a plain unpacked mirror or cache, for hosts without FUSE.
+//! Writes packages as a plain unpacked mirror or cache, for clients that providerfs does not reach.
 
 use std::fs::{File, Permissions};
 use std::io;
@@ -8,11 +8,10 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use tempfile::TempDir;
 
-use crate::digest::Digest;
 use crate::import::{self, Form, Source};
 use crate::package::Package;
 use crate::progress::Progress;
-use crate::store::Store;
+use crate::store::{Store, StoreError};
 use crate::sys;
 
 const WORKSHOP_PREFIX: &str = ".providerfs-export-";
@@ -95,15 +94,12 @@ impl<'a> Export<'a> {
         directories.iter().try_for_each(std::fs::create_dir_all)?;
         for entry in &package.files {
             let path: PathBuf = if entry.path.is_empty() { draft.to_owned() } else { draft.join(&entry.path) };
-            let mut file: File = File::create_new(&path)?;
-            // This is `copy_file_range`, which makes a reflink where the filesystem has them.
-            io::copy(&mut self.store.open_blob(entry.blob, entry.size)?, &mut file)?;
+            let file: File = match self.store.copy_blob(entry, &path, |bytes| task.advance(bytes)) {
+                // The store's own remedy for a failed write would name the wrong disk.
+                Err(StoreError::Io { error, path: failed, .. }) if failed == path => Err(error)?,
+                outcome => outcome?,
+            };
             file.set_permissions(Permissions::from_mode(if entry.executable { 0o755 } else { 0o644 }))?;
-            let found: Digest = Digest::of_reader(File::open(&path)?, |bytes| task.advance(bytes))?;
-            ensure!(
-                found == entry.blob,
-                "its copy in the store is damaged; run `providerfs verify --repair` and fetch it again"
-            );
             file.sync_all()?;
         }
         Ok(directories.iter().try_for_each(|path| sys::files::sync_directory(path))?)

@@ -10,6 +10,8 @@
 //! The sender downloads, with its own credentials. The server hashes and unpacks the zip itself, so a
 //! record's `zh:` and `h1:` belong together whoever sent it.
 //!
+//! With no mount, the wrapper runs the server's end in its own process.
+//!
 //! A wrapper and a server of different releases can meet, so requests and fields may only be added.
 
 mod client;

@@ -5,6 +5,7 @@
 
 mod adoptions;
 mod collect;
+mod copies;
 mod error;
 mod generation;
 mod hashes;
@@ -34,6 +35,7 @@ use crate::sys;
 
 pub use adoptions::Adoptions;
 pub use collect::{Collection, Limits};
+pub use copies::Check;
 use error::Context;
 pub use error::StoreError;
 pub use generation::{Cause, Generation};
@@ -168,9 +170,9 @@ impl Store {
             .collect())
     }
 
-    /// The bytes of all blobs, those of earlier generations too.
+    /// The bytes of all blobs, those of earlier generations too, and of the shared copies.
     pub fn size(&self) -> Result<u64, StoreError> {
-        Ok(self.blobs()?.values().sum())
+        Ok(self.blobs()?.values().chain(self.copies().values()).sum())
     }
 
     /// A warning, if its executable was not built for the platform that it is filed under.
@@ -221,7 +223,7 @@ impl Store {
         private_file().open(&path).and_then(|file| file.set_modified(SystemTime::now())).context("update", &path)
     }
 
-    /// When a file of the package was last opened or closed through a mount.
+    /// When a file of the package was last opened or closed through a mount, or the wrapper used its copy.
     pub fn last_use(&self, package: &Package) -> Option<Timestamp> {
         self.use_path(&package.id).metadata().ok()?.modified().ok()?.try_into().ok()
     }

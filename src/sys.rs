@@ -10,5 +10,8 @@ mod unix;
 
 use linux as os;
 pub use linux::{daemon, fuse, mounts, process};
-pub use os::{die_with_this_process, filesystem_of, start_write_back, use_built_in_name_services, wait_for_input};
+pub use os::{
+    die_with_this_process, filesystem_of, running_programs, start_write_back, use_built_in_name_services,
+    wait_for_input,
+};
 pub use unix::{child, files, user};

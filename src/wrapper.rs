@@ -2,11 +2,15 @@
 //!
 //! For any command but `init` it becomes the client at once. Around `init` it puts each provider into the
 //! store once, has the client link to it, and leaves the lock file that the client would have written after
-//! a download of its own. It is only a shortcut: whenever it is unsure, the bare client runs instead.
+//! a download of its own. It is only a shortcut: whenever it is unsure, the client does the work instead.
+//!
+//! The links lead to a mount if there is one, and else to shared copies in the user's own store.
 //! `docs/wrapper.md` tells the steps and their reasons.
 
 mod arguments;
+mod cache;
 mod client;
+mod copies;
 mod diagnostics;
 mod init;
 mod links;
@@ -14,42 +18,108 @@ mod lock;
 mod plan;
 mod relay;
 mod release;
+mod restore;
 mod scratch;
 mod supply;
+mod tflint;
+mod unaided;
 mod workdir;
 
 use std::convert::Infallible;
 use std::ffi::OsString;
-use std::path::Path;
-use std::process::Command;
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitStatus};
 
 use anyhow::{Result, anyhow};
 
-use crate::config::MAY_BREAK_VARIABLE;
+use crate::config::{self, CACHE_VARIABLE, MAY_BREAK_VARIABLE};
 use crate::progress::Progress;
 use crate::{lockfile, sys};
 use arguments::Init;
+use cache::Cache;
 use client::Program;
+use copies::Copies;
+use workdir::Workdir;
 
 pub use client::{is_client_name, names_on_path};
 pub use links::{for_named_client, install, path_with_wrappers};
 
 /// Runs the client that `invoked_as` stands for. It returns only if that cannot be started.
-pub fn run(invoked_as: &Path, arguments: &[OsString], progress: &dyn Progress) -> Result<Infallible> {
+///
+/// `store` is used only where there is no mount.
+pub fn run(
+    invoked_as: &Path,
+    arguments: &[OsString],
+    store: Option<&Path>,
+    progress: &dyn Progress,
+) -> Result<Infallible> {
     let mut program: Program = Program::find(invoked_as, arguments)?;
-    let init: Option<Init> = Init::parse(arguments).filter(|init| program.take_on(init.directory()));
-    let mut bare: Command = program.command(arguments);
-    if let Some(init) = init {
-        match init::run(&program, &init, arguments, progress) {
-            Ok(Some(status)) => sys::child::exit_like(status),
-            Ok(None) => {}
-            Err(cause) => tracing::warn!("leaving this init to {}: {cause:#}", program.name()),
+    // In each case, a wrapper further up may have taken this `init` on, and set everything for it.
+    let error: std::io::Error = if program.is_tflint() {
+        if let Some(directory) = tflint::init_directory(arguments).filter(|directory| program.take_on(directory)) {
+            exit_if_run(&program, tflint::init(&program, arguments, directory));
         }
-        // With this variable, a client fails on a cached provider whose `h1:` its lock file lacks.
-        if init.directory().join(lockfile::FILE_NAME).exists() {
-            bare.env_remove(MAY_BREAK_VARIABLE);
+        sys::child::become_command(&mut program.command(arguments))
+    } else {
+        match Init::parse(arguments) {
+            Some(init) if program.take_on(init.directory()) => run_init(&program, &init, arguments, store, progress),
+            Some(_) => sys::child::become_command(&mut program.command(arguments)),
+            None => run_other(&program, arguments, store, progress),
         }
-    }
-    let error: std::io::Error = sys::child::become_command(&mut bare);
+    };
     Err(anyhow!("cannot run {}: {error}; check that file and its permissions", program.path.display()))
+}
+
+/// Ends this process if the client has run, and otherwise tells why it is still to be run.
+fn exit_if_run(program: &Program, outcome: Result<Option<ExitStatus>>) {
+    match outcome {
+        Ok(Some(status)) => sys::child::exit_like(status),
+        Ok(None) => {}
+        Err(cause) => tracing::warn!("leaving this init to {}: {cause:#}", program.name()),
+    }
+}
+
+fn run_init(
+    program: &Program,
+    init: &Init,
+    arguments: &[OsString],
+    store: Option<&Path>,
+    progress: &dyn Progress,
+) -> std::io::Error {
+    let mount: Option<PathBuf> = cache::find_mount(program, init.directory());
+    let has_mount: bool = mount.is_some();
+    let cache: Result<Cache> = mount.map_or_else(|| Copies::open(store).map(Cache::Copies), Cache::on_mount);
+    let copies: Option<&Copies> = cache.as_ref().ok().and_then(Cache::copies);
+    if let (Some(copies), Ok(workdir)) = (copies, Workdir::of(init.directory())) {
+        copies.hold_linked(&workdir);
+    }
+    let found = cache.as_ref().map_err(|cause| anyhow!("{cause:#}"));
+    exit_if_run(program, found.and_then(|cache| init::run(program, init, arguments, cache, progress)));
+
+    let mut bare: Command = program.command(arguments);
+    if !has_mount && init.directory().is_dir() {
+        exit_if_run(program, unaided::run(program, init, arguments, copies).map(Some));
+        bare.env_remove(CACHE_VARIABLE);
+    }
+    // With this variable, a client fails on a cached provider whose `h1:` its lock file lacks.
+    if init.directory().join(lockfile::FILE_NAME).exists() {
+        bare.env_remove(MAY_BREAK_VARIABLE);
+    }
+    sys::child::become_command(&mut bare)
+}
+
+fn run_other(
+    program: &Program,
+    arguments: &[OsString],
+    store: Option<&Path>,
+    progress: &dyn Progress,
+) -> std::io::Error {
+    let mut command: Command = program.command(arguments);
+    if config::wants_no_mount() {
+        command.env_remove(CACHE_VARIABLE);
+    }
+    let project: Option<&Path> = arguments::project_in_use(arguments);
+    let _held: Option<Copies> =
+        project.zip(store).and_then(|(project, store)| restore::hold_linked(project, store, progress));
+    sys::child::become_command(&mut command)
 }

@@ -9,12 +9,11 @@ use anyhow::{Context, Result, anyhow};
 
 use super::output;
 use super::places::{self, Directory, StorePlace};
-use crate::config::{self, CACHE_VARIABLE, MAY_BREAK_VARIABLE};
+use crate::config::{self, CACHE_VARIABLE, MAY_BREAK_VARIABLE, TFLINT_VARIABLE};
 use crate::mount::MountPoint;
 use crate::mount_options::MountOptions;
 use crate::{sys, text, wrapper};
 
-const TFLINT_VARIABLE: &str = "TFLINT_PLUGIN_DIR";
 /// Terragrunt takes its client from either of these.
 const TERRAGRUNT_VARIABLES: [&str; 2] = ["TG_TF_PATH", "TERRAGRUNT_TFPATH"];
 /// Or from one of these flags.

@@ -60,11 +60,16 @@ impl Gc {
         let limits: Limits = Limits { max_size, older_than, min_idle, locked: locked.collect(), generations };
         let collection: Collection = store.open()?.collect(&limits, dry_run, Cause::command("gc"))?;
 
-        let Collection { withdrawn, blobs, generations, freed, size, held } = &collection;
+        let Collection { withdrawn, blobs, copies, generations, freed, size, held } = &collection;
         let (took, gave): (&str, &str) = if dry_run { ("would collect", "would free") } else { ("collected", "freed") };
         withdrawn.iter().for_each(|package| tracing::info!("{took} {}, {}", package.id, text::size(package.size())));
+        let of_copies: String = match copies {
+            0 => String::new(),
+            1 => "1 shared copy, ".to_owned(),
+            _ => format!("{copies} shared copies, "),
+        };
         tracing::info!(
-            "{gave} {} ({}, {}), leaving {}",
+            "{gave} {} ({}, {of_copies}{}), leaving {}",
             text::size(*freed),
             text::count(*blobs, "blob"),
             text::count(*generations, "old generation"),
@@ -80,7 +85,7 @@ impl Gc {
             held.iter().map(|(hold, id, size)| json!({ "reason": hold, "path": id, "size": size })).collect();
         output::json(&json!({
             "dry_run": dry_run, "packages": packages, "blobs": blobs, "generations": generations, "freed": freed, "size": size,
-            "within_limit": shortfall.is_none(), "held": held,
+            "within_limit": shortfall.is_none(), "held": held, "copies": copies,
         }))
     }
 }

@@ -41,11 +41,13 @@ struct Row<'a> {
     last_used: Option<Timestamp>,
     open: bool,
     pinned: bool,
+    /// The path of its shared copy.
+    copy: Option<String>,
 }
 
 impl<'a> Row<'a> {
-    fn new(store: &Store, leases: &Leases, pins: &BTreeSet<PackageId>, package: &'a Package) -> Result<Self> {
-        Ok(Self {
+    fn new(store: &Store, package: &'a Package, open: bool, pinned: bool) -> Self {
+        Self {
             kind: if package.id.is_provider() { "provider" } else { "tflint-plugin" },
             address: package.id.address(),
             version: package.id.version(),
@@ -58,9 +60,10 @@ impl<'a> Row<'a> {
             origin: &package.origin,
             added: package.added,
             last_used: store.last_use(package),
-            open: leases.runs(package)?,
-            pinned: pins.contains(&package.id),
-        })
+            open,
+            pinned,
+            copy: store.copy_of(&package.id).map(|path| path.display().to_string()),
+        }
     }
 
     fn cells(&self) -> [String; 8] {
@@ -73,7 +76,7 @@ impl<'a> Row<'a> {
             self.address.to_owned(),
             self.version.unwrap_or("-").to_owned(),
             self.platform.unwrap_or("(tflint)").to_owned(),
-            text::size(self.size),
+            text::size(self.size) + if self.copy.is_some() { " + copy" } else { "" },
             used + if self.pinned { ", pinned" } else { "" },
             output::ago(self.added),
             self.origin.signing_key.clone().unwrap_or_else(|| "-".to_owned()),
@@ -93,8 +96,12 @@ impl List {
         };
         let mut packages: Vec<&Arc<Package>> = generation.packages.values().filter(is_wanted).collect();
         packages.sort_by_cached_key(|package| package.id.sort_key());
-        let rows: Vec<Row<'_>> =
-            packages.into_iter().map(|package| Row::new(&store, &leases, &pins, package)).collect::<Result<_>>()?;
+        let running: BTreeSet<PackageId> = store.running_copies();
+        let mut rows: Vec<Row<'_>> = Vec::new();
+        for package in packages {
+            let is_open: bool = running.contains(&package.id) || leases.runs(package)?;
+            rows.push(Row::new(&store, package, is_open, pins.contains(&package.id)));
+        }
         if self.json {
             return output::json(&rows);
         }

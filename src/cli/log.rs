@@ -94,9 +94,10 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>, N: for<'a> FormatFields<'a> + 'stat
         if !(is_ours || (is_fuse && (level == Level::ERROR || LevelFilter::current() >= LevelFilter::DEBUG))) {
             return Ok(());
         }
-        // The client itself tells of retries, a registry's warnings and its own configuration.
+        // The client itself tells of retries, a registry's warnings and its own configuration. The inbox's
+        // lines are for a server's log.
         let is_for_client: bool =
-            ["::remote", "::config"].iter().any(|module| event.metadata().target().contains(module));
+            ["::remote", "::config", "::inbox"].iter().any(|module| event.metadata().target().contains(module));
         if matches!(self.1, Style::Wrapper) && is_for_client && LevelFilter::current() < LevelFilter::DEBUG {
             return Ok(());
         }

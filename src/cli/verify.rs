@@ -1,12 +1,15 @@
 //! `verify`.
 
+use std::sync::Arc;
+
 use anyhow::{Result, bail};
 use serde_json::{Value, json};
 
 use super::places::StorePlace;
 use super::progress::Bars;
 use super::{output, withdrawal};
-use crate::store::{Store, Verdict};
+use crate::package::Package;
+use crate::store::{Check, Store, Verdict};
 use crate::text;
 
 /// Hash everything in the store again, and name what is damaged
@@ -14,7 +17,8 @@ use crate::text;
 /// The exit status is 1 if there is damage that was not repaired.
 #[derive(clap::Args)]
 pub struct Verify {
-    /// Withdraw the damaged packages, so that the next install or fetch restores them
+    /// Withdraw the damaged packages, so that the next install or fetch restores them, and replace
+    /// the damaged shared copies
     #[arg(long)]
     repair: bool,
 
@@ -34,22 +38,32 @@ impl Verify {
             );
         }
         let verdict: Verdict = store.verify(&Bars)?;
-        let Verdict { generation, checked: (count, size), blobs, packages, history } = &verdict;
+        let Verdict { generation, checked: (count, size), blobs, packages, copies, history } = &verdict;
         packages.iter().for_each(|(package, damage)| tracing::warn!("{} is damaged: {damage}", package.id));
         for (blob, damage) in blobs.iter().filter(|(blob, _)| !generation.blobs().any(|needed| needed == **blob)) {
             tracing::warn!("the blob {blob}, which only earlier generations need, {damage}");
         }
+        for (package, damage) in copies {
+            tracing::warn!("the shared copy of {} is damaged: {damage}", package.id);
+        }
         history.iter().for_each(|error| tracing::warn!("{error}"));
-        let is_sound: bool = !was_rebuilt && blobs.is_empty() && packages.is_empty() && history.is_empty();
-        if self.repair && !is_sound {
+        let has_sound_blobs: bool = !was_rebuilt && blobs.is_empty() && packages.is_empty() && history.is_empty();
+        let is_sound: bool = has_sound_blobs && copies.is_empty();
+        if self.repair && !has_sound_blobs {
             withdrawal::announce(&store, &store.repair(&verdict)?);
             tracing::info!("repaired; the next `init` or `providerfs fetch` restores what was removed");
         }
+        for (package, _) in copies.iter().filter(|_| self.repair) {
+            store.ensure_copy(generation, package, Check::Thorough)?;
+            tracing::info!("replaced the shared copy of {}", package.id);
+        }
         if self.json {
-            let damaged: Vec<Value> =
-                packages.iter().map(|(package, how)| output::package_with(package, "damage", how.as_str())).collect();
+            let describe = |damaged: &[(Arc<Package>, String)]| -> Vec<Value> {
+                damaged.iter().map(|(package, how)| output::package_with(package, "damage", how.as_str())).collect()
+            };
             output::json(&json!({
-                "sound": is_sound, "repaired": self.repair && !is_sound, "blobs": count, "size": size, "damaged": damaged,
+                "sound": is_sound, "repaired": self.repair && !is_sound, "blobs": count, "size": size,
+                "damaged": describe(packages), "damaged_copies": describe(copies),
                 "damaged_blobs": blobs.keys().collect::<Vec<_>>(),
             }))?;
         }

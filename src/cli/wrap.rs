@@ -9,6 +9,7 @@ use anyhow::Result;
 use clap::ValueEnum;
 
 use super::log;
+use super::places::StorePlace;
 use super::progress::Bars;
 use crate::{config, text, wrapper};
 
@@ -17,8 +18,8 @@ const NOT_FOUND: u8 = 127;
 
 /// Install the wrapper into a directory, for a host that `run` cannot start
 ///
-/// Put that directory first on the host's PATH, and set its TF_PLUGIN_CACHE_DIR to the mount. The
-/// real clients stay where they are, later on PATH.
+/// Put that directory first on the host's PATH. Set its TF_PLUGIN_CACHE_DIR to the mount, or where
+/// there is none, PROVIDERFS_NO_MOUNT to 1. The real clients stay where they are, later on PATH.
 #[derive(clap::Args)]
 pub struct Wrap {
     /// Where the wrapper goes; it is made if need be
@@ -38,7 +39,7 @@ fn client_name(name: &str) -> Result<OsString, String> {
     if wrapper::is_client_name(name.as_ref()) && !name.contains('/') {
         Ok(name.into())
     } else {
-        Err("give terraform or tofu, perhaps followed by a version".to_owned())
+        Err("give terraform, tofu or tflint, perhaps followed by a version".to_owned())
     }
 }
 
@@ -66,7 +67,8 @@ pub fn act_as_client() -> Option<ExitCode> {
     }
     let format = config::variable("PROVIDERFS_LOG_FORMAT").and_then(|name| log::Format::from_str(&name, true).ok());
     log::start(format.unwrap_or(log::Format::Text), log::Style::Wrapper);
-    let Err(error) = wrapper::run(invoked_as, arguments, &Bars);
+    let store: Option<PathBuf> = StorePlace::new(None).path().ok();
+    let Err(error) = wrapper::run(invoked_as, arguments, store.as_deref(), &Bars);
     tracing::error!("{error:#}");
     Some(ExitCode::from(NOT_FOUND))
 }

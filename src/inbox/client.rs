@@ -4,10 +4,13 @@ use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
+use std::sync::Arc;
 
-use super::{FILE_NAME, MAX_MESSAGE, Record, Reply, Request, ZIP_OFFSET, record_path};
+use super::{FILE_NAME, Inbox, MAX_MESSAGE, Record, Reply, Request, Sender, Session, ZIP_OFFSET, record_path};
 use crate::package::PackageId;
 use crate::remote::Sink;
+use crate::store::{Generation, StoreError};
+use crate::sys;
 
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum InboxError {
@@ -20,8 +23,16 @@ pub enum InboxError {
     /// The session ended with the server that had it. A new one may work.
     #[error("the mount did not answer ({0}); `providerfs status` tells why")]
     Lost(String),
+    #[error("it was withdrawn from the store meanwhile")]
+    Withdrawn,
     #[error("{0}")]
     Failed(String),
+}
+
+impl From<StoreError> for InboxError {
+    fn from(error: StoreError) -> Self {
+        if error.lack_of_space().is_some() { Self::Full } else { Self::Failed(error.to_string()) }
+    }
 }
 
 impl From<io::Error> for InboxError {
@@ -47,9 +58,39 @@ fn not_understood(cause: impl std::fmt::Display) -> InboxError {
     InboxError::Failed(format!("the mount's answer is not understood ({cause}); use one release for both"))
 }
 
+enum Channel {
+    Mount(File),
+    /// With no mount, this process is the server too. It has the generation that the session began in.
+    InProcess(Box<Session>, Arc<Generation>),
+}
+
+impl Channel {
+    fn write(&self, offset: u64, bytes: &[u8]) -> Result<(), InboxError> {
+        match self {
+            Self::Mount(file) => Ok(file.write_all_at(bytes, offset)?),
+            Self::InProcess(session, _) => session.write(offset, bytes).map_err(|code| match code {
+                libc::ENOSPC | libc::EDQUOT => InboxError::Full,
+                _ => InboxError::Failed(format!("cannot write to the store: {}", io::Error::from_raw_os_error(code))),
+            }),
+        }
+    }
+
+    fn read_reply(&self) -> Result<Vec<u8>, InboxError> {
+        match self {
+            Self::Mount(file) => {
+                let mut answer: Vec<u8> = vec![0; MAX_MESSAGE];
+                let length: usize = file.read_at(&mut answer, 0)?;
+                answer.truncate(length);
+                Ok(answer)
+            }
+            Self::InProcess(session, known) => Ok(session.answer(known).0),
+        }
+    }
+}
+
 /// One session. A download writes its zip into it as a [`Sink`].
 pub struct Connection {
-    file: File,
+    channel: Channel,
     sent: u64,
     /// Why the zip could not be written, which a download reports only as text.
     pub failure: Option<InboxError>,
@@ -58,7 +99,14 @@ pub struct Connection {
 impl Connection {
     pub fn open(mount: &Path) -> Result<Self, InboxError> {
         let file: File = File::options().read(true).write(true).open(mount.join(FILE_NAME))?;
-        Ok(Self { file, sent: 0, failure: None })
+        Ok(Self { channel: Channel::Mount(file), sent: 0, failure: None })
+    }
+
+    /// For the store's owner.
+    pub fn in_process(inbox: &Arc<Inbox>, known: Arc<Generation>) -> Result<Self, InboxError> {
+        let sender = Sender { uid: sys::user::uid(), pid: std::process::id(), is_owner: true };
+        let session: Session = inbox.open(sender).ok_or_else(|| InboxError::Failed("the inbox is busy".to_owned()))?;
+        Ok(Self { channel: Channel::InProcess(Box::new(session), known), sent: 0, failure: None })
     }
 
     /// A reply that reports a failure becomes an error.
@@ -67,11 +115,8 @@ impl Connection {
         if message.len() > MAX_MESSAGE {
             return Err(InboxError::Failed("the request is too large for the mount".to_owned()));
         }
-        self.file.write_all_at(&message, 0)?;
-        let mut answer: Vec<u8> = vec![0; MAX_MESSAGE];
-        let length: usize = self.file.read_at(&mut answer, 0)?;
-        answer.truncate(length);
-        match serde_json::from_slice(&answer).map_err(not_understood)? {
+        self.channel.write(0, &message)?;
+        match serde_json::from_slice(&self.channel.read_reply()?).map_err(not_understood)? {
             Reply::Conflict { difference } => Err(InboxError::Conflict(difference)),
             Reply::Full => Err(InboxError::Full),
             Reply::Failed { cause } => Err(InboxError::Failed(cause)),
@@ -95,8 +140,8 @@ impl Sink for Connection {
     }
 
     fn write(&mut self, bytes: &[u8]) -> Result<(), String> {
-        if let Err(error) = self.file.write_all_at(bytes, ZIP_OFFSET + self.sent) {
-            return Err(self.failure.insert(error.into()).to_string());
+        if let Err(error) = self.channel.write(ZIP_OFFSET + self.sent, bytes) {
+            return Err(self.failure.insert(error).to_string());
         }
         self.sent += bytes.len() as u64;
         Ok(())

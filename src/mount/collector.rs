@@ -1,6 +1,5 @@
 //! `mount --max-size`: a collection whenever the store has changed, and now and then while it is too large.
 
-use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use crate::fs::Fs;
@@ -11,15 +10,8 @@ const POLL: Duration = Duration::from_secs(1);
 
 /// Runs for ever.
 pub fn keep_within(store: &Store, fs: &Fs, max_size: u64, min_idle: Option<Duration>) {
-    let min_idle: Duration = min_idle.unwrap_or(Duration::from_secs(24 * 3600));
-    let limits: Limits = Limits {
-        max_size: Some(max_size),
-        older_than: None,
-        min_idle,
-        locked: BTreeSet::new(),
-        generations: Limits::GENERATIONS,
-    };
-    let patience: Duration = (min_idle / 4).clamp(POLL, Duration::from_secs(60));
+    let limits: Limits = Limits::of_size(max_size, min_idle);
+    let patience: Duration = (limits.min_idle / 4).clamp(POLL, Duration::from_secs(60));
     let (mut seen, mut tried): (Option<u64>, Instant) = (None, Instant::now());
     let mut trouble: Option<String> = None;
     loop {

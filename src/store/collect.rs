@@ -17,7 +17,7 @@ use plan::{Hold, Plan};
 
 #[derive(Clone, Debug)]
 pub struct Limits {
-    /// For the blobs, which are nearly all of a store.
+    /// For the blobs and the shared copies, which are nearly all of a store.
     pub max_size: Option<u64>,
     pub older_than: Option<Duration>,
     pub min_idle: Duration,
@@ -29,6 +29,17 @@ pub struct Limits {
 impl Limits {
     /// How many generations are kept unless the user says otherwise.
     pub const GENERATIONS: u64 = 100;
+
+    /// The limits of `--max-size`, with or without `--min-idle`, on `mount` and `run`.
+    pub fn of_size(max_size: u64, min_idle: Option<Duration>) -> Self {
+        Self {
+            max_size: Some(max_size),
+            older_than: None,
+            min_idle: min_idle.unwrap_or(Duration::from_secs(24 * 3600)),
+            locked: BTreeSet::new(),
+            generations: Self::GENERATIONS,
+        }
+    }
 }
 
 #[derive(Default)]
@@ -36,10 +47,11 @@ pub struct Collection {
     /// Least recently used first.
     pub withdrawn: Vec<Arc<Package>>,
     pub blobs: usize,
+    pub copies: usize,
     pub generations: usize,
-    /// The bytes of the deleted blobs, and of dead staging.
+    /// The bytes of the deleted blobs and copies, and of dead staging.
     pub freed: u64,
-    /// The bytes of the blobs that are left.
+    /// The bytes of the blobs and copies that are left.
     pub size: u64,
     /// What may not be taken. A blob of no current package has no name.
     pub held: Vec<(Hold, Option<PackageId>, u64)>,
@@ -81,6 +93,8 @@ impl Store {
         let mut plan: Plan = self.plan(&base, &leases, limits)?;
         if !dry_run {
             base = self.withdraw_idle(&lock, base, &leases, &mut plan, limits, cause)?;
+            plan.doomed_copies = plan.copies.keys().filter(|id| !base.packages.contains_key(*id)).cloned().collect();
+            plan.doomed_copies.iter().for_each(|id| self.delete_copy(&lock, id));
             let needed: HashSet<Digest> = base.blobs().collect();
             let mut deleted: Vec<Digest> = Vec::new();
             for blob in plan.blobs.iter().filter(|blob| !needed.contains(blob)) {
@@ -94,11 +108,13 @@ impl Store {
             }
             self.clear_leftovers(&lock, &base)?;
         }
-        let freed: u64 = plan.blobs.iter().filter_map(|blob| plan.sizes.get(blob)).sum();
+        let copies = plan.doomed_copies.iter().filter_map(|id| plan.copies.get(id));
+        let freed: u64 = plan.blobs.iter().filter_map(|blob| plan.sizes.get(blob)).chain(copies).sum();
         Ok(Collection {
-            size: plan.sizes.values().sum::<u64>() - freed,
+            size: plan.sizes.values().chain(plan.copies.values()).sum::<u64>() - freed,
             freed: freed + dead_staging,
             blobs: plan.blobs.len(),
+            copies: plan.doomed_copies.len(),
             generations: plan.forgotten,
             withdrawn: plan.withdrawn,
             held: plan.held,
@@ -119,10 +135,13 @@ impl Store {
             return Ok(base);
         }
         let ids: Vec<PackageId> = plan.withdrawn.iter().map(|package| package.id.clone()).collect();
-        let base: Arc<Generation> = self.commit(lock, &base, Vec::new(), ids, cause.clone())?;
+        let base: Arc<Generation> = self.commit_keeping_copies(lock, &base, Vec::new(), ids, cause.clone())?;
         self.notify_mounts();
+        let running: BTreeSet<PackageId> = self.running_copies();
         let is_wanted = |package: &mut Arc<Package>| {
-            self.idle_time(package) < limits.min_idle || leases.runs(package).unwrap_or(true)
+            self.idle_time(package) < limits.min_idle
+                || running.contains(&package.id)
+                || leases.runs(package).unwrap_or(true)
         };
         let wanted: Vec<Arc<Package>> = plan.withdrawn.extract_if(.., is_wanted).collect();
         if wanted.is_empty() {

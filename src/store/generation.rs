@@ -222,8 +222,24 @@ impl Store {
         replace_file(lock, &self.root.join("current"), format!("{}\n", manifest.number).as_bytes())
     }
 
-    /// Makes the next generation current. `base` must be current, and the added blobs durable.
+    /// Makes the next generation current, and deletes the shared copies of what it removes or replaces. `base`
+    /// must be current, and the added blobs durable.
     pub(super) fn commit(
+        &self,
+        lock: &StoreLock,
+        base: &Generation,
+        added: Vec<Arc<Package>>,
+        removed: Vec<PackageId>,
+        cause: Cause,
+    ) -> Result<Arc<Generation>, StoreError> {
+        let replaced = added.iter().filter(|new| base.packages.get(&new.id).is_some_and(|old| old.h1 != new.h1));
+        let gone: Vec<PackageId> = removed.iter().chain(replaced.map(|package| &package.id)).cloned().collect();
+        let next: Arc<Generation> = self.commit_keeping_copies(lock, base, added, removed, cause)?;
+        gone.iter().for_each(|id| self.delete_copy(lock, id));
+        Ok(next)
+    }
+
+    pub(super) fn commit_keeping_copies(
         &self,
         lock: &StoreLock,
         base: &Generation,

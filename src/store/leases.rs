@@ -13,6 +13,7 @@ use parking_lot::Mutex;
 use super::{Context, Store, StoreError, StoreLock};
 use crate::digest::Digest;
 use crate::package::{Package, PackageId};
+use crate::sys;
 use crate::sys::files::{ByteLock, byte_is_locked, lock_byte};
 
 /// Blobs take the offsets below this, and generations those above.
@@ -61,6 +62,20 @@ impl Store {
 impl Leases {
     pub fn hold_blob(self: &Arc<Self>, blob: Digest) -> Result<Lease, StoreError> {
         self.hold(blob_offset(blob))
+    }
+
+    /// Holds its executable. Returns `None` if a collection is deleting that at this moment.
+    pub fn hold_package(self: &Arc<Self>, package: &Package) -> Result<Option<Lease>, StoreError> {
+        let Ok(executable) = package.executable() else { return Ok(None) };
+        match self.hold_blob(executable.blob) {
+            Err(StoreError::Io { error, .. }) if error.kind() == std::io::ErrorKind::WouldBlock => Ok(None),
+            outcome => outcome.map(Some),
+        }
+    }
+
+    /// The leases then end with the command that this process becomes, and with whatever that has started.
+    pub fn keep_across_exec(&self) -> Result<(), StoreError> {
+        sys::files::keep_across_exec(&self.file).context("pass on the locks on", &self.path)
     }
 
     pub fn hold_generation(self: &Arc<Self>, number: u64) -> Result<Lease, StoreError> {
@@ -116,8 +131,8 @@ pub struct Claims {
     file: File,
 }
 
-fn claim_offset(id: &PackageId) -> i64 {
-    CLAIMS | (Digest::of(id.path().as_bytes()).prefix() >> 3) as i64
+fn claim_offset(path: &str) -> i64 {
+    CLAIMS | (Digest::of(path.as_bytes()).prefix() >> 3) as i64
 }
 
 impl Store {
@@ -141,7 +156,12 @@ impl Store {
 impl Claims {
     /// Returns false if another process has it.
     pub fn try_claim(&self, id: &PackageId) -> Result<bool, StoreError> {
-        self.try_exclude(claim_offset(id))
+        self.try_exclude(claim_offset(id.path()))
+    }
+
+    /// The same for making the package's shared copy.
+    pub(super) fn try_claim_copy(&self, id: &PackageId) -> Result<bool, StoreError> {
+        self.try_exclude(claim_offset(&format!("copies/{}", id.path())))
     }
 
     fn try_exclude(&self, offset: i64) -> Result<bool, StoreError> {
@@ -152,6 +172,6 @@ impl Claims {
     }
 
     pub fn is_claimed_by_another(&self, id: &PackageId) -> Result<bool, StoreError> {
-        byte_is_locked(&self.file, claim_offset(id)).context("read the locks on", &self.path)
+        byte_is_locked(&self.file, claim_offset(id.path())).context("read the locks on", &self.path)
     }
 }

@@ -74,8 +74,8 @@ impl Store {
             if let Ok(area) = File::open(entry.path())
                 && area.try_lock().is_ok()
             {
-                let files = entry.path().read_dir().into_iter().flatten().flatten();
-                bytes += files.filter_map(|file| file.metadata().ok()).map(|file| file.len()).sum::<u64>();
+                let found = walkdir::WalkDir::new(entry.path()).into_iter().flatten().flat_map(|one| one.metadata());
+                bytes += found.filter(|one| one.is_file()).map(|file| file.len()).sum::<u64>();
                 if !dry_run {
                     let _ = std::fs::remove_dir_all(entry.path());
                 }
@@ -102,6 +102,11 @@ impl Staging {
         Ok(BlobWriter { spool: Spool::create(self.area()?)?, file: None, length: 0 })
     }
 
+    pub(super) fn draft(&self) -> Result<Draft, StoreError> {
+        let area: Arc<Area> = self.area()?;
+        Ok(Draft { path: area.new_path(), _area: area })
+    }
+
     /// A writer that shares its space with the others of this `key` for as long as their bytes agree.
     pub fn shared_writer(&self, key: &str) -> Result<BlobWriter, StoreError> {
         let area: Arc<Area> = self.area()?;
@@ -115,6 +120,18 @@ impl Staging {
         }
         shared.insert(key.to_owned(), Arc::downgrade(&spool));
         Ok(BlobWriter { spool, file: None, length: 0 })
+    }
+}
+
+/// A free name at which to put a directory together. What is left there goes with its area.
+pub(super) struct Draft {
+    path: PathBuf,
+    _area: Arc<Area>,
+}
+
+impl Draft {
+    pub(super) fn path(&self) -> &Path {
+        &self.path
     }
 }
 

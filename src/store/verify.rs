@@ -8,7 +8,7 @@ use std::sync::Arc;
 use jiff::Timestamp;
 
 use super::generation::Manifest;
-use super::{Cause, Generation, Store, StoreError, StoreLock};
+use super::{Cause, Check, Generation, Store, StoreError, StoreLock};
 use crate::digest::Digest;
 use crate::package::{Package, PackageId};
 use crate::progress::Progress;
@@ -21,6 +21,8 @@ pub struct Verdict {
     pub blobs: BTreeMap<Digest, String>,
     /// The current packages that are damaged, each with how.
     pub packages: Vec<(Arc<Package>, String)>,
+    /// The sound packages whose shared copies are damaged, each with how.
+    pub copies: Vec<(Arc<Package>, String)>,
     /// Manifests that cannot be read, which only a rollback would miss.
     pub history: Vec<StoreError>,
 }
@@ -39,7 +41,7 @@ impl Store {
         package.files.iter().all(|file| self.examine(file.blob, |_| {}).is_none())
     }
 
-    /// Hashes every blob. It takes no lock.
+    /// Hashes every blob and every shared copy. It takes no lock.
     pub fn verify(&self, progress: &dyn Progress) -> Result<Verdict, StoreError> {
         let known: Arc<Generation> = self.current()?;
         let sizes: HashMap<Digest, u64> = self.blobs()?;
@@ -56,12 +58,16 @@ impl Store {
         });
         let damage = |package: &Arc<Package>| Some((Arc::clone(package), self.damage(package, &blobs)?));
         let packages: Vec<(Arc<Package>, String)> = generation.packages.values().filter_map(damage).collect();
+        let sound = generation.packages.values().filter(|package| self.damage(package, &blobs).is_none());
+        let copies: Vec<(Arc<Package>, String)> =
+            sound.filter_map(|one| Some((Arc::clone(one), self.copy_damage(one, Check::Thorough)?))).collect();
         let numbers = self.manifest_numbers()?.into_iter().filter(|number| *number <= generation.number);
         let history = numbers.filter_map(|number| self.manifest(number).err()).filter(|error| !error.is_not_found());
         Ok(Verdict {
             checked: (sizes.len(), sizes.values().sum()),
             blobs,
             packages,
+            copies,
             history: history.collect(),
             generation,
         })

@@ -9,7 +9,7 @@ use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::process::CommandExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
@@ -27,6 +27,11 @@ pub fn start_write_back(file: &File) {
 pub fn filesystem_of(path: &Path) -> Option<Filesystem> {
     let mount: mounts::MountEntry = mounts::containing(path)?;
     Some(Filesystem { is_providerfs: mount.is_providerfs(), kind: mount.kind, mount_point: mount.point })
+}
+
+/// The executable of each process that this user may look at, in this container.
+pub fn running_programs() -> Vec<PathBuf> {
+    process::Process::all().filter_map(|process| process.executable()).collect()
 }
 
 /// SIGKILL cannot be forwarded, so the kernel is asked to send it when the spawning thread ends.

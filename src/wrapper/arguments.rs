@@ -30,6 +30,19 @@ const OTHER_OPTIONS: [&str; 3] = ["backend-config", "lock-timeout", "target"];
 /// `get` needs these too, to install the same modules.
 const MODULE_OPTIONS: [&str; 3] = ["test-directory", "var", "var-file"];
 
+/// The directory that a command works in, unless that command is sure to start no provider.
+pub fn project_in_use(arguments: &[OsString]) -> Option<&Path> {
+    let (globals, rest) = arguments.split_at(command_position(arguments)?);
+    let chdir: Option<&str> = globals.iter().find_map(|word| word.to_str()?.strip_prefix("-chdir="));
+    let is_idle: bool =
+        ["fmt", "get", "login", "logout", "version"].iter().any(|name| rest.starts_with(&[name.into()]));
+    (!is_idle).then(|| Path::new(chdir.unwrap_or(".")))
+}
+
+fn command_position(arguments: &[OsString]) -> Option<usize> {
+    arguments.iter().position(|word| !word.as_encoded_bytes().starts_with(b"-"))
+}
+
 #[derive(Debug, Default, PartialEq)]
 pub struct Init {
     /// The value of `-chdir`.
@@ -52,8 +65,7 @@ impl Init {
     }
 
     fn parse_with(arguments: &[OsString], variables: impl Iterator<Item = String>) -> Option<Self> {
-        let command: usize = arguments.iter().position(|word| !word.as_encoded_bytes().starts_with(b"-"))?;
-        let (globals, [name, rest @ ..]) = arguments.split_at(command) else { return None };
+        let (globals, [name, rest @ ..]) = arguments.split_at(command_position(arguments)?) else { return None };
         if name != "init" {
             return None;
         }

@@ -13,7 +13,7 @@ use std::process::Command;
 
 use anyhow::{Result, bail};
 
-use crate::config;
+use crate::config::{self, Client};
 
 /// A word `PROGRAM:CALL` for each client that a wrapper has started above this process. Both are hashes.
 const CALLS_VARIABLE: &str = "PROVIDERFS_CALLS";
@@ -28,10 +28,11 @@ pub struct Program {
     project: Option<String>,
 }
 
-/// `terraform` or `tofu`, perhaps with a version, as in `terraform1.9.8` and `tofu-1.11`.
+/// `terraform`, `tofu` or `tflint`, perhaps with a version, as in `terraform1.9.8` and `tofu-1.11`.
 pub fn is_client_name(name: &OsStr) -> bool {
     let name: &str = name.to_str().unwrap_or_default();
-    let Some(rest) = ["terraform", "tofu", "opentofu"].iter().find_map(|client| name.strip_prefix(client)) else {
+    let Some(rest) = ["terraform", "tofu", "opentofu", "tflint"].iter().find_map(|client| name.strip_prefix(client))
+    else {
         return false;
     };
     let version: &str = rest.trim_start_matches(['-', '_', '@']).trim_start_matches('v');
@@ -107,6 +108,15 @@ impl Program {
         self.path.file_name().unwrap_or_default().display()
     }
 
+    pub fn is_tflint(&self) -> bool {
+        self.name().to_string().starts_with("tflint")
+    }
+
+    /// A guess that runs nothing.
+    pub fn client_by_name(&self) -> Client {
+        if self.name().to_string().contains("tofu") { Client::OpenTofu } else { Client::Terraform }
+    }
+
     pub fn command(&self, arguments: &[OsString]) -> Command {
         let earlier: String = config::variable(CALLS_VARIABLE).unwrap_or_default();
         let calls: String = format!("{earlier} {}:{}", fingerprint(&self.path), call_fingerprint(arguments));
@@ -123,10 +133,12 @@ mod tests {
 
     #[test]
     fn clients_are_told_from_their_neighbours() {
-        for name in ["terraform", "tofu", "terraform1.9.8", "terraform_1.9", "tofu-1.11.5", "terraform-v1.5"] {
+        for name in ["terraform", "tofu", "terraform1.9.8", "terraform_1.9", "tofu-1.11.5", "terraform-v1.5", "tflint"]
+        {
             assert!(is_client_name(name.as_ref()), "{name}");
         }
-        for name in ["terraform-docs", "terraform-ls", "terraformer", "tofuenv", "terragrunt", "providerfs", ""] {
+        for name in ["terraform-docs", "terraform-ls", "terraformer", "tofuenv", "terragrunt", "tflint-ruleset-aws", ""]
+        {
             assert!(!is_client_name(name.as_ref()), "{name}");
         }
     }

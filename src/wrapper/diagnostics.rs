@@ -3,10 +3,12 @@
 //! - A client that takes an unlocked package from a cache warns that its lock file is incomplete. The
 //!   wrapper then completes it.
 //! - A client fails if it cannot list a provider's versions. The wrapper may then run it again without the list.
+//! - A client fails on a damaged shared copy. The wrapper then replaces that, and runs it again.
 //! - OpenTofu calls an unlocked package from a cache unauthenticated, although the wrapper has checked it.
 
 const INCOMPLETE: &str = "Incomplete lock file information";
 const FAILED_QUERY: [&str; 2] = ["Failed to query available provider packages", "Failed to resolve provider packages"];
+const FAILED_INSTALL: &str = "Failed to install provider";
 /// With colour, a diagnostic has a rule on its left that starts and ends with these.
 const TOP: &str = "╷";
 const BOTTOM: &str = "╵";
@@ -40,12 +42,16 @@ pub fn has_failed_query(bytes: &[u8]) -> bool {
     FAILED_QUERY.iter().any(|summary| text.contains(summary))
 }
 
-/// How many bytes can be passed on now, and whether that warning or that error begins after them.
+pub fn has_failed_install(bytes: &[u8]) -> bool {
+    String::from_utf8_lossy(bytes).contains(FAILED_INSTALL)
+}
+
+/// How many bytes can be passed on now, and whether one of those diagnostics begins after them.
 pub fn safe_length(bytes: &[u8]) -> (usize, bool) {
     let (mut safe, mut seen): (usize, usize) = (0, 0);
     for line in lines(bytes).filter(|line| line.ends_with(b"\n")) {
         let words: String = words(line);
-        if words.contains(INCOMPLETE) || has_failed_query(line) {
+        if words.contains(INCOMPLETE) || has_failed_query(line) || has_failed_install(line) {
             return (safe, true);
         }
         seen += line.len();

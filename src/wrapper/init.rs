@@ -6,38 +6,34 @@ use std::io;
 use std::panic::{self, AssertUnwindSafe};
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus};
-use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
 use super::arguments::Init;
+use super::cache::Cache;
 use super::client::Program;
 use super::lock::{self, Lock};
 use super::plan::{Plan, Planner, Ready};
 use super::relay::{self, Ended};
 use super::release::Release;
 use super::supply::Supplier;
-use super::workdir::Workdir;
+use super::workdir::{self, Workdir};
 use crate::address::Address;
 use crate::config::{self, CACHE_VARIABLE, Config, Location, MAY_BREAK_VARIABLE};
 use crate::fetch::{FetchError, Sources};
-use crate::inbox::{self, Connection, Request};
 use crate::lockfile::{self, Locked};
 use crate::package::PackageId;
 use crate::parallel;
 use crate::progress::Progress;
 use crate::project::{Project, Requirements};
-use crate::sys::{self, child::Forwarder};
-
-/// The other `init` may be waiting at a prompt.
-const LONGEST_TURN: Duration = Duration::from_secs(60);
+use crate::sys::child::Forwarder;
 
 /// An `init` whose packages are ready.
 struct Prepared<'a> {
     program: &'a Program,
     init: &'a Init,
     release: Release,
-    mount: PathBuf,
+    cache: &'a Cache,
     project: Project,
     workdir: Workdir,
     lock: Lock,
@@ -56,10 +52,11 @@ pub fn run(
     program: &Program,
     init: &Init,
     arguments: &[OsString],
+    cache: &Cache,
     progress: &dyn Progress,
 ) -> Result<Option<ExitStatus>> {
     // Not even a bug in the preparation may fail an `init` that the client can do.
-    let prepared = panic::catch_unwind(AssertUnwindSafe(|| prepare(program, init, progress)));
+    let prepared = panic::catch_unwind(AssertUnwindSafe(|| prepare(program, init, cache, progress)));
     let Some(mut prepared) = prepared.map_err(|_| anyhow!("the wrapper met a bug; please report it"))?? else {
         return Ok(None);
     };
@@ -68,14 +65,20 @@ pub fn run(
     if outcome.is_err() {
         prepared.undo();
     }
-    if let Err(error) = prepared.workdir.tidy() {
-        tracing::warn!("cannot tidy {}: {error}; the next init tries again", prepared.project.data_directory.display());
+    if let Some(copies) = cache.copies().filter(|_| outcome.as_ref().is_ok_and(ExitStatus::success)) {
+        copies.take_over(&prepared.workdir, init.directory(), &program.name().to_string());
     }
+    prepared.workdir.tidy_or_warn();
     outcome.or_else(|error| forwarder.interruption().ok_or(error)).map(Some)
 }
 
 /// Returns `None` if there is nothing for the wrapper to do.
-fn prepare<'a>(program: &'a Program, init: &'a Init, progress: &dyn Progress) -> Result<Option<Prepared<'a>>> {
+fn prepare<'a>(
+    program: &'a Program,
+    init: &'a Init,
+    cache: &'a Cache,
+    progress: &dyn Progress,
+) -> Result<Option<Prepared<'a>>> {
     if let Some(obstacle) = &init.obstacle {
         bail!("{obstacle}");
     }
@@ -87,7 +90,7 @@ fn prepare<'a>(program: &'a Program, init: &'a Init, progress: &dyn Progress) ->
     let release: Release = Release::of(program, init)?;
     let project = Project {
         directory: directory.to_owned(),
-        data_directory: directory.join(config::path_variable("TF_DATA_DIR").unwrap_or(".terraform".into())),
+        data_directory: workdir::data_directory(directory),
         test_directory: init.test_directory.clone().unwrap_or("tests".into()),
         dialect: release.dialect(),
     };
@@ -98,16 +101,15 @@ fn prepare<'a>(program: &'a Program, init: &'a Init, progress: &dyn Progress) ->
     let mut config: Config = Config::load(release.client)?;
     config.retries.get_or_insert(1);
     check_sources(&config, init, &release)?;
-    let mount: PathBuf = find_mount(&config, directory)?;
-    let turn: File = take_turn(directory)?;
-    let workdir: Workdir = Workdir::new(&project.data_directory)?;
+    let turn: File = workdir::take_turn(directory)?;
+    let workdir: Workdir = Workdir::of(directory)?;
     workdir.tidy().context("cannot clear up after an earlier init")?;
     let lock: Lock = Lock::read(directory, release.client)?;
 
     let overridden: Vec<Address> = if release.skips_overridden() { config.overridden.clone() } else { Vec::new() };
     let is_trusting: bool = config.may_break || release.trusts_any_cache();
     let sources: Sources = Sources::configured(release.client, config);
-    let supplier = Supplier { mount: &mount, sources: &sources, release: &release, progress };
+    let supplier = Supplier { cache, sources: &sources, release: &release, progress };
     let planner = Planner {
         program,
         init,
@@ -126,11 +128,12 @@ fn prepare<'a>(program: &'a Program, init: &'a Init, progress: &dyn Progress) ->
         program,
         init,
         release,
-        mount,
+        cache,
         project,
         workdir,
         lock,
-        needs_private_cache: plan.needs_private_cache(is_trusting),
+        // Shared copies are no cache that a client may install into.
+        needs_private_cache: cache.copies().is_some() || plan.needs_private_cache(is_trusting),
         plan,
         linked: Vec::new(),
         installed: Vec::new(),
@@ -155,28 +158,6 @@ fn check_sources(config: &Config, init: &Init, release: &Release) -> Result<()> 
     Ok(())
 }
 
-/// Wrappers in one project take turns, because each changes the lock file and clears the private cache.
-fn take_turn(directory: &Path) -> Result<File> {
-    let file: File = File::open(directory).with_context(|| format!("cannot open {}", directory.display()))?;
-    let announce = || tracing::info!("waiting for another init in this directory");
-    let outcome: io::Result<()> = sys::files::lock_within(&file, LONGEST_TURN, announce);
-    // Some network filesystems cannot lock a directory, and the client does without too.
-    ensure!(!outcome.is_err_and(|error| error.kind() == io::ErrorKind::TimedOut), "another init is running here");
-    Ok(file)
-}
-
-fn find_mount(config: &Config, directory: &Path) -> Result<PathBuf> {
-    let cache: Option<PathBuf> = config::path_variable(CACHE_VARIABLE).or_else(|| config.plugin_cache_dir.clone());
-    let cache: PathBuf =
-        directory.join(cache.with_context(|| format!("{CACHE_VARIABLE} is not set; set it to the mount"))?);
-    ensure!(
-        cache.join(inbox::FILE_NAME).exists(),
-        "no providerfs of this release serves {}; run `providerfs mount`, or after an upgrade `providerfs reload`",
-        cache.display()
-    );
-    Ok(cache.canonicalize()?)
-}
-
 impl Prepared<'_> {
     fn run(&mut self, arguments: &[OsString], forwarder: &Forwarder) -> Result<ExitStatus> {
         if !self.init.readonly {
@@ -185,13 +166,10 @@ impl Prepared<'_> {
         self.link_ahead().context("cannot link the providers into the working directory")?;
         let mut arguments: Vec<OsString> = arguments.to_vec();
         arguments.extend(self.plan.has_upgraded_modules.then(|| "-get=false".into()));
-        let mut command: Command = self.program.command(&arguments);
-        if self.needs_private_cache {
-            command.env(CACHE_VARIABLE, self.private_cache()?).env(MAY_BREAK_VARIABLE, "1");
-        } else if !self.lock.entries.is_empty() {
-            command.env_remove(MAY_BREAK_VARIABLE);
+        let mut ended: Ended = self.run_client(&arguments, forwarder)?;
+        if ended.could_not_install() && self.plan.ready.iter().filter(|ready| self.mend(ready)).count() > 0 {
+            ended = self.run_client(&arguments, forwarder)?;
         }
-        let mut ended: Ended = relay::run(command, forwarder, &self.verified()).context("cannot run it")?;
         if ended.could_not_list_versions() && forwarder.interruption().is_none() && self.is_outage() {
             match self.run_offline(&arguments, forwarder) {
                 Ok(second) if !second.could_not_list_versions() => ended = second,
@@ -208,6 +186,21 @@ impl Prepared<'_> {
         Ok(ended.print_the_rest(&completed))
     }
 
+    fn run_client(&self, arguments: &[OsString], forwarder: &Forwarder) -> Result<Ended> {
+        let mut command: Command = self.program.command(arguments);
+        if self.needs_private_cache {
+            command.env(CACHE_VARIABLE, self.private_cache()?).env(MAY_BREAK_VARIABLE, "1");
+        } else if !self.lock.entries.is_empty() {
+            command.env_remove(MAY_BREAK_VARIABLE);
+        }
+        relay::run(command, forwarder, &self.verified()).context("cannot run it")
+    }
+
+    /// Whether the package's shared copy was damaged, and is sound now.
+    fn mend(&self, ready: &Ready) -> bool {
+        self.cache.copies().is_some_and(|copies| copies.mend(&ready.id))
+    }
+
     /// A provider's name as the client prints it.
     fn name_of(&self, ready: &Ready) -> String {
         let default_host: String = format!("{}/", self.release.client.default_host());
@@ -221,8 +214,8 @@ impl Prepared<'_> {
     }
 
     fn private_cache(&self) -> Result<PathBuf> {
-        let ids = self.plan.ready.iter().map(|ready| &ready.id);
-        self.workdir.make_private_cache(ids, &self.mount).context("cannot make a private cache")
+        let packages = self.plan.ready.iter().map(|ready| (&ready.id, self.cache.root()));
+        self.workdir.make_private_cache(packages).context("cannot make a private cache")
     }
 
     /// A client that finds its link made hashes the package once instead of three times.
@@ -237,7 +230,7 @@ impl Prepared<'_> {
                 }
                 // The client drops unknown hashes only from an entry that it installs itself.
                 Some(ready) if ready.is_locked && !self.workdir.has(&ready.id) && entry.unknown_hashes.is_empty() => {
-                    self.workdir.link(&ready.id, &self.mount)?;
+                    self.workdir.link(&ready.id, self.cache.root())?;
                     self.linked.push(ready.id.clone());
                 }
                 _ => {}
@@ -248,7 +241,8 @@ impl Prepared<'_> {
 
     /// Whether the project is locked and stored, and only a source that is down keeps the client from using it.
     fn is_outage(&self) -> bool {
-        if self.init.upgrade || self.plan.ready.is_empty() || !self.plan.left.is_empty() || self.needs_private_cache {
+        let is_locked: bool = !self.plan.ready.is_empty() && self.plan.ready.iter().all(|ready| ready.is_locked);
+        if self.init.upgrade || !is_locked || !self.plan.left.is_empty() {
             return false;
         }
         let Ok(config) = Config::load(self.release.client) else { return false };
@@ -266,6 +260,10 @@ impl Prepared<'_> {
         flag.push(self.private_cache()?);
         let mut command: Command = self.program.command(&[arguments, &[flag]].concat());
         command.env_remove(MAY_BREAK_VARIABLE);
+        if self.cache.copies().is_some() {
+            // This replaces a plain cache that the user's settings may name.
+            command.env(CACHE_VARIABLE, self.private_cache()?);
+        }
         Ok(relay::run(command, forwarder, &self.verified())?)
     }
 
@@ -288,8 +286,12 @@ impl Prepared<'_> {
                 continue;
             };
             if !entry.hashes.contains(&ready.supplied.h1) {
-                self.workdir.unlink(&ready.id);
-                bail!("{} is not what the store recorded; run `providerfs verify --repair`", ready.id);
+                if ready.is_locked || !self.mend(ready) {
+                    self.workdir.unlink(&ready.id);
+                    bail!("{} is not what the store recorded; run `providerfs verify --repair`", ready.id);
+                }
+                // The client has locked the hash of the damage.
+                entry.hashes.clear();
             }
             if !ready.is_locked {
                 lock::add_hashes(entry, ready);
@@ -328,14 +330,10 @@ impl Prepared<'_> {
         }
     }
 
-    /// A uid that may not install is not counted.
     fn count_hits(&self, used: &[&Ready]) {
         let hits =
             used.iter().filter(|ready| !ready.supplied.was_downloaded && !self.installed.contains(&ready.address));
-        let ids: Vec<PackageId> = hits.map(|ready| ready.id.clone()).collect();
-        if !ids.is_empty() {
-            let _ = Connection::open(&self.mount).and_then(|connection| connection.ask(&Request::Reused { ids }));
-        }
+        self.cache.count_hits(hits.map(|ready| ready.id.clone()).collect());
     }
 
     fn undo(&self) {

@@ -13,7 +13,7 @@ use super::workdir::Workdir;
 use crate::address::{Address, Constraint, DEFAULT_HOST, DEFAULT_NAMESPACE, Version};
 use crate::config::Client;
 use crate::fetch::{Demand, FetchError, Wanted};
-use crate::inbox::{self, InboxError};
+use crate::inbox::InboxError;
 use crate::lockfile::Locked;
 use crate::package::PackageId;
 use crate::parallel;
@@ -162,7 +162,7 @@ impl Planner<'_> {
         let wanted = Wanted::new(&demand.address, &version, &self.release().platform).map_err(FetchError::from)?;
         let entry: Option<&Locked> = self.entry(&demand.address).filter(|locked| locked.version == version);
         let hashes: &[String] = entry.map_or(&[], |locked| &locked.hashes);
-        let is_stored: bool = inbox::read_record(self.supplier.mount, &wanted.id)?.is_some();
+        let is_stored: bool = self.supplier.cache.record(&wanted.id)?.is_some();
         if !is_stored
             && !hashes.is_empty()
             && self.workdir.installed_h1(&wanted.id).is_some_and(|h1| hashes.contains(&h1))

@@ -123,6 +123,10 @@ impl Ended {
         !self.status.success() && self.streams.iter().any(|stream| diagnostics::has_failed_query(&stream.unsent))
     }
 
+    pub fn could_not_install(&self) -> bool {
+        !self.status.success() && self.streams.iter().any(|stream| diagnostics::has_failed_install(&stream.unsent))
+    }
+
     /// Prints what was held back, without calling the hashes of the `completed` providers incomplete.
     pub fn print_the_rest(self, completed: &[String]) -> ExitStatus {
         for stream in self.streams {

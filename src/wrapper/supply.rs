@@ -7,19 +7,20 @@ use std::fs::File;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
+use super::cache::Cache;
 use super::release::Release;
 use crate::digest::Digest;
 use crate::fetch::{FetchError, Found, Place, Sources, Wanted};
 use crate::import::Form;
-use crate::inbox::{self, Connection, InboxError, Record, Reply, Request};
+use crate::inbox::{Connection, InboxError, Record, Reply, Request};
 use crate::progress::Progress;
 use crate::remote::{self, Offer, RemoteError, Sink};
 use crate::sys;
 
 /// After this long, whoever else is downloading the package is not waited for.
 const LONGEST_WAIT: Duration = Duration::from_secs(900);
-/// A session ends with the server that had it, and the next server gets another try.
-const SESSIONS: usize = 3;
+/// A session ends with the server that had it, and a collection may take a package as soon as it is there.
+const TRIES: usize = 3;
 
 #[derive(Debug, thiserror::Error)]
 pub enum SupplyError {
@@ -51,12 +52,12 @@ pub struct Supplied {
     /// Whether the source gave a hash to check it by.
     pub is_verified: bool,
     pub was_downloaded: bool,
-    /// An open file keeps the package from being collected before the client has linked to it.
-    _executable: File,
+    /// On a mount, an open file keeps the package from being collected before the client has linked to it.
+    _executable: Option<File>,
 }
 
 pub struct Supplier<'a> {
-    pub mount: &'a Path,
+    pub cache: &'a Cache,
     pub sources: &'a Sources,
     pub release: &'a Release,
     pub progress: &'a dyn Progress,
@@ -65,7 +66,17 @@ pub struct Supplier<'a> {
 impl Supplier<'_> {
     /// `locked` holds the lock file's hashes for this version, if it has any.
     pub fn supply(&self, wanted: &Wanted, locked: &[String]) -> Result<Supplied, SupplyError> {
-        let stored: Option<Record> = inbox::read_record(self.mount, &wanted.id)?;
+        let mut outcome: Result<Supplied, SupplyError> = self.try_supply(wanted, locked);
+        for _ in 1..TRIES {
+            if matches!(outcome, Err(SupplyError::Inbox(InboxError::Lost(_) | InboxError::Withdrawn))) {
+                outcome = self.try_supply(wanted, locked);
+            }
+        }
+        outcome
+    }
+
+    fn try_supply(&self, wanted: &Wanted, locked: &[String]) -> Result<Supplied, SupplyError> {
+        let stored: Option<Record> = self.cache.record(&wanted.id)?;
         let vouched: Option<Record> = stored.filter(|record| locked.iter().any(|hash| record.has_hash(hash)));
         if let Some(record) = vouched.as_ref().filter(|record| self.has_told_everything(locked, record)) {
             return self.hold(wanted, record, None, false);
@@ -78,13 +89,7 @@ impl Supplier<'_> {
             }
             (Err(error), _) => return Err(error.into()),
         };
-        let mut outcome = self.obtain(&found, locked);
-        for _ in 1..SESSIONS {
-            if matches!(outcome, Err(SupplyError::Inbox(InboxError::Lost(_)))) {
-                outcome = self.obtain(&found, locked);
-            }
-        }
-        let (record, was_downloaded) = outcome?;
+        let (record, was_downloaded) = self.obtain(&found, locked)?;
         self.hold(wanted, &record, found.offer(), was_downloaded)
     }
 
@@ -121,8 +126,7 @@ impl Supplier<'_> {
                 hashes.extend(offer.listed.values().flatten().cloned());
             }
         }
-        let path = self.mount.join(wanted.id.path()).join(&record.executable);
-        let executable: File = File::open(path).map_err(InboxError::from)?;
+        let executable: Option<File> = self.cache.hold(&wanted.id, record)?;
         let is_complete: bool = offer.is_some_and(|offer| !offer.checksums.is_empty());
         let is_verified: bool = offer.is_some_and(|offer| offer.digest.is_some() || !offer.hashes.is_empty());
         Ok(Supplied {
@@ -140,7 +144,7 @@ impl Supplier<'_> {
     fn obtain(&self, found: &Found, locked: &[String]) -> Result<(Record, bool), SupplyError> {
         let zip: Option<Digest> = zip_digest(found)?;
         let stored = || -> Result<Option<Record>, SupplyError> {
-            let record: Option<Record> = inbox::read_record(self.mount, &found.id)?;
+            let record: Option<Record> = self.cache.record(&found.id)?;
             record
                 .filter(|record| is_offered(record, found, zip))
                 .map(|record| require_locked(record, locked))
@@ -149,7 +153,7 @@ impl Supplier<'_> {
         if let Some(record) = stored()? {
             return Ok((record, false));
         }
-        let mut connection: Connection = Connection::open(self.mount)?;
+        let mut connection: Connection = self.cache.connect()?;
         let start: Instant = Instant::now();
         loop {
             let is_busy: bool = matches!(connection.ask(&Request::Claim { id: found.id.clone() })?, Reply::Busy);
@@ -163,7 +167,7 @@ impl Supplier<'_> {
         }
     }
 
-    /// Sends the zip to the mount, and has it published if it passes the checks of `fetch`.
+    /// Sends the zip to the store, and has it published if it passes the checks of `fetch`.
     fn deliver(&self, found: &Found, locked: &[String], connection: &mut Connection) -> Result<Record, SupplyError> {
         let sent: Result<Digest, RemoteError> = match &found.place {
             Place::Remote(http, offer) => {

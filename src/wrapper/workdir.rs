@@ -1,16 +1,43 @@
 //! What the wrapper does in a project's data directory, which is usually `.terraform`.
 
+use std::fs::File;
 use std::io;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use walkdir::{DirEntry, WalkDir};
 
 use crate::import::{self, Form, Source};
 use crate::package::{Origin, PackageId};
 use crate::progress::Silent;
-use crate::sys;
+use crate::{config, sys};
 
 /// A cache or an unpacked mirror has each package at this depth.
 const PACKAGE_DEPTH: usize = 5;
+
+/// The other `init` may be waiting at a prompt.
+const LONGEST_TURN: Duration = Duration::from_secs(60);
+
+pub fn data_directory(project: &Path) -> PathBuf {
+    project.join(config::path_variable("TF_DATA_DIR").unwrap_or(".terraform".into()))
+}
+
+/// Wrappers in one project take turns, because each changes the lock file and clears the private cache.
+pub fn take_turn(project: &Path) -> Result<File> {
+    let file: File = File::open(project).with_context(|| format!("cannot open {}", project.display()))?;
+    let announce = || tracing::info!("waiting for another init in this directory");
+    let outcome: io::Result<()> = sys::files::lock_within(&file, LONGEST_TURN, announce);
+    // Some network filesystems cannot lock a directory, and the client does without too.
+    ensure!(!outcome.is_err_and(|error| error.kind() == io::ErrorKind::TimedOut), "another init is running here");
+    Ok(file)
+}
+
+/// What is at the depth of packages.
+fn packages_in(cache: &Path) -> impl Iterator<Item = walkdir::Result<DirEntry>> + use<> {
+    WalkDir::new(cache).min_depth(PACKAGE_DEPTH).max_depth(PACKAGE_DEPTH).into_iter()
+}
 
 pub struct Workdir {
     /// Without symlinks, as in the links that the client makes.
@@ -19,8 +46,8 @@ pub struct Workdir {
 }
 
 impl Workdir {
-    pub fn new(data_directory: &Path) -> io::Result<Self> {
-        let data: PathBuf = sys::files::resolve(data_directory)?;
+    pub fn of(project: &Path) -> io::Result<Self> {
+        let data: PathBuf = sys::files::resolve(&data_directory(project))?;
         Ok(Self { existed: data.exists(), data })
     }
 
@@ -30,6 +57,11 @@ impl Workdir {
 
     pub fn has(&self, id: &PackageId) -> bool {
         self.installed(id.path()).exists()
+    }
+
+    /// Where the links among the installed providers lead.
+    pub fn link_targets(&self) -> Vec<PathBuf> {
+        packages_in(&self.installed("")).flatten().filter_map(|entry| entry.path().read_link().ok()).collect()
     }
 
     /// Hashes the copy that the working directory has, if it has one.
@@ -44,6 +76,15 @@ impl Workdir {
     pub fn link(&self, id: &PackageId, cache: &Path) -> io::Result<()> {
         self.unlink(id);
         make_link(&self.installed(id.path()), &cache.join(id.path()))
+    }
+
+    /// Points a link that leads into the private cache at another cache, in one step.
+    pub fn redirect(&self, id: &PackageId, cache: &Path) -> io::Result<()> {
+        let link: PathBuf = self.installed(id.path());
+        if link.read_link().is_ok_and(|target| target == self.private_cache().join(id.path())) {
+            sys::files::set_link(&link, &cache.join(id.path()))?;
+        }
+        Ok(())
     }
 
     /// Removes a link, but never a directory of files, and then the directories that held only that link.
@@ -61,18 +102,27 @@ impl Workdir {
         self.data.join(".providerfs-init")
     }
 
-    /// Makes a directory that holds links to these packages and nothing else.
+    /// Makes a directory that holds links to these packages, each in its cache, and nothing else.
     pub fn make_private_cache<'a>(
         &self,
-        ids: impl Iterator<Item = &'a PackageId>,
-        cache: &Path,
+        packages: impl IntoIterator<Item = (&'a PackageId, &'a Path)>,
     ) -> io::Result<PathBuf> {
         let private: PathBuf = self.private_cache();
         std::fs::create_dir_all(&private)?;
-        for id in ids {
-            make_link(&private.join(id.path()), &cache.join(id.path()))?;
+        for (id, cache) in packages {
+            sys::files::set_link(&private.join(id.path()), &cache.join(id.path()))?;
         }
         Ok(private)
+    }
+
+    /// The packages that the client has unzipped into the private cache.
+    pub fn private_installs(&self) -> Vec<Source> {
+        let private: PathBuf = self.private_cache();
+        let source = |entry: DirEntry| {
+            let id: PackageId = entry.path().strip_prefix(&private).ok()?.to_str()?.parse().ok()?;
+            entry.file_type().is_dir().then(|| Source { id, path: entry.into_path(), form: Form::Unpacked })
+        };
+        packages_in(&private).flatten().filter_map(source).collect()
     }
 
     /// What `init -plugin-dir` has last recorded. Later commands look there for plugins.
@@ -85,7 +135,7 @@ impl Workdir {
     }
 
     /// Takes the private cache away again. Each link into it is replaced by what it led to: a link to the
-    /// mount, or a package that the client installed by itself.
+    /// mount or to a shared copy, or a package that the client installed by itself.
     pub fn tidy(&self) -> io::Result<()> {
         let private: PathBuf = self.private_cache();
         if private.exists() {
@@ -93,8 +143,7 @@ impl Workdir {
             if serde_json::from_slice::<Vec<PathBuf>>(&recorded).is_ok_and(|paths| paths == [private.as_path()]) {
                 std::fs::remove_file(self.plugin_path())?;
             }
-            let walk = walkdir::WalkDir::new(&private).min_depth(PACKAGE_DEPTH).max_depth(PACKAGE_DEPTH);
-            for entry in walk.into_iter().collect::<Result<Vec<_>, _>>()? {
+            for entry in packages_in(&private).collect::<Result<Vec<_>, _>>()? {
                 let link: PathBuf = self.installed(entry.path().strip_prefix(&private).map_err(io::Error::other)?);
                 if link.read_link().is_ok_and(|target| target == entry.path()) {
                     match entry.path().read_link() {
@@ -110,6 +159,12 @@ impl Workdir {
         }
         Ok(())
     }
+
+    pub fn tidy_or_warn(&self) {
+        if let Err(error) = self.tidy() {
+            tracing::warn!("cannot tidy {}: {error}; the next init tries again", self.data.display());
+        }
+    }
 }
 
 /// Puts a package's directory in place of a link. `providers` may be a volume of its own.
@@ -117,8 +172,8 @@ fn move_over_link(package: &Path, link: &Path) -> io::Result<()> {
     let beside = tempfile::Builder::new().prefix(".package-").tempdir_in(link.parent().unwrap_or(link))?;
     let moved: PathBuf = beside.path().join("package");
     if std::fs::rename(package, &moved).is_err() {
-        for entry in walkdir::WalkDir::new(package) {
-            let entry: walkdir::DirEntry = entry?;
+        for entry in WalkDir::new(package) {
+            let entry: DirEntry = entry?;
             let copy: PathBuf = moved.join(entry.path().strip_prefix(package).map_err(io::Error::other)?);
             if entry.file_type().is_dir() {
                 std::fs::create_dir_all(copy)?;

@@ -2,7 +2,7 @@
 //!
 //! Blobs that only history needs go before any current package, and both go least recently used first.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -27,8 +27,11 @@ pub enum Hold {
 #[derive(Default)]
 pub struct Plan {
     pub sizes: HashMap<Digest, u64>,
+    /// The size of each shared copy.
+    pub copies: BTreeMap<PackageId, u64>,
     pub withdrawn: Vec<Arc<Package>>,
     pub blobs: Vec<Digest>,
+    pub doomed_copies: Vec<PackageId>,
     /// The oldest generation to keep, and how many come before it.
     pub oldest: u64,
     pub forgotten: usize,
@@ -42,6 +45,13 @@ impl Plan {
         if let Some(size) = self.sizes.get(&blob) {
             self.size -= size;
             self.blobs.push(blob);
+        }
+    }
+
+    fn take_copy(&mut self, id: &PackageId) {
+        if let Some(size) = self.copies.get(id) {
+            self.size -= size;
+            self.doomed_copies.push(id.clone());
         }
     }
 
@@ -63,7 +73,11 @@ impl Store {
 
     pub(super) fn plan(&self, base: &Generation, leases: &Leases, limits: &Limits) -> Result<Plan, StoreError> {
         let sizes: HashMap<Digest, u64> = self.blobs()?;
-        let mut plan: Plan = Plan { size: sizes.values().sum(), sizes, ..Plan::default() };
+        let copies: BTreeMap<PackageId, u64> = self.copies();
+        let stale: Vec<PackageId> = copies.keys().filter(|id| !base.packages.contains_key(*id)).cloned().collect();
+        let mut plan: Plan =
+            Plan { size: sizes.values().chain(copies.values()).sum(), sizes, copies, ..Plan::default() };
+        stale.iter().for_each(|id| plan.take_copy(id));
         let numbers: Vec<u64> = self.manifest_numbers()?.into_iter().filter(|number| *number <= base.number).collect();
         let mut mounted: Vec<Arc<Generation>> = Vec::new();
         for number in &numbers {
@@ -96,6 +110,7 @@ impl Store {
         }
 
         let pins: BTreeSet<PackageId> = self.pins()?;
+        let running: BTreeSet<PackageId> = self.running_copies();
         let mut packages: Vec<(Duration, &Arc<Package>)> =
             base.packages.values().map(|one| (self.idle_time(one), one)).collect();
         packages.sort_by_key(|(idle, _)| std::cmp::Reverse(*idle));
@@ -103,7 +118,7 @@ impl Store {
             if !plan.must_go(idle, limits) {
                 break;
             }
-            let mut is_open: bool = leases.runs(package)?;
+            let mut is_open: bool = running.contains(&package.id) || leases.runs(package)?;
             for file in package.files.iter().filter(|file| users.get(&file.blob) == Some(&1)) {
                 is_open |= leases.blob_is_held(file.blob)?;
             }
@@ -115,10 +130,12 @@ impl Store {
                 (idle < limits.min_idle, Hold::Recent),
             ];
             if let Some((_, hold)) = holds.into_iter().find(|(applies, _)| *applies) {
-                plan.held.push((hold, Some(package.id.clone()), package.size()));
+                let size: u64 = package.size() + plan.copies.get(&package.id).unwrap_or(&0);
+                plan.held.push((hold, Some(package.id.clone()), size));
                 continue;
             }
             plan.withdrawn.push(Arc::clone(package));
+            plan.take_copy(&package.id);
             for file in &package.files {
                 let is_last: bool =
                     users.get_mut(&file.blob).is_some_and(|count| std::mem::replace(count, *count - 1) == 1);

@@ -7,6 +7,8 @@ use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use nix::fcntl::{FcntlArg, FdFlag, fcntl};
+
 pub fn sync_directory(path: &Path) -> io::Result<()> {
     File::open(path)?.sync_all()
 }
@@ -67,6 +69,10 @@ pub fn lock_byte(file: &File, offset: i64, lock: ByteLock) -> io::Result<()> {
 /// Whether another open file holds a lock on this byte.
 pub fn byte_is_locked(file: &File, offset: i64) -> io::Result<bool> {
     Ok(ask_about_byte(file, libc::F_OFD_GETLK, offset, ByteLock::Exclusive)? != ByteLock::Unlocked.kind())
+}
+
+pub fn keep_across_exec(file: &File) -> io::Result<()> {
+    Ok(fcntl(file, FcntlArg::F_SETFD(FdFlag::empty())).map(drop)?)
 }
 
 /// Makes or replaces a symlink in one step, so that nobody finds it missing.

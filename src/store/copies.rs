@@ -1,0 +1,232 @@
+//! Shared copies: what working directories link to where there is no mount.
+//!
+//! A client can write through a link, and root ignores modes, so a link never leads to a blob. It leads to a
+//! read-only copy of the package under `copies/`, which can always be made again from the blobs.
+//!
+//! Each file of a copy has a modification time that follows from its blob's hash. Any write changes that
+//! time, so `stat` tells whether a file is as it was made. The directories stay writable, or `rm -rf` and a
+//! CI runner's clean-up would fail on them.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::{File, Metadata, Permissions};
+use std::io;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime};
+
+use walkdir::WalkDir;
+
+use super::{Claims, Context, Generation, Store, StoreError, StoreLock};
+use crate::digest::Digest;
+use crate::package::{FileEntry, Package, PackageId, split_path};
+use crate::sys;
+
+/// After this long, whoever else is making the same copy is taken to be stopped.
+const LONGEST_WAIT: Duration = Duration::from_secs(120);
+
+/// How closely a copy is examined.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Check {
+    /// Names, sizes, modes and times, which show whatever a program has done to it.
+    Quick,
+    /// Its bytes too, which shows what a disk has done.
+    Thorough,
+}
+
+/// How a copy differs from its package.
+#[derive(Default)]
+struct Faults<'a> {
+    /// The files that are missing or changed.
+    files: Vec<&'a FileEntry>,
+    strays: Vec<PathBuf>,
+}
+
+impl Faults<'_> {
+    fn describe(&self) -> Option<String> {
+        let changed = self.files.first().map(|file| format!("{:?} is missing or changed", file.path));
+        changed.or_else(|| Some(format!("{:?} does not belong to it", self.strays.first()?.file_name()?)))
+    }
+}
+
+/// Seconds since 1970. They are even and after 1980, so that a zip of the store can keep them too.
+fn modification_time(file: &FileEntry) -> u64 {
+    (1 << 29) + 2 * (file.blob.prefix() % (1 << 28))
+}
+
+fn mode(file: &FileEntry) -> u32 {
+    if file.executable { 0o555 } else { 0o444 }
+}
+
+fn is_as_made(file: &FileEntry, found: &Metadata) -> bool {
+    found.len() == file.size
+        && found.mode() & 0o777 == mode(file)
+        && u64::try_from(found.mtime()) == Ok(modification_time(file))
+}
+
+fn has_bytes(path: &Path, file: &FileEntry) -> bool {
+    File::open(path).and_then(|opened| Digest::of_reader(opened, |_| {})).is_ok_and(|found| found == file.blob)
+}
+
+/// Deletes whatever is at the path, and follows no link.
+fn delete(path: &Path) -> io::Result<()> {
+    match path.symlink_metadata() {
+        Ok(found) if found.is_dir() => std::fs::remove_dir_all(path),
+        Ok(_) => std::fs::remove_file(path),
+        Err(_) => Ok(()),
+    }
+}
+
+impl Store {
+    /// It is laid out as a plugin cache.
+    pub fn copies_directory(&self) -> PathBuf {
+        self.root.join("copies")
+    }
+
+    fn copy_path(&self, id: &PackageId) -> PathBuf {
+        self.copies_directory().join(id.path())
+    }
+
+    /// The path of the package's copy, if it has one.
+    pub fn copy_of(&self, id: &PackageId) -> Option<PathBuf> {
+        Some(self.copy_path(id)).filter(|path| path.symlink_metadata().is_ok_and(|found| found.is_dir()))
+    }
+
+    /// The package whose copy is or holds this path.
+    pub fn copied_package(&self, path: &Path) -> Option<PackageId> {
+        split_path(path.strip_prefix(self.copies_directory()).ok()?.to_str()?)?.0.parse().ok()
+    }
+
+    /// The size of each copy on the disk. A reflink counts in full.
+    pub(super) fn copies(&self) -> BTreeMap<PackageId, u64> {
+        let mut sizes: BTreeMap<PackageId, u64> = BTreeMap::new();
+        for entry in WalkDir::new(self.copies_directory()).into_iter().flatten() {
+            if let Some(id) = self.copied_package(entry.path()) {
+                *sizes.entry(id).or_default() +=
+                    entry.metadata().ok().filter(Metadata::is_file).map_or(0, |file| file.len());
+            }
+        }
+        sizes
+    }
+
+    /// The packages whose copies some process runs. This finds the providers of a client that was started
+    /// without the wrapper, and so holds no lease.
+    pub fn running_copies(&self) -> BTreeSet<PackageId> {
+        if !self.copies_directory().exists() {
+            return BTreeSet::new();
+        }
+        sys::running_programs().iter().filter_map(|program| self.copied_package(program)).collect()
+    }
+
+    fn faults<'a>(&self, package: &'a Package, check: Check) -> Faults<'a> {
+        let root: PathBuf = self.copy_path(&package.id);
+        let mut faults = Faults::default();
+        let mut sound: BTreeSet<&str> = BTreeSet::new();
+        for entry in WalkDir::new(&root).follow_root_links(false).min_depth(1).into_iter().flatten() {
+            let name: Option<&str> = entry.path().strip_prefix(&root).ok().and_then(Path::to_str);
+            match name.and_then(|name| package.file(name)) {
+                Some(file) if entry.file_type().is_file() => {
+                    let is_sound: bool = entry.metadata().is_ok_and(|found| is_as_made(file, &found))
+                        && (check == Check::Quick || has_bytes(entry.path(), file));
+                    sound.extend(is_sound.then_some(file.path.as_str()));
+                }
+                None if entry.file_type().is_dir() && name.is_some_and(|name| package.has_directory(name)) => {}
+                _ => faults.strays.push(entry.into_path()),
+            }
+        }
+        faults.files = package.files.iter().filter(|file| !sound.contains(file.path.as_str())).collect();
+        faults
+    }
+
+    /// What is wrong with the package's copy, if it has one.
+    pub fn copy_damage(&self, package: &Package, check: Check) -> Option<String> {
+        let damage: String = self.copy_of(&package.id).and_then(|_| self.faults(package, check).describe())?;
+        // A copy that was being deleted is not damaged.
+        self.copy_of(&package.id).map(|_| damage)
+    }
+
+    /// Makes the copy of a provider in `known`, or replaces what is damaged in it. Returns that damage.
+    ///
+    /// A new copy appears in one rename. A damaged one gets each new file in one rename, so that whoever
+    /// runs the old file keeps it, and no link ever dangles.
+    pub fn ensure_copy(
+        &self,
+        known: &Arc<Generation>,
+        package: &Package,
+        check: Check,
+    ) -> Result<Option<String>, StoreError> {
+        if self.faults(package, check).describe().is_none() {
+            return Ok(None);
+        }
+        let _turn: Claims = self.wait_to_copy(&package.id)?;
+        let faults: Faults<'_> = self.faults(package, check);
+        let Some(damage) = faults.describe() else { return Ok(None) };
+        let damage: Option<String> = self.copy_of(&package.id).map(|_| damage);
+
+        let draft = self.staging().draft()?;
+        make_directories(package, draft.path()).context("write", draft.path())?;
+        faults.files.iter().try_for_each(|file| self.write_read_only(file, &draft.path().join(&file.path)))?;
+        let lock: StoreLock = self.lock()?;
+        // Nothing would delete the copy of a package that has just been withdrawn.
+        if self.advance(known)?.packages.get(&package.id).is_some_and(|current| current.h1 == package.h1) {
+            let target: PathBuf = self.copy_path(&package.id);
+            self.place(&lock, package, &faults, draft.path()).context("write", &target)?;
+        }
+        Ok(damage)
+    }
+
+    fn wait_to_copy(&self, id: &PackageId) -> Result<Claims, StoreError> {
+        let (claims, start): (Claims, Instant) = (self.claims()?, Instant::now());
+        while !claims.try_claim_copy(id)? && start.elapsed() < LONGEST_WAIT {
+            std::thread::sleep(Duration::from_millis(10));
+        }
+        Ok(claims)
+    }
+
+    /// Copies a blob to a new file, and checks the result. It is a reflink where the filesystem has them.
+    pub fn copy_blob(&self, file: &FileEntry, to: &Path, advance: impl Fn(u64)) -> Result<File, StoreError> {
+        let blob: PathBuf = self.blob_path(file.blob);
+        self.open_blob(file.blob, file.size)?;
+        let copy: File = std::fs::copy(&blob, to).and_then(|_| File::open(to)).context("write", to)?;
+        if Digest::of_reader(&copy, advance).context("read", to)? != file.blob {
+            return Err(StoreError::Damaged { path: blob, cause: "it has other bytes than its hash says".to_owned() });
+        }
+        Ok(copy)
+    }
+
+    fn write_read_only(&self, file: &FileEntry, to: &Path) -> Result<(), StoreError> {
+        let copy: File = self.copy_blob(file, to, |_| {})?;
+        copy.set_permissions(Permissions::from_mode(mode(file)))
+            .and_then(|()| copy.set_modified(SystemTime::UNIX_EPOCH + Duration::from_secs(modification_time(file))))
+            .and_then(|()| copy.sync_all())
+            .context("write", to)
+    }
+
+    /// No directory is synced: a name that a crash loses is found missing, and made again.
+    fn place(&self, _lock: &StoreLock, package: &Package, faults: &Faults<'_>, draft: &Path) -> io::Result<()> {
+        let target: PathBuf = self.copy_path(&package.id);
+        if self.copy_of(&package.id).is_none() && faults.files.len() == package.files.len() {
+            delete(&target)?;
+            std::fs::create_dir_all(target.parent().unwrap_or(&target))?;
+            return std::fs::rename(draft, &target);
+        }
+        faults.strays.iter().try_for_each(|stray| delete(stray))?;
+        make_directories(package, &target)?;
+        faults.files.iter().try_for_each(|file| std::fs::rename(draft.join(&file.path), target.join(&file.path)))
+    }
+
+    /// What is running keeps its bytes. A failure leaves a copy that the next collection takes.
+    pub(super) fn delete_copy(&self, _lock: &StoreLock, id: &PackageId) {
+        let (path, root): (PathBuf, PathBuf) = (self.copy_path(id), self.copies_directory());
+        if let Err(error) = delete(&path) {
+            tracing::warn!("cannot delete {}: {error}; delete it by hand", path.display());
+        }
+        let parents = path.ancestors().skip(1).take_while(|parent| *parent != root);
+        let _still_in_use = parents.into_iter().try_for_each(std::fs::remove_dir);
+    }
+}
+
+fn make_directories(package: &Package, root: &Path) -> io::Result<()> {
+    std::fs::create_dir_all(root)?;
+    package.directories.iter().try_for_each(|path| std::fs::create_dir_all(root.join(path)))
+}

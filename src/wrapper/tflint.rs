@@ -1,0 +1,121 @@
+//! `tflint --init` on a plain plugin directory.
+//!
+//! TFLint writes a plugin in place, and counts any file with that name as installed. So each `--init` takes its
+//! turn, installs into a directory of its own, and has its plugins renamed into place when it has succeeded.
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitStatus};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use tempfile::TempDir;
+use walkdir::WalkDir;
+
+use super::client::Program;
+use super::{cache, relay, scratch};
+use crate::config::{self, TFLINT_VARIABLE};
+use crate::import::{self, Source};
+use crate::sys::{self, child::Forwarder};
+
+const PRIVATE_PREFIX: &str = ".providerfs-init-";
+const OWN_PLUGINS: &str = ".tflint.d/plugins";
+const LONGEST_TURN: Duration = Duration::from_secs(300);
+
+/// The directory that TFLint starts in, if this is an `--init`.
+pub fn init_directory(arguments: &[OsString]) -> Option<&Path> {
+    let mut directory: &Path = Path::new(".");
+    let mut words = arguments.iter();
+    while let Some(word) = words.next() {
+        if word == "--chdir" {
+            directory = Path::new(words.next()?);
+        } else if let Some(value) = word.to_str().and_then(|word| word.strip_prefix("--chdir=")) {
+            directory = Path::new(value);
+        }
+    }
+    arguments.iter().any(|word| word == "--init").then_some(directory)
+}
+
+/// Returns `None` on a mount, where TFLint needs no help. With that or an error, it is still to be run.
+pub fn init(program: &Program, arguments: &[OsString], directory: &Path) -> Result<Option<ExitStatus>> {
+    let mut command: Command = program.command(arguments);
+    let Some(root) = plugin_directory(directory, arguments.iter().any(|word| word == "--recursive")) else {
+        let _turn: File = take_turn(&scratch::directory()?)?;
+        return run(command).map(Some);
+    };
+    let root: PathBuf = sys::files::resolve(&root)?;
+    if cache::is_mount(&root) {
+        return Ok(None);
+    }
+    std::fs::create_dir_all(&root).with_context(|| format!("cannot make {}", root.display()))?;
+    let _turn: File = take_turn(&root)?;
+    let private: TempDir = make_private(&root).with_context(|| format!("cannot write to {}", root.display()))?;
+    command.env(TFLINT_VARIABLE, private.path());
+    let status: ExitStatus = run(command)?;
+    if status.success() {
+        for plugin in plugins(private.path()).iter().filter(|plugin| !plugin.path.is_symlink()) {
+            let target: PathBuf = root.join(plugin.id.path());
+            publish(&plugin.path, &target).with_context(|| format!("cannot write {}", target.display()))?;
+        }
+    }
+    Ok(Some(status))
+}
+
+/// Follows TFLint's rules. Returns `None` if `--recursive` may install into several.
+///
+/// A `plugin_dir` in its configuration overrides all of this. TFLint then still takes its turn.
+fn plugin_directory(directory: &Path, is_recursive: bool) -> Option<PathBuf> {
+    let home: Option<PathBuf> = config::home();
+    if let Some(named) = config::path_variable(TFLINT_VARIABLE) {
+        let named: PathBuf = named.strip_prefix("~").map_or(Some(named.clone()), |rest| Some(home?.join(rest)))?;
+        return (named.is_absolute() || !is_recursive).then(|| directory.join(named));
+    }
+    let has_own = |directory: &Path| directory.join(OWN_PLUGINS).exists();
+    let is_searched = |entry: &walkdir::DirEntry| {
+        entry.file_type().is_dir() && (entry.depth() == 0 || !entry.file_name().as_encoded_bytes().starts_with(b"."))
+    };
+    let mut below = WalkDir::new(directory).into_iter().filter_entry(is_searched).flatten();
+    if is_recursive && below.any(|entry| has_own(entry.path())) {
+        return None;
+    }
+    Some(if has_own(directory) { directory.join(OWN_PLUGINS) } else { home?.join(OWN_PLUGINS) })
+}
+
+fn take_turn(directory: &Path) -> Result<File> {
+    let file: File = File::open(directory).with_context(|| format!("cannot open {}", directory.display()))?;
+    // After the limit, or where a directory cannot be locked, the renames still keep each plugin whole.
+    let _ = sys::files::lock_within(&file, LONGEST_TURN, || tracing::info!("waiting for another tflint --init"));
+    Ok(file)
+}
+
+fn plugins(root: &Path) -> Vec<Source> {
+    let found: Vec<Source> = import::scan_cache(root).unwrap_or_default();
+    found.into_iter().filter(|source| !source.id.is_provider()).collect()
+}
+
+/// Makes a directory with a link to each installed plugin, so that TFLint downloads only the others.
+fn make_private(root: &Path) -> io::Result<TempDir> {
+    let is_old = |entry: &std::fs::DirEntry| entry.file_name().to_string_lossy().starts_with(PRIVATE_PREFIX);
+    for left_by_a_kill in root.read_dir()?.flatten().filter(is_old) {
+        std::fs::remove_dir_all(left_by_a_kill.path())?;
+    }
+    let installed: Vec<Source> = plugins(root);
+    let private: TempDir = tempfile::Builder::new().prefix(PRIVATE_PREFIX).tempdir_in(root)?;
+    for plugin in installed.iter().filter(|plugin| plugin.path.exists()) {
+        sys::files::set_link(&private.path().join(plugin.id.path()), &plugin.path)?;
+    }
+    Ok(private)
+}
+
+fn publish(plugin: &Path, target: &Path) -> io::Result<()> {
+    File::open(plugin)?.sync_all()?;
+    std::fs::create_dir_all(target.parent().unwrap_or(target))?;
+    std::fs::rename(plugin, target)
+}
+
+fn run(command: Command) -> Result<ExitStatus> {
+    let forwarder: Forwarder = Forwarder::start().context("cannot forward signals")?;
+    Ok(relay::run(command, &forwarder, &[]).context("cannot run it")?.print_the_rest(&[]))
+}
