@@ -160,7 +160,8 @@ impl Platform {
             "loongarch64" => "loong64",
             other => other,
         };
-        Self { os: std::env::consts::OS.to_owned(), arch: arch.to_owned() }
+        let os: &str = if cfg!(target_os = "macos") { "darwin" } else { std::env::consts::OS };
+        Self { os: os.to_owned(), arch: arch.to_owned() }
     }
 }
 

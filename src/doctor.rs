@@ -1,13 +1,19 @@
 //! Looks for the usual causes of trouble, and gives the remedy for each. It changes nothing.
 
 mod clients;
-mod machine;
+#[cfg(target_os = "linux")]
+mod mounting;
+#[cfg(not(target_os = "linux"))]
+mod no_mounting;
+mod storage;
 
 use std::path::Path;
 
 use serde::Serialize;
 
-use crate::mount::{MountPoint, State};
+pub use mounting::store_at;
+#[cfg(not(target_os = "linux"))]
+use no_mounting as mounting;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -28,31 +34,31 @@ pub struct Finding {
 
 type Verdict = (Level, String);
 
+struct Mounting {
+    /// Whether the wrapper will work with no mount.
+    is_alone: bool,
+    checks: Vec<(&'static str, Verdict)>,
+}
+
 fn fine(message: impl Into<String>) -> Verdict {
     (Level::Ok, message.into())
 }
 
-pub fn examine(store: &Path, point: &MountPoint) -> anyhow::Result<Vec<Finding>> {
-    let state: State = point.state()?;
-    let mount: Verdict = match (&state, point.problem(&state)) {
-        (State::Unmounted, Some(message)) => (Level::Warning, message),
-        (_, Some(message)) => (Level::Problem, message),
-        (_, None) => fine(format!("{point} serves")),
-    };
-    let verdicts: [(&str, Vec<Verdict>); 12] = [
-        ("device", vec![machine::device(&state)]),
-        ("fusermount", vec![machine::fusermount(&state)]),
-        ("allow-other", vec![machine::allow_other()]),
-        ("passthrough", vec![machine::passthrough(&state)]),
-        ("mount", vec![mount]),
-        ("cache-dir", vec![clients::cache_directory(point)]),
+/// Both paths must be resolved.
+pub fn examine(store: &Path, point: &Path) -> anyhow::Result<Vec<Finding>> {
+    let Mounting { is_alone, mut checks } = mounting::examine(point)?;
+    if is_alone {
+        checks.extend([("cache-dir", clients::plain_cache()), ("wrapper", clients::wrappers())]);
+    }
+    let mut verdicts: Vec<(&str, Vec<Verdict>)> = checks.into_iter().map(|(name, one)| (name, vec![one])).collect();
+    verdicts.extend([
         ("mirror", clients::mirrors(point)),
         ("terragrunt", vec![clients::terragrunt(point)]),
-        ("store", vec![machine::store_filesystem(store)]),
-        ("disk", vec![machine::disk(store)]),
-        ("packages", machine::packages(store)),
+        ("store", vec![storage::store_filesystem(store)]),
+        ("disk", vec![storage::disk(store)]),
+        ("packages", storage::packages(store)),
         ("clients", clients::architectures()),
-    ];
+    ]);
     let findings = verdicts
         .into_iter()
         .flat_map(|(check, all)| all.into_iter().map(move |(level, message)| Finding { check, level, message }));

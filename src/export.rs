@@ -27,7 +27,7 @@ impl<'a> Export<'a> {
     pub fn new(store: &'a Store, directory: &Path) -> Result<Self> {
         let root: PathBuf =
             sys::files::resolve(directory).with_context(|| format!("cannot resolve {}", directory.display()))?;
-        let is_served = || sys::filesystem_of(&root).is_some_and(|found| found.is_providerfs);
+        let is_served = || sys::filesystem_of(&root).is_some_and(|found| found.served_store.is_some());
         ensure!(
             !root.starts_with(store.root()) && !is_served(),
             "{} is inside the store or a providerfs mount; export to a plain directory",

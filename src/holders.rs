@@ -1,4 +1,4 @@
-//! The processes that run or hold a plugin from a mount, in this container or another.
+//! The processes that run or hold a plugin from a mount or a shared copy, in this container or another.
 
 use std::collections::BTreeSet;
 use std::io;
@@ -25,7 +25,14 @@ fn package_at(path: &Path) -> Option<PackageId> {
     split_path(path.to_str()?.trim_start_matches('/'))?.0.parse().ok()
 }
 
-/// Those on mounts of this store, or of any.
+/// The package of a shared copy in this store, or in any.
+fn copied_package(path: &Path, store: Option<&Path>) -> Option<PackageId> {
+    let is_store = |root: &Path| store.map_or_else(|| root.join("leases").exists(), |store| store == root);
+    let copies: &Path = path.ancestors().find(|one| one.ends_with("copies") && one.parent().is_some_and(is_store))?;
+    package_at(path.strip_prefix(copies).ok()?)
+}
+
+/// Those on the mounts and shared copies of this store, or of any.
 pub fn find(store: Option<&Path>) -> Vec<Holder> {
     let mut holders: Vec<Holder> = Vec::new();
     for process in Process::all() {
@@ -41,7 +48,7 @@ pub fn find(store: Option<&Path>) -> Vec<Holder> {
             let mounted =
                 mounts.iter().find_map(|mount| package_at(&mount.root.join(path.strip_prefix(&mount.point).ok()?)));
             // On a mount that has been detached, a path starts at that mount's root.
-            mounted.or_else(|| {
+            mounted.or_else(|| copied_package(path, store)).or_else(|| {
                 package_at(path).filter(|id| id.address().contains('.') && !mounts.is_empty() && !path.exists())
             })
         };

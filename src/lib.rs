@@ -1,6 +1,7 @@
 //! providerfs: Terraform's plugin cache as an immutable view of content-addressed blobs.
 //!
 //! The only public item is the command's [`main`]. A module imports only from lower layers; `tests/it/layers.rs` reads this table.
+//! `fs`, `fuse`, `holders` and `mount` are built only for Linux.
 //!
 //! ```text
 //! 11 fuzz
@@ -19,6 +20,10 @@
 
 // A panic in the daemon would fail somebody's apply.
 #![cfg_attr(not(test), deny(clippy::unwrap_used, clippy::expect_used, clippy::panic, clippy::indexing_slicing))]
+#![cfg_attr(
+    not(target_os = "linux"),
+    allow(dead_code, unused_imports, reason = "much of the lower layers serves only the mount")
+)]
 
 mod address;
 mod cli;
@@ -28,14 +33,18 @@ mod doctor;
 mod executable;
 mod export;
 mod fetch;
+#[cfg(target_os = "linux")]
 mod fs;
+#[cfg(target_os = "linux")]
 mod fuse;
-#[cfg(any(test, fuzzing))]
+#[cfg(all(target_os = "linux", any(test, fuzzing)))]
 pub mod fuzz;
+#[cfg(target_os = "linux")]
 mod holders;
 mod import;
 mod inbox;
 mod lockfile;
+#[cfg(target_os = "linux")]
 mod mount;
 mod mount_options;
 mod package;

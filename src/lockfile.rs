@@ -17,7 +17,7 @@ use crate::address::{Address, Constraint, Version};
 use crate::text;
 
 pub use editing::add_hashes;
-pub use writing::{render, replace};
+pub use writing::{render, replace, sweep};
 
 pub const FILE_NAME: &str = ".terraform.lock.hcl";
 /// Each holds copies of lock files, or of modules whose own lock files count for nothing.

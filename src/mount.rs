@@ -22,6 +22,6 @@ pub use launch::{LOG_FORMAT, Plan, Role, report_start};
 pub use point::{MountPoint, State};
 pub use reload::reload;
 pub use server::serve;
-pub use start::{Started, check_device, start};
+pub use start::{Started, check_device, check_helper, start};
 pub use supervisor::supervise;
 pub use unmount::unmount;

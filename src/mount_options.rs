@@ -1,4 +1,6 @@
-//! The flags that shape a mount. `run` takes them on every system, so that one command line works everywhere.
+//! Asking for a mount: the flags that shape one, and the answer that there can be none.
+//!
+//! `run` takes the flags on every system, so that one command line works everywhere.
 
 use std::collections::BTreeSet;
 use std::fmt;
@@ -9,6 +11,14 @@ use std::time::Duration;
 use globset::Glob;
 
 use crate::units;
+
+/// The remedy that every [`Impossible`] has.
+pub const ALTERNATIVE: &str = "to do without a mount, use `providerfs run --no-mount -- CMD`";
+
+/// Why this machine gives no mount, and what would change that.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Impossible(pub String);
 
 #[derive(Clone, Debug, Default, clap::Args)]
 #[command(next_help_heading = "Mount options")]

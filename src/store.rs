@@ -11,6 +11,7 @@ mod generation;
 mod hashes;
 mod history;
 mod leases;
+#[cfg(target_os = "linux")]
 mod live;
 mod pins;
 mod publish;
@@ -41,6 +42,7 @@ pub use error::StoreError;
 pub use generation::{Cause, Generation};
 pub use history::Change;
 pub use leases::{Claims, Lease, Leases};
+#[cfg(target_os = "linux")]
 pub use live::Doorbell;
 pub use publish::{Candidate, Existing, Outcome};
 pub use staging::{BlobWriter, StagedBlob, Staging};
@@ -208,6 +210,10 @@ impl Store {
     pub fn sample_file(&self) -> io::Result<File> {
         File::open(self.root.join("format"))
     }
+
+    /// Only Linux has mounts to tell.
+    #[cfg(not(target_os = "linux"))]
+    pub fn notify_mounts(&self) {}
 
     /// Where the mount at this point logs when it runs in the background.
     pub fn log_path(&self, mountpoint: &Path) -> PathBuf {

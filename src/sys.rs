@@ -5,13 +5,17 @@
 
 #![allow(unsafe_code)]
 
+#[cfg(target_os = "linux")]
 mod linux;
+#[cfg(target_os = "macos")]
+mod macos;
 mod unix;
 
+#[cfg(target_os = "linux")]
 use linux as os;
+#[cfg(target_os = "linux")]
 pub use linux::{daemon, fuse, mounts, process};
-pub use os::{
-    die_with_this_process, filesystem_of, running_programs, start_write_back, use_built_in_name_services,
-    wait_for_input,
-};
+#[cfg(target_os = "macos")]
+use macos as os;
+pub use os::{die_with_this_process, filesystem_of, running_programs, start_write_back, use_built_in_name_services};
 pub use unix::{child, files, user};

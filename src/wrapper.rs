@@ -41,7 +41,7 @@ use client::Program;
 use copies::Copies;
 use workdir::Workdir;
 
-pub use client::{is_client_name, names_on_path};
+pub use client::{is_client_name, is_wrapper, names_on_path};
 pub use links::{for_named_client, install, path_with_wrappers};
 
 /// Runs the client that `invoked_as` stands for. It returns only if that cannot be started.

@@ -3,6 +3,10 @@
 //! Each comparison is isolated as a test is, and prints its samples as a line of JSON. `--report DIR`
 //! turns the log of those into a table and a chart.
 
+// These need Linux's namespaces.
+#![cfg_attr(not(target_os = "linux"), no_main)]
+#![cfg(target_os = "linux")]
+
 #[macro_use]
 #[allow(dead_code, unused_imports, reason = "the tests use the rest")]
 #[path = "../../tests/it/support/mod.rs"]

@@ -7,7 +7,6 @@ use anyhow::{Result, ensure};
 use super::output;
 use super::places::{Directory, StorePlace};
 use crate::doctor::{self, Finding, Level};
-use crate::mount::MountPoint;
 use crate::{sys, text};
 
 /// Check this machine, the mount and the clients' settings, and give a remedy for what is wrong
@@ -25,8 +24,8 @@ pub struct Doctor {
 
 impl Doctor {
     pub fn run(self, store: &StorePlace) -> Result<()> {
-        let point: MountPoint = self.directory.point()?;
-        let mounted: Option<PathBuf> = point.entry()?.filter(|_| !store.is_explicit()).map(|entry| entry.source);
+        let point: PathBuf = sys::files::resolve(&self.directory.path()?)?;
+        let mounted: Option<PathBuf> = doctor::store_at(&point)?.filter(|_| !store.is_explicit());
         let store: PathBuf = sys::files::resolve(&mounted.map_or_else(|| store.path(), Ok)?)?;
         let findings: Vec<Finding> = doctor::examine(&store, &point)?;
         let problems: usize = findings.iter().filter(|finding| finding.level == Level::Problem).count();

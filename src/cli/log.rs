@@ -39,7 +39,6 @@ pub enum Format {
 struct Lines(Format, Style);
 
 pub fn start(format: Format, style: Style) {
-    let _ = crate::mount::LOG_FORMAT.set(if format == Format::Json { "json" } else { "text" });
     let setting: Option<String> = std::env::var("PROVIDERFS_LOG").ok().filter(|level| !level.is_empty());
     let level: Option<LevelFilter> = setting.as_deref().map_or(Some(LevelFilter::INFO), |level| level.parse().ok());
     // A command's own error is always shown.

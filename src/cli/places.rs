@@ -5,14 +5,15 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 
 use crate::config::{CACHE_VARIABLE, home, path_variable};
-use crate::mount::MountPoint;
 use crate::store::Store;
+
+pub const STORE_VARIABLE: &str = "PROVIDERFS_STORE";
 
 pub struct StorePlace(Option<PathBuf>);
 
 impl StorePlace {
     pub fn new(flag: Option<PathBuf>) -> Self {
-        Self(flag.or_else(|| path_variable("PROVIDERFS_STORE")))
+        Self(flag.or_else(|| path_variable(STORE_VARIABLE)))
     }
 
     /// Whether the user has chosen it.
@@ -38,17 +39,17 @@ impl StorePlace {
 #[derive(clap::Args)]
 pub struct Directory {
     /// The mount point [default: $TF_PLUGIN_CACHE_DIR, else ~/.terraform.d/plugin-cache]
-    dir: Option<PathBuf>,
+    pub dir: Option<PathBuf>,
 }
 
 impl Directory {
-    pub fn point(&self) -> Result<MountPoint> {
+    pub fn path(&self) -> Result<PathBuf> {
         mount_point(self.dir.clone())
     }
 }
 
-pub fn mount_point(given: Option<PathBuf>) -> Result<MountPoint> {
+pub fn mount_point(given: Option<PathBuf>) -> Result<PathBuf> {
     let path: Option<PathBuf> =
         given.or_else(|| path_variable(CACHE_VARIABLE)).or_else(|| Some(home()?.join(".terraform.d/plugin-cache")));
-    MountPoint::new(&path.context("there is no home directory for the default mount point; set TF_PLUGIN_CACHE_DIR")?)
+    path.context("there is no home directory for the default mount point; set TF_PLUGIN_CACHE_DIR")
 }

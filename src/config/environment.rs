@@ -80,8 +80,16 @@ pub(super) fn plugin_directories(client: Client) -> impl Iterator<Item = PathBuf
 }
 
 pub(super) fn user_mirrors(client: Client) -> impl Iterator<Item = PathBuf> {
+    plugin_directories(client).chain(data_directories().into_iter().map(|data| data.join("plugins")))
+}
+
+/// The user's, and then the system's. OpenTofu keeps Terraform's names for them.
+fn data_directories() -> Vec<PathBuf> {
+    if cfg!(target_os = "macos") {
+        let bases = home().into_iter().chain(["/".into()]);
+        return bases.map(|base| base.join("Library/Application Support/io.terraform")).collect();
+    }
     let own: Option<PathBuf> = path_variable("XDG_DATA_HOME").or_else(|| Some(home()?.join(".local/share")));
     let shared: String = variable("XDG_DATA_DIRS").unwrap_or_else(|| "/usr/local/share:/usr/share".to_owned());
-    let data: Vec<PathBuf> = own.into_iter().chain(std::env::split_paths(&shared)).collect();
-    plugin_directories(client).chain(data.into_iter().map(|data| data.join("terraform/plugins")))
+    own.into_iter().chain(std::env::split_paths(&shared)).map(|data| data.join("terraform")).collect()
 }

@@ -8,42 +8,49 @@ use super::{Level, Verdict, fine, or_fine};
 use crate::address::Platform;
 use crate::config::{self, Client, Config, Location};
 use crate::executable::Target;
-use crate::mount::MountPoint;
-use crate::sys::mounts::MountEntry;
-use crate::{sys, text};
+use crate::{sys, wrapper};
 
 fn resolved(path: &Path) -> PathBuf {
     sys::files::resolve(path).unwrap_or_else(|_| path.to_owned())
 }
 
 /// Where the client keeps its cache, and the setting that says so.
-fn cache(config: Option<&Config>) -> Option<(PathBuf, &'static str)> {
+pub fn cache(config: Option<&Config>) -> Option<(PathBuf, &'static str)> {
     let variable = config::path_variable("TF_PLUGIN_CACHE_DIR").map(|path| (resolved(&path), "TF_PLUGIN_CACHE_DIR"));
     variable.or_else(|| Some((resolved(config?.plugin_cache_dir.as_ref()?), "plugin_cache_dir")))
 }
 
-pub fn cache_directory(point: &MountPoint) -> Verdict {
-    let mounts: Vec<MountEntry> =
-        sys::mounts::table().unwrap_or_default().into_iter().filter(MountEntry::is_providerfs).collect();
-    let is_mounted = |path: &Path| mounts.iter().any(|mount| mount.point == path);
-    // By default the point is wherever the variable says, so the mount may be another.
-    let meant: &Path = mounts.first().filter(|_| !is_mounted(point.path())).map_or(point.path(), |mount| &mount.point);
-    let remedy: String =
-        format!("run `eval \"$(providerfs env {})\"`, or start clients with `providerfs run`", text::shell_path(meant));
+/// With no mount, a plain cache is shared by every client that misses the wrapper.
+pub fn plain_cache() -> Verdict {
     match cache(Config::load(Client::installed()).ok().as_ref()) {
-        None => (Level::Warning, format!("TF_PLUGIN_CACHE_DIR is not set, so clients use no cache; {remedy}")),
-        Some((path, setting)) if path == meant || is_mounted(&path) => fine(format!("{setting} is {}", path.display())),
+        None => fine("no plain cache is set"),
         Some((path, setting)) => (
-            Level::Problem,
-            format!("{setting} is {}, so clients bypass {}; {remedy}", path.display(), meant.display()),
+            Level::Warning,
+            format!(
+                "{setting} is {}, which the wrapper passes over but a client that misses it would share unsafely; unset it",
+                path.display()
+            ),
         ),
     }
 }
 
-pub fn mirrors(point: &MountPoint) -> Vec<Verdict> {
+pub fn wrappers() -> Verdict {
+    let names = ["terraform", "tofu", "tflint"].into_iter();
+    match names.filter_map(config::program_on_path).find(|path| !wrapper::is_wrapper(path)) {
+        None => fine("it is in front of each client on PATH"),
+        Some(path) => (
+            Level::Warning,
+            format!(
+                "it is not in front of {}; run `eval \"$(providerfs env)\"`, or start clients with `providerfs run`",
+                path.display()
+            ),
+        ),
+    }
+}
+
+pub fn mirrors(point: &Path) -> Vec<Verdict> {
     let mut faults: BTreeSet<String> = BTreeSet::new();
-    let store_of =
-        |path: &Path| sys::mounts::containing(path).filter(MountEntry::is_providerfs).map(|mount| mount.source);
+    let store_of = |path: &Path| sys::filesystem_of(path)?.served_store;
     for client in [Client::Terraform, Client::OpenTofu] {
         let config: Config = match Config::load(client) {
             Ok(config) => config,
@@ -72,10 +79,13 @@ pub fn mirrors(point: &MountPoint) -> Vec<Verdict> {
             }
         }
     }
-    or_fine(faults.into_iter().map(|fault| (Level::Problem, fault)), &format!("{point} is not both cache and mirror"))
+    or_fine(
+        faults.into_iter().map(|fault| (Level::Problem, fault)),
+        &format!("{} is not both cache and mirror", point.display()),
+    )
 }
 
-pub fn terragrunt(point: &MountPoint) -> Verdict {
+pub fn terragrunt(point: &Path) -> Verdict {
     let setting = |name: &str| {
         ["TG", "TERRAGRUNT"].into_iter().find_map(|prefix| {
             let name: String = format!("{prefix}_{name}");
@@ -86,8 +96,8 @@ pub fn terragrunt(point: &MountPoint) -> Verdict {
     let Some((_, switch)) = setting("PROVIDER_CACHE").filter(is_on) else {
         return fine("its provider cache server is off");
     };
-    let remedy: String = format!("unset {switch}: the mount replaces that server");
-    match setting("PROVIDER_CACHE_DIR").filter(|(path, _)| resolved(Path::new(path)).starts_with(point.path())) {
+    let remedy: String = format!("unset {switch}: providerfs replaces that server");
+    match setting("PROVIDER_CACHE_DIR").filter(|(path, _)| resolved(Path::new(path)).starts_with(point)) {
         Some((_, name)) => (
             Level::Problem,
             format!("{name} points into the mount, where Terragrunt's cache server may not write; {remedy}"),
@@ -95,7 +105,7 @@ pub fn terragrunt(point: &MountPoint) -> Verdict {
         None => (
             Level::Warning,
             format!(
-                "Terragrunt's provider cache server blanks TF_PLUGIN_CACHE_DIR, and so bypasses the mount; {remedy}"
+                "Terragrunt's provider cache server blanks TF_PLUGIN_CACHE_DIR, and so bypasses providerfs; {remedy}"
             ),
         ),
     }

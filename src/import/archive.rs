@@ -18,6 +18,10 @@ use crate::package::{self, Flaw, MAX_ENTRIES};
 use crate::progress::Progress;
 use crate::store::Candidate;
 
+/// The bits of a Unix mode that give the kind of file, and their value for a directory.
+const KIND_BITS: u32 = 0o170_000;
+const DIRECTORY_KIND: u32 = 0o040_000;
+
 /// One line of the central directory.
 struct Entry {
     name: String,
@@ -33,7 +37,7 @@ impl Entry {
         // Go reads a Unix mode only from archives that were made on Unix or macOS.
         let attributes: u32 = entry.external_attributes();
         let (mode, is_directory): (u32, bool) = match entry.system() {
-            System::Unix | System::OsDarwin => (attributes >> 16, attributes >> 16 & libc::S_IFMT == libc::S_IFDIR),
+            System::Unix | System::OsDarwin => (attributes >> 16, attributes >> 16 & KIND_BITS == DIRECTORY_KIND),
             _ => (0, attributes & 0x10 != 0),
         };
         Ok(Self {

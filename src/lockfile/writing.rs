@@ -35,10 +35,20 @@ fn quoted(hash: &str) -> String {
     hcl_edit::expr::Expression::from(hash).to_string()
 }
 
+const TEMPORARY_PREFIX: &str = ".providerfs-lock-";
+
+/// Deletes what a killed [`replace`] has left in a project. Nobody else may be replacing its lock file.
+pub fn sweep(project: &Path) {
+    let entries = project.read_dir().into_iter().flatten().flatten();
+    for entry in entries.filter(|entry| entry.file_name().to_string_lossy().starts_with(TEMPORARY_PREFIX)) {
+        let _ = std::fs::remove_file(entry.path());
+    }
+}
+
 /// Replaces the file in one step, so that a reader or a crash finds the old text or the new.
 pub fn replace(path: &Path, contents: &[u8], permissions: Permissions) -> io::Result<()> {
     let directory: &Path = path.parent().unwrap_or(Path::new("."));
-    let mut file = tempfile::Builder::new().prefix(".providerfs-").tempfile_in(directory)?;
+    let mut file = tempfile::Builder::new().prefix(TEMPORARY_PREFIX).tempfile_in(directory)?;
     file.write_all(contents)?;
     file.as_file().set_permissions(permissions)?;
     file.as_file().sync_data()?;

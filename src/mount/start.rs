@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -10,10 +11,10 @@ use super::launch::{self, Plan, Role, launch};
 use super::point::Turn;
 use super::{MountPoint, State, adopt, supervise};
 use crate::fs::Status;
-use crate::mount_options::MountOptions;
+use crate::mount_options::{Impossible, MountOptions};
 use crate::progress::Progress;
 use crate::store::Store;
-use crate::sys;
+use crate::{config, sys};
 
 pub enum Started {
     Already(Box<Status>),
@@ -22,7 +23,7 @@ pub enum Started {
     Ended,
 }
 
-/// Mounts unless providerfs serves there already.
+/// Mounts unless providerfs serves there already. The error may be [`Impossible`].
 pub fn start(
     store: &Path,
     point: &MountPoint,
@@ -33,8 +34,8 @@ pub fn start(
     if let State::Serving(status) = point.state()? {
         return Ok(Started::Already(status));
     }
-    check_apart(store, point)?;
     check_machine(options)?;
+    check_apart(store, point)?;
     let create = |path: &Path| {
         std::fs::create_dir_all(path)
             .with_context(|| format!("cannot use {point} as the mount point; give a directory that you may write to"))
@@ -64,12 +65,8 @@ pub fn start(
     }
     // The supervisor outlives this process. If this process becomes a command that never waits for
     // it, it is at worst a zombie until that command ends.
-    launch(
-        &plan,
-        Role::Supervisor,
-        launch::command(&plan, Role::Supervisor, sys::daemon::THIS_PROGRAM.as_ref()),
-        drop,
-    )?;
+    launch(&plan, Role::Supervisor, launch::command(&plan, Role::Supervisor, sys::daemon::THIS_PROGRAM.as_ref()), drop)
+        .map_err(|error| Impossible(format!("{error:#}")))?;
     match point.state()? {
         State::Serving(status) => Ok(Started::Background(status)),
         state => Err(anyhow!(point.problem(&state).unwrap_or_default())),
@@ -91,24 +88,50 @@ fn check_apart(store: &Path, point: &MountPoint) -> Result<()> {
     Ok(())
 }
 
-pub fn check_device() -> Result<()> {
+pub fn check_device() -> Result<(), Impossible> {
     let device: &str = sys::mounts::FUSE_DEVICE;
     if let Err(error) = File::options().read(true).write(true).open(device) {
         let remedy: &str = match error.kind() {
             io::ErrorKind::PermissionDenied => "give it mode 0666, as the fuse3 package does, or run as root",
             _ => "load the fuse module with `modprobe fuse`",
         };
-        bail!("cannot open {device}: {error}; {remedy} (a container needs --device {device} and --cap-add SYS_ADMIN)");
+        return Err(Impossible(format!(
+            "cannot open {device}: {error}; {remedy} (a container needs --device {device} and --cap-add SYS_ADMIN)"
+        )));
     }
     Ok(())
+}
+
+/// Whether this process has the privilege to mount, or else the helper that has it. Only an attempt is sure to tell.
+pub fn check_helper() -> Result<Option<PathBuf>, Impossible> {
+    if sys::process::is_admin() {
+        return Ok(None);
+    }
+    let on_path = || ["fusermount3", "fusermount"].into_iter().find_map(config::program_on_path);
+    let helper: PathBuf = config::path_variable("FUSERMOUNT_PATH").or_else(on_path).ok_or_else(|| {
+        Impossible(
+            "mounting without CAP_SYS_ADMIN needs fusermount3, which is not on PATH; install the fuse3 package"
+                .to_owned(),
+        )
+    })?;
+    if helper.metadata().is_ok_and(|file| file.uid() == 0 && file.mode() & libc::S_ISUID != 0) {
+        return Ok(Some(helper));
+    }
+    Err(Impossible(format!(
+        "{} is not setuid root, so it cannot mount; install the fuse3 package again",
+        helper.display()
+    )))
 }
 
 fn check_machine(options: &MountOptions) -> Result<()> {
     check_device()?;
     ensure!(
         options.is_read_only() || sys::process::proc_is_ours(),
-        "/proc belongs to another PID namespace, so installers cannot be recognised; mount this namespace's own \
-         /proc, or use --read-only"
+        Impossible(
+            "/proc belongs to another PID namespace, so installers cannot be recognised; mount this namespace's own \
+             /proc, or use --read-only"
+                .to_owned()
+        )
     );
     Ok(())
 }

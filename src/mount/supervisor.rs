@@ -15,6 +15,7 @@ use super::State;
 use super::handover::{self, Handover, MADE_WAY, RELOAD_SIGNAL};
 use super::launch::{self, Plan, Role, launch};
 use crate::fuse::{self, Connection, Keeper};
+use crate::mount_options::Impossible;
 use crate::sys;
 
 /// This many deaths in a row, each this soon after its start, are a crash loop.
@@ -163,5 +164,5 @@ fn explain(plan: &Plan, error: &io::Error) -> anyhow::Error {
     } else {
         "mount on a directory that you own; a container also needs --cap-add SYS_ADMIN and an AppArmor profile that allows mounts"
     };
-    anyhow!("cannot mount on {}: {cause}; {remedy}", plan.point)
+    Impossible(format!("cannot mount on {}: {cause}; {remedy}", plan.point)).into()
 }

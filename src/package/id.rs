@@ -18,7 +18,8 @@ use crate::address::{Address, Invalid, Platform, Version};
 use crate::text;
 
 pub const RULESET_PREFIX: &str = "tflint-ruleset-";
-const DEPTH: usize = 5;
+/// A cache or an unpacked mirror has each provider at this depth.
+pub const PACKAGE_DEPTH: usize = 5;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(try_from = "String")]
@@ -27,7 +28,7 @@ pub struct PackageId(Arc<str>);
 /// Splits a path under the cache root into a package's position and the path inside it.
 /// The directories above packages give `None`.
 pub fn split_path(path: &str) -> Option<(&str, &str)> {
-    let depth: usize = if path.starts_with(RULESET_PREFIX) { 1 } else { DEPTH };
+    let depth: usize = if path.starts_with(RULESET_PREFIX) { 1 } else { PACKAGE_DEPTH };
     let mut slashes = path.match_indices('/').map(|(index, _)| index).chain([path.len()]);
     let (position, rest) = path.split_at(slashes.nth(depth - 1)?);
     Some((position, rest.strip_prefix('/').unwrap_or(rest)))

@@ -94,7 +94,7 @@ impl Store {
         if !dry_run {
             base = self.withdraw_idle(&lock, base, &leases, &mut plan, limits, cause)?;
             plan.doomed_copies = plan.copies.keys().filter(|id| !base.packages.contains_key(*id)).cloned().collect();
-            plan.doomed_copies.iter().for_each(|id| self.delete_copy(&lock, id));
+            self.delete_copies(&lock, &plan.doomed_copies);
             let needed: HashSet<Digest> = base.blobs().collect();
             let mut deleted: Vec<Digest> = Vec::new();
             for blob in plan.blobs.iter().filter(|blob| !needed.contains(blob)) {
@@ -164,6 +164,7 @@ impl Store {
                 }
             }
         }
+        self.tidy_copies(lock);
         if !base.packages.is_empty() {
             self.set_reserve_aside(lock);
         }

@@ -19,7 +19,7 @@ use walkdir::WalkDir;
 
 use super::{Claims, Context, Generation, Store, StoreError, StoreLock};
 use crate::digest::Digest;
-use crate::package::{FileEntry, Package, PackageId, split_path};
+use crate::package::{FileEntry, PACKAGE_DEPTH, Package, PackageId, split_path};
 use crate::sys;
 
 /// After this long, whoever else is making the same copy is taken to be stopped.
@@ -215,14 +215,28 @@ impl Store {
         faults.files.iter().try_for_each(|file| std::fs::rename(draft.join(&file.path), target.join(&file.path)))
     }
 
-    /// What is running keeps its bytes. A failure leaves a copy that the next collection takes.
-    pub(super) fn delete_copy(&self, _lock: &StoreLock, id: &PackageId) {
-        let (path, root): (PathBuf, PathBuf) = (self.copy_path(id), self.copies_directory());
-        if let Err(error) = delete(&path) {
-            tracing::warn!("cannot delete {}: {error}; delete it by hand", path.display());
+    /// Each copy vanishes in one rename, unless the disk is too full for that. What is running keeps its bytes.
+    pub(super) fn delete_copies(&self, lock: &StoreLock, ids: &[PackageId]) {
+        for path in ids.iter().filter_map(|id| self.copy_of(id)) {
+            let _ = self.staging().draft().map(|draft| std::fs::rename(&path, draft.path()));
+            if let Err(error) = delete(&path) {
+                tracing::warn!("cannot delete {}: {error}; delete it by hand", path.display());
+            }
         }
-        let parents = path.ancestors().skip(1).take_while(|parent| *parent != root);
-        let _still_in_use = parents.into_iter().try_for_each(std::fs::remove_dir);
+        if !ids.is_empty() {
+            self.tidy_copies(lock);
+        }
+    }
+
+    /// Deletes the directories above packages that hold nothing, and whatever has taken the place of a copy.
+    pub(super) fn tidy_copies(&self, _lock: &StoreLock) {
+        let walk = WalkDir::new(self.copies_directory()).min_depth(1).max_depth(PACKAGE_DEPTH).contents_first(true);
+        for entry in walk.into_iter().flatten() {
+            let _still_in_use = match entry.file_type().is_dir() {
+                true => std::fs::remove_dir(entry.path()),
+                false => std::fs::remove_file(entry.path()),
+            };
+        }
     }
 }
 

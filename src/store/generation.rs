@@ -235,7 +235,7 @@ impl Store {
         let replaced = added.iter().filter(|new| base.packages.get(&new.id).is_some_and(|old| old.h1 != new.h1));
         let gone: Vec<PackageId> = removed.iter().chain(replaced.map(|package| &package.id)).cloned().collect();
         let next: Arc<Generation> = self.commit_keeping_copies(lock, base, added, removed, cause)?;
-        gone.iter().for_each(|id| self.delete_copy(lock, id));
+        self.delete_copies(lock, &gone);
         Ok(next)
     }
 

@@ -6,16 +6,14 @@ pub mod mounts;
 pub mod process;
 
 use std::fs::File;
-use std::io;
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::AsRawFd;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::time::Duration;
-
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use super::files::Filesystem;
+
+pub(super) const TERMINAL_DISCARDS_OUTPUT: bool = false;
 
 /// Starts writing dirty pages to the disk. It does not wait, so a later sync still reports any error.
 pub fn start_write_back(file: &File) {
@@ -26,7 +24,8 @@ pub fn start_write_back(file: &File) {
 /// The path must be resolved, but need not exist.
 pub fn filesystem_of(path: &Path) -> Option<Filesystem> {
     let mount: mounts::MountEntry = mounts::containing(path)?;
-    Some(Filesystem { is_providerfs: mount.is_providerfs(), kind: mount.kind, mount_point: mount.point })
+    let served_store: Option<PathBuf> = mount.is_providerfs().then_some(mount.source);
+    Some(Filesystem { served_store, kind: mount.kind, mount_point: mount.point })
 }
 
 /// The executable of each process that this user may look at, in this container.
@@ -43,17 +42,6 @@ pub fn die_with_this_process(command: &mut Command) -> &mut Command {
 
 pub(super) fn is_from_keyboard(signal: &libc::siginfo_t) -> bool {
     signal.si_code == libc::SI_KERNEL && signal.si_signo != libc::SIGHUP
-}
-
-/// Waits until one of the files can be read or has ended, and says which. All are false after the limit.
-pub fn wait_for_input(files: &[&File], limit: Duration) -> io::Result<Vec<bool>> {
-    let mut watched: Vec<PollFd<'_>> = files.iter().map(|file| PollFd::new(file.as_fd(), PollFlags::POLLIN)).collect();
-    while let Err(error) = poll(&mut watched, PollTimeout::try_from(limit).unwrap_or(PollTimeout::MAX)) {
-        if error != nix::Error::EINTR {
-            return Err(error.into());
-        }
-    }
-    Ok(watched.iter().map(|file| file.any().unwrap_or(true)).collect())
 }
 
 /// A static glibc would load the host's name service modules, and crash on those of another version.

@@ -37,7 +37,7 @@ pub fn find_mount(program: &Program, directory: &Path) -> Option<PathBuf> {
 /// Whether a live mount of any release is at this resolved path.
 pub fn is_mount(path: &Path) -> bool {
     path.join(inbox::FILE_NAME).exists()
-        || (sys::filesystem_of(path).is_some_and(|found| found.is_providerfs) && path.read_dir().is_ok())
+        || (sys::filesystem_of(path).is_some_and(|found| found.served_store.is_some()) && path.read_dir().is_ok())
 }
 
 impl Cache {

@@ -104,6 +104,7 @@ fn prepare<'a>(
     let turn: File = workdir::take_turn(directory)?;
     let workdir: Workdir = Workdir::of(directory)?;
     workdir.tidy().context("cannot clear up after an earlier init")?;
+    lockfile::sweep(directory);
     let lock: Lock = Lock::read(directory, release.client)?;
 
     let overridden: Vec<Address> = if release.skips_overridden() { config.overridden.clone() } else { Vec::new() };

@@ -15,7 +15,9 @@ use crate::sys::files::set_link;
 const DIRECTORY_PREFIX: &str = "wrapper-";
 
 fn this_program() -> Result<PathBuf> {
-    std::env::current_exe().context("cannot find the path of providerfs itself")
+    // macOS gives the path that was typed, which may be a link.
+    let resolved = |path: PathBuf| path.canonicalize().unwrap_or(path);
+    std::env::current_exe().map(resolved).context("cannot find the path of providerfs itself")
 }
 
 /// `PATH`, with a directory of wrappers in front. Returns `None` if there is no client on it.

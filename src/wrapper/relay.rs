@@ -11,7 +11,6 @@ use std::process::{Command, ExitStatus};
 use std::time::Duration;
 
 use super::diagnostics;
-use crate::sys;
 use crate::sys::child::{self, Forwarder};
 
 /// After this much silence, what might have been the start of a diagnostic is taken for a prompt.
@@ -60,7 +59,7 @@ pub fn run(mut command: Command, forwarder: &Forwarder, verified: &[String]) -> 
 /// Returns whether anything arrived within the limit.
 fn pass_on(streams: &mut [Stream], limit: Duration) -> io::Result<bool> {
     let open: Vec<&File> = streams.iter().filter_map(|stream| stream.from.as_ref()).collect();
-    let readable: Vec<bool> = sys::wait_for_input(&open, limit)?;
+    let readable: Vec<bool> = child::wait_for_input(&open, limit)?;
     for (stream, is_readable) in streams.iter_mut().filter(|stream| stream.from.is_some()).zip(&readable) {
         if *is_readable {
             stream.read();

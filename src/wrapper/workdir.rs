@@ -10,12 +10,12 @@ use anyhow::{Context, Result, ensure};
 use walkdir::{DirEntry, WalkDir};
 
 use crate::import::{self, Form, Source};
-use crate::package::{Origin, PackageId};
+use crate::package::{Origin, PACKAGE_DEPTH, PackageId};
 use crate::progress::Silent;
+use crate::sys::files::LINK_PREFIX;
 use crate::{config, sys};
 
-/// A cache or an unpacked mirror has each package at this depth.
-const PACKAGE_DEPTH: usize = 5;
+const MOVE_PREFIX: &str = ".package-";
 
 /// The other `init` may be waiting at a prompt.
 const LONGEST_TURN: Duration = Duration::from_secs(60);
@@ -152,6 +152,13 @@ impl Workdir {
                     }
                 }
             }
+            for entry in packages_in(&self.installed("")).flatten() {
+                let name = entry.file_name().to_string_lossy();
+                let is_left_by_a_kill: bool = name.starts_with(LINK_PREFIX) || name.starts_with(MOVE_PREFIX);
+                if is_left_by_a_kill {
+                    std::fs::remove_dir_all(entry.path())?;
+                }
+            }
             std::fs::remove_dir_all(&private)?;
         }
         if !self.existed {
@@ -169,7 +176,7 @@ impl Workdir {
 
 /// Puts a package's directory in place of a link. `providers` may be a volume of its own.
 fn move_over_link(package: &Path, link: &Path) -> io::Result<()> {
-    let beside = tempfile::Builder::new().prefix(".package-").tempdir_in(link.parent().unwrap_or(link))?;
+    let beside = tempfile::Builder::new().prefix(MOVE_PREFIX).tempdir_in(link.parent().unwrap_or(link))?;
     let moved: PathBuf = beside.path().join("package");
     if std::fs::rename(package, &moved).is_err() {
         for entry in WalkDir::new(package) {

@@ -47,7 +47,7 @@ fn a_healthy_machine_has_no_findings() {
 }
 
 fn a_missing_device() {
-    finds("mount -t tmpfs none /dev; doctor", "device", "problem", &["/dev/fuse", "modprobe fuse"]);
+    finds("mount -t tmpfs none /dev; doctor", "device", "warning", &["/dev/fuse", "modprobe fuse"]);
 }
 
 fn what_a_user_without_root_lacks() {
@@ -58,9 +58,9 @@ fn what_a_user_without_root_lacks() {
     finds(&user("doctor"), "allow-other", "warning", &["user_allow_other", "/etc/fuse.conf"]);
     finds(&user("doctor"), "fusermount", "ok", &["fusermount3"]);
     finds(&user("doctor"), "passthrough", "warning", &["mount as root"]);
-    finds(&user("PATH=/tmp/bin doctor"), "fusermount", "problem", &["fuse3 package"]);
+    finds(&user("PATH=/tmp/bin doctor"), "fusermount", "warning", &["fuse3 package"]);
     sh("cp /bin/true bin/fusermount3 && echo user_allow_other >>conf").ok();
-    finds(&user("doctor"), "fusermount", "problem", &["not setuid root"]);
+    finds(&user("doctor"), "fusermount", "warning", &["not setuid root"]);
     finds(&user("doctor"), "allow-other", "ok", &[]);
 }
 

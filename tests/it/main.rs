@@ -2,9 +2,14 @@
 //!
 //! `tests/run` sets up what they need. `support::harness` says how each one is isolated.
 
+// These need Linux's namespaces.
+#![cfg_attr(not(target_os = "linux"), no_main)]
+#![cfg(target_os = "linux")]
+
 #[macro_use]
 mod support;
 
+mod alone;
 mod clients;
 mod collection;
 mod commands;
@@ -37,6 +42,10 @@ mod wrapper;
 
 fn main() -> std::process::ExitCode {
     support::harness::main(&[
+        alone::choosing::TESTS,
+        alone::copies::TESTS,
+        alone::faults::TESTS,
+        alone::tflint::TESTS,
         clients::TESTS,
         collection::TESTS,
         commands::TESTS,

@@ -108,17 +108,6 @@ fn control_an_unpacked_mirror_fails_on_a_plain_directory() {
 }
 
 /// `--init` in a project of its own, and then a run of the plugin.
-fn lint(source: &str, directory: &str) -> String {
-    let tflint = tool("tflint-0.62.1");
-    write(format!("{directory}/main.tf"), "");
-    let plugin = format!("enabled = true\nversion = \"0.1.0\"\nsource = {source:?}\nsignature = \"none\"");
-    let bundled = "plugin \"terraform\" {\nenabled = false\n}";
-    write(format!("{directory}/.tflint.hcl"), format!("plugin \"demo\" {{\n{plugin}\n}}\n{bundled}\n"));
-    format!(
-        "cd {directory} && export TFLINT_PLUGIN_DIR=/tmp/cache && {tflint} --init && {tflint} --version && {tflint} --force"
-    )
-}
-
 /// Fifteen find the plugin missing, but their downloads arrive only once another TFLint is running it.
 fn tflint_storm_beside_a_running_plugin() -> Vec<Run> {
     let upstream = Upstream::start();

@@ -3,12 +3,14 @@
 
 use std::fs::File;
 use std::io::{self, IsTerminal};
-use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Command, ExitStatus};
 use std::sync::Arc;
+use std::time::Duration;
 
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::pty::{OpenptyResult, Winsize, openpty};
 use nix::sys::signal::{Signal, kill};
 use nix::sys::termios::{OutputFlags, SetArg, Termios, tcgetattr, tcsetattr};
@@ -17,7 +19,7 @@ use parking_lot::Mutex;
 use signal_hook::iterator::SignalsInfo;
 use signal_hook::iterator::exfiltrator::WithRawSiginfo;
 
-use crate::sys::os::{die_with_this_process, is_from_keyboard};
+use crate::sys::os::{TERMINAL_DISCARDS_OUTPUT, die_with_this_process, is_from_keyboard};
 
 const FORWARDED: [i32; 4] = [libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::SIGQUIT];
 
@@ -107,7 +109,22 @@ fn pseudo_terminal(like: BorrowedFd<'_>) -> io::Result<(File, OwnedFd)> {
     let mut settings: Termios = tcgetattr(&slave)?;
     settings.output_flags.remove(OutputFlags::OPOST);
     tcsetattr(&slave, SetArg::TCSANOW, &settings)?;
+    if TERMINAL_DISCARDS_OUTPUT {
+        // The child's exit is then not the last close. Its reader waits for that exit, not for the end of input.
+        std::mem::forget(slave.try_clone()?);
+    }
     Ok((master.into(), slave))
+}
+
+/// Waits until one of the files can be read or has ended, and says which. All are false after the limit.
+pub fn wait_for_input(files: &[&File], limit: Duration) -> io::Result<Vec<bool>> {
+    let mut watched: Vec<PollFd<'_>> = files.iter().map(|file| PollFd::new(file.as_fd(), PollFlags::POLLIN)).collect();
+    while let Err(error) = poll(&mut watched, PollTimeout::try_from(limit).unwrap_or(PollTimeout::MAX)) {
+        if error != nix::Error::EINTR {
+            return Err(error.into());
+        }
+    }
+    Ok(watched.iter().map(|file| file.any().unwrap_or(true)).collect())
 }
 
 /// Replaces this process. It returns only on failure.

@@ -9,6 +9,9 @@ use std::time::{Duration, Instant};
 
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 
+/// [`set_link`] makes each link under such a name first.
+pub const LINK_PREFIX: &str = ".link-";
+
 pub fn sync_directory(path: &Path) -> io::Result<()> {
     File::open(path)?.sync_all()
 }
@@ -82,7 +85,7 @@ pub fn set_link(link: &Path, target: &Path) -> io::Result<()> {
     }
     let directory: &Path = link.parent().unwrap_or(link);
     std::fs::create_dir_all(directory)?;
-    let temporary = tempfile::Builder::new().prefix(".link-").make_in(directory, |path| symlink(target, path))?;
+    let temporary = tempfile::Builder::new().prefix(LINK_PREFIX).make_in(directory, |path| symlink(target, path))?;
     Ok(temporary.persist(link)?)
 }
 
@@ -91,7 +94,8 @@ pub struct Filesystem {
     /// Such as `ext4` or `fuse.sshfs`.
     pub kind: String,
     pub mount_point: PathBuf,
-    pub is_providerfs: bool,
+    /// The store, if this is a providerfs mount.
+    pub served_store: Option<PathBuf>,
 }
 
 #[derive(Clone, Copy, Debug)]

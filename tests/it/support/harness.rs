@@ -14,7 +14,7 @@ use std::{env, process, thread};
 use libtest_mimic::{Arguments, Completion, Failed, Trial};
 use nix::unistd::{Gid, Uid, geteuid, setgid, setgroups, setuid};
 
-use super::{puppet, sh};
+use super::{hide_fuse, puppet, sh};
 
 const LEFT_OUT: i32 = 77;
 pub const NOBODY: u32 = 65534;
@@ -27,11 +27,14 @@ pub enum Mode {
     Fallback,
     /// As `nobody`, through fusermount3.
     Rootless,
+    /// With no `/dev/fuse`, so that the wrapper works alone.
+    Alone,
 }
 
 pub const ANY: &[Mode] = &[Mode::Any];
 pub const BOTH: &[Mode] = &[Mode::Passthrough, Mode::Fallback];
 pub const ALL: &[Mode] = &[Mode::Passthrough, Mode::Fallback, Mode::Rootless];
+pub const MOUNTED_AND_ALONE: &[Mode] = &[Mode::Any, Mode::Alone];
 pub const PASSTHROUGH: &[Mode] = &[Mode::Passthrough];
 pub const FALLBACK: &[Mode] = &[Mode::Fallback];
 
@@ -185,6 +188,9 @@ fn prepare(mode: Mode) {
     }
     if mode == Mode::Passthrough && kernel() < (6, 9) {
         leave_out("needs Linux 6.9 or later");
+    }
+    if mode == Mode::Alone {
+        hide_fuse();
     }
     if mode == Mode::Rootless {
         open_fuse_to_everybody();

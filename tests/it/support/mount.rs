@@ -16,13 +16,21 @@ pub fn need_fuse() {
     }
 }
 
+/// Gives this test the `/dev` of an unprivileged container, which has no `fuse`.
+pub fn hide_fuse() {
+    sh("set -e; mkdir few && mount -t tmpfs -o mode=755 none few && ln -s /proc/self/fd few/fd
+        for name in null zero random urandom; do touch few/$name && mount --bind /dev/$name few/$name; done
+        mount --rbind few /dev")
+    .ok();
+}
+
 /// Mounts on the read path that the test is being run for.
 #[track_caller]
 pub fn mount(flags: &str) {
     need_fuse();
     sh(format!("providerfs mount {flags} {}", if mode() == Mode::Fallback { "--no-passthrough" } else { "" })).ok();
     match mode() {
-        Mode::Any => {}
+        Mode::Any | Mode::Alone => {}
         Mode::Passthrough => assert_eq!(status()["read_path"], "passthrough"),
         Mode::Fallback | Mode::Rootless => assert_eq!(status()["read_path"], "fallback"),
     }

@@ -137,3 +137,15 @@ pub fn lock_text(package: &Package, hashes: &[&str]) -> String {
     let hashes = if hashes.is_empty() { hashes } else { format!("  hashes = [\n{hashes}  ]\n") };
     format!("provider {:?} {{\n  version = {:?}\n{hashes}}}\n", package.address, package.version)
 }
+
+/// Makes a project with a TFLint plugin, and returns a script that installs the plugin into `cache` and runs it.
+pub fn lint(source: &str, directory: &str) -> String {
+    let tflint = tool("tflint-0.62.1");
+    write(format!("{directory}/main.tf"), "");
+    let plugin = format!("enabled = true\nversion = \"0.1.0\"\nsource = {source:?}\nsignature = \"none\"");
+    let bundled = "plugin \"terraform\" {\nenabled = false\n}";
+    write(format!("{directory}/.tflint.hcl"), format!("plugin \"demo\" {{\n{plugin}\n}}\n{bundled}\n"));
+    format!(
+        "cd {directory} && export TFLINT_PLUGIN_DIR=/tmp/cache && {tflint} --init && {tflint} --version && {tflint} --force"
+    )
+}

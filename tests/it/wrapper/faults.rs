@@ -10,7 +10,6 @@ tests![
     a_download_outlives_the_server: ANY,
     a_kill_at_any_moment_leaves_a_sound_lock_file: ANY,
     a_damaged_package_is_not_locked: ANY,
-    with_no_mount_the_bare_client_runs: ANY,
     inits_in_one_directory_take_turns: ANY,
     a_store_in_the_data_directory_is_left_alone: ANY,
 ];
@@ -146,14 +145,6 @@ fn a_damaged_package_is_not_locked() {
     sh("providerfs verify --repair").ok();
     sh(wrapped(&init(terraform(), "p"))).ok();
     assert_eq!(read(format!("p/{LOCK_FILE}")), bare);
-}
-
-fn with_no_mount_the_bare_client_runs() {
-    let _upstream = Upstream::mirror(&[NULL, RANDOM]);
-    project("p");
-    sh(format!("mkdir cache && providerfs wrap wrappers --name {}", terraform())).ok();
-    let run = sh(format!("PATH=/tmp/wrappers:$PATH; {}", init_and_plan(terraform(), "p"))).exits(0);
-    assert!(run.err.lines().count() == 1 && has(&run.err, "providerfs mount"), "{run:?}");
 }
 
 fn inits_in_one_directory_take_turns() {

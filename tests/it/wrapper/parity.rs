@@ -1,11 +1,13 @@
-//! Each of the awkward [`cases`], run by the bare client on a plain directory and then through the wrapper.
+//! Each of the awkward [`cases`], run by the bare client on a plain directory and then through the wrapper,
+//! with a mount and alone.
 
 use serde_json::json;
 
 use super::cases::{self, Case, Wrapper};
+use crate::support::harness::{Mode, mode};
 use crate::support::*;
 
-tests![terraform_1_15: ANY, terraform_1_5: ANY, terraform_1_3: ANY, tofu_1_11: ANY, tofu_1_9: ANY];
+tests![terraform_1_15: MOUNTED_AND_ALONE, terraform_1_5: MOUNTED_AND_ALONE, terraform_1_3: MOUNTED_AND_ALONE, tofu_1_11: MOUNTED_AND_ALONE, tofu_1_9: MOUNTED_AND_ALONE];
 
 fn terraform_1_15() {
     compare_all(0);
@@ -78,7 +80,7 @@ fn outcome(case: &Case, run: &Run) -> String {
     // What is left to the client may be a copy instead of a link.
     if run.code == 0 && matches!(case.wrapper, Wrapper::Saves) {
         providers +=
-            &sh("find p -type l -exec readlink {} + | sed -E 's,^/tmp/(plain|cache|unpacked)/,SHARED/,' | sort").ok();
+            &sh("find p -type l -exec readlink {} + | sed -E 's,^/tmp/(plain|cache|store/copies|unpacked)/,SHARED/,' | sort").ok();
     }
     format!("exit {}\n{diagnostics:#?}\n{}\n{providers}", run.code, files.ok())
 }
@@ -90,8 +92,10 @@ fn compare_all(client_index: usize) {
     let registry = publish(host);
     // With a stride of 2, for example, each client runs every other case.
     let stride = harness::setting("CASE_STRIDE", 1);
-    let chosen =
-        cases::all().into_iter().enumerate().filter(|(index, _)| (index + client_index).is_multiple_of(stride));
+    let chosen = cases::all()
+        .into_iter()
+        .enumerate()
+        .filter(|(index, _)| (index + client_index + usize::from(mode() == Mode::Alone)).is_multiple_of(stride));
     let (mut count, mut differences) = (0, Vec::new());
     for (_, case) in chosen {
         count += 1;

@@ -1,20 +1,27 @@
 //! What is downloaded, and how often.
 
 use super::{demo, demo_project, saved};
+use crate::support::harness::{Mode, NOBODY, mode};
 use crate::support::*;
 
 tests![
-    a_cold_storm_of_terraform_downloads_each_provider_once: ANY,
-    a_cold_storm_of_tofu_downloads_each_provider_once: ANY,
-    so_does_terragrunt_run_all: ANY,
+    a_cold_storm_of_terraform_downloads_each_provider_once: MOUNTED_AND_ALONE,
+    a_cold_storm_of_tofu_downloads_each_provider_once: MOUNTED_AND_ALONE,
+    so_does_terragrunt_run_all: MOUNTED_AND_ALONE,
     a_lock_file_that_tells_everything_needs_no_request: ALL,
     status_and_metrics_count_what_was_saved: ANY,
     reuse_cached_and_prefetch_take_a_mac_lock: ANY,
 ];
 
-/// Runs `script` over cold projects in `repo`, which have each kind of lock file in turn.
+/// Runs `script` over cold projects in `repo`, which have each kind of lock file in turn. With no FUSE, it
+/// runs as an ordinary user.
 fn cold_storm(client: &str, script: &str) {
-    need_fuse();
+    let has_fuse = mode() != Mode::Alone;
+    if has_fuse {
+        need_fuse()
+    } else {
+        need_root()
+    }
     let registry = Registry::public();
     registry.release_real(&[NULL, RANDOM]);
     let models = LOCK_KINDS.map(|kind| {
@@ -28,14 +35,26 @@ fn cold_storm(client: &str, script: &str) {
         lock.iter().for_each(|text| write(format!("{directory}/{LOCK_FILE}"), text));
     }
     let before = registry.downloads();
-    let run = sh(format!("cd repo && providerfs run -- {script}")).exits(0);
+    let mut script = format!("cd repo && providerfs run -- {script}");
+    if !has_fuse {
+        sh(format!("chown -R {NOBODY} repo home")).ok();
+        script = as_user(NOBODY, &script);
+    }
+    let run = sh(script).exits(0);
     assert_eq!(run.out.matches("2 to add").count(), directories.len());
     assert!(!format!("{}{}", run.out, run.err).contains("Warning") && !run.err.contains("leaving"), "{run:?}");
     for (directory, (_, bare)) in directories.iter().zip(models.iter().cycle()) {
         assert_eq!(&read(format!("{directory}/{LOCK_FILE}")), bare, "{directory}");
     }
     println!("{} projects pass with {} downloads", directories.len(), registry.downloads() - before);
-    assert_eq!((registry.downloads() - before, counter("rewrites"), counter("refusals")), (2, 0, 0));
+    assert_eq!(registry.downloads() - before, 2);
+    if has_fuse {
+        assert_eq!((counter("rewrites"), counter("refusals")), (0, 0));
+    } else {
+        let large = sh("find store repo home cache -type f -size +1M -exec sha256sum {} +").out;
+        let count = |provider: Real| large.matches(&sha256(&fs::read(provider.executable()).unwrap())).count();
+        assert_eq!((count(NULL), count(RANDOM), large.lines().count()), (2, 2, 4), "{large}");
+    }
 }
 
 fn fifteen_at_a_time(client: &str) -> String {

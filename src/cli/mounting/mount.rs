@@ -3,13 +3,13 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, anyhow, bail};
 
-use super::places::{Directory, StorePlace};
-use super::progress::Bars;
+use crate::cli::places::{Directory, StorePlace};
+use crate::cli::progress::Bars;
 use crate::fs::{MountInfo, Status};
 use crate::mount::{self, MountPoint, Started};
-use crate::mount_options::MountOptions;
+use crate::mount_options::{ALTERNATIVE, Impossible, MountOptions};
 use crate::{sys, text, units};
 
 /// Mount the cache, and return once it serves
@@ -31,8 +31,10 @@ pub struct Mount {
 
 impl Mount {
     pub fn run(self, store: &StorePlace) -> Result<()> {
-        let point: MountPoint = self.directory.point()?;
-        if let Some(status) = ensure(store, &point, &self.options, self.foreground)? {
+        let point: MountPoint = MountPoint::new(&self.directory.path()?)?;
+        let with_alternative =
+            |error: anyhow::Error| if error.is::<Impossible>() { anyhow!("{error}; {ALTERNATIVE}") } else { error };
+        if let Some(status) = ensure(store, &point, &self.options, self.foreground).map_err(with_alternative)? {
             let flags: String = status.mount.options.iter().map(|flag| format!(" {flag}")).collect();
             tracing::info!("{point} is already mounted{}{flags}", if flags.is_empty() { "" } else { " with" });
         }
@@ -88,7 +90,7 @@ pub struct Unmount {
 
 impl Unmount {
     pub fn run(self) -> Result<()> {
-        let point: MountPoint = self.directory.point()?;
+        let point: MountPoint = MountPoint::new(&self.directory.path()?)?;
         if !mount::unmount(&point, self.timeout, self.lazy)? {
             tracing::info!("providerfs is not mounted on {point}");
         }
@@ -107,7 +109,7 @@ pub struct Reload {
 
 impl Reload {
     pub fn run(self) -> Result<()> {
-        let point: MountPoint = self.directory.point()?;
+        let point: MountPoint = MountPoint::new(&self.directory.path()?)?;
         let (status, is_new) = mount::reload(&point)?;
         if !is_new {
             bail!(

@@ -2,11 +2,12 @@
 
 use std::time::Duration;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, bail};
 use serde_json::{Value, json};
 
-use super::output;
-use super::places::Directory;
+use crate::cli::output;
+use crate::cli::places::Directory;
+use crate::config::{self, NO_MOUNT_VARIABLE};
 use crate::mount::{MountPoint, State};
 use crate::{fs, text, units};
 
@@ -33,12 +34,17 @@ pub struct Status {
 
 impl Status {
     pub fn run(self) -> Result<()> {
-        let point: MountPoint = self.directory.point()?;
+        let point: MountPoint = MountPoint::new(&self.directory.path()?)?;
         let state: State = point.state_within(self.timeout)?;
         if self.json {
             output::json(&to_json(&point, &state)?)?;
         } else if let (State::Serving(status), false) = (&state, self.check) {
             output::fields(describe(&point, status))?;
+        }
+        if matches!(state, State::Unmounted) && config::wants_no_mount() {
+            bail!(
+                "there is no mount, as {NO_MOUNT_VARIABLE} asks; `providerfs list` and `providerfs doctor` show the store"
+            );
         }
         point.problem(&state).map_or(Ok(()), |problem| Err(anyhow!(problem)))
     }

@@ -5,15 +5,15 @@ use std::path::PathBuf;
 use anyhow::Result;
 use serde::Serialize;
 
-use super::places::StorePlace;
-use super::{Reported, output};
+use crate::cli::places::StorePlace;
+use crate::cli::{Reported, output};
 use crate::holders::{self, Holder};
 use crate::sys::process::Process;
 use crate::{sys, text};
 
-/// List the processes that run or hold a plugin from a mount
+/// List the processes that run or hold a plugin from a mount or a shared copy
 ///
-/// Only root sees other users' processes. With --store, only that store's mounts count.
+/// Only root sees other users' processes. With --store, only that store's count.
 #[derive(clap::Args)]
 pub struct Ps {
     /// Only plugins whose client has gone

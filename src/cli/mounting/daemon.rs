@@ -4,8 +4,8 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
-use super::log::Style;
-use super::places::StorePlace;
+use crate::cli::log::Style;
+use crate::cli::places::StorePlace;
 use crate::mount::{self, MountPoint, Plan, Role};
 use crate::mount_options::MountOptions;
 use crate::sys;
@@ -51,7 +51,7 @@ impl Daemon {
         match run() {
             Err(error) if !started => {
                 mount::report_start(Err(format!("{error:#}")));
-                Err(super::Reported.into())
+                Err(crate::cli::Reported.into())
             }
             outcome => outcome,
         }

@@ -1,0 +1,110 @@
+//! The commands that need a mount, and what `run` and `env` ask of one.
+//!
+//! `no_mounting.rs` takes the place of this module on other systems than Linux.
+
+mod daemon;
+mod fstab;
+mod mount;
+mod ps;
+mod status;
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use anyhow::Result;
+
+use super::places::{self, StorePlace};
+use super::{Arguments, log};
+use crate::mount::{MountPoint, State};
+use crate::mount_options::{Impossible, MountOptions};
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    Mount(mount::Mount),
+    Unmount(mount::Unmount),
+    Reload(mount::Reload),
+    Status(status::Status),
+    Ps(ps::Ps),
+    #[command(hide = true)]
+    Daemon(daemon::Daemon),
+    #[command(hide = true)]
+    Fstab(fstab::Fstab),
+}
+
+impl Command {
+    pub fn log_style(&self) -> log::Style {
+        match self {
+            Self::Daemon(daemon) => daemon.log_style(),
+            Self::Mount(mount) if mount.foreground => log::Style::Daemon(None),
+            _ => log::Style::Command,
+        }
+    }
+
+    pub fn run(self, store: &StorePlace) -> Result<()> {
+        match self {
+            Self::Mount(command) => command.run(store),
+            Self::Unmount(command) => command.run(),
+            Self::Reload(command) => command.run(),
+            Self::Status(command) => command.run(),
+            Self::Ps(command) => command.run(store),
+            Self::Daemon(command) => command.run(store),
+            // Only a check of the options is left as this command.
+            Self::Fstab(_) => Ok(()),
+        }
+    }
+}
+
+/// Gives the command line of `mount` in place of mount(8)'s. Any other stays as it is.
+pub(super) fn translate(arguments: Arguments) -> Result<Arguments, clap::Error> {
+    let super::Command::Mounting(Command::Fstab(fstab)) = &arguments.command else { return Ok(arguments) };
+    let mut definition: clap::Command = <Arguments as clap::CommandFactory>::command();
+    let flags: Vec<&str> = definition
+        .find_subcommand("mount")
+        .into_iter()
+        .flat_map(|mount| mount.get_arguments())
+        .filter_map(clap::Arg::get_long)
+        .collect();
+    let words: Result<Vec<OsString>, String> = fstab.arguments(|name| name == "log-format" || flags.contains(&name));
+    let translated: Arguments = clap::Parser::try_parse_from(
+        words.map_err(|message| definition.error(clap::error::ErrorKind::InvalidValue, message))?,
+    )?;
+    Ok(if fstab.fake { arguments } else { translated })
+}
+
+/// The flags that a command line would give its daemons, if it mounts.
+#[cfg(any(test, fuzzing))]
+pub fn mount_flags(words: impl IntoIterator<Item = String>) -> Option<Vec<String>> {
+    match clap::Parser::try_parse_from(words).and_then(translate).ok()?.command {
+        super::Command::Mounting(Command::Mount(mount)) => Some(mount.options.arguments()),
+        _ => None,
+    }
+}
+
+/// The daemons that this process starts log in the same format.
+pub fn pass_on(format: log::Format) {
+    let _ = crate::mount::LOG_FORMAT.set(if format == log::Format::Json { "json" } else { "text" });
+}
+
+/// Mounts if need be. Returns the mount point, and the store that is served there. The error may be [`Impossible`].
+pub fn provide(store: &StorePlace, dir: Option<PathBuf>, options: &MountOptions) -> Result<(PathBuf, PathBuf)> {
+    let point: MountPoint = point(dir)?;
+    let earlier = mount::ensure(store, &point, options, false)?;
+    Ok((point.path().to_owned(), earlier.map_or_else(|| store.path(), |status| Ok(status.mount.store.into()))?))
+}
+
+/// The mount point, and why it does not serve now. The error is [`Impossible`] if it never could.
+pub fn find(dir: Option<PathBuf>) -> Result<(PathBuf, Option<String>)> {
+    let point: MountPoint = point(dir)?;
+    let state: State = point.state()?;
+    if !matches!(state, State::Serving(_)) {
+        crate::mount::check_device()?;
+        crate::mount::check_helper()?;
+    }
+    Ok((point.path().to_owned(), point.problem(&state)))
+}
+
+/// A service with no home has no default mount point, which does not matter if it cannot mount anyway.
+fn point(dir: Option<PathBuf>) -> Result<MountPoint> {
+    let impossible = || crate::mount::check_device().err().map(|error: Impossible| error.into());
+    MountPoint::new(&places::mount_point(dir).map_err(|error| impossible().unwrap_or(error))?)
+}

@@ -1,0 +1,135 @@
+//! The variables that point the clients at the cache, and put the wrapper in front of them.
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, anyhow};
+
+use super::places::{STORE_VARIABLE, StorePlace};
+use crate::config::{self, CACHE_VARIABLE, MAY_BREAK_VARIABLE, NO_MOUNT_VARIABLE, TFLINT_VARIABLE};
+use crate::mount_options::Impossible;
+use crate::{sys, wrapper};
+
+/// Terragrunt takes its client from either of these.
+const TERRAGRUNT_VARIABLES: [&str; 2] = ["TG_TF_PATH", "TERRAGRUNT_TFPATH"];
+/// Or from one of these flags.
+const TERRAGRUNT_FLAGS: [&str; 2] = ["--tf-path", "--terragrunt-tfpath"];
+
+/// Where the clients get their packages.
+pub enum Cache {
+    Mount(PathBuf),
+    /// There is no mount, and the wrapper uses this store by itself.
+    Store(PathBuf),
+}
+
+#[derive(clap::Args)]
+pub struct Settings {
+    /// Work with the wrapper alone, as is done anyway where nothing can be mounted
+    ///
+    /// Working directories then link to read-only copies in the store. PROVIDERFS_NO_MOUNT=1 asks for the same.
+    #[arg(long, conflicts_with_all = ["require_mount", "no_wrapper"])]
+    no_mount: bool,
+
+    /// Fail where nothing can be mounted, instead of going on with the wrapper alone
+    #[arg(long)]
+    pub require_mount: bool,
+
+    /// Do not put the wrapper in front of the clients
+    ///
+    /// The mount alone keeps parallel runs safe, but a project downloads its providers again at each
+    /// init unless its lock file has this platform's h1: hashes.
+    #[arg(long)]
+    pub no_wrapper: bool,
+
+    /// Let clients that the wrapper does not reach take a cached provider on trust; the lock files
+    /// that they write then hold only this platform's checksum
+    ///
+    /// This sets TF_PLUGIN_CACHE_MAY_BREAK_DEPENDENCY_LOCK_FILE. Such a client also fails on a lock
+    /// file that was made on another platform. A wrapped client has neither fault, and does not need this.
+    #[arg(long)]
+    reuse_cached: bool,
+}
+
+impl Settings {
+    /// Takes the mount point that `mount` gives, unless there is to be none or can be none. With `is_needed`,
+    /// something has been asked for that only a mount can promise.
+    pub fn choose(
+        &self,
+        store: &StorePlace,
+        is_needed: bool,
+        mount: impl FnOnce() -> Result<PathBuf>,
+    ) -> Result<Cache> {
+        let is_needed: bool = is_needed || self.require_mount || self.no_wrapper;
+        if is_needed || !(self.no_mount || config::wants_no_mount()) {
+            match mount() {
+                Ok(point) => return Ok(Cache::Mount(point)),
+                Err(cause) if !cause.is::<Impossible>() => return Err(cause),
+                Err(cause) if is_needed => return Err(anyhow!("the flags given need a mount: {cause}")),
+                Err(cause) => tracing::info!("going on with the wrapper alone (--no-mount hides this line): {cause}"),
+            }
+        }
+        Ok(Cache::Store(sys::files::resolve(&store.path()?)?))
+    }
+
+    /// The clients take an empty variable for one that is not set.
+    pub fn variables(&self, cache: &Cache) -> Vec<(&'static str, OsString)> {
+        let mut variables: Vec<(&'static str, OsString)> = Vec::new();
+        match cache {
+            Cache::Mount(point) => {
+                // A plugin directory that the user chose may hold plugins that were installed by hand.
+                let tflint: PathBuf = config::path_variable(TFLINT_VARIABLE).unwrap_or_else(|| point.clone());
+                variables.extend([(CACHE_VARIABLE, point.into()), (TFLINT_VARIABLE, tflint.into())]);
+                variables.extend(self.reuse_cached.then(|| (MAY_BREAK_VARIABLE, "1".into())));
+                variables.extend(config::wants_no_mount().then(|| (NO_MOUNT_VARIABLE, OsString::new())));
+            }
+            Cache::Store(store) => variables.extend([
+                (NO_MOUNT_VARIABLE, "1".into()),
+                (STORE_VARIABLE, store.into()),
+                // A client that misses the wrapper is then slow, but safe.
+                (CACHE_VARIABLE, OsString::new()),
+            ]),
+        }
+        if let Some(path) = self.try_wrapping(wrapper::path_with_wrappers) {
+            variables.push(("PATH", path));
+        }
+        for name in TERRAGRUNT_VARIABLES {
+            if let Some(wrapper) = config::path_variable(name).and_then(|client| self.wrapper_for(&client)) {
+                variables.push((name, wrapper));
+            }
+        }
+        variables
+    }
+
+    /// The clients work without the wrapper, so a failure only warns.
+    fn try_wrapping<T>(&self, wrap: impl FnOnce() -> Result<Option<T>>) -> Option<T> {
+        if self.no_wrapper {
+            return None;
+        }
+        wrap().unwrap_or_else(|error| {
+            tracing::warn!("going on without the wrapper: {error:#}");
+            None
+        })
+    }
+
+    fn wrapper_for(&self, client: &Path) -> Option<OsString> {
+        self.try_wrapping(|| wrapper::for_named_client(client)).map(PathBuf::into_os_string)
+    }
+
+    /// The command, with a wrapper in place of each client that it names by a path.
+    pub fn wrapped(&self, command: &[OsString]) -> Vec<OsString> {
+        let mut words: Vec<OsString> = Vec::new();
+        for word in command {
+            let follows_flag: bool = words.last().is_some_and(|last| TERRAGRUNT_FLAGS.iter().any(|flag| last == flag));
+            let is_program: bool = words.is_empty() && Path::new(word).file_name().is_some_and(wrapper::is_client_name);
+            let wrapped: Option<OsString> = match word.to_str().and_then(|word| word.split_once('=')) {
+                _ if follows_flag || is_program => self.wrapper_for(word.as_ref()),
+                Some((flag, client)) if TERRAGRUNT_FLAGS.contains(&flag) => {
+                    self.wrapper_for(client.as_ref()).map(|wrapper| [flag.into(), wrapper].join("=".as_ref()))
+                }
+                _ => None,
+            };
+            words.push(wrapped.unwrap_or_else(|| word.clone()));
+        }
+        words
+    }
+}

@@ -1,0 +1,69 @@
+//! The checks of the store.
+
+use std::path::Path;
+
+use super::{Level, Verdict, fine, or_fine};
+use crate::store::{Check, Store};
+use crate::{sys, text};
+
+const NETWORK_FILESYSTEMS: [&str; 17] = [
+    "9p",
+    "afpfs",
+    "afs",
+    "ceph",
+    "ceph-fuse",
+    "cifs",
+    "gcsfuse",
+    "glusterfs",
+    "lustre",
+    "nfs",
+    "nfs4",
+    "rclone",
+    "s3fs",
+    "smb3",
+    "smbfs",
+    "sshfs",
+    "webdav",
+];
+/// The AWS provider and its zip.
+const ENOUGH_SPACE: u64 = 2 << 30;
+
+pub fn store_filesystem(store: &Path) -> Verdict {
+    let kind: String = sys::filesystem_of(store).map(|found| found.kind).unwrap_or_default();
+    if NETWORK_FILESYSTEMS.contains(&kind.trim_start_matches("fuse.")) {
+        let cause: &str = "whose locks and renames the store cannot rely on; give each machine a local store with --store, and share a mirror";
+        return (Level::Problem, format!("{} is on a network filesystem ({kind}), {cause}", store.display()));
+    }
+    fine(format!("{} is on {kind}", store.display()))
+}
+
+pub fn disk(store: &Path) -> Verdict {
+    // The store may not have been made yet.
+    match store.ancestors().find_map(|path| sys::files::space(path).ok()).map(|space| space.available_bytes()) {
+        Some(free) if free >= ENOUGH_SPACE => fine(format!("{} free", text::size(free))),
+        free => (
+            Level::Warning,
+            format!(
+                "only {} is free, and the AWS provider alone needs 1.3 GB; run `providerfs gc --max-size SIZE`, or mount with --max-size",
+                text::size(free.unwrap_or(0))
+            ),
+        ),
+    }
+}
+
+pub fn packages(path: &Path) -> Vec<Verdict> {
+    if !path.join("format").exists() {
+        return vec![fine("there is no store here that this user can read")];
+    }
+    let (generation, store) = match Store::open(path).and_then(|store| Ok((store.current()?, store))) {
+        Ok(opened) => opened,
+        Err(error) => return vec![(Level::Problem, error.to_string())],
+    };
+    let misfits = generation.packages.values().filter_map(|package| Some((Level::Problem, store.misfit(package)?)));
+    let damaged = generation.packages.values().filter_map(|package| {
+        let damage: String = store.copy_damage(package, Check::Quick)?;
+        let remedy: &str = "the wrapper replaces it when it is next used, and so does `providerfs verify --repair`";
+        Some((Level::Warning, format!("the shared copy of {} is damaged: {damage}; {remedy}", package.id)))
+    });
+    or_fine(misfits.chain(damaged), "each executable is built for its platform, and no shared copy has been changed")
+}

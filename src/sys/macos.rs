@@ -1,0 +1,63 @@
+//! macOS. This is written from Apple's manual pages and kernel source, and has been type-checked but never run.
+
+use std::ffi::{CStr, CString, OsStr};
+use std::fs::File;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use super::files::Filesystem;
+
+/// The last close of a pseudo-terminal's slave discards what has not been read from its master.
+pub(super) const TERMINAL_DISCARDS_OUTPUT: bool = true;
+
+/// No call starts a write without waiting for it, so the sync at the end does all the work.
+pub fn start_write_back(_file: &File) {}
+
+/// The path must be resolved, but need not exist.
+pub fn filesystem_of(path: &Path) -> Option<Filesystem> {
+    let existing: CString = CString::new(path.ancestors().find(|path| path.exists())?.as_os_str().as_bytes()).ok()?;
+    // SAFETY: `statfs` is plain integers. The call reads a terminated path, and fills both names with terminated strings.
+    unsafe {
+        let mut found: libc::statfs = std::mem::zeroed();
+        (libc::statfs(existing.as_ptr(), &raw mut found) == 0).then(|| Filesystem {
+            kind: CStr::from_ptr(found.f_fstypename.as_ptr()).to_string_lossy().into_owned(),
+            mount_point: OsStr::from_bytes(CStr::from_ptr(found.f_mntonname.as_ptr()).to_bytes()).into(),
+            served_store: None,
+        })
+    }
+}
+
+/// The executable of each process.
+pub fn running_programs() -> Vec<PathBuf> {
+    // SAFETY: with no buffer, the call only returns a little more than the number of processes.
+    let estimate: i32 = unsafe { libc::proc_listallpids(std::ptr::null_mut(), 0) };
+    let mut pids: Vec<libc::pid_t> = vec![0; usize::try_from(estimate).unwrap_or(0) * 2];
+    let bytes: i32 = i32::try_from(size_of_val(pids.as_slice())).unwrap_or(0);
+    // SAFETY: the buffer has that many bytes. The result is a number of pids, or 0.
+    let count: i32 = unsafe { libc::proc_listallpids(pids.as_mut_ptr().cast(), bytes) };
+    pids.into_iter().take(usize::try_from(count).unwrap_or(0)).filter_map(program_of).collect()
+}
+
+fn program_of(pid: libc::pid_t) -> Option<PathBuf> {
+    const SIZE: usize = libc::PROC_PIDPATHINFO_MAXSIZE as usize;
+    let mut path: [u8; SIZE] = [0; SIZE];
+    // SAFETY: the buffer has that many bytes. The result is the length of the path, or 0.
+    let length: i32 = unsafe { libc::proc_pidpath(pid, path.as_mut_ptr().cast(), SIZE as u32) };
+    let path: &[u8] = path.get(..usize::try_from(length).ok()?).filter(|path| !path.is_empty())?;
+    Some(OsStr::from_bytes(path).into())
+}
+
+/// The kernel cannot be asked for this, so a client outlives a wrapper that gets SIGKILL.
+pub fn die_with_this_process(command: &mut Command) -> &mut Command {
+    command
+}
+
+/// `siginfo` is the same for a key and for `kill`. A key can only reach the terminal's foreground process group.
+pub(super) fn is_from_keyboard(signal: &libc::siginfo_t) -> bool {
+    let foreground = || nix::unistd::tcgetpgrp(File::open("/dev/tty").ok()?).ok();
+    [libc::SIGINT, libc::SIGQUIT].contains(&signal.si_signo) && foreground() == Some(nix::unistd::getpgrp())
+}
+
+/// Nothing is linked statically here.
+pub fn use_built_in_name_services() {}
