@@ -57,6 +57,19 @@ install_conda_package() {
     micromamba create --quiet --yes "${alone[@]}" --prefix "$prefix" --override-channels --channel conda-forge "$1" </dev/null
 }
 
+# Installs a Rust that can build for other targets, and names its directory in cross_rust. conda-forge has no
+# standard library of 1.95 for macOS, and none of 1.95 or later for arm64 Linux, which is built from the source.
+install_cross_rust() {
+    local version=1.96.0
+    cross_rust=$PROVIDERFS_TEST_TOOLS/rust-$version
+    if ! compgen -G "$cross_rust/conda-meta/rust-src-*.json" >/dev/null; then
+        echo "installing Rust $version in $cross_rust" >&2
+        rm -rf "$cross_rust"
+        micromamba create --quiet --yes --no-deps --prefix "$cross_rust" --override-channels --channel conda-forge \
+            rust{,-src,-std-"$(rustc --print host-tuple)",-std-aarch64-apple-darwin}="$version" </dev/null
+    fi
+}
+
 install_pinned_tools() {
     local package
     while read -r package; do
