@@ -1,7 +1,7 @@
 //! `export`.
 
-use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -85,16 +85,35 @@ impl Export {
         errors.iter().for_each(|error| fail(error.path().display().to_string(), error.to_string()));
         let mut chosen: BTreeMap<&PackageId, &Package> = BTreeMap::new();
         for file in &files {
-            for Locked { address, version, .. } in &file.providers {
+            let mut unmatched: Vec<&Package> = Vec::new();
+            for Locked { address, version, hashes, .. } in &file.providers {
                 let name: String = format!("{address}@{version}");
                 let builds: Vec<&Package> = all.clone().filter(|package| package.id.selector() == name).collect();
                 if builds.len() < self.platform.len().max(1) {
                     let remedy: String = format!("run `providerfs fetch --lock {}`", text::shell_path(&file.path));
                     fail(name.clone(), format!("the store lacks {name} for a wanted platform; {remedy}"));
                 }
+                // A directory has no `zh:` to check, so a client lets it pass if the entry has nothing else.
+                let has_h1: bool = hashes.iter().any(|hash| hash.starts_with("h1:"));
+                unmatched.extend(builds.iter().filter(|package| has_h1 && !hashes.contains(&package.h1)));
                 chosen.extend(builds.into_iter().map(|package| (&package.id, package)));
             }
+            warn_of_unmatched(&file.path, &unmatched);
         }
         chosen.into_values().collect()
+    }
+}
+
+fn warn_of_unmatched(lock_file: &Path, packages: &[&Package]) {
+    let platforms: BTreeSet<&str> = packages.iter().filter_map(|package| package.id.platform()).collect();
+    if !platforms.is_empty() {
+        tracing::warn!(
+            "{} lacks the h1: of {}, so `init` will fail with this export as its mirror; run `providerfs lock --platform {} \
+             {}`, or use `providerfs run` in place of an export",
+            lock_file.display(),
+            text::some_of(packages.iter().map(|package| &package.id), 3),
+            Vec::from_iter(platforms).join(","),
+            text::shell_path(lock_file)
+        );
     }
 }

@@ -6,6 +6,7 @@ tests![
     an_export_is_a_mirror_and_a_cache_for_real_clients: ANY,
     a_second_export_copies_only_what_is_missing: ANY,
     lock_files_narrow_an_export: ANY,
+    a_lock_file_that_the_export_would_fail_gets_a_warning: ANY,
     a_package_appears_whole_or_not_at_all: ANY,
 ];
 
@@ -54,6 +55,28 @@ fn lock_files_narrow_an_export() {
     assert_eq!(tree("out"), tree("plain"));
     write(format!("repo/b/{LOCK_FILE}"), lock_text(&Package::small("absent", "1.0.0"), &[]));
     sh("providerfs export out --lock repo").fails(&["lacks", "acme/absent@1.0.0", "fetch --lock", "copied 1 package"]);
+}
+
+fn a_lock_file_that_the_export_would_fail_gets_a_warning() {
+    let registry = Registry::public();
+    let (package, _) = registry.everywhere("demo", "1.0.0");
+    project_of("p", &[&package]);
+    let mac = LockKind::Mac.make(terraform(), "p").unwrap();
+    sh("providerfs fetch --lock p").ok();
+    install_from_directory("/tmp/out");
+    let export_and_init = || {
+        let warning = sh("providerfs export out --lock p").exits(0).err;
+        let passes =
+            sh(format!("rm -rf p/.terraform; unset TF_PLUGIN_CACHE_DIR; {}", init(terraform(), "p"))).code == 0;
+        assert_eq!(passes, !warning.contains("warning"), "{warning}");
+        warning
+    };
+    let warning = export_and_init();
+    assert_has(&warning, &["p/.terraform.lock.hcl lacks the h1: of", "acme/demo@1.0.0"]);
+    sh(warning.split('`').nth(3).unwrap()).ok();
+    assert!(!export_and_init().contains("warning"));
+    write(format!("p/{LOCK_FILE}"), mac.lines().filter(|line| !line.contains("h1:")).collect::<Vec<_>>().join("\n"));
+    export_and_init();
 }
 
 fn a_package_appears_whole_or_not_at_all() {
