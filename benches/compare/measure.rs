@@ -13,12 +13,19 @@ pub struct Sample {
     pub cpu: f64,
 }
 
+/// What our side has.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum Table {
+    WrapperAndMount,
+    WrapperAlone,
+    MountAlone,
+}
+
 #[derive(Serialize, Deserialize)]
 pub enum Record {
-    /// The samples of the peer, of passthrough and perhaps of the fallback, by round.
+    /// The samples of the peer, and then of each of our subjects, by round.
     Comparison {
-        /// Whether the wrapper stands in front of the client on our side.
-        is_wrapped: bool,
+        table: Table,
         work: String,
         peer: String,
         samples: Vec<Vec<Sample>>,
@@ -44,6 +51,7 @@ pub enum Subject {
     Peer,
     Passthrough,
     Fallback,
+    NoMount,
 }
 
 pub const SUBJECTS: [Subject; 3] = [Subject::Peer, Subject::Passthrough, Subject::Fallback];
@@ -56,7 +64,7 @@ pub fn wrapped_subjects() -> &'static [Subject] {
 impl Subject {
     /// Its cache.
     pub fn directory(self) -> &'static str {
-        ["/tmp/plain", "/tmp/passthrough", "/tmp/fallback"][self as usize]
+        ["/tmp/plain", "/tmp/passthrough", "/tmp/fallback", "/tmp/no-mount"][self as usize]
     }
 
     /// `providerfs` on a store and a mount point of its own.
@@ -126,7 +134,7 @@ pub fn median(mut values: Vec<f64>) -> f64 {
 }
 
 pub struct Comparison<'a> {
-    pub is_wrapped: bool,
+    pub table: Table,
     pub work: &'a str,
     pub peer: &'a str,
     pub subjects: &'a [Subject],
@@ -135,11 +143,15 @@ pub struct Comparison<'a> {
 
 impl<'a> Comparison<'a> {
     pub fn of_the_mount(work: &'a str, peer: &'a str, rounds: usize) -> Self {
-        Self { is_wrapped: false, work, peer, subjects: &SUBJECTS, rounds }
+        Self { table: Table::MountAlone, work, peer, subjects: &SUBJECTS, rounds }
     }
 
     pub fn of_the_wrapper(work: &'a str, peer: &'a str, rounds: usize) -> Self {
-        Self { is_wrapped: true, subjects: wrapped_subjects(), ..Self::of_the_mount(work, peer, rounds) }
+        Self { table: Table::WrapperAndMount, subjects: wrapped_subjects(), ..Self::of_the_mount(work, peer, rounds) }
+    }
+
+    pub fn of_the_wrapper_alone(work: &'a str, peer: &'a str, rounds: usize) -> Self {
+        Self { table: Table::WrapperAlone, work, peer, subjects: &[Subject::Peer, Subject::NoMount], rounds }
     }
 
     pub fn without_fallback(self) -> Self {
@@ -148,7 +160,7 @@ impl<'a> Comparison<'a> {
 
     /// Each round runs every subject once, and starts with another one.
     pub fn run(self, run: impl Fn(Subject) -> Sample) {
-        let Self { is_wrapped, work, peer, subjects, rounds } = self;
+        let Self { table, work, peer, subjects, rounds } = self;
         let mut samples: Vec<Vec<Sample>> = vec![Vec::new(); subjects.len()];
         for round in 0..rounds {
             for turn in 0..subjects.len() {
@@ -156,6 +168,6 @@ impl<'a> Comparison<'a> {
                 samples[index].push(run(subjects[index]));
             }
         }
-        Record::Comparison { is_wrapped, work: work.into(), peer: peer.into(), samples }.print();
+        Record::Comparison { table, work: work.into(), peer: peer.into(), samples }.print();
     }
 }

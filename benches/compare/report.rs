@@ -1,6 +1,6 @@
 //! The table and the chart, from the log of a run.
 
-use crate::measure::{Record, Sample, median};
+use crate::measure::{Record, Sample, Table, median};
 use crate::support::{read, write};
 
 /// Each round's time, as a multiple of the peer's in that round.
@@ -22,21 +22,22 @@ pub fn write_all(directory: &str) {
         read(format!("{directory}/log")).lines().filter_map(|line| serde_json::from_str(line).ok()).collect();
     let heading: &str =
         "| Work | Against | Its median | Rounds | Passthrough | Fallback |\n|---|---|---|---|---|---|\n";
-    let (mut wrapper, mut mount): (String, String) = (heading.into(), heading.into());
+    let alone: &str = "| Work | Against | Its median | Rounds | No mount |\n|---|---|---|---|---|\n";
+    let mut tables: [String; 3] = [heading, alone, heading].map(str::to_owned);
     let mut figures: String = "| Figure | Value |\n|---|---|\n".into();
     let mut bars: Vec<(String, Vec<f64>)> = Vec::new();
     let mut resident: f64 = 0.0;
     for record in records {
         match record {
-            Record::Comparison { is_wrapped, work, peer, samples } => {
+            Record::Comparison { table, work, peer, samples } => {
                 let (theirs, ours) = samples.split_first().unwrap();
                 let mut cells: Vec<String> = ours.iter().map(|ours| cell(theirs, ours)).collect();
-                cells.resize(2, String::new());
+                cells.resize(if table == Table::WrapperAlone { 1 } else { 2 }, String::new());
                 let seconds: f64 = median(theirs.iter().map(|sample| sample.seconds).collect());
-                let table: &mut String = if is_wrapped { &mut wrapper } else { &mut mount };
-                *table += &format!("| {work} | {peer} | {seconds:.2} s | {} | {} |\n", theirs.len(), cells.join(" | "));
+                tables[table as usize] +=
+                    &format!("| {work} | {peer} | {seconds:.2} s | {} | {} |\n", theirs.len(), cells.join(" | "));
                 let medians = ours.iter().map(|ours| median(ratios(theirs, ours, |sample| sample.seconds)));
-                if is_wrapped {
+                if table == Table::WrapperAndMount {
                     bars.push((work.replace('`', ""), medians.collect()));
                 }
             }
@@ -47,7 +48,7 @@ pub fn write_all(directory: &str) {
     if resident > 0.0 {
         figures += &format!("| The most that a server had resident | {:.0} MiB |\n", resident / 1024.0);
     }
-    write(format!("{directory}/table.md"), [wrapper, mount, figures].join("\n"));
+    write(format!("{directory}/table.md"), format!("{}\n{figures}", tables.join("\n")));
     write(format!("{directory}/performance.svg"), chart(&bars));
 }
 

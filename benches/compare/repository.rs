@@ -17,10 +17,15 @@ pub fn registry() -> Registry {
 
 /// Makes the projects in `repo` anew.
 pub fn fresh_projects(count: usize, kind: LockKind) -> Vec<String> {
+    mixed_projects(count, &[kind])
+}
+
+/// The same, with these kinds of lock file in turn.
+pub fn mixed_projects(count: usize, kinds: &[LockKind]) -> Vec<String> {
     sh("rm -rf repo").ok();
-    let lock: Option<String> = kind.make(terraform(), "model");
+    let locks: Vec<Option<String>> = kinds.iter().map(|kind| kind.make(terraform(), "model")).collect();
     let directories: Vec<String> = projects("/tmp/repo", count);
-    for directory in &directories {
+    for (directory, lock) in directories.iter().zip(locks.iter().cycle()) {
         write(format!("{directory}/terragrunt.hcl"), "");
         lock.iter().for_each(|text| write(format!("{directory}/{LOCK_FILE}"), text));
     }

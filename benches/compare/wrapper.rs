@@ -10,9 +10,11 @@ tests![
     aws_with_terraform: ANY,
     aws_with_tofu: ANY,
     warm_storm: ANY,
+    no_mount_warm_storm: ANY,
     large_cold_storm: ANY,
     small_cold_storm: ANY,
     other_command: ANY,
+    no_mount_other_command: ANY,
 ];
 
 /// The best that a bare client can have.
@@ -31,14 +33,18 @@ fn install_wrapper(client: &str) {
 }
 
 fn variables(subject: Subject) -> String {
-    let path: &str = if subject == Subject::Peer { "" } else { "PATH=/tmp/wrappers:$PATH" };
-    format!("TF_PLUGIN_CACHE_DIR={} {path}", subject.directory())
+    let directory: &str = subject.directory();
+    match subject {
+        Subject::Peer => format!("TF_PLUGIN_CACHE_DIR={directory}"),
+        Subject::NoMount => format!("PROVIDERFS_NO_MOUNT=1 PROVIDERFS_STORE={directory} PATH=/tmp/wrappers:$PATH"),
+        _ => format!("TF_PLUGIN_CACHE_DIR={directory} PATH=/tmp/wrappers:$PATH"),
+    }
 }
 
 /// Fills the subject's cache as its users would, by one `init` with no lock file.
 fn warm_up(subject: Subject, client: &str, directory: &str) {
     let start: String = match subject {
-        Subject::Peer => format!("mkdir {}", subject.directory()),
+        Subject::Peer | Subject::NoMount => format!("mkdir {}", subject.directory()),
         _ => subject.command(&format!("mount {}", subject.flag())),
     };
     sh(format!("{start} && rm -rf {directory}/.terraform*")).ok();
@@ -97,6 +103,20 @@ fn warm_storm() {
     wrapped_subjects().iter().copied().for_each(Subject::note_memory);
 }
 
+fn no_mount_warm_storm() {
+    let registry: Registry = registry();
+    install_wrapper(terraform());
+    [Subject::Peer, Subject::NoMount].into_iter().for_each(|subject| warm_up(subject, terraform(), "model"));
+    for (name, kinds) in [("full lock file", &[LockKind::Full][..]), ("a third of each kind", &LOCK_KINDS)] {
+        let work: String = format!("Warm storm of {}, {name}", storm_size());
+        Comparison::of_the_wrapper_alone(&work, WARM_PEER, rounds()).run(|subject| {
+            let kinds: &[LockKind] = if subject == Subject::Peer { &[LockKind::Full] } else { kinds };
+            let directories: Vec<String> = mixed_projects(storm_size(), kinds);
+            time_with(&registry, 0, || run_all(&variables(subject), &directories))
+        });
+    }
+}
+
 /// Terragrunt drives both sides, so that only the cache differs. Each side downloads each provider once.
 fn against_terragrunt(count: usize) {
     let registry: Registry = registry();
@@ -136,11 +156,13 @@ fn small_cold_storm() {
     against_terragrunt(30);
 }
 
-fn other_command() {
-    install_wrapper(terraform());
+/// Records how much longer a command takes through the wrapper, in the project `model`.
+fn overhead(arguments: &[&str], name: &str) {
     let milliseconds = |directory: &str| {
         let mut command = Command::new(format!("/tmp/{directory}/{}", terraform()));
-        1000.0 * time(|| assert!(command.arg("version").stdout(Stdio::null()).status().unwrap().success())).seconds
+        command.args(arguments).current_dir("model").env("PROVIDERFS_STORE", Subject::NoMount.directory());
+        command.env_remove("TF_PLUGIN_CACHE_DIR").env_remove("TF_CLI_ARGS").stdout(Stdio::null());
+        1000.0 * time(|| assert!(command.status().unwrap().success())).seconds
     };
     let (bare, extra): (Vec<f64>, Vec<f64>) = (0..200)
         .map(|_| {
@@ -149,5 +171,18 @@ fn other_command() {
         })
         .unzip();
     let value: String = format!("{:.1} ms more than the bare client's {:.0} ms", median(extra), median(bare));
-    figure("`terraform version` through the wrapper, median of 200", value);
+    figure(&format!("`terraform {}` {name}, median of 200", arguments.join(" ")), value);
+}
+
+fn other_command() {
+    install_wrapper(terraform());
+    project("model");
+    overhead(&["version"], "through the wrapper");
+}
+
+fn no_mount_other_command() {
+    let _registry: Registry = registry();
+    install_wrapper(terraform());
+    warm_up(Subject::NoMount, terraform(), "model");
+    overhead(&["workspace", "show"], "with two shared copies to check and hold");
 }
