@@ -51,6 +51,22 @@ prepare_terraform() {
     install tests/deploy/storm /usr/local/bin
 }
 
+# Serves /tmp/mirror over HTTPS, and leaves the settings for that in /tmp/config.
+start_mirror() {
+    mkdir /tmp/config
+    openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=mirror -addext subjectAltName=IP:192.0.2.1 \
+        -addext basicConstraints=CA:FALSE -keyout /tmp/mirror.key -out /tmp/config/ca.pem 2>/dev/null
+    printf 'provider_installation {\n  network_mirror { url = "https://192.0.2.1:8443/" }\n}\n' >/tmp/config/terraformrc
+    (cd /tmp/mirror && exec python3 -c '
+import http.server as http, ssl
+context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+context.load_cert_chain("/tmp/config/ca.pem", "/tmp/mirror.key")
+http.ThreadingHTTPServer.request_queue_size = 64
+server = http.ThreadingHTTPServer(("192.0.2.1", 8443), http.SimpleHTTPRequestHandler)
+server.socket = context.wrap_socket(server.socket, server_side=True, do_handshake_on_connect=False)
+server.serve_forever()' 2>/var/log/mirror) &
+}
+
 # Installs the .deb that is made from the static build.
 install_deb() {
     mount-helpers/deb/build "$PROVIDERFS_STATIC" /tmp/deb >/dev/null

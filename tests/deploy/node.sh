@@ -50,21 +50,6 @@ build_app_images() {
     build_image terraform:1 /tmp/app
 }
 
-start_mirror() {
-    mkdir /tmp/config
-    openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=mirror -addext subjectAltName=IP:192.0.2.1 \
-        -addext basicConstraints=CA:FALSE -keyout /tmp/mirror.key -out /tmp/config/ca.pem 2>/dev/null
-    printf 'provider_installation {\n  network_mirror { url = "https://192.0.2.1:8443/" }\n}\n' >/tmp/config/terraformrc
-    (cd /tmp/mirror && exec python3 -c '
-import http.server as http, ssl
-context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-context.load_cert_chain("/tmp/config/ca.pem", "/tmp/mirror.key")
-http.ThreadingHTTPServer.request_queue_size = 64
-server = http.ThreadingHTTPServer(("192.0.2.1", 8443), http.SimpleHTTPRequestHandler)
-server.socket = context.wrap_socket(server.socket, server_side=True, do_handshake_on_connect=False)
-server.serve_forever()' 2>/var/log/mirror) &
-}
-
 start_runtime() {
     mkdir /tmp/cni
     cat >/tmp/cni/lab.conf <<END
