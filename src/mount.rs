@@ -18,7 +18,7 @@ mod start;
 mod supervisor;
 mod unmount;
 
-pub use launch::{LOG_FORMAT, Plan, Role, report_start};
+pub use launch::{CANNOT_MOUNT, LOG_FORMAT, Plan, Role, report_start};
 pub use point::{MountPoint, State};
 pub use reload::reload;
 pub use server::serve;

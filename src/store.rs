@@ -76,9 +76,22 @@ impl Store {
         }
         let text: String = std::fs::read_to_string(&format).context("read", &format)?;
         match text.strip_prefix(FORMAT_PREFIX).and_then(|number| number.trim().parse::<u32>().ok()) {
-            Some(FORMAT) => Ok(Self { owner: format.metadata().context("read", &format)?.uid(), root }),
+            Some(FORMAT) => {
+                let store: Self = Self { owner: format.metadata().context("read", &format)?.uid(), root };
+                store.restore_empty_directories();
+                Ok(store)
+            }
             Some(found) if found > FORMAT => Err(StoreError::NewerFormat { root, found, supported: FORMAT }),
             _ => Err(StoreError::Damaged { path: format, cause: "it names no format".to_owned() }),
+        }
+    }
+
+    /// Some ways of keeping a store between CI jobs drop them. If this fails, whoever needs one reports it.
+    fn restore_empty_directories(&self) {
+        for path in DIRECTORIES.map(|name| self.root.join(name)) {
+            if !path.exists() && self.require_owner().is_ok() {
+                let _ = make_private_directory(&path);
+            }
         }
     }
 

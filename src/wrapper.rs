@@ -27,22 +27,23 @@ mod workdir;
 
 use std::convert::Infallible;
 use std::ffi::OsString;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::{Command, ExitStatus};
 
 use anyhow::{Result, anyhow};
 
-use crate::config::{self, CACHE_VARIABLE, MAY_BREAK_VARIABLE};
+use crate::config::{self, CACHE_VARIABLE, MAY_BREAK_VARIABLE, NO_MOUNT_VARIABLE};
 use crate::progress::Progress;
 use crate::{lockfile, sys};
 use arguments::Init;
-use cache::Cache;
+use cache::{Cache, Setting};
 use client::Program;
 use copies::Copies;
 use workdir::Workdir;
 
 pub use client::{is_client_name, is_wrapper, names_on_path};
 pub use links::{for_named_client, install, path_with_wrappers};
+pub use scratch::directory as scratch_directory;
 
 /// Runs the client that `invoked_as` stands for. It returns only if that cannot be started.
 ///
@@ -86,18 +87,30 @@ fn run_init(
     store: Option<&Path>,
     progress: &dyn Progress,
 ) -> std::io::Error {
-    let mount: Option<PathBuf> = cache::find_mount(program, init.directory());
-    let has_mount: bool = mount.is_some();
-    let cache: Result<Cache> = mount.map_or_else(|| Copies::open(store).map(Cache::Copies), Cache::on_mount);
+    let setting: Setting = cache::find_setting(program, init.directory());
+    let is_alone: bool = matches!(setting, Setting::NoMount | Setting::Plain(_));
+    if let Setting::Plain(cache) = &setting {
+        tracing::warn!(
+            "no mount serves {}, so this init does without; run `providerfs mount`, or set {NO_MOUNT_VARIABLE}=1",
+            cache.display()
+        );
+    }
+    let cache: Result<Cache> = match setting {
+        Setting::Mount(mount) => Cache::on_mount(mount),
+        Setting::NoMount | Setting::Plain(_) => Copies::open(store).map(Cache::Copies),
+        Setting::NoCache => {
+            Err(anyhow!("{CACHE_VARIABLE} is not set; set it to the mount, or set {NO_MOUNT_VARIABLE}=1"))
+        }
+    };
     let copies: Option<&Copies> = cache.as_ref().ok().and_then(Cache::copies);
     if let (Some(copies), Ok(workdir)) = (copies, Workdir::of(init.directory())) {
-        copies.hold_linked(&workdir);
+        copies.hold_linked(&workdir, init.directory());
     }
     let found = cache.as_ref().map_err(|cause| anyhow!("{cause:#}"));
     exit_if_run(program, found.and_then(|cache| init::run(program, init, arguments, cache, progress)));
 
     let mut bare: Command = program.command(arguments);
-    if !has_mount && init.directory().is_dir() {
+    if is_alone && init.directory().is_dir() {
         exit_if_run(program, unaided::run(program, init, arguments, copies).map(Some));
         bare.env_remove(CACHE_VARIABLE);
     }
@@ -114,12 +127,15 @@ fn run_other(
     store: Option<&Path>,
     progress: &dyn Progress,
 ) -> std::io::Error {
-    let mut command: Command = program.command(arguments);
+    let project: Option<&Path> = arguments::project_in_use(arguments);
+    let is_alone = |project: &Path| !matches!(cache::find_setting(program, project), Setting::Mount(_));
+    let mut words: Vec<OsString> = arguments.to_vec();
+    words.retain(|word| !(arguments::is_cache_flag(word) && project.is_some_and(is_alone)));
+    let mut command: Command = program.command(&words);
     if config::wants_no_mount() {
         command.env_remove(CACHE_VARIABLE);
     }
-    let project: Option<&Path> = arguments::project_in_use(arguments);
     let _held: Option<Copies> =
-        project.zip(store).and_then(|(project, store)| restore::hold_linked(project, store, progress));
+        project.zip(store).and_then(|(project, store)| restore::hold_linked(program, project, store, progress));
     sys::child::become_command(&mut command)
 }

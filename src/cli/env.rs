@@ -9,7 +9,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail};
 
 use super::places::{Directory, StorePlace};
-use super::variables::{Cache, Settings};
+use super::variables::{self, Cache, Settings};
 use super::{mounting, output};
 use crate::mount_options::{Impossible, MountOptions};
 use crate::store::{Cause, Collection, Limits, Store};
@@ -52,11 +52,13 @@ impl Run {
             Ok(point)
         };
         let cache: Cache = self.settings.choose(store, self.options.is_read_only(), mount)?;
-        if let Cache::Store(path) = &cache {
-            // One error here is clearer than a line from every `init`.
-            let store: Store = Store::open(path)?;
-            store.require_owner()?;
-            if let Some(Err(error)) = self.options.max_size.map(|size| keep_within(&store, size, self.options.min_idle))
+        let variables: Vec<(&str, OsString)> = self.settings.variables(&cache);
+        if let Cache::Store(store) = &cache {
+            served = Some(store.root().to_owned());
+            if command == self.command && !variables.iter().any(|(name, _)| variables::leads_to_wrapper(name)) {
+                tracing::warn!("there is no terraform, tofu or tflint on PATH to wrap, so no provider will be shared");
+            }
+            if let Some(Err(error)) = self.options.max_size.map(|size| keep_within(store, size, self.options.min_idle))
             {
                 tracing::warn!("nothing was collected: {error:#}");
             }
@@ -64,8 +66,7 @@ impl Run {
         if self.prefetch {
             super::fetch::prefetch(&served.map_or_else(|| store.path(), Ok)?, program.as_ref());
         }
-        let error =
-            sys::child::become_command(Command::new(program).args(arguments).envs(self.settings.variables(&cache)));
+        let error = sys::child::become_command(Command::new(program).args(arguments).envs(variables));
         Err(anyhow!("cannot run {}: {error}; check its name, its permissions and PATH", program.display()))
     }
 }
@@ -109,10 +110,11 @@ pub struct Env {
 impl Env {
     fn find_mount(&self) -> Result<PathBuf> {
         let (point, problem): (PathBuf, Option<String>) = match mounting::find(self.directory.dir.clone()) {
-            // With no wrapper to go on with, the mount point is a plain cache.
-            Err(cause) if self.settings.no_wrapper && cause.is::<Impossible>() => {
-                (sys::files::resolve(&self.directory.path()?)?, Some(cause.to_string()))
-            }
+            // Another container may still mount there.
+            Err(cause) if self.settings.no_wrapper && cause.is::<Impossible>() => (
+                sys::files::resolve(&self.directory.path()?)?,
+                Some(format!("until something is mounted, this is a plain cache: {cause}")),
+            ),
             found => found?,
         };
         match problem {

@@ -8,18 +8,40 @@ use anyhow::{Result, anyhow};
 use super::places::{STORE_VARIABLE, StorePlace};
 use crate::config::{self, CACHE_VARIABLE, MAY_BREAK_VARIABLE, NO_MOUNT_VARIABLE, TFLINT_VARIABLE};
 use crate::mount_options::Impossible;
-use crate::{sys, wrapper};
+use crate::store::Store;
+use crate::wrapper;
 
 /// Terragrunt takes its client from either of these.
 const TERRAGRUNT_VARIABLES: [&str; 2] = ["TG_TF_PATH", "TERRAGRUNT_TFPATH"];
 /// Or from one of these flags.
 const TERRAGRUNT_FLAGS: [&str; 2] = ["--tf-path", "--terragrunt-tfpath"];
 
+pub fn leads_to_wrapper(variable: &str) -> bool {
+    variable == "PATH" || TERRAGRUNT_VARIABLES.contains(&variable)
+}
+
 /// Where the clients get their packages.
 pub enum Cache {
     Mount(PathBuf),
     /// There is no mount, and the wrapper uses this store by itself.
-    Store(PathBuf),
+    Store(Store),
+}
+
+/// A container's user often has no home to write in, and then gets a store that lasts as long as `TMPDIR`.
+fn own_store(place: &StorePlace) -> Result<Store> {
+    let open = |path: Result<PathBuf>| -> Result<Store> {
+        let store: Store = Store::open(&path?)?;
+        store.require_owner()?;
+        Ok(store)
+    };
+    match open(place.path()) {
+        Err(cause) if !place.is_explicit() => {
+            let store: Store = open(wrapper::scratch_directory().map(|scratch| scratch.join("store")))?;
+            tracing::warn!("using the store {} in place of the default one: {cause:#}", store.root().display());
+            Ok(store)
+        }
+        outcome => outcome,
+    }
 }
 
 #[derive(clap::Args)]
@@ -68,7 +90,7 @@ impl Settings {
                 Err(cause) => tracing::info!("going on with the wrapper alone (--no-mount hides this line): {cause}"),
             }
         }
-        Ok(Cache::Store(sys::files::resolve(&store.path()?)?))
+        own_store(store).map(Cache::Store)
     }
 
     /// The clients take an empty variable for one that is not set.
@@ -84,8 +106,8 @@ impl Settings {
             }
             Cache::Store(store) => variables.extend([
                 (NO_MOUNT_VARIABLE, "1".into()),
-                (STORE_VARIABLE, store.into()),
-                // A client that misses the wrapper is then slow, but safe.
+                (STORE_VARIABLE, store.root().into()),
+                // A client that misses the wrapper then shares nothing with the others.
                 (CACHE_VARIABLE, OsString::new()),
             ]),
         }

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use super::{Level, Verdict, fine, or_fine};
-use crate::store::{Check, Store};
+use crate::store::{Check, Store, StoreError};
 use crate::{sys, text};
 
 const NETWORK_FILESYSTEMS: [&str; 17] = [
@@ -65,5 +65,10 @@ pub fn packages(path: &Path) -> Vec<Verdict> {
         let remedy: &str = "the wrapper replaces it when it is next used, and so does `providerfs verify --repair`";
         Some((Level::Warning, format!("the shared copy of {} is damaged: {damage}; {remedy}", package.id)))
     });
-    or_fine(misfits.chain(damaged), "each executable is built for its platform, and no shared copy has been changed")
+    let unrunnable: Option<StoreError> = generation.packages.values().find_map(|one| store.require_runnable(one).err());
+    let unrunnable: Option<Verdict> = unrunnable.map(|error| (Level::Problem, error.to_string()));
+    or_fine(
+        misfits.chain(damaged).chain(unrunnable),
+        "each executable is built for its platform, and no shared copy has been changed",
+    )
 }

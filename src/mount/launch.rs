@@ -13,11 +13,13 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow};
 
 use super::MountPoint;
-use crate::mount_options::MountOptions;
+use crate::mount_options::{Impossible, MountOptions};
 use crate::store::Store;
 use crate::sys;
 
 const START_TIMEOUT: Duration = Duration::from_secs(60);
+/// A supervisor's exit status when the error that it has reported is [`Impossible`].
+pub const CANNOT_MOUNT: i32 = 3;
 
 /// How this process logs, and so how the daemons that it starts do.
 pub static LOG_FORMAT: OnceLock<&str> = OnceLock::new();
@@ -93,11 +95,10 @@ pub fn launch(
     }
     let status = child.wait()?;
     let log: String = plan.log.as_ref().map(|log| format!("; see {}", log.display())).unwrap_or_default();
-    Err(anyhow!(
-        reported
-            .and_then(Result::err)
-            .unwrap_or_else(|| format!("the {} did not start serving ({status}){log}", role.name()))
-    ))
+    let message: String = reported
+        .and_then(Result::err)
+        .unwrap_or_else(|| format!("the {} did not start serving ({status}){log}", role.name()));
+    Err(if status.code() == Some(CANNOT_MOUNT) { Impossible(message).into() } else { anyhow!(message) })
 }
 
 /// The daemons of the mount at this point that this process can see.

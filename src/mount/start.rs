@@ -65,8 +65,12 @@ pub fn start(
     }
     // The supervisor outlives this process. If this process becomes a command that never waits for
     // it, it is at worst a zombie until that command ends.
-    launch(&plan, Role::Supervisor, launch::command(&plan, Role::Supervisor, sys::daemon::THIS_PROGRAM.as_ref()), drop)
-        .map_err(|error| Impossible(format!("{error:#}")))?;
+    launch(
+        &plan,
+        Role::Supervisor,
+        launch::command(&plan, Role::Supervisor, sys::daemon::THIS_PROGRAM.as_ref()),
+        drop,
+    )?;
     match point.state()? {
         State::Serving(status) => Ok(Started::Background(status)),
         state => Err(anyhow!(point.problem(&state).unwrap_or_default())),

@@ -157,9 +157,11 @@ impl Supervisor<'_> {
 
 fn explain(plan: &Plan, error: &io::Error) -> anyhow::Error {
     let cause: String = error.to_string().split_whitespace().collect::<Vec<&str>>().join(" ");
-    let remedy: &str = if cause.contains("user_allow_other") {
-        "add that line to the file, or mount without --allow-other and --allow-install"
-    } else if error.kind() == io::ErrorKind::NotFound {
+    if cause.contains("user_allow_other") {
+        let remedy: &str = "add that line to the file, or mount without --allow-other and --allow-install";
+        return anyhow!("cannot mount on {}: {cause}; {remedy}", plan.point);
+    }
+    let remedy: &str = if error.kind() == io::ErrorKind::NotFound {
         "mounting without CAP_SYS_ADMIN needs fusermount3, from the fuse3 package"
     } else {
         "mount on a directory that you own; a container also needs --cap-add SYS_ADMIN and an AppArmor profile that allows mounts"

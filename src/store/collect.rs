@@ -93,7 +93,7 @@ impl Store {
         let mut plan: Plan = self.plan(&base, &leases, limits)?;
         if !dry_run {
             base = self.withdraw_idle(&lock, base, &leases, &mut plan, limits, cause)?;
-            plan.doomed_copies = plan.copies.keys().filter(|id| !base.packages.contains_key(*id)).cloned().collect();
+            plan.doomed_copies.retain(|id| !base.packages.contains_key(id));
             self.delete_copies(&lock, &plan.doomed_copies);
             let needed: HashSet<Digest> = base.blobs().collect();
             let mut deleted: Vec<Digest> = Vec::new();

@@ -40,6 +40,8 @@ struct Faults<'a> {
     /// The files that are missing or changed.
     files: Vec<&'a FileEntry>,
     strays: Vec<PathBuf>,
+    /// The sound files that have other modes, as after Kubernetes has applied an `fsGroup`.
+    loosened: Vec<&'a FileEntry>,
 }
 
 impl Faults<'_> {
@@ -60,7 +62,7 @@ fn mode(file: &FileEntry) -> u32 {
 
 fn is_as_made(file: &FileEntry, found: &Metadata) -> bool {
     found.len() == file.size
-        && found.mode() & 0o777 == mode(file)
+        && found.mode() & 0o500 == mode(file) & 0o500
         && u64::try_from(found.mtime()) == Ok(modification_time(file))
 }
 
@@ -126,9 +128,11 @@ impl Store {
             let name: Option<&str> = entry.path().strip_prefix(&root).ok().and_then(Path::to_str);
             match name.and_then(|name| package.file(name)) {
                 Some(file) if entry.file_type().is_file() => {
-                    let is_sound: bool = entry.metadata().is_ok_and(|found| is_as_made(file, &found))
-                        && (check == Check::Quick || has_bytes(entry.path(), file));
-                    sound.extend(is_sound.then_some(file.path.as_str()));
+                    let Ok(found) = entry.metadata() else { continue };
+                    if is_as_made(file, &found) && (check == Check::Quick || has_bytes(entry.path(), file)) {
+                        sound.insert(&file.path);
+                        faults.loosened.extend((found.mode() & 0o777 != mode(file)).then_some(file));
+                    }
                 }
                 None if entry.file_type().is_dir() && name.is_some_and(|name| package.has_directory(name)) => {}
                 _ => faults.strays.push(entry.into_path()),
@@ -155,7 +159,13 @@ impl Store {
         package: &Package,
         check: Check,
     ) -> Result<Option<String>, StoreError> {
-        if self.faults(package, check).describe().is_none() {
+        let found: Faults<'_> = self.faults(package, check);
+        for file in &found.loosened {
+            let path: PathBuf = self.copy_path(&package.id).join(&file.path);
+            // A read-only volume protects it anyway.
+            let _ = std::fs::set_permissions(path, Permissions::from_mode(mode(file)));
+        }
+        if found.describe().is_none() {
             return Ok(None);
         }
         let _turn: Claims = self.wait_to_copy(&package.id)?;
@@ -173,6 +183,16 @@ impl Store {
             self.place(&lock, package, &faults, draft.path()).context("write", &target)?;
         }
         Ok(damage)
+    }
+
+    /// Fails if the package has a sound copy that the filesystem will not run.
+    pub fn require_runnable(&self, package: &Package) -> Result<(), StoreError> {
+        let Ok(file) = package.executable() else { return Ok(()) };
+        let path: PathBuf = self.copy_path(&package.id).join(&file.path);
+        if path.metadata().is_ok_and(|found| found.mode() & 0o100 != 0) && sys::files::forbids_running(&path) {
+            return Err(StoreError::NoExec { root: self.root.clone() });
+        }
+        Ok(())
     }
 
     fn wait_to_copy(&self, id: &PackageId) -> Result<Claims, StoreError> {

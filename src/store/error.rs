@@ -24,6 +24,12 @@ pub enum StoreError {
         root.display()
     )]
     NotOwner { root: PathBuf, owner: u32, uid: u32 },
+    #[error(
+        "the store {} is on a filesystem that is mounted noexec, so its copies cannot run; choose another with \
+         PROVIDERFS_STORE",
+        root.display()
+    )]
+    NoExec { root: PathBuf },
     #[error("{} is damaged: {cause}; {}", path.display(), remedy_for_damage(path))]
     Damaged { path: PathBuf, cause: String },
     #[error("the store has no generation {number}; the current one is {current}")]

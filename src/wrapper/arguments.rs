@@ -39,6 +39,12 @@ pub fn project_in_use(arguments: &[OsString]) -> Option<&Path> {
     (!is_idle).then(|| Path::new(chdir.unwrap_or(".")))
 }
 
+/// The flag that makes `providers lock` install into the cache, as only `init` does otherwise.
+pub fn is_cache_flag(word: &OsString) -> bool {
+    word.to_str()
+        .is_some_and(|word| word.starts_with('-') && word.trim_start_matches('-').starts_with("enable-plugin-cache"))
+}
+
 fn command_position(arguments: &[OsString]) -> Option<usize> {
     arguments.iter().position(|word| !word.as_encoded_bytes().starts_with(b"-"))
 }
@@ -51,6 +57,8 @@ pub struct Init {
     pub readonly: bool,
     /// `-get=false`.
     pub keeps_modules: bool,
+    /// `-from-module`.
+    pub copies_a_module: bool,
     pub json: bool,
     pub test_directory: Option<PathBuf>,
     pub module_flags: Vec<String>,
@@ -75,10 +83,16 @@ impl Init {
         }
         let mut words: Vec<String> = Vec::new();
         for value in variables {
-            words.extend(shlex::split(&value)?);
+            match shlex::split(&value) {
+                Some(more) => words.extend(more),
+                None => init.obstacle = Some("a TF_CLI_ARGS variable has an open quote".to_owned()),
+            }
         }
         for word in rest {
-            words.push(word.to_str()?.to_owned());
+            words.push(word.to_string_lossy().into_owned());
+        }
+        if rest.iter().any(|word| word.to_str().is_none()) {
+            init.obstacle = Some("an argument is not UTF-8".to_owned());
         }
         let asks = |word: &String| {
             word.starts_with('-') && ["h", "help", "v", "version"].contains(&word.trim_start_matches('-'))
@@ -86,7 +100,8 @@ impl Init {
         if words.iter().any(asks) {
             return None;
         }
-        init.obstacle = init.read_flags(&words).err();
+        init.copies_a_module = words.iter().any(|word| word.trim_start_matches('-').starts_with("from-module"));
+        init.obstacle = init.read_flags(&words).err().or(init.obstacle.take());
         Some(init)
     }
 

@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 
 use super::client::Program;
 use super::copies::Copies;
-use crate::config::{self, CACHE_VARIABLE, Config, NO_MOUNT_VARIABLE};
+use crate::config::{self, CACHE_VARIABLE, Config};
 use crate::inbox::{self, Connection, InboxError, Record, Request};
 use crate::package::PackageId;
 use crate::sys;
@@ -17,21 +17,25 @@ pub enum Cache {
     Copies(Copies),
 }
 
-/// The mount that this client's settings name, unless the wrapper is to work without one.
-pub fn find_mount(program: &Program, directory: &Path) -> Option<PathBuf> {
+/// What the client's settings say about its cache.
+pub enum Setting {
+    Mount(PathBuf),
+    /// The wrapper has been asked to work alone.
+    NoMount,
+    /// A directory that no mount serves, and that parallel clients cannot share.
+    Plain(PathBuf),
+    /// That is how users ask for a working directory with no links in it.
+    NoCache,
+}
+
+pub fn find_setting(program: &Program, directory: &Path) -> Setting {
     if config::wants_no_mount() {
-        return None;
+        return Setting::NoMount;
     }
     let configured = || Config::load(program.client_by_name()).ok()?.plugin_cache_dir;
-    let cache: PathBuf = directory.join(config::path_variable(CACHE_VARIABLE).or_else(configured)?);
-    let mount: Option<PathBuf> = cache.canonicalize().ok().filter(|path| is_mount(path));
-    if mount.is_none() {
-        tracing::warn!(
-            "no mount serves {}, so this init does without; run `providerfs mount`, or set {NO_MOUNT_VARIABLE}=1",
-            cache.display()
-        );
-    }
-    mount
+    let Some(cache) = config::path_variable(CACHE_VARIABLE).or_else(configured) else { return Setting::NoCache };
+    let mount: Option<PathBuf> = directory.join(&cache).canonicalize().ok().filter(|path| is_mount(path));
+    mount.map_or(Setting::Plain(cache), Setting::Mount)
 }
 
 /// Whether a live mount of any release is at this resolved path.

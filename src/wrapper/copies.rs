@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use super::workdir::Workdir;
 use crate::import::{self, Source};
 use crate::inbox::{Connection, Inbox, InboxError, Record};
-use crate::lockfile::{self, Locked};
+use crate::lockfile::{self, LockFile, Locked};
 use crate::package::{Origin, Package, PackageId};
 use crate::progress::Silent;
 use crate::store::{Candidate, Cause, Check, Existing, Generation, Lease, Leases, Store, StoreError};
@@ -21,6 +21,10 @@ pub struct Copies {
     known: Mutex<Arc<Generation>>,
     leases: Arc<Leases>,
     held: Mutex<Vec<Lease>>,
+}
+
+fn entry_of<'a>(lock: &'a LockFile, id: &PackageId) -> Option<&'a Locked> {
+    lock.providers.iter().find(|entry| format!("{}@{}", entry.address, entry.version) == id.selector())
 }
 
 impl Copies {
@@ -70,6 +74,7 @@ impl Copies {
         // A store on a full or read-only disk can still be used.
         let _ = self.store.record_use(id);
         self.ensure_copy(&package, Check::Quick)?;
+        self.store.require_runnable(&package)?;
         Ok(self.store.copy_of(id).map(|_| package.h1.clone()))
     }
 
@@ -88,10 +93,16 @@ impl Copies {
         self.ensure_copy(&package, Check::Thorough).inspect_err(|error| tracing::warn!("{error}")).unwrap_or(false)
     }
 
-    /// Holds each copy that the working directory links to. Returns the packages that the store lacks.
-    pub fn hold_linked(&self, workdir: &Workdir) -> Vec<PackageId> {
+    /// Holds each copy that the project uses. Returns the packages that the store lacks.
+    pub fn hold_linked(&self, workdir: &Workdir, project: &Path) -> Vec<PackageId> {
+        let mut linked: Vec<PackageId> =
+            workdir.link_targets().iter().filter_map(|target| self.store.copied_package(target)).collect();
+        // A project keeps its links to the versions that it has left behind.
+        if let Ok(lock) = lockfile::read(project.join(lockfile::FILE_NAME)) {
+            linked.retain(|id| entry_of(&lock, id).is_some());
+        }
         let mut missing: Vec<PackageId> = Vec::new();
-        for id in workdir.link_targets().iter().filter_map(|target| self.store.copied_package(target)) {
+        for id in linked {
             match self.hold(&id) {
                 Ok(Some(_)) => {}
                 Ok(None) => missing.push(id),
@@ -118,8 +129,7 @@ impl Copies {
         }
         let Ok(lock) = lockfile::read(project.join(lockfile::FILE_NAME)) else { return };
         for source in installed {
-            let is_its = |entry: &&Locked| format!("{}@{}", entry.address, entry.version) == source.id.selector();
-            let Some(entry) = lock.providers.iter().find(is_its) else { continue };
+            let Some(entry) = entry_of(&lock, &source.id) else { continue };
             let relink = || -> Result<()> {
                 self.add(&source, &entry.hashes, client)?;
                 if self.hold(&source.id)?.is_some_and(|h1| entry.hashes.contains(&h1)) {

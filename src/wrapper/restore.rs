@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 
+use super::client::Program;
 use super::copies::Copies;
 use super::workdir::Workdir;
 use crate::address::Platform;
@@ -21,18 +22,17 @@ const TRIES: usize = 3;
 
 /// Returns what must be kept until this process becomes the client. A failure only warns, and leaves the
 /// client to say what it lacks.
-pub fn hold_linked(project: &Path, store: &Path, progress: &dyn Progress) -> Option<Copies> {
+pub fn hold_linked(program: &Program, project: &Path, store: &Path, progress: &dyn Progress) -> Option<Copies> {
     let workdir: Workdir = Workdir::of(project).ok()?;
     let store: PathBuf = sys::files::resolve(store).ok()?;
     workdir.link_targets().iter().find(|target| target.starts_with(&store))?;
     let copies: Copies = Copies::open(Some(&store)).inspect_err(|error| tracing::warn!("{error:#}")).ok()?;
-    // A project keeps its links to versions that it no longer uses, and those are left to dangle.
-    let missing: Vec<PackageId> = copies.hold_linked(&workdir);
+    let missing: Vec<PackageId> = copies.hold_linked(&workdir, project);
     let lock = (!missing.is_empty()).then(|| lockfile::read(project.join(lockfile::FILE_NAME)).ok()).flatten();
     for demand in lock.into_iter().flat_map(Demand::all_of) {
         let is_its = |id: &&PackageId| id.selector() == demand.to_string();
         if let Some(id) = missing.iter().find(is_its)
-            && let Err(error) = fetch_again(&copies, id, demand, progress)
+            && let Err(error) = fetch_again(program, &copies, id, demand, progress)
         {
             tracing::warn!("{id} has left the store, and cannot be fetched again: {error:#}");
         }
@@ -41,10 +41,16 @@ pub fn hold_linked(project: &Path, store: &Path, progress: &dyn Progress) -> Opt
     Some(copies)
 }
 
-fn fetch_again(copies: &Copies, id: &PackageId, demand: Demand, progress: &dyn Progress) -> Result<()> {
+fn fetch_again(
+    program: &Program,
+    copies: &Copies,
+    id: &PackageId,
+    demand: Demand,
+    progress: &dyn Progress,
+) -> Result<()> {
     let platform: Platform = id.platform().context("it is no provider")?.parse()?;
     let (demands, platforms): ([Demand; 1], [Platform; 1]) = ([demand], [platform]);
-    let sources: Sources = Sources::new(None, None);
+    let sources: Sources = Sources::new(Some(program.client_by_name()), None);
     let cause: Cause = Cause::command(format!("download {id}"));
     let fetch = Fetch { store: copies.store(), sources: &sources, progress, cause };
     for _ in 0..TRIES {

@@ -19,6 +19,8 @@ use crate::sys;
 
 /// After this long, whoever else is downloading the package is not waited for.
 const LONGEST_WAIT: Duration = Duration::from_secs(900);
+/// A wait that has lasted this long is explained, since the other process may have been stopped.
+const SILENT_WAIT: Duration = Duration::from_secs(60);
 /// A session ends with the server that had it, and a collection may take a package as soon as it is there.
 const TRIES: usize = 3;
 
@@ -155,6 +157,7 @@ impl Supplier<'_> {
         }
         let mut connection: Connection = self.cache.connect()?;
         let start: Instant = Instant::now();
+        let mut is_silent: bool = true;
         loop {
             let is_busy: bool = matches!(connection.ask(&Request::Claim { id: found.id.clone() })?, Reply::Busy);
             if let Some(record) = stored()? {
@@ -162,6 +165,10 @@ impl Supplier<'_> {
             }
             if !is_busy || start.elapsed() > LONGEST_WAIT {
                 return Ok((self.deliver(found, locked, &mut connection)?, true));
+            }
+            if is_silent && start.elapsed() > SILENT_WAIT {
+                tracing::info!("waiting for another process that is downloading {}", found.id);
+                is_silent = false;
             }
             std::thread::sleep((start.elapsed() / 8).clamp(Duration::from_millis(10), Duration::from_millis(200)));
         }

@@ -3,7 +3,7 @@
 //! TFLint writes a plugin in place, and counts any file with that name as installed. So each `--init` takes its
 //! turn, installs into a directory of its own, and has its plugins renamed into place when it has succeeded.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
@@ -11,13 +11,13 @@ use std::process::{Command, ExitStatus};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use tempfile::TempDir;
+use tempfile::{TempDir, TempPath};
 use walkdir::WalkDir;
 
 use super::client::Program;
 use super::{cache, relay, scratch};
 use crate::config::{self, TFLINT_VARIABLE};
-use crate::import::{self, Source};
+use crate::package::{PACKAGE_DEPTH, RULESET_PREFIX};
 use crate::sys::{self, child::Forwarder};
 
 const PRIVATE_PREFIX: &str = ".providerfs-init-";
@@ -42,7 +42,7 @@ pub fn init_directory(arguments: &[OsString]) -> Option<&Path> {
 pub fn init(program: &Program, arguments: &[OsString], directory: &Path) -> Result<Option<ExitStatus>> {
     let mut command: Command = program.command(arguments);
     let Some(root) = plugin_directory(directory, arguments.iter().any(|word| word == "--recursive")) else {
-        let _turn: File = take_turn(&scratch::directory()?)?;
+        let _turn: Option<File> = take_turn(&scratch::directory()?);
         return run(command).map(Some);
     };
     let root: PathBuf = sys::files::resolve(&root)?;
@@ -50,14 +50,18 @@ pub fn init(program: &Program, arguments: &[OsString], directory: &Path) -> Resu
         return Ok(None);
     }
     std::fs::create_dir_all(&root).with_context(|| format!("cannot make {}", root.display()))?;
-    let _turn: File = take_turn(&root)?;
+    let turn: Option<File> = take_turn(&root);
+    if turn.is_some() {
+        sweep(&root);
+    }
     let private: TempDir = make_private(&root).with_context(|| format!("cannot write to {}", root.display()))?;
     command.env(TFLINT_VARIABLE, private.path());
     let status: ExitStatus = run(command)?;
     if status.success() {
-        for plugin in plugins(private.path()).iter().filter(|plugin| !plugin.path.is_symlink()) {
-            let target: PathBuf = root.join(plugin.id.path());
-            publish(&plugin.path, &target).with_context(|| format!("cannot write {}", target.display()))?;
+        for name in plugins(private.path()).iter().filter(|name| !private.path().join(name).is_symlink()) {
+            let target: PathBuf = root.join(name);
+            publish(&private.path().join(name), &target)
+                .with_context(|| format!("cannot write {}", target.display()))?;
         }
     }
     Ok(Some(status))
@@ -83,36 +87,56 @@ fn plugin_directory(directory: &Path, is_recursive: bool) -> Option<PathBuf> {
     Some(if has_own(directory) { directory.join(OWN_PLUGINS) } else { home?.join(OWN_PLUGINS) })
 }
 
-fn take_turn(directory: &Path) -> Result<File> {
-    let file: File = File::open(directory).with_context(|| format!("cannot open {}", directory.display()))?;
-    // After the limit, or where a directory cannot be locked, the renames still keep each plugin whole.
-    let _ = sys::files::lock_within(&file, LONGEST_TURN, || tracing::info!("waiting for another tflint --init"));
-    Ok(file)
+/// Returns `None` after the limit, or where a directory cannot be locked. The renames still keep each plugin whole.
+fn take_turn(directory: &Path) -> Option<File> {
+    let file: File = File::open(directory).ok()?;
+    sys::files::lock_within(&file, LONGEST_TURN, || tracing::info!("waiting for another tflint --init")).ok()?;
+    Some(file)
 }
 
-fn plugins(root: &Path) -> Vec<Source> {
-    let found: Vec<Source> = import::scan_cache(root).unwrap_or_default();
-    found.into_iter().filter(|source| !source.id.is_provider()).collect()
+fn is_private(name: &OsStr) -> bool {
+    name.to_string_lossy().starts_with(PRIVATE_PREFIX)
+}
+
+/// Deletes the directories of wrappers that were killed.
+fn sweep(root: &Path) {
+    for entry in root.read_dir().into_iter().flatten().flatten().filter(|entry| is_private(&entry.file_name())) {
+        let _ = std::fs::remove_dir_all(entry.path());
+    }
+}
+
+/// Their paths below the root. TFLint follows links, so this does too.
+fn plugins(root: &Path) -> Vec<PathBuf> {
+    let walk = WalkDir::new(root).follow_links(true).max_depth(PACKAGE_DEPTH).into_iter();
+    let entries = walk.filter_entry(|entry| entry.depth() == 0 || !is_private(entry.file_name())).flatten();
+    let files = entries.filter(|entry| entry.file_type().is_file());
+    let plugins = files.filter(|entry| entry.file_name().to_string_lossy().starts_with(RULESET_PREFIX));
+    plugins.filter_map(|entry| Some(entry.path().strip_prefix(root).ok()?.to_owned())).collect()
 }
 
 /// Makes a directory with a link to each installed plugin, so that TFLint downloads only the others.
 fn make_private(root: &Path) -> io::Result<TempDir> {
-    let is_old = |entry: &std::fs::DirEntry| entry.file_name().to_string_lossy().starts_with(PRIVATE_PREFIX);
-    for left_by_a_kill in root.read_dir()?.flatten().filter(is_old) {
-        std::fs::remove_dir_all(left_by_a_kill.path())?;
-    }
-    let installed: Vec<Source> = plugins(root);
     let private: TempDir = tempfile::Builder::new().prefix(PRIVATE_PREFIX).tempdir_in(root)?;
-    for plugin in installed.iter().filter(|plugin| plugin.path.exists()) {
-        sys::files::set_link(&private.path().join(plugin.id.path()), &plugin.path)?;
+    for name in plugins(root) {
+        sys::files::set_link(&private.path().join(&name), &root.join(&name))?;
     }
     Ok(private)
 }
 
 fn publish(plugin: &Path, target: &Path) -> io::Result<()> {
+    let directory: &Path = target.parent().unwrap_or(target);
+    std::fs::create_dir_all(directory)?;
     File::open(plugin)?.sync_all()?;
-    std::fs::create_dir_all(target.parent().unwrap_or(target))?;
-    std::fs::rename(plugin, target)
+    match std::fs::rename(plugin, target) {
+        // A link among the plugins may lead to another filesystem.
+        Err(error) if error.kind() == io::ErrorKind::CrossesDevices => {
+            let beside: TempPath = tempfile::NamedTempFile::new_in(directory)?.into_temp_path();
+            std::fs::copy(plugin, &beside)?;
+            File::open(&beside)?.sync_all()?;
+            Ok(beside.persist(target)?)
+        }
+        outcome => outcome,
+    }
 }
 
 fn run(command: Command) -> Result<ExitStatus> {

@@ -9,6 +9,7 @@ use std::path::PathBuf;
 use std::process::{Command, ExitStatus};
 
 use anyhow::{Context, Result};
+use tempfile::TempDir;
 
 use super::arguments::Init;
 use super::client::Program;
@@ -22,7 +23,12 @@ use crate::sys::child::Forwarder;
 pub fn run(program: &Program, init: &Init, arguments: &[OsString], copies: Option<&Copies>) -> Result<ExitStatus> {
     // Without its turn, it races in the working directory as the bare client would.
     let _turn: Option<File> = workdir::take_turn(init.directory()).ok();
-    let workdir: Workdir = Workdir::of(init.directory())?;
+    let mut workdir: Workdir = Workdir::of(init.directory())?;
+    // `-from-module` needs an empty directory, and overlooks a data directory only under its usual name.
+    let elsewhere: Option<TempDir> = init.copies_a_module.then(TempDir::new).transpose()?;
+    if let Some(elsewhere) = &elsewhere {
+        workdir = workdir.with_private_cache_in(elsewhere.path())?;
+    }
     workdir.tidy().context("cannot clear up after an earlier init")?;
     let private: PathBuf = workdir.make_private_cache([]).context("cannot make a private cache")?;
     let forwarder: Forwarder = Forwarder::start().context("cannot forward signals")?;

@@ -15,6 +15,7 @@ use crate::progress::Silent;
 use crate::sys::files::LINK_PREFIX;
 use crate::{config, sys};
 
+const PRIVATE_NAME: &str = ".providerfs-init";
 const MOVE_PREFIX: &str = ".package-";
 
 /// The other `init` may be waiting at a prompt.
@@ -43,12 +44,21 @@ pub struct Workdir {
     /// Without symlinks, as in the links that the client makes.
     data: PathBuf,
     existed: bool,
+    /// The private cache is inside the data directory, so that links into it work even if the wrapper is
+    /// killed before it has [tidied](Self::tidy). Tidying deletes it, so its name is one that nobody would
+    /// choose for a store.
+    private: PathBuf,
 }
 
 impl Workdir {
     pub fn of(project: &Path) -> io::Result<Self> {
         let data: PathBuf = sys::files::resolve(&data_directory(project))?;
-        Ok(Self { existed: data.exists(), data })
+        Ok(Self { existed: data.exists(), private: data.join(PRIVATE_NAME), data })
+    }
+
+    /// Has the private cache in another directory, for a project that must stay empty.
+    pub fn with_private_cache_in(self, directory: &Path) -> io::Result<Self> {
+        Ok(Self { private: directory.canonicalize()?.join(PRIVATE_NAME), ..self })
     }
 
     fn installed(&self, package: impl AsRef<Path>) -> PathBuf {
@@ -81,7 +91,7 @@ impl Workdir {
     /// Points a link that leads into the private cache at another cache, in one step.
     pub fn redirect(&self, id: &PackageId, cache: &Path) -> io::Result<()> {
         let link: PathBuf = self.installed(id.path());
-        if link.read_link().is_ok_and(|target| target == self.private_cache().join(id.path())) {
+        if link.read_link().is_ok_and(|target| target == self.private.join(id.path())) {
             sys::files::set_link(&link, &cache.join(id.path()))?;
         }
         Ok(())
@@ -95,34 +105,27 @@ impl Workdir {
         }
     }
 
-    /// The private cache is inside the data directory, so that links into it work even if the wrapper is
-    /// killed before it has [tidied](Self::tidy). Tidying deletes it, so its name is one that nobody would
-    /// choose for a store.
-    fn private_cache(&self) -> PathBuf {
-        self.data.join(".providerfs-init")
-    }
-
     /// Makes a directory that holds links to these packages, each in its cache, and nothing else.
     pub fn make_private_cache<'a>(
         &self,
         packages: impl IntoIterator<Item = (&'a PackageId, &'a Path)>,
     ) -> io::Result<PathBuf> {
-        let private: PathBuf = self.private_cache();
-        std::fs::create_dir_all(&private)?;
+        let private: &Path = &self.private;
+        std::fs::create_dir_all(private)?;
         for (id, cache) in packages {
             sys::files::set_link(&private.join(id.path()), &cache.join(id.path()))?;
         }
-        Ok(private)
+        Ok(private.to_owned())
     }
 
     /// The packages that the client has unzipped into the private cache.
     pub fn private_installs(&self) -> Vec<Source> {
-        let private: PathBuf = self.private_cache();
+        let private: &Path = &self.private;
         let source = |entry: DirEntry| {
-            let id: PackageId = entry.path().strip_prefix(&private).ok()?.to_str()?.parse().ok()?;
+            let id: PackageId = entry.path().strip_prefix(private).ok()?.to_str()?.parse().ok()?;
             entry.file_type().is_dir().then(|| Source { id, path: entry.into_path(), form: Form::Unpacked })
         };
-        packages_in(&private).flatten().filter_map(source).collect()
+        packages_in(private).flatten().filter_map(source).collect()
     }
 
     /// What `init -plugin-dir` has last recorded. Later commands look there for plugins.
@@ -137,14 +140,14 @@ impl Workdir {
     /// Takes the private cache away again. Each link into it is replaced by what it led to: a link to the
     /// mount or to a shared copy, or a package that the client installed by itself.
     pub fn tidy(&self) -> io::Result<()> {
-        let private: PathBuf = self.private_cache();
+        let private: &Path = &self.private;
         if private.exists() {
             let recorded = std::fs::read(self.plugin_path()).unwrap_or_default();
-            if serde_json::from_slice::<Vec<PathBuf>>(&recorded).is_ok_and(|paths| paths == [private.as_path()]) {
+            if serde_json::from_slice::<Vec<PathBuf>>(&recorded).is_ok_and(|paths| paths == [private]) {
                 std::fs::remove_file(self.plugin_path())?;
             }
-            for entry in packages_in(&private).collect::<Result<Vec<_>, _>>()? {
-                let link: PathBuf = self.installed(entry.path().strip_prefix(&private).map_err(io::Error::other)?);
+            for entry in packages_in(private).collect::<Result<Vec<_>, _>>()? {
+                let link: PathBuf = self.installed(entry.path().strip_prefix(private).map_err(io::Error::other)?);
                 if link.read_link().is_ok_and(|target| target == entry.path()) {
                     match entry.path().read_link() {
                         Ok(target) => sys::files::set_link(&link, &target)?,
@@ -159,7 +162,7 @@ impl Workdir {
                     std::fs::remove_dir_all(entry.path())?;
                 }
             }
-            std::fs::remove_dir_all(&private)?;
+            std::fs::remove_dir_all(private)?;
         }
         if !self.existed {
             let _still_in_use = std::fs::remove_dir(&self.data);

@@ -7,7 +7,7 @@ use anyhow::Result;
 use crate::cli::log::Style;
 use crate::cli::places::StorePlace;
 use crate::mount::{self, MountPoint, Plan, Role};
-use crate::mount_options::MountOptions;
+use crate::mount_options::{Impossible, MountOptions};
 use crate::sys;
 
 #[derive(clap::Args)]
@@ -51,6 +51,9 @@ impl Daemon {
         match run() {
             Err(error) if !started => {
                 mount::report_start(Err(format!("{error:#}")));
+                if error.is::<Impossible>() {
+                    std::process::exit(mount::CANNOT_MOUNT);
+                }
                 Err(crate::cli::Reported.into())
             }
             outcome => outcome,

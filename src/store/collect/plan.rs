@@ -74,7 +74,9 @@ impl Store {
     pub(super) fn plan(&self, base: &Generation, leases: &Leases, limits: &Limits) -> Result<Plan, StoreError> {
         let sizes: HashMap<Digest, u64> = self.blobs()?;
         let copies: BTreeMap<PackageId, u64> = self.copies();
-        let stale: Vec<PackageId> = copies.keys().filter(|id| !base.packages.contains_key(*id)).cloned().collect();
+        let running: BTreeSet<PackageId> = self.running_copies();
+        let is_stale = |id: &&PackageId| !base.packages.contains_key(*id) && !running.contains(*id);
+        let stale: Vec<PackageId> = copies.keys().filter(is_stale).cloned().collect();
         let mut plan: Plan =
             Plan { size: sizes.values().chain(copies.values()).sum(), sizes, copies, ..Plan::default() };
         stale.iter().for_each(|id| plan.take_copy(id));
@@ -110,7 +112,6 @@ impl Store {
         }
 
         let pins: BTreeSet<PackageId> = self.pins()?;
-        let running: BTreeSet<PackageId> = self.running_copies();
         let mut packages: Vec<(Duration, &Arc<Package>)> =
             base.packages.values().map(|one| (self.idle_time(one), one)).collect();
         packages.sort_by_key(|(idle, _)| std::cmp::Reverse(*idle));

@@ -74,6 +74,11 @@ pub fn byte_is_locked(file: &File, offset: i64) -> io::Result<bool> {
     Ok(ask_about_byte(file, libc::F_OFD_GETLK, offset, ByteLock::Exclusive)? != ByteLock::Unlocked.kind())
 }
 
+/// Unlike the mode, this shows a filesystem that is mounted `noexec`.
+pub fn forbids_running(path: &Path) -> bool {
+    nix::unistd::access(path, nix::unistd::AccessFlags::X_OK) == Err(nix::Error::EACCES)
+}
+
 pub fn keep_across_exec(file: &File) -> io::Result<()> {
     Ok(fcntl(file, FcntlArg::F_SETFD(FdFlag::empty())).map(drop)?)
 }

@@ -10,7 +10,8 @@ tests![
     flags_ask_for_it_or_insist_on_a_mount: ANY,
     a_mount_that_another_has_made_is_still_used: ANY,
     a_plain_cache_is_never_shared: ANY,
-    an_installed_wrapper_needs_no_settings: ANY,
+    an_installed_wrapper_works_alone_if_its_cache_is_plain: ANY,
+    a_store_that_cannot_be_used_fails_no_run: ANY,
     doctor_checks_what_matters_without_a_mount: ANY,
 ];
 
@@ -40,6 +41,9 @@ fn a_refused_mount_is_no_failure_either() {
     confined("providerfs run -- printenv PROVIDERFS_NO_MOUNT").says(&["wrapper alone", "cannot mount on /tmp/cache"]);
     confined("providerfs mount").fails(&["cannot mount on /tmp/cache", "--no-mount"]);
     confined("env PATH=/tmp/bin providerfs env").says(&["wrapper alone", "fusermount3"]);
+    // A flag that is refused is the user's mistake, and not the machine's limit.
+    sh("touch empty && { ! test -e /etc/fuse.conf || mount --bind empty /etc/fuse.conf; }").ok();
+    sh(as_user(NOBODY, "providerfs run --allow-other -- true")).fails(&["user_allow_other"]);
     assert_eq!(mounts(), 0);
 }
 
@@ -56,6 +60,8 @@ fn flags_ask_for_it_or_insist_on_a_mount() {
     for flag in insisting {
         assert_has(&sh(format!("providerfs run --no-mount {flag} -- true")).exits(2).err, &["cannot be used with"]);
     }
+    sh(alone("true")).says(&["no terraform, tofu or tflint on PATH"]);
+    terraform();
     assert_eq!((sh(alone("true")).exits(0).err.as_str(), mounts()), ("", 0));
     let shown = "sh -c 'echo $PROVIDERFS_NO_MOUNT$TF_PLUGIN_CACHE_DIR'";
     assert_eq!(sh(format!("PROVIDERFS_NO_MOUNT=1 providerfs run --require-mount -- {shown}")).ok(), "/tmp/cache");
@@ -99,12 +105,17 @@ fn a_plain_cache_is_never_shared() {
             assert_eq!(link_of("p", &package), Some(copy_of(&package)), "{client}");
         }
     }
+    write("p/variables.tf", "variable \"a\" {}\n");
+    for rest in ["providers lock -enable-plugin-cache", "init -var \"a=$(printf '\\377')\""] {
+        sh(alone(&format!("cd p && rm -rf .terraform* && {} {rest}", terraform()))).ok();
+        assert_eq!(sh("find cache configured -mindepth 1").ok(), "", "{rest}");
+    }
     sh(format!("rm -r p/.terraform* home/.terraformrc; {}", alone(&init(&format!("/tmp/bin/{}", terraform()), "p"))))
         .ok();
     assert_eq!((sh("ls -A cache").ok().as_str(), link_of("p", &package)), ("", None));
 }
 
-fn an_installed_wrapper_needs_no_settings() {
+fn an_installed_wrapper_works_alone_if_its_cache_is_plain() {
     let (_registry, package) = demo();
     sh(format!("mkdir cache && providerfs wrap wrappers --name {}", terraform())).ok();
     let run = |variables: &str| {
@@ -113,13 +124,29 @@ fn an_installed_wrapper_needs_no_settings() {
             .err
     };
     assert_has(&run(""), &["no mount serves /tmp/cache", "providerfs mount", "PROVIDERFS_NO_MOUNT=1"]);
-    for variables in ["PROVIDERFS_NO_MOUNT=1", "TF_PLUGIN_CACHE_DIR="] {
-        assert_eq!((run(variables).as_str(), link_of("p", &package)), ("", Some(copy_of(&package))));
-    }
+    assert_eq!(link_of("p", &package), Some(copy_of(&package)));
+    assert_eq!((run("PROVIDERFS_NO_MOUNT=1").as_str(), link_of("p", &package)), ("", Some(copy_of(&package))));
+    assert_has(&run("TF_PLUGIN_CACHE_DIR="), &["leaving this init", "PROVIDERFS_NO_MOUNT=1"]);
+    assert_eq!(link_of("p", &package), None);
     // With no store to be had, the provider goes into the working directory.
     assert_has(&run("PROVIDERFS_STORE=/proc/none"), &["leaving this init", "/proc/none"]);
     assert_eq!(tree("p/.terraform/providers"), tree(&format!("{}/../../../../..", package.unpack_into("expected"))));
     assert_eq!(sh("ls -A cache").ok(), "");
+}
+
+fn a_store_that_cannot_be_used_fails_no_run() {
+    let (_registry, package) = demo();
+    let script = alone(&format!(
+        "{} && .terraform/providers/*/*/*/*/*/terraform-*",
+        init(terraform(), "p").replace("exec ", "")
+    ));
+    sh(format!("export HOME=/proc/none PROVIDERFS_STORE=; {script}"))
+        .says(&["using the store /tmp/providerfs-0/store"]);
+    assert!(link_of("p", &package).unwrap().starts_with("/tmp/providerfs-0/store/copies/"));
+
+    sh("rm -r p/.terraform && mkdir store && mount -t tmpfs -o noexec none store").ok();
+    sh(&script).says(&["leaving", "noexec", "PROVIDERFS_STORE"]);
+    assert_has(&sh("providerfs doctor").exits(1).out, &["mounted noexec"]);
 }
 
 fn doctor_checks_what_matters_without_a_mount() {

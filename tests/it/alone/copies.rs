@@ -67,8 +67,15 @@ fn each_kind_of_damage_is_found_and_replaced() {
         sh(alone(&format!("cd p && {} {command}", terraform()))).says(&["replaced the shared copy of"]);
         assert_whole(&package);
     }
-    sh(format!("rm -r store/copies; {}", alone(&format!("cd p && {} providers", terraform())))).ok();
-    assert_whole(&package);
+    // Neither of these is damage. The second is what Kubernetes does to a volume with an `fsGroup`.
+    for change in ["rm -r store/copies", "chmod -R ug+rw store"] {
+        let run = sh(format!(
+            "{change} && providerfs verify 2>&1 && {}",
+            alone(&format!("cd p && {} providers", terraform()))
+        ));
+        assert_eq!(run.exits(0).err, "");
+        assert_whole(&package);
+    }
     assert_eq!((read("outside/a").as_str(), registry.downloads()), ("not ours", 1));
 }
 
@@ -181,6 +188,8 @@ fn gc_counts_copies_and_spares_what_is_used() {
     all_pass(in_parallel(2, ["p", "q"].map(|directory| alone(&init(terraform(), directory)))));
     assert_eq!(list()[0]["copy"], copy_of(&used));
     assert_has(&sh("providerfs list").ok(), &["B + copy"]);
+    // A link to a version that the lock file no longer names is no use of it.
+    sh("cp -a q/.terraform p").ok();
     backdate(30);
     sh(alone(&format!("{} -chdir=p providers", terraform()))).ok();
 
@@ -232,9 +241,11 @@ fn a_store_is_kept_between_jobs() {
     project("p");
     let plan = format!("cd p && {0} init && {0} plan -out saved", terraform());
     sh(alone(&plan)).ok();
-    for keep in
-        ["tar -cf kept --exclude copies store && rm -r store && tar -xf kept", "mv store old && cp -r old store"]
-    {
+    for keep in [
+        "tar -cf kept --exclude copies store && rm -r store && tar -xf kept",
+        "mv store old && cp -r old store",
+        "find store -type d -empty -delete && rm -r store/copies",
+    ] {
         sh(format!("{keep} && rm -r p/.terraform && {}", alone(&plan))).ok();
         assert_eq!(upstream.downloads(), 2);
         sh("providerfs verify").ok();

@@ -42,19 +42,28 @@ fn a_kill_leaves_no_part_of_a_plugin() {
 fn plugins_go_where_the_bare_tflint_puts_them() {
     let source = Upstream::start().release_ruleset(b"#!/bin/sh\n".to_vec());
     let tflint = tool("tflint-0.62.1");
+    let host = source.split('/').next().unwrap();
+    sh("mkdir other && mount -t tmpfs none other").ok();
     let cases = [
         format!("cd r/a && {tflint} --init"),
         format!("mkdir -p r/a/.tflint.d/plugins && {tflint} --chdir r/a --init"),
         format!("TFLINT_PLUGIN_DIR=here {tflint} --chdir=r/a --init"),
         format!("cd r && {tflint} --recursive --init"),
+        format!(
+            "mkdir -p home/.tflint.d/plugins && ln -s /tmp/other home/.tflint.d/plugins/{host} && cd r/a \
+             && {tflint} --init && {tflint} --init"
+        ),
         format!("mkdir -p r/b/.tflint.d/plugins && cd r && {tflint} --recursive --init"),
         format!("cd r/a && echo 'config {{ plugin_dir = \"/tmp/r/named\" }}' >>.tflint.hcl && {tflint} --init"),
     ];
     for case in cases {
         let [bare, wrapped] = [case.clone(), alone(&case)].map(|script| {
-            sh("rm -rf r home/.tflint.d").ok();
+            sh("rm -rf r home/.tflint.d other/*").ok();
             ["r/a", "r/b"].iter().for_each(|directory| drop(lint(&source, directory)));
-            (sh(script).ok(), sh("find r home -name 'tflint-ruleset-*' ! -type d -printf '%p %y %m\\n' | sort").ok())
+            (
+                sh(script).ok(),
+                sh("find r home other -name 'tflint-ruleset-*' ! -type d -printf '%p %y %m\\n' | sort").ok(),
+            )
         });
         assert!(!bare.1.is_empty() && bare == wrapped, "{case}\n{bare:?}\n{wrapped:?}");
     }

@@ -199,6 +199,10 @@ fn command_lines() -> Vec<Case> {
             .after("rm main.tf")
             .runs("$TF init -from-module=git::file:///tmp/module")
             .leaves("-from-module"),
+        case("-from-module with TF_DATA_DIR")
+            .after("rm main.tf")
+            .runs("TF_DATA_DIR=data $TF init -from-module=git::file:///tmp/module")
+            .leaves("-from-module"),
         case("a flag that does not exist").runs("$TF init -nonsense").fails().leaves("-nonsense"),
         case("the cache in the CLI configuration").runs(
             "echo \"plugin_cache_dir = \\\"$TF_PLUGIN_CACHE_DIR\\\"\" >~/.terraformrc; TF_PLUGIN_CACHE_DIR= $TF init",

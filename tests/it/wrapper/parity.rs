@@ -90,12 +90,10 @@ fn compare_all(client_index: usize) {
     harness::need_program("git", "git");
     let host = if client.starts_with("tofu") { "registry.opentofu.org" } else { HOST };
     let registry = publish(host);
-    // With a stride of 2, for example, each client runs every other case.
+    // With a stride of 10, the five clients in their two modes run each case once between them.
+    let start = client_index + if mode() == Mode::Alone { CLIENTS.len() } else { 0 };
     let stride = harness::setting("CASE_STRIDE", 1);
-    let chosen = cases::all()
-        .into_iter()
-        .enumerate()
-        .filter(|(index, _)| (index + client_index + usize::from(mode() == Mode::Alone)).is_multiple_of(stride));
+    let chosen = cases::all().into_iter().enumerate().filter(|(index, _)| (index + start).is_multiple_of(stride));
     let (mut count, mut differences) = (0, Vec::new());
     for (_, case) in chosen {
         count += 1;

@@ -103,5 +103,5 @@ fn wrap_installs_into_a_directory() {
     assert_wrapped(&format!("PATH=/tmp/moved:$PATH providerfs run -- {client} init"));
     sh("providerfs wrap bin").fails(&["is no wrapper", "nothing was changed"]);
     sh("providerfs wrap /proc/none").fails(&["/proc/none", "that you may write to"]);
-    assert_has(&sh("providerfs wrap other --name ../terraform").exits(2).err, &["give terraform or tofu"]);
+    assert_has(&sh("providerfs wrap other --name ../terraform").exits(2).err, &["give terraform, tofu or tflint"]);
 }

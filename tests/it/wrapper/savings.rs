@@ -52,7 +52,10 @@ fn cold_storm(client: &str, script: &str) {
         assert_eq!((counter("rewrites"), counter("refusals")), (0, 0));
     } else {
         let large = sh("find store repo home cache -type f -size +1M -exec sha256sum {} +").out;
-        let count = |provider: Real| large.matches(&sha256(&fs::read(provider.executable()).unwrap())).count();
+        let count = |provider: Real| {
+            let hash = sha256(&fs::read(provider.executable()).unwrap());
+            large.lines().filter(|line| line.starts_with(&hash)).count()
+        };
         assert_eq!((count(NULL), count(RANDOM), large.lines().count()), (2, 2, 4), "{large}");
     }
 }
