@@ -121,6 +121,7 @@ fn run_init(
     sys::child::become_command(&mut bare)
 }
 
+/// No other command installs into the cache, once `providers lock` has lost its flag for that.
 fn run_other(
     program: &Program,
     arguments: &[OsString],
