@@ -41,6 +41,7 @@ use parking_lot::RwLock;
 
 use crate::inbox::Inbox;
 use crate::package::{self, PackageId};
+use crate::status::{MountInfo, STATUS_FILE};
 use crate::store::{Generation, Lease, Staging, Store, StoreError};
 use crate::sys;
 
@@ -55,7 +56,6 @@ pub use nodes::NodeId;
 pub use policy::Policy;
 pub use reading::{Io, OpenFile, Opened};
 pub use recovery::{Backing, Lineage};
-pub use status::{MountInfo, STATUS_FILE, Status};
 pub use writing::Changes;
 
 /// What the filesystem needs from the kernel's side of the mount.

@@ -1,15 +1,16 @@
 //! providerfs: Terraform's plugin cache as an immutable view of content-addressed blobs.
 //!
 //! The only public item is the command's [`main`]. A module imports only from lower layers; `tests/it/layers.rs` reads this table.
-//! `fs`, `fuse`, `holders` and `mount` are built only for Linux.
+//! `fs`, `fuse`, `holders`, `mount` and `status` are built only for Linux.
 //!
 //! ```text
-//! 11 fuzz
-//! 10 cli
-//! 9 doctor
-//! 8 mount
-//! 7 fuse
-//! 6 fs holders relock wrapper
+//! 12 fuzz
+//! 11 cli
+//! 10 doctor
+//! 9 mount
+//! 8 fuse
+//! 7 fs
+//! 6 holders relock status wrapper
 //! 5 export fetch inbox
 //! 4 import remote
 //! 3 project store
@@ -53,6 +54,8 @@ mod progress;
 mod project;
 mod relock;
 mod remote;
+#[cfg(target_os = "linux")]
+mod status;
 mod store;
 mod sys;
 mod text;

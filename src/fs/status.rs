@@ -1,100 +1,19 @@
-//! What a mount says about itself, through an unlisted file in its root. Whoever can use the mount
-//! can read it, from any container, and an answer proves that the mount serves.
+//! Counters and refusals.
 
 use std::collections::VecDeque;
 
 use jiff::Timestamp;
 use parking_lot::Mutex;
-use serde::{Deserialize, Serialize};
 
 use super::Fs;
 use super::callers::Caller;
 use super::error::FsError;
 use super::marks::Mark;
-use crate::inbox::Savings;
+use crate::status::{Counters, InstallStatus, Refusal, Status};
 
-pub const STATUS_FILE: &str = ".providerfs-status";
 const KEPT_REFUSALS: usize = 10;
 /// Between two calls of `Fs::tidy`. One `rm -rf` is refused once for each file.
 const LOGGED_REFUSALS: u64 = 200;
-
-/// What stays the same for the life of a mount.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
-pub struct MountInfo {
-    pub mountpoint: String,
-    pub store: String,
-    /// None in the foreground, where the log is standard error.
-    pub log: Option<String>,
-    /// The flags that it was mounted with, each as `--flag` or `--flag=value`.
-    pub options: Vec<String>,
-    /// The serving process.
-    pub pid: u32,
-    pub started: Timestamp,
-    /// How many servers this mount has had before it.
-    pub restarts: u64,
-    pub version: String,
-}
-
-/// Every field has a default, so that a command can read the status of an older daemon.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Status {
-    #[serde(flatten)]
-    pub mount: MountInfo,
-    pub generation: u64,
-    pub packages: usize,
-    pub size: u64,
-    pub read_only: bool,
-    /// `passthrough` or `fallback`.
-    pub read_path: String,
-    pub fallback_reason: Option<String>,
-    pub open_files: usize,
-    pub inodes: usize,
-    pub installs: Vec<InstallStatus>,
-    pub counters: Counters,
-    pub savings: Savings,
-    pub refusals: Vec<Refusal>,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct InstallStatus {
-    pub package: String,
-    pub program: String,
-    pub pid: u32,
-    pub uid: u32,
-    pub bytes: u64,
-    pub started: Timestamp,
-}
-
-/// Since the serving process started.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Counters {
-    /// Of published files, for reading or running.
-    pub opens: u64,
-    /// Installs that made a generation.
-    pub published: u64,
-    /// Installs of what was there already.
-    pub rewrites: u64,
-    /// Installs that failed or were cut short.
-    pub discarded: u64,
-    pub refusals: u64,
-    /// Packages that `--max-size` has withdrawn.
-    pub collected: u64,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Refusal {
-    pub time: Timestamp,
-    pub operation: String,
-    pub path: String,
-    pub program: String,
-    pub pid: u32,
-    pub uid: u32,
-    /// The cause and the remedy.
-    pub reason: String,
-}
 
 #[derive(Default)]
 pub struct Activity {

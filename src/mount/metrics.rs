@@ -4,7 +4,8 @@ use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::time::{Duration, Instant};
 
-use crate::fs::{Fs, Status};
+use crate::fs::Fs;
+use crate::status::Status;
 use crate::store::Store;
 use crate::text;
 

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 
-use crate::fs::{STATUS_FILE, Status};
+use crate::status::{STATUS_FILE, Status};
 use crate::sys;
 use crate::sys::mounts::MountEntry;
 

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail};
 
 use super::handover::RELOAD_SIGNAL;
 use super::{MountPoint, State, launch};
-use crate::fs::Status;
+use crate::status::Status;
 
 const TIMEOUT: Duration = Duration::from_secs(90);
 

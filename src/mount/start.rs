@@ -10,9 +10,9 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use super::launch::{self, Plan, Role, launch};
 use super::point::Turn;
 use super::{MountPoint, State, adopt, supervise};
-use crate::fs::Status;
 use crate::mount_options::{Impossible, MountOptions};
 use crate::progress::Progress;
+use crate::status::Status;
 use crate::store::Store;
 use crate::{config, sys};
 

@@ -7,9 +7,9 @@ use anyhow::{Result, anyhow, bail};
 
 use crate::cli::places::{Directory, StorePlace};
 use crate::cli::progress::Bars;
-use crate::fs::{MountInfo, Status};
 use crate::mount::{self, MountPoint, Started};
 use crate::mount_options::{ALTERNATIVE, Impossible, MountOptions};
+use crate::status::{MountInfo, Status};
 use crate::{sys, text, units};
 
 /// Mount the cache, and return once it serves

@@ -9,7 +9,7 @@ use crate::cli::output;
 use crate::cli::places::Directory;
 use crate::config::{self, NO_MOUNT_VARIABLE};
 use crate::mount::{MountPoint, State};
-use crate::{fs, text, units};
+use crate::{status, text, units};
 
 /// Show whether a mount serves, and what it has been doing
 ///
@@ -64,8 +64,8 @@ fn to_json(point: &MountPoint, state: &State) -> Result<Value> {
     Ok(report)
 }
 
-fn describe(point: &MountPoint, status: &fs::Status) -> Vec<(&'static str, String)> {
-    let fs::Status { mount, counters, savings, .. } = status;
+fn describe(point: &MountPoint, status: &status::Status) -> Vec<(&'static str, String)> {
+    let status::Status { mount, counters, savings, .. } = status;
     let mut rows: Vec<(&'static str, String)> = vec![
         ("Mount", format!("{point} {}", mount.options.join(" "))),
         (
