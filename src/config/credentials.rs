@@ -1,8 +1,10 @@
 //! Tokens for registries and mirrors, and logins for the servers that hold their zips.
 
 use std::collections::HashMap;
+use std::io::{self, Read};
 use std::path::PathBuf;
 use std::process::{Child, Command, Output, Stdio};
+use std::sync::mpsc::{Receiver, channel};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -12,6 +14,7 @@ use crate::address::{Host, Platform, Version};
 use crate::text;
 
 const HELPER_TIMEOUT: Duration = Duration::from_secs(60);
+const MAX_HELPER_OUTPUT: u64 = 1 << 20;
 
 /// It can be neither displayed nor debugged, so it cannot reach a log by accident.
 #[derive(Clone)]
@@ -102,17 +105,38 @@ impl Credentials {
     }
 }
 
-fn finish(mut child: Child) -> std::io::Result<Output> {
-    let start: Instant = Instant::now();
-    while child.try_wait()?.is_none() {
-        if start.elapsed() > HELPER_TIMEOUT {
+/// Runs the helper with a time limit. Its output is read meanwhile, or it would stop at a full pipe.
+fn finish(mut child: Child) -> io::Result<Output> {
+    let (stdout, stderr) = (drain(child.stdout.take())?, drain(child.stderr.take())?);
+    let deadline: Instant = Instant::now() + HELPER_TIMEOUT;
+    loop {
+        if let Some(status) = child.try_wait()? {
+            let collect = |bytes: Receiver<Vec<u8>>| {
+                let left: Duration = deadline.saturating_duration_since(Instant::now());
+                bytes.recv_timeout(left).map_err(|_| io::Error::from(io::ErrorKind::TimedOut))
+            };
+            return Ok(Output { status, stdout: collect(stdout)?, stderr: collect(stderr)? });
+        }
+        if Instant::now() > deadline {
             child.kill()?;
             child.wait()?;
-            return Err(std::io::ErrorKind::TimedOut.into());
+            return Err(io::ErrorKind::TimedOut.into());
         }
         std::thread::sleep(Duration::from_millis(5));
     }
-    child.wait_with_output()
+}
+
+/// Reads a pipe to its end on another thread, and keeps its first bytes.
+fn drain(pipe: Option<impl Read + Send + 'static>) -> io::Result<Receiver<Vec<u8>>> {
+    let mut pipe = pipe.ok_or(io::ErrorKind::BrokenPipe)?;
+    let (sender, receiver) = channel();
+    std::thread::Builder::new().spawn(move || {
+        let mut bytes: Vec<u8> = Vec::new();
+        let _ = pipe.by_ref().take(MAX_HELPER_OUTPUT).read_to_end(&mut bytes);
+        let _ = io::copy(&mut pipe, &mut io::sink());
+        sender.send(bytes)
+    })?;
+    Ok(receiver)
 }
 
 /// `login:password` for `HOST[:PORT]`, from `$NETRC` or `~/.netrc`.

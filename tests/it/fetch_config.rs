@@ -134,7 +134,8 @@ fn the_first_source_of_a_token_wins() {
     };
     check("TF_TOKEN_other_example=other", "");
     let helper = "home/.terraform.d/plugins/terraform-credentials-vault_v1.0.0";
-    write(helper, "#!/bin/sh\nprintf '{\"token\": \"%s\"}' \"$*\"\n");
+    // It says more than a pipe holds.
+    write(helper, "#!/bin/sh\nseq 100000 >&2\nprintf '{\"token\": \"%s\"}' \"$*\"\n");
     sh(format!("chmod +x {helper}")).ok();
     write("home/.terraformrc", "credentials_helper \"vault\" {\n  args = [\"-x\"]\n}\n");
     check("", "-x get my-own.example");
