@@ -16,7 +16,7 @@
 //! 3 project store
 //! 2 config lockfile package
 //! 1 address mount_options
-//! 0 digest executable parallel progress sys text units
+//! 0 digest executable log_queue parallel progress sys text units
 //! ```
 
 // A panic in the daemon would fail somebody's apply.
@@ -45,6 +45,7 @@ mod holders;
 mod import;
 mod inbox;
 mod lockfile;
+mod log_queue;
 #[cfg(target_os = "linux")]
 mod mount;
 mod mount_options;

@@ -74,6 +74,8 @@ pub struct Counters {
     pub refusals: u64,
     /// Packages that `--max-size` has withdrawn.
     pub collected: u64,
+    /// Lines that were lost because the log had stalled.
+    pub dropped_log_lines: u64,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -6,6 +6,7 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
 
 use tracing::field::{Field, Visit};
 use tracing::level_filters::LevelFilter;
@@ -15,6 +16,7 @@ use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
 use tracing_subscriber::registry::LookupSpan;
 
 use super::progress;
+use crate::log_queue::LogQueue;
 use crate::text;
 
 /// A log that passes this size becomes `NAME.log.1`, in place of the one before.
@@ -25,8 +27,8 @@ pub enum Style {
     Command,
     /// Among a client's own output, so each line names providerfs.
     Wrapper,
-    /// With times, to a file or else to standard error.
-    Daemon(Option<PathBuf>),
+    /// A mount's supervisor or server: with times, to a file or else to standard error.
+    Mount(Option<PathBuf>),
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
@@ -59,24 +61,38 @@ struct Message {
     fields: serde_json::Map<String, serde_json::Value>,
 }
 
-impl Visit for Message {
-    fn record_str(&mut self, field: &Field, value: &str) {
-        if field.name() == "log.target" {
-            self.library = value.to_owned();
-        } else if !field.name().starts_with("log.") {
-            self.fields.insert(field.name().to_owned(), value.into());
-        }
-    }
-
-    fn record_u64(&mut self, field: &Field, value: u64) {
+impl Message {
+    fn add(&mut self, field: &Field, value: impl Into<serde_json::Value>) {
         if !field.name().starts_with("log.") {
             self.fields.insert(field.name().to_owned(), value.into());
         }
     }
+}
+
+impl Visit for Message {
+    fn record_str(&mut self, field: &Field, value: &str) {
+        if field.name() == "log.target" {
+            self.library = value.to_owned();
+        }
+        self.add(field, value);
+    }
+
+    fn record_u64(&mut self, field: &Field, value: u64) {
+        self.add(field, value);
+    }
+
+    fn record_i64(&mut self, field: &Field, value: i64) {
+        self.add(field, value);
+    }
+
+    fn record_bool(&mut self, field: &Field, value: bool) {
+        self.add(field, value);
+    }
 
     fn record_debug(&mut self, field: &Field, value: &dyn fmt::Debug) {
-        if field.name() == "message" {
-            self.text = format!("{value:?}");
+        match field.name() {
+            "message" => self.text = format!("{value:?}"),
+            _ => self.add(field, format!("{value:?}")),
         }
     }
 }
@@ -109,7 +125,7 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>, N: for<'a> FormatFields<'a> + 'stat
             return writeln!(writer, "{}", serde_json::Value::Object(fields));
         }
         match (&self.1, level) {
-            (Style::Daemon(_), _) => writeln!(writer, "{:.3} {level:5} {message}", jiff::Timestamp::now()),
+            (Style::Mount(_), _) => writeln!(writer, "{:.3} {level:5} {message}", jiff::Timestamp::now()),
             (Style::Wrapper, _) => writeln!(writer, "providerfs: {message}"),
             (Style::Command, Level::ERROR) => writeln!(writer, "error: {message}"),
             (Style::Command, Level::WARN) => writeln!(writer, "warning: {message}"),
@@ -118,13 +134,29 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>, N: for<'a> FormatFields<'a> + 'stat
     }
 }
 
+impl Style {
+    fn write_line(&self, line: &[u8]) -> io::Result<()> {
+        match self {
+            Self::Mount(Some(path)) => append(path, line),
+            Self::Mount(None) | Self::Command | Self::Wrapper => progress::around_bars(|| io::stderr().write_all(line)),
+        }
+    }
+
+    /// A mount's lines go through a queue. Its thread starts with the first line, because a supervisor
+    /// must have no other thread while it closes the descriptors that it has inherited.
+    fn queue(&self) -> Option<&LogQueue> {
+        static QUEUE: OnceLock<Option<Arc<LogQueue>>> = OnceLock::new();
+        let Self::Mount(_) = self else { return None };
+        let style: Self = self.clone();
+        QUEUE.get_or_init(|| LogQueue::start(move |line| drop(style.write_line(line))).ok()).as_deref()
+    }
+}
+
 impl Write for Style {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
-        match self {
-            Self::Daemon(Some(path)) => append(path, line)?,
-            Self::Daemon(None) | Self::Command | Self::Wrapper => {
-                progress::around_bars(|| io::stderr().write_all(line))?
-            }
+        match self.queue() {
+            Some(queue) => queue.push(line),
+            None => self.write_line(line)?,
         }
         Ok(line.len())
     }

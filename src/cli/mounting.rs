@@ -35,7 +35,7 @@ impl Command {
     pub fn log_style(&self) -> log::Style {
         match self {
             Self::Daemon(daemon) => daemon.log_style(),
-            Self::Mount(mount) if mount.foreground => log::Style::Daemon(None),
+            Self::Mount(mount) if mount.foreground => log::Style::Mount(None),
             _ => log::Style::Command,
         }
     }

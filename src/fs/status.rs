@@ -94,7 +94,8 @@ impl Fs {
             bytes: install.bytes(),
             started: install.started,
         });
-        let counters: Counters = self.activity.counters.lock().clone();
+        let counters =
+            Counters { dropped_log_lines: crate::log_queue::dropped_lines(), ..self.activity.counters.lock().clone() };
         let refusals: Vec<Refusal> = self.activity.refusals.lock().0.iter().cloned().collect();
         Status {
             mount: self.info.clone(),

@@ -61,7 +61,7 @@ fn render(fs: &Fs, store: &Store) -> String {
         label(&mount.mountpoint)
     );
     let free: Option<u64> = fs.space().ok().map(|space| space.available_bytes());
-    let metrics: [(&str, Option<u64>, &str); 21] = [
+    let metrics: [(&str, Option<u64>, &str); 22] = [
         (&info, Some(1), "The build, the mount point and the read path"),
         ("start_time_seconds", mount.started.as_second().try_into().ok(), "When the serving process started"),
         ("generation", Some(generation), "The generation that is served"),
@@ -79,6 +79,7 @@ fn render(fs: &Fs, store: &Store) -> String {
         ("discarded_total", Some(counters.discarded), "Installs that failed or were cut short"),
         ("refusals_total", Some(counters.refusals), "Operations that were refused"),
         ("collected_total", Some(counters.collected), "Packages that --max-size has withdrawn"),
+        ("dropped_log_lines_total", Some(counters.dropped_log_lines), "Lines lost because the log had stalled"),
         ("hits_total", Some(savings.hits), "Packages that the wrapper found in the store"),
         ("saved_bytes_total", Some(savings.saved_bytes), "The size of the zips that those hits did not need"),
         ("downloads_total", Some(savings.downloads), "Zips that the wrapper downloaded or read from a mirror"),

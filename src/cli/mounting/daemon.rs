@@ -22,7 +22,7 @@ pub struct Daemon {
 
 impl Daemon {
     pub fn log_style(&self) -> Style {
-        Style::Daemon(self.log.clone())
+        Style::Mount(self.log.clone())
     }
 
     pub fn run(self, store: &StorePlace) -> Result<()> {

@@ -116,6 +116,10 @@ fn describe(point: &MountPoint, status: &status::Status) -> Vec<(&'static str, S
         )
     }));
     rows.extend((counters.collected > 0).then(|| ("Collected", text::count(counters.collected as usize, "package"))));
+    if counters.dropped_log_lines > 0 {
+        let lines: String = text::count(counters.dropped_log_lines as usize, "line");
+        rows.push(("Dropped", format!("{lines} of the log, while nothing read it or its disk had stalled")));
+    }
     rows.push(("Refusals", counters.refusals.to_string()));
     rows.extend(status.refusals.iter().map(|refusal| {
         (
