@@ -1,7 +1,9 @@
-//! A mount's status in Prometheus's text format, on one thread that no request of the filesystem waits for.
+//! A mount's status in Prometheus's text format. Each connection has a thread, so an idle one delays no other.
 
+use std::collections::VecDeque;
 use std::io::{self, BufRead, BufReader, Read, Write};
-use std::net::{TcpListener, TcpStream};
+use std::net::{Shutdown, TcpListener, TcpStream};
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use crate::fs::Fs;
@@ -11,30 +13,48 @@ use crate::text;
 
 const PATIENCE: Duration = Duration::from_secs(2);
 const MAX_REQUEST: u64 = 16 << 10;
+/// One more than this closes the oldest.
+const MAX_CONNECTIONS: usize = 16;
 
 /// Runs for ever.
 pub fn serve(listener: &TcpListener, fs: &Fs, store: &Store) {
-    for connection in listener.incoming() {
-        match connection {
-            Ok(stream) => drop(answer(&stream, || render(fs, store))),
-            Err(_) => std::thread::sleep(Duration::from_millis(100)),
+    let mut connections: VecDeque<Weak<TcpStream>> = VecDeque::new();
+    std::thread::scope(|scope| {
+        for connection in listener.incoming() {
+            let Ok(stream) = connection.map(Arc::new) else {
+                std::thread::sleep(Duration::from_millis(100));
+                continue;
+            };
+            connections.retain(|connection| connection.strong_count() > 0);
+            if connections.len() >= MAX_CONNECTIONS
+                && let Some(oldest) = connections.pop_front().and_then(|oldest| oldest.upgrade())
+            {
+                let _ = oldest.shutdown(Shutdown::Both);
+            }
+            connections.push_back(Arc::downgrade(&stream));
+            // If no thread can start, the connection is closed unanswered.
+            let _ = std::thread::Builder::new().spawn_scoped(scope, move || answer(&stream, || render(fs, store)));
         }
-    }
+    });
 }
 
-/// A connection that has a fixed time for its whole request, however it trickles.
-struct Hurried<'a>(&'a TcpStream, Instant);
+/// A connection that has a fixed time for its whole request, however slowly the bytes come.
+struct DeadlineReader<'a> {
+    stream: &'a TcpStream,
+    deadline: Instant,
+}
 
-impl Read for Hurried<'_> {
+impl Read for DeadlineReader<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.0.set_read_timeout(Some(PATIENCE.saturating_sub(self.1.elapsed())))?;
-        self.0.read(buffer)
+        self.stream.set_read_timeout(Some(self.deadline.saturating_duration_since(Instant::now())))?;
+        self.stream.read(buffer)
     }
 }
 
 fn answer(mut stream: &TcpStream, render: impl Fn() -> String) -> io::Result<()> {
     stream.set_write_timeout(Some(PATIENCE))?;
-    let lines = BufReader::new(Hurried(stream, Instant::now()).take(MAX_REQUEST)).lines();
+    let reader = DeadlineReader { stream, deadline: Instant::now() + PATIENCE };
+    let lines = BufReader::new(reader.take(MAX_REQUEST)).lines();
     let request: Vec<String> =
         lines.take_while(|line| !line.as_ref().is_ok_and(String::is_empty)).collect::<io::Result<_>>()?;
     let words: Vec<&str> = request.iter().take(1).flat_map(|line| line.split([' ', '?'])).collect();
@@ -63,7 +83,7 @@ fn render(fs: &Fs, store: &Store) -> String {
     let free: Option<u64> = fs.space().ok().map(|space| space.available_bytes());
     let metrics: [(&str, Option<u64>, &str); 22] = [
         (&info, Some(1), "The build, the mount point and the read path"),
-        ("start_time_seconds", mount.started.as_second().try_into().ok(), "When the serving process started"),
+        ("start_time_seconds", mount.started.as_second().try_into().ok(), "When the server started"),
         ("generation", Some(generation), "The generation that is served"),
         ("packages", Some(packages as u64), "Packages in that generation"),
         ("generation_bytes", Some(size), "The size of that generation"),
