@@ -1,246 +1,199 @@
-//! The filesystem's behaviour, free of FUSE types. `docs/architecture.md` gives the reasons.
+//! The filesystem's core: all its behaviour, with no FUSE types. `docs/architecture.md` has a map and a glossary.
 //!
-//! Every name is resolved for its caller: an installer sees its own draft of a package, everybody
-//! else sees the current generation. The operations are in `names`, `scans`, `directories`, `reading`,
-//! `writing`, `locking`, `settling` and `uploads`; the other modules each keep one kind of state.
+//! [`Fs`] only joins the parts. A request goes from [`Fs::run`] through `dispatch` to one of the [`operations`].
 //!
-//! Lock order: `locks`, then `installs`, then one install or the journal. Every other lock is taken alone.
+//! # Layers
+//!
+//! A module imports only from lower layers. `tests/it/layers.rs` reads this table.
+//!
+//! ```text
+//! 10 sim
+//! 9 dispatch
+//! 8 operations
+//! 7 request resume upkeep
+//! 6 parts
+//! 5 client handle inode locks
+//! 4 install view
+//! 3 blobs quota
+//! 2 error journal report
+//! 1 host path
+//! 0 choice ids
+//! ```
+//!
+//! # Lock order
+//!
+//! A thread that holds one of these takes only locks from further down the list.
+//!
+//! 1. One install's `sinks`, or one inbox session. It is held while the disk is written and the package is published.
+//! 2. The store's lock and the locks inside `store`. They are released before the next.
+//! 3. The view's `swapping`, which is held while the kernel is told of a new generation.
+//! 4. **One** of the other locks of the core, such as a client's, a draft's or a table's. These guard only memory.
+//! 5. The journal's, which writes to a file in memory.
+//!
+//! A request thread, and so a lookup or the probe, takes only 4 and 5. No reply is sent under either.
 
-mod absences;
 mod blobs;
-mod callers;
-mod directories;
+mod choice;
+mod client;
+mod dispatch;
 mod error;
-mod handles;
+mod handle;
+mod host;
+mod ids;
+mod inode;
 mod install;
-mod installs;
 mod journal;
-mod kernel_listings;
-mod listings;
-mod locking;
 mod locks;
-mod marks;
-mod names;
-mod nodes;
-mod policy;
-mod reading;
-mod recovery;
-mod scaffold;
-mod scans;
-mod settling;
-mod sink;
-mod status;
-mod uploads;
-mod writing;
+pub mod operations;
+mod parts;
+mod path;
+mod quota;
+mod report;
+mod request;
+mod resume;
+mod upkeep;
+mod view;
 
-use std::collections::BTreeSet;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, OnceLock};
-
-use parking_lot::RwLock;
+use std::fs::File;
+use std::sync::Arc;
+use std::time::Duration;
 
 use crate::inbox::Inbox;
-use crate::package::{self, PackageId};
-use crate::status::{MountInfo, STATUS_FILE};
-use crate::store::{Generation, Lease, Staging, Store, StoreError};
-use crate::sys;
+use crate::status::{MountInfo, Status};
+use crate::store::{Store, StoreError};
 
-pub use callers::Caller;
+pub use client::Policy;
+pub use dispatch::{Operation, Reply, Work};
 pub use error::FsError;
-pub use handles::HandleId;
-pub use install::Install;
-pub use kernel_listings::Caching;
-pub use locks::LockRequest;
-pub use names::{Attributes, Entry};
-pub use nodes::NodeId;
-pub use policy::Policy;
-pub use reading::{Io, OpenFile, Opened};
-pub use recovery::{Backing, Lineage};
-pub use writing::Changes;
+pub use handle::{Caching, Listing};
+pub use host::{Blocking, Host, Kernel, Linux};
+pub use ids::{BackingId, Caller, HandleId, InodeNo, LockOwner, ProcessId, RequestId, ThreadId};
+pub use locks::Holder;
+pub use request::Request;
 
-/// What the filesystem needs from the kernel's side of the mount.
-pub trait Kernel: Send + Sync {
-    /// Makes the kernel ask for an inode's attributes again. Must not wait for a request.
-    fn expire(&self, node: NodeId);
-    /// Has this name in the root looked up, so that its inode stays cached. Must not wait.
-    fn keep(&self, alias: String);
-    /// Has this path opened, so that the kernel drops its cached entry. Must not wait.
-    fn displace(&self, path: String);
-    /// `Err` says why the kernel cannot read blobs itself.
-    fn passthrough(&self) -> Result<(), &str>;
+const MAX_INSTALLS_FOR_EACH_UID: usize = 4096;
+
+/// What a server is started with.
+pub struct Setup {
+    pub host: Arc<dyn Host>,
+    pub kernel: Arc<dyn Kernel>,
+    pub store: Store,
+    pub info: MountInfo,
+    pub policy: Policy,
+    pub fixed_generation: Option<u64>,
+    /// The key of the hashed inode numbers, which is the same for every server of a mount.
+    pub seed: u64,
+    /// How many servers the mount has had before this one.
+    pub epoch: u64,
+    /// When it was mounted, counted from the machine's start.
+    pub mounted: Duration,
+    pub journal: File,
 }
 
-pub struct Fs {
-    store: Store,
-    staging: Staging,
-    inbox: Arc<Inbox>,
-    info: MountInfo,
-    policy: Policy,
-    generation: RwLock<Arc<Generation>>,
-    /// Held by a mount of one fixed generation.
-    pin: Option<Lease>,
-    kernel: OnceLock<Box<dyn Kernel>>,
-    /// Before Linux 5.11, `mkdir` trusts a cached entry and would fail on a hidden directory.
-    cache_directory_entries: bool,
-    refresh_failing: AtomicBool,
-    absences: absences::Absences,
-    activity: status::Activity,
-    blobs: blobs::Blobs,
-    callers: callers::Callers,
-    handles: handles::Handles,
-    installs: installs::Installs,
-    elders: recovery::Elders,
-    journal: journal::Journal,
-    kernel_listings: kernel_listings::KernelListings,
-    listings: listings::Listings,
-    locks: locks::Locks,
-    marks: marks::Marks,
-    nodes: nodes::Nodes,
-    scaffold: scaffold::Scaffold,
-}
+#[derive(Clone)]
+pub struct Fs(Arc<dispatch::Dispatcher>);
 
 impl Fs {
-    /// Also returns the passthrough files that an earlier server left open.
-    pub fn new(
-        store: Store,
-        info: MountInfo,
-        policy: Policy,
-        fixed: Option<u64>,
-        lineage: Lineage,
-    ) -> Result<(Self, Vec<Backing>), StoreError> {
-        let leases = store.leases()?;
-        let pin: Option<Lease> = fixed.map(|number| leases.hold_generation(number)).transpose()?;
-        let generation: Arc<Generation> = fixed.map_or_else(|| store.current(), |number| store.generation(number))?;
-        let (journal, records) = journal::Journal::open(lineage.journal);
-        let fs: Self = Self {
-            journal,
-            elders: recovery::Elders::new(lineage.mounted),
+    pub fn new(blocking: Blocking, setup: Setup) -> Result<Self, StoreError> {
+        let Setup { host, kernel, store, info, policy, fixed_generation, seed, epoch, mounted, journal } = setup;
+        let view = view::View::new(&store, fixed_generation)?;
+        let (journal, records) = journal::Journal::open(journal);
+        let journal = Arc::new(journal);
+        let parts = parts::Parts {
+            view,
+            blobs: blobs::Blobs::new(Arc::clone(&host), store.clone(), store.leases()?),
+            clients: client::Clients::new(mounted),
+            install_quota: quota::Quota::new(MAX_INSTALLS_FOR_EACH_UID, "installs in progress"),
+            inodes: inode::Inodes::new(
+                seed,
+                epoch,
+                inode::Walks::new(Arc::clone(&journal), &records, epoch, host.now()),
+            ),
+            handles: handle::Handles::new(epoch, handle::Backings::new(Arc::clone(&kernel))),
+            locks: locks::Locks::new(Arc::clone(&journal)),
+            report: report::Report::default(),
             staging: store.staging(),
             inbox: Inbox::new(store.clone()),
-            blobs: blobs::Blobs::new(store.clone(), leases),
-            store,
+            host,
+            kernel,
             info,
             policy,
-            generation: RwLock::new(generation),
-            pin,
-            kernel: OnceLock::new(),
-            cache_directory_entries: sys::daemon::kernel_version() >= Some((5, 11)),
-            refresh_failing: AtomicBool::new(false),
-            absences: absences::Absences::default(),
-            activity: status::Activity::default(),
-            callers: callers::Callers::default(),
-            handles: handles::Handles::new(lineage.epoch),
-            installs: installs::Installs::default(),
-            kernel_listings: kernel_listings::KernelListings::default(),
-            listings: listings::Listings::default(),
-            locks: locks::Locks::default(),
-            marks: marks::Marks::new(lineage.epoch > 0),
-            nodes: nodes::Nodes::new(lineage.seed, lineage.epoch),
-            scaffold: scaffold::Scaffold::default(),
+            store,
+            journal,
         };
-        let backings: Vec<Backing> = if lineage.epoch > 0 { fs.recover(records) } else { Vec::new() };
-        Ok((fs, backings))
-    }
-
-    /// Must be called before the first request.
-    pub fn attach(&self, kernel: Box<dyn Kernel>) {
-        let _ = self.kernel.set(kernel);
-    }
-
-    fn generation(&self) -> Arc<Generation> {
-        Arc::clone(&self.generation.read())
-    }
-
-    fn has_passthrough(&self) -> bool {
-        self.kernel.get().is_some_and(|kernel| kernel.passthrough().is_ok())
-    }
-
-    /// Catches up with the store. On failure the last good generation goes on being served.
-    pub fn refresh(&self) {
-        if self.pin.is_some() {
-            return;
+        if epoch > 0 {
+            resume::resume(&parts, blocking, records);
         }
-        let outcome: Result<Arc<Generation>, StoreError> = self.store.advance(&self.generation());
-        let was_failing: bool = self.refresh_failing.swap(outcome.is_err(), Ordering::Relaxed);
-        match outcome {
-            Ok(next) => self.swap_to(next),
-            Err(error) if !was_failing => {
-                tracing::error!("still serving generation {}: {error}", self.generation().number)
+        Ok(Self(Arc::new(dispatch::Dispatcher::new(parts))))
+    }
+
+    /// Carries out one of the [`operations`], and passes its result to `reply`, perhaps later and on another thread.
+    pub fn run<T: 'static>(&self, caller: Caller, operation: Operation, work: impl Work<T>, reply: impl Reply<T>) {
+        self.0.run(caller, operation, work, reply);
+    }
+
+    /// Takes an `fcntl` lock. A caller that must wait is put in a queue, and holds no thread.
+    pub fn lock(&self, caller: Caller, asker: Holder, wait: bool, reply: impl Reply<()>) {
+        let dispatcher = Arc::downgrade(&self.0);
+        let prepare = move |request: &Request| operations::prepare_lock(request, asker.handle);
+        self.run(caller, Operation::ByHandle("lock"), prepare, move |path: Result<Option<String>, i32>| {
+            match (path, dispatcher.upgrade()) {
+                (Ok(Some(path)), Some(core)) => core.parts.locks.lock(&path, caller, asker, wait, Box::new(reply)),
+                (other, _) => reply(other.map(drop)),
             }
-            Err(_) => {}
-        }
+        });
     }
 
-    fn swap_to(&self, next: Arc<Generation>) {
-        // One swap at a time, and none returns before the kernel has been told. Readers wait only
-        // for the assignment.
-        let slot = self.generation.upgradable_read();
-        let old: Arc<Generation> = Arc::clone(&slot);
-        if next.number <= old.number {
-            return;
-        }
-        let withdrawn: Vec<&PackageId> = old.not_in(&next).collect();
-        if !withdrawn.is_empty() {
-            self.listings.remember_for_outsiders(&old);
-        }
-        for directory in withdrawn.iter().flat_map(|id| ancestors(id.path())) {
-            if next.entries(directory).next().is_none() {
-                self.scaffold.vacate(directory);
-            }
-        }
-        let mut slot = parking_lot::RwLockUpgradableReadGuard::upgrade(slot);
-        *slot = Arc::clone(&next);
-        let _slot = parking_lot::RwLockWriteGuard::downgrade_to_upgradable(slot);
-
-        self.blobs.close_descriptors();
-        withdrawn.iter().filter_map(|id| old.packages.get(*id)).for_each(|package| self.expire_scanned(package));
-        let changed = withdrawn.into_iter().chain(next.not_in(&old));
-        let directories: BTreeSet<&str> = changed.flat_map(|id| ancestors(id.path()).chain([id.path()])).collect();
-        for node in directories.into_iter().filter_map(|path| self.nodes.known_directory(path)) {
-            self.expire(node);
-        }
+    /// Returns whether the request has been answered. If not, call this again later.
+    pub fn interrupt(&self, request: RequestId) -> bool {
+        self.0.interrupt(request)
     }
 
-    fn expire(&self, node: NodeId) {
-        self.kernel.get().inspect(|kernel| kernel.expire(node));
+    pub fn forget(&self, inode: InodeNo, lookups: u64) {
+        self.0.parts.inodes.forget(inode, lookups);
+        self.0.parts.handles.listings.forget(inode);
     }
 
-    /// Quick upkeep, for a few times a second: what dead installers hold is let go.
-    pub fn tick(&self) {
-        self.discard_abandoned_installs();
-        self.end_cancelled_waits();
-        self.locks.advance();
-        self.refresh();
+    /// Catches up with the store.
+    pub fn refresh(&self, blocking: Blocking) {
+        let parts = &self.0.parts;
+        parts.swap_to(blocking, parts.view.latest(blocking, &parts.store));
     }
 
-    /// Slow upkeep, for every few seconds: the caches shrink back.
-    pub fn tidy(&self) {
-        self.blobs.close_descriptors();
-        self.blobs.sweep_pages(!self.has_passthrough());
-        self.absences.expire();
-        self.callers.forget_unused();
-        self.elders.forget_the_dead();
-        self.listings.expire();
-        self.marks.expire();
-        self.nodes.sweep();
-        self.scaffold.age();
-        self.activity.reset_log_budget();
+    /// Call this a few times a second.
+    pub fn watch_processes(&self, blocking: Blocking) {
+        upkeep::watch_processes(&self.0.parts, blocking);
     }
 
-    pub fn open_files(&self) -> usize {
-        self.handles.len()
+    /// Call this every few seconds.
+    pub fn sweep(&self, blocking: Blocking) {
+        upkeep::sweep(&self.0.parts, blocking);
+    }
+
+    /// Gives back the space of unfinished installs before the server exits. They stay in the journal, and so count as failed.
+    pub fn abandon_installs(&self, blocking: Blocking) {
+        for install in self.0.parts.installs() {
+            install.abandon();
+            install.free(blocking, Duration::from_millis(200));
+        }
     }
 
     pub fn is_installing(&self) -> bool {
-        self.installs.all().iter().any(|install| install.is_pending()) || !self.locks.is_empty() || self.inbox.is_busy()
+        let parts = &self.0.parts;
+        parts.installs().iter().any(|install| install.draft().is_pending())
+            || parts.locks.any_is_held()
+            || parts.inbox.is_busy()
     }
 
-    pub fn space(&self) -> Result<sys::files::Space, FsError> {
-        sys::files::space(self.store.root()).map_err(|error| FsError::Plain(error.raw_os_error().unwrap_or(libc::EIO)))
+    pub fn open_files(&self) -> usize {
+        self.0.parts.handles.len()
     }
-}
 
-/// The directories above a path, nearest first and the root last.
-fn ancestors(path: &str) -> impl Iterator<Item = &str> {
-    std::iter::successors(package::parent(path), |path| package::parent(path))
+    pub fn count_collected(&self, packages: usize) {
+        self.0.parts.report.count(|counters| counters.collected += packages as u64);
+    }
+
+    pub fn status(&self) -> Status {
+        self.0.parts.status()
+    }
 }

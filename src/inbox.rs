@@ -22,7 +22,7 @@ use serde::{Deserialize, Serialize};
 use crate::package::{Origin, Package, PackageId};
 
 pub use client::{Connection, InboxError, read_record};
-pub use server::{Inbox, Savings, Sender, Session};
+pub use server::{Inbox, MAX_SESSIONS, Savings, Sender, Session};
 
 pub const FILE_NAME: &str = ".providerfs-inbox";
 const RECORD_SUFFIX: &str = ".providerfs";

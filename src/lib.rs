@@ -1,7 +1,7 @@
 //! providerfs: Terraform's plugin cache as an immutable view of content-addressed blobs.
 //!
 //! The only public item is the command's [`main`]. A module imports only from lower layers; `tests/it/layers.rs` reads this table.
-//! `fs`, `fuse`, `holders`, `mount` and `status` are built only for Linux.
+//! `fs`, `fuse`, `holders`, `mount`, `status` and `workers` are built only for Linux.
 //!
 //! ```text
 //! 12 fuzz
@@ -16,10 +16,10 @@
 //! 3 project store
 //! 2 config lockfile package
 //! 1 address mount_options
-//! 0 digest executable log_queue parallel progress sys text units
+//! 0 digest executable log_queue parallel progress sys text units workers
 //! ```
 
-// A panic in the daemon would fail somebody's apply.
+// A panic in the server would fail somebody's apply.
 #![cfg_attr(not(test), deny(clippy::unwrap_used, clippy::expect_used, clippy::panic, clippy::indexing_slicing))]
 #![cfg_attr(
     not(target_os = "linux"),
@@ -61,6 +61,8 @@ mod store;
 mod sys;
 mod text;
 mod units;
+#[cfg(target_os = "linux")]
+mod workers;
 mod wrapper;
 
 pub use cli::main;

@@ -59,7 +59,8 @@ impl<'a> Row<'a> {
             size: package.size(),
             origin: &package.origin,
             added: package.added,
-            last_used: store.last_use(package),
+            // A mount records a use just after the open.
+            last_used: store.last_use(package).or_else(|| open.then(Timestamp::now)),
             open,
             pinned,
             copy: store.copy_of(&package.id).map(|path| path.display().to_string()),

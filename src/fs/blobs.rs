@@ -1,7 +1,7 @@
-//! Access to published bytes. An open file holds a lease, which keeps its blob in the store, and no
-//! descriptor: those come from a small cache, so their number does not grow with the open files.
+//! Access to published bytes. An open file holds a lease, which keeps its blob in the store. It holds no descriptor:
+//! those come from a small cache, so their number does not grow with the open files.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fs::File;
 use std::num::NonZeroUsize;
 use std::os::unix::fs::FileExt;
@@ -12,9 +12,10 @@ use lru::LruCache;
 use parking_lot::Mutex;
 
 use super::error::Reason;
-use super::nodes::PublishedFile;
+use super::host::{Blocking, Host, Lane};
+use super::path::PublishedFile;
 use crate::digest::Digest;
-use crate::package::PackageId;
+use crate::package::{Package, PackageId};
 use crate::store::{Lease, Leases, Store};
 use crate::sys;
 
@@ -25,87 +26,98 @@ const USE_PRECISION: Duration = Duration::from_secs(1);
 
 pub struct OpenBlob {
     pub file: PublishedFile,
-    _lease: Lease,
+    lease: Arc<Lease>,
 }
 
 pub struct Blobs {
+    host: Arc<dyn Host>,
     store: Store,
     leases: Arc<Leases>,
     descriptors: Mutex<LruCache<Digest, Arc<File>>>,
     uses: Mutex<LruCache<PackageId, Instant>>,
-    /// The blobs that the daemon has read, each with its size and whether that was since the last sweep.
-    cached: Mutex<HashMap<Digest, (u64, bool)>>,
+    /// The blobs that the server has read, each with its size and whether that was since the last sweep.
+    reads: Mutex<HashMap<Digest, (u64, bool)>>,
 }
 
 impl Blobs {
-    pub fn new(store: Store, leases: Arc<Leases>) -> Self {
-        Self {
-            store,
-            leases,
-            descriptors: Mutex::new(LruCache::new(DESCRIPTORS)),
-            uses: Mutex::new(LruCache::new(RECENT_USES)),
-            cached: Mutex::default(),
-        }
+    pub fn new(host: Arc<dyn Host>, store: Store, leases: Arc<Leases>) -> Self {
+        let (descriptors, uses) = (Mutex::new(LruCache::new(DESCRIPTORS)), Mutex::new(LruCache::new(RECENT_USES)));
+        Self { host, store, leases, descriptors, uses, reads: Mutex::default() }
     }
 
-    pub fn open(&self, file: PublishedFile) -> Result<OpenBlob, Reason> {
-        let lease: Lease = self.leases.hold_blob(file.entry.blob)?;
-        // Opened afresh under the lease: a cached descriptor would not prove that it still exists.
-        self.descriptors.lock().pop(&file.entry.blob);
-        let blob: OpenBlob = OpenBlob { file, _lease: lease };
-        self.descriptor(&blob)?;
+    pub fn open(&self, blocking: Blocking, file: PublishedFile) -> Result<OpenBlob, Reason> {
+        let blob = OpenBlob { lease: Arc::new(self.leases.hold_blob(file.entry.blob)?), file };
+        // A cached descriptor would not prove that the blob still existed when the lease was taken.
+        self.open_descriptor(blocking, &blob.file)?;
         self.record_use(&blob);
         Ok(blob)
     }
 
-    pub fn descriptor(&self, blob: &OpenBlob) -> Result<Arc<File>, Reason> {
-        let PublishedFile { package, entry } = &blob.file;
-        if let Some(file) = self.descriptors.lock().get(&entry.blob) {
-            return Ok(Arc::clone(file));
-        }
-        let file: File =
-            self.store.open_blob(entry.blob, entry.size).map_err(|error| Reason::unreadable(&package.id, error))?;
-        let file: Arc<File> = Arc::new(file);
-        self.descriptors.lock().put(entry.blob, Arc::clone(&file));
+    /// Keeps a package's blobs in the store, except any that a collection is deleting at this moment.
+    pub fn lease(&self, _: Blocking, package: &Package) -> Vec<Lease> {
+        let blobs: HashSet<Digest> = package.files.iter().map(|file| file.blob).collect();
+        blobs.into_iter().filter_map(|blob| self.leases.hold_blob(blob).ok()).collect()
+    }
+
+    pub fn descriptor(&self, blocking: Blocking, blob: &OpenBlob) -> Result<Arc<File>, Reason> {
+        let cached: Option<Arc<File>> = self.descriptors.lock().get(&blob.file.entry.blob).cloned();
+        cached.map_or_else(|| self.open_descriptor(blocking, &blob.file), Ok)
+    }
+
+    fn open_descriptor(
+        &self,
+        _: Blocking,
+        PublishedFile { package, entry }: &PublishedFile,
+    ) -> Result<Arc<File>, Reason> {
+        let opened = self.store.open_blob(entry.blob, entry.size);
+        let file: Arc<File> = Arc::new(opened.map_err(|error| Reason::unreadable(&package.id, error))?);
+        // Closing a deleted blob frees its space, so that happens after the lock is released.
+        let _evicted = self.descriptors.lock().push(entry.blob, Arc::clone(&file));
         Ok(file)
     }
 
-    /// Shorter than `size` only at the end of the file.
-    pub fn read(&self, blob: &OpenBlob, offset: u64, size: usize) -> Result<Vec<u8>, Reason> {
-        let mut bytes: Vec<u8> = vec![0; blob.file.entry.size.saturating_sub(offset).min(size as u64) as usize];
-        self.descriptor(blob)?.read_exact_at(&mut bytes, offset).map_err(|error| {
-            Reason::unreadable(&blob.file.package.id, format!("cannot read blob {}: {error}", blob.file.entry.blob))
-        })?;
-        self.cached.lock().insert(blob.file.entry.blob, (blob.file.entry.size, true));
+    /// The result is shorter than `size` only at the end of the file.
+    pub fn read(&self, blocking: Blocking, blob: &OpenBlob, offset: u64, size: usize) -> Result<Vec<u8>, Reason> {
+        let PublishedFile { package, entry } = &blob.file;
+        let mut bytes: Vec<u8> = vec![0; entry.size.saturating_sub(offset).min(size as u64) as usize];
+        let read = self.descriptor(blocking, blob)?.read_exact_at(&mut bytes, offset);
+        read.map_err(|error| Reason::unreadable(&package.id, format!("cannot read blob {}: {error}", entry.blob)))?;
+        self.reads.lock().insert(entry.blob, (entry.size, true));
         Ok(bytes)
     }
 
+    /// The record is written in the background, and the lease stands in for it until then.
     pub fn record_use(&self, blob: &OpenBlob) {
-        let id: &PackageId = &blob.file.package.id;
+        let (id, now) = (blob.file.package.id.clone(), self.host.now());
         let mut uses = self.uses.lock();
-        if uses.get(id).is_some_and(|last| last.elapsed() < USE_PRECISION) {
+        if uses.get(&id).is_some_and(|last| now - *last < USE_PRECISION) {
             return;
         }
-        uses.put(id.clone(), Instant::now());
+        uses.put(id.clone(), now);
         drop(uses);
-        // A full or read-only store must still serve.
-        if let Err(error) = self.store.record_use(id) {
-            tracing::debug!("the use of {id} was not recorded: {error}");
-        }
+        let (store, lease) = (self.store.clone(), Arc::clone(&blob.lease));
+        let record = move |_: Blocking| {
+            // A full or read-only store must still serve.
+            if let Err(error) = store.record_use(&id) {
+                tracing::debug!("the use of {id} was not recorded: {error}");
+            }
+            drop(lease);
+        };
+        self.host.spawn(Lane::Background, 0, Box::new(record));
     }
 
-    /// Without passthrough the mount's own inode has the pages, so those of a blob that the daemon has
-    /// stopped reading are a second copy.
-    pub fn sweep_pages(&self, are_copies: bool) {
-        let is_idle = |_: &Digest, (_, is_recent): &mut (u64, bool)| !std::mem::take(is_recent);
-        let idle: Vec<(Digest, (u64, bool))> = self.cached.lock().extract_if(is_idle).collect();
-        for (blob, (size, _)) in idle.into_iter().filter(|_| are_copies) {
-            let _ = self.store.open_blob(blob, size).inspect(sys::daemon::drop_cached_pages);
+    /// Without passthrough the mount's own inode caches a file's pages, so those of its blob are a second copy.
+    /// They are dropped once the server has stopped reading the blob.
+    pub fn sweep_pages(&self, _: Blocking, are_copies: bool) {
+        let idle: Vec<_> = self.reads.lock().extract_if(|_, (_, is_recent)| !std::mem::take(is_recent)).collect();
+        let copies = idle.into_iter().filter(|_| are_copies);
+        for file in copies.filter_map(|(blob, (size, _))| self.store.open_blob(blob, size).ok()) {
+            sys::daemon::drop_cached_pages(&file);
         }
     }
 
     /// An idle descriptor would keep a deleted blob's space.
-    pub fn close_descriptors(&self) {
-        self.descriptors.lock().clear();
+    pub fn close_descriptors(&self, _: Blocking) {
+        let _closed_after_unlocking = std::mem::replace(&mut *self.descriptors.lock(), LruCache::new(DESCRIPTORS));
     }
 }

@@ -1,23 +1,31 @@
 //! Why an operation failed: the error number for the caller, and the cause and remedy for the log.
 
+use super::choice::Stale;
+use super::host::Lane;
 use crate::package::{Flaw, PackageId};
 use crate::store::StoreError;
 use crate::text;
 
 #[derive(Debug)]
 pub enum FsError {
-    /// An everyday answer such as ENOENT, or the repeat of a refusal that has been logged.
-    Plain(i32),
-    /// The caller must look the path up again: the inode is an earlier server's, or only for scans.
-    Stale,
-    Refused {
-        path: String,
-        reason: Box<Reason>,
-    },
+    /// An everyday answer such as `ENOENT`, or the repeat of a refusal that has been logged.
+    Errno(i32),
+    Stale(Stale),
+    /// Not an answer: the operation has changed nothing so far, and must start again on a worker of this lane.
+    WouldBlock(Lane),
+    Refused(Box<Refused>),
 }
 
-pub const NOT_FOUND: FsError = FsError::Plain(libc::ENOENT);
-pub const BAD_HANDLE: FsError = FsError::Plain(libc::EBADF);
+#[derive(Debug)]
+pub struct Refused {
+    pub path: String,
+    pub reason: Reason,
+    /// What failed was the publication that the request set off, and not the request itself.
+    pub is_publication: bool,
+}
+
+pub const NOT_FOUND: FsError = FsError::Errno(libc::ENOENT);
+pub const BAD_HANDLE: FsError = FsError::Errno(libc::EBADF);
 
 #[derive(Debug, thiserror::Error)]
 pub enum Reason {
@@ -34,7 +42,7 @@ pub enum Reason {
     #[error("uid {0} may not install; mount with --allow-install {0}")]
     Uid(u32),
     #[error(
-        "the caller is not visible from the daemon's PID namespace; set shareProcessNamespace on the pod, or hostPID \
+        "the caller is not visible from the server's PID namespace; set shareProcessNamespace on the pod, or hostPID \
          on the DaemonSet, or start the container with --pid=host"
     )]
     Invisible,
@@ -57,8 +65,10 @@ pub enum Reason {
     Unsupported,
     #[error("the mount started or was restarted in the middle of this install; run `init` again")]
     Interrupted,
-    #[error("too many installs or files are in progress at once; try again when some have ended")]
-    Overloaded,
+    #[error("{0} has reached its limit of {1} {2}; try again when it has fewer")]
+    Limit(String, usize, &'static str),
+    #[error("the server cannot read who is calling: {0}; raise its limit on open files, and try again")]
+    Unidentified(std::io::Error),
     #[error(transparent)]
     Store(#[from] StoreError),
     #[error("{id} cannot be served: {error}; run `providerfs verify --repair` and install it again")]
@@ -81,7 +91,7 @@ impl Reason {
             Self::Flawed(Flaw::TooDeep(_) | Flaw::NameTooLong) => libc::ENAMETOOLONG,
             Self::Flawed(Flaw::BadName(_) | Flaw::Escapes(_) | Flaw::FileAndDirectory(_)) => libc::EINVAL,
             Self::Flawed(Flaw::NoExecutable(_) | Flaw::Truncated { .. }) => libc::ENOEXEC,
-            Self::Overloaded => libc::EMFILE,
+            Self::Limit(..) | Self::Unidentified(_) => libc::EMFILE,
             Self::Store(error) => error.lack_of_space().unwrap_or(libc::EIO),
             Self::Interrupted | Self::Unreadable { .. } => libc::EIO,
         }
@@ -92,6 +102,6 @@ impl Reason {
     }
 
     pub fn at(self, path: impl Into<String>) -> FsError {
-        FsError::Refused { path: path.into(), reason: Box::new(self) }
+        FsError::Refused(Box::new(Refused { path: path.into(), reason: self, is_publication: false }))
     }
 }

@@ -1,10 +1,8 @@
 //! OpenTofu's `OS_ARCH.lock` files, and the `fcntl` locks on them.
 //!
-//! OpenTofu unlocks after it has unzipped, but before the read-back that publishes the package.
-//! With the kernel's own locks the next waiter would find nothing and download it again. So the
-//! lock is kept here, and passes on only once that install has settled.
-//!
-//! Every lock is exclusive and covers the whole file, which is all that OpenTofu asks for.
+//! OpenTofu unlocks after it has unzipped, but before the read-back that publishes the package. With the kernel's own
+//! locks, the next waiter would find nothing and download it again. So the server keeps these locks itself, and holds
+//! one back until that install has ended. Every lock is exclusive and covers the whole file, as OpenTofu's are.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
@@ -12,145 +10,153 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::error::FsError;
-use super::handles::HandleId;
+use super::ids::{Caller, HandleId, LockOwner, ProcessId, RequestId};
 use super::install::Install;
+use super::journal::{Journal, Record};
 
-/// The longest that an unlocked file is held back for an install that does not settle.
-const SETTLE_LIMIT: Duration = Duration::from_secs(15);
+/// The longest that a lock is held back for an install that does not end.
+const HELD_BACK_FOR: Duration = Duration::from_secs(15);
 
-pub struct LockRequest {
-    /// What an interrupt names it by.
-    pub id: u64,
+#[derive(Clone, Copy)]
+pub struct Holder {
     pub handle: HandleId,
-    pub owner: u64,
-    pub pid: u32,
-    pub wait: bool,
-    /// Called exactly once, perhaps much later.
-    pub answer: Box<dyn FnOnce(Result<(), FsError>) + Send>,
+    pub owner: LockOwner,
+    pub pid: ProcessId,
 }
 
-#[derive(Default)]
-enum State {
-    #[default]
-    Free,
-    Held {
-        handle: HandleId,
-        owner: u64,
-        pid: u32,
-    },
-    Settling {
-        install: Arc<Install>,
-        owner: u64,
-        since: Instant,
-    },
-}
+/// Takes the outcome of a request for a lock, perhaps much later.
+pub type Reply = Box<dyn FnOnce(Result<(), i32>) + Send>;
 
 #[derive(Default)]
 struct LockFile {
-    opens: usize,
-    state: State,
-    waiters: VecDeque<LockRequest>,
+    handles: usize,
+    holder: Option<Holder>,
+    /// The holder has unlocked at this time, and this is its install.
+    held_back: Option<(Instant, Arc<Install>)>,
+    waiters: VecDeque<(Caller, Holder, Reply)>,
 }
 
-impl LockFile {
-    fn grant(&mut self, request: LockRequest) {
-        self.state = State::Held { handle: request.handle, owner: request.owner, pid: request.pid };
-        (request.answer)(Ok(()));
-    }
-
-    fn advance(&mut self) {
-        if matches!(&self.state, State::Settling { install, since, .. } if !install.is_pending() || since.elapsed() > SETTLE_LIMIT)
-        {
-            self.state = State::Free;
-        }
-        if matches!(self.state, State::Free)
-            && let Some(next) = self.waiters.pop_front()
-        {
-            self.grant(next);
-        }
-    }
-
-    fn is_needed(&self) -> bool {
-        self.opens > 0 || !matches!(self.state, State::Free)
-    }
+pub struct Locks {
+    journal: Arc<Journal>,
+    files: Mutex<HashMap<String, LockFile>>,
 }
-
-#[derive(Default)]
-pub struct Locks(Mutex<HashMap<String, LockFile>>);
 
 impl Locks {
+    pub fn new(journal: Arc<Journal>) -> Self {
+        Self { journal, files: Mutex::default() }
+    }
+
     /// A lock file exists for as long as somebody has it open or locked.
     pub fn exists(&self, path: &str) -> bool {
-        self.0.lock().contains_key(path)
+        self.files.lock().contains_key(path)
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.0.lock().is_empty()
+    pub fn any_is_held(&self) -> bool {
+        self.files.lock().values().any(|file| file.holder.is_some())
     }
 
-    pub fn open(&self, path: &str) {
-        self.0.lock().entry(path.to_owned()).or_default().opens += 1;
+    /// Only a handle that comes from the last server's journal has a holder already.
+    pub fn open(&self, path: &str, handle: HandleId, holder: Option<Holder>) {
+        let mut files = self.files.lock();
+        let file: &mut LockFile = files.entry(path.to_owned()).or_default();
+        file.handles += 1;
+        file.holder = file.holder.or(holder);
+        self.record(path, handle, holder);
     }
 
     pub fn close(&self, path: &str) {
-        if let Some(file) = self.0.lock().get_mut(path) {
-            file.opens = file.opens.saturating_sub(1);
+        if let Some(file) = self.files.lock().get_mut(path) {
+            file.handles = file.handles.saturating_sub(1);
         }
     }
 
-    pub fn lock(&self, path: &str, request: LockRequest) {
-        let mut files = self.0.lock();
+    pub fn holder(&self, path: &str) -> Option<Holder> {
+        self.files.lock().get(path)?.holder
+    }
+
+    pub fn lock(&self, path: &str, caller: Caller, asker: Holder, wait: bool, reply: Reply) {
+        let mut files = self.files.lock();
         let file: &mut LockFile = files.entry(path.to_owned()).or_default();
-        file.advance();
-        match file.state {
-            State::Free => file.grant(request),
-            State::Held { owner, .. } | State::Settling { owner, .. } if owner == request.owner => file.grant(request),
-            _ if request.wait => file.waiters.push_back(request),
-            _ => (request.answer)(Err(FsError::Plain(libc::EAGAIN))),
+        let is_granted: bool = file.holder.is_none_or(|holder| holder.owner == asker.owner);
+        if is_granted {
+            self.grant(path, file, Some(asker));
+        } else if wait {
+            return file.waiters.push_back((caller, asker, reply));
+        }
+        drop(files);
+        reply(if is_granted { Ok(()) } else { Err(libc::EAGAIN) });
+    }
+
+    /// If the owner has an install that is pending, the lock is held back for it.
+    pub fn unlock(&self, path: &str, owner: LockOwner, pending: Option<Arc<Install>>, now: Instant) {
+        let mut files = self.files.lock();
+        let Some(file) = files.get_mut(path) else { return };
+        let Some(holder) = file.holder.filter(|holder| holder.owner == owner && file.held_back.is_none()) else {
+            return;
+        };
+        self.record(path, holder.handle, None);
+        file.held_back = pending.map(|install| (now, install));
+        let granted: Option<Reply> = if file.held_back.is_none() { self.grant_next(path, file) } else { None };
+        drop(files);
+        if let Some(reply) = granted {
+            reply(Ok(()));
         }
     }
 
-    /// Unlocks if `holds` accepts the holder's handle and owner. `pending` finds the install of a pid.
-    pub fn unlock(
-        &self,
-        path: &str,
-        holds: impl Fn(HandleId, u64) -> bool,
-        pending: impl Fn(u32) -> Option<Arc<Install>>,
-    ) {
-        if let Some(file) = self.0.lock().get_mut(path)
-            && let State::Held { handle, owner, pid } = file.state
-            && holds(handle, owner)
-        {
-            file.state =
-                pending(pid).map_or(State::Free, |install| State::Settling { install, owner, since: Instant::now() });
-            file.advance();
-        }
-    }
-
-    /// The pid that keeps `asker` from locking.
-    pub fn holder(&self, path: &str, asker: u64) -> Option<u32> {
-        match &self.0.lock().get(path)?.state {
-            State::Held { owner, pid, .. } if *owner != asker => Some(*pid),
-            State::Settling { owner, install, .. } if *owner != asker => Some(install.owner.pid),
-            _ => None,
-        }
-    }
-
-    /// Ends the waits that `picks` chooses, with this error.
-    pub fn end_waits(&self, errno: i32, picks: impl Fn(&LockRequest) -> bool) {
-        for file in self.0.lock().values_mut() {
-            let (ended, waiting): (VecDeque<LockRequest>, _) = file.waiters.drain(..).partition(&picks);
-            file.waiters = waiting;
-            ended.into_iter().for_each(|waiter| (waiter.answer)(Err(FsError::Plain(errno))));
-        }
-    }
-
-    /// Passes on the locks whose installs have settled.
-    pub fn advance(&self) {
-        self.0.lock().retain(|_, file| {
-            file.advance();
-            file.is_needed()
+    /// Passes on the locks that need not be held back any longer, and forgets the files that nobody uses.
+    pub fn pass_on(&self, now: Instant) {
+        let held_back = self.files.lock().values().filter_map(|file| file.held_back.clone()).collect::<Vec<_>>();
+        let is_over =
+            |(since, install): &(Instant, Arc<Install>)| now - *since > HELD_BACK_FOR || !install.draft().is_pending();
+        let over: Vec<Arc<Install>> = held_back.into_iter().filter(is_over).map(|(_, install)| install).collect();
+        let mut granted: Vec<Reply> = Vec::new();
+        self.files.lock().retain(|path, file| {
+            if file.held_back.as_ref().is_some_and(|(_, install)| over.iter().any(|ended| Arc::ptr_eq(ended, install)))
+            {
+                granted.extend(self.grant_next(path, file));
+            }
+            file.handles > 0 || file.holder.is_some()
         });
+        for reply in granted {
+            reply(Ok(()));
+        }
+    }
+
+    pub fn waiters(&self) -> Vec<Caller> {
+        self.files.lock().values().flat_map(|file| &file.waiters).map(|(caller, ..)| *caller).collect()
+    }
+
+    /// Returns whether that request was waiting for a lock.
+    pub fn end_wait(&self, request: RequestId, errno: i32) -> bool {
+        let waiter = self.files.lock().values_mut().find_map(|file| {
+            let index: usize = file.waiters.iter().position(|(caller, ..)| caller.request == request)?;
+            file.waiters.remove(index)
+        });
+        let Some((_, _, reply)) = waiter else { return false };
+        reply(Err(errno));
+        true
+    }
+
+    /// Returns the reply that the new holder is waiting for, to be sent after unlocking.
+    fn grant_next(&self, path: &str, file: &mut LockFile) -> Option<Reply> {
+        let (holder, reply) = file.waiters.pop_front().map(|(_, holder, reply)| (holder, reply)).unzip();
+        self.grant(path, file, holder);
+        reply
+    }
+
+    fn grant(&self, path: &str, file: &mut LockFile, holder: Option<Holder>) {
+        // An owner may lock again through another handle, and only one record may name a holder.
+        if let (Some(earlier), None) = (file.holder, &file.held_back) {
+            self.record(path, earlier.handle, None);
+        }
+        (file.holder, file.held_back) = (holder, None);
+        if let Some(holder) = holder {
+            self.record(path, holder.handle, Some(holder));
+        }
+    }
+
+    fn record(&self, path: &str, handle: HandleId, holder: Option<Holder>) {
+        let holder = holder.map(|holder| (holder.owner, holder.pid));
+        self.journal.put(&Record::Lock { handle, path: path.to_owned(), holder });
     }
 }

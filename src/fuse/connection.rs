@@ -19,20 +19,21 @@ pub struct Options {
     pub passthrough: bool,
 }
 
-/// What the kernel offered when the connection began.
+/// What the kernel offered in `FUSE_INIT`, the first request of a connection.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Terms {
+pub struct InitParams {
     version: (u32, u32),
     capabilities: u64,
     /// Why there is no passthrough.
     pub fallback_reason: Option<String>,
 }
 
-impl Terms {
+impl InitParams {
     /// The `FUSE_INIT` request that made this offer.
-    pub(super) fn greeting(&self) -> Vec<u8> {
+    pub(super) fn init_request(&self) -> Vec<u8> {
         const INIT: u32 = 26;
         const WORDS: usize = 26;
+        // The header holds the length, the opcode, the request's id in two words, and nothing else that matters.
         let header: [u32; 10] = [4 * WORDS as u32, INIT, 1, 1, 0, 0, 0, 0, 0, 0];
         let (low, high) = (self.capabilities as u32, (self.capabilities >> 32) as u32);
         let words = header.into_iter().chain([self.version.0, self.version.1, 128 << 10, low, high]).chain([0; WORDS]);
@@ -44,7 +45,7 @@ impl Terms {
 pub(super) fn negotiate(config: &mut KernelConfig) -> io::Result<()> {
     // Each thread's buffer becomes resident up to the largest write.
     let _ = config.set_max_write(1 << 20);
-    // Without the first, every rewrite would begin by truncating the file.
+    // Without FUSE_ATOMIC_O_TRUNC, every rewrite would begin with a request to truncate the published file.
     config
         .add_capabilities(
             InitFlags::FUSE_ATOMIC_O_TRUNC | InitFlags::FUSE_PARALLEL_DIROPS | InitFlags::FUSE_POSIX_LOCKS,
@@ -52,13 +53,13 @@ pub(super) fn negotiate(config: &mut KernelConfig) -> io::Result<()> {
         .map_err(|missing| io::Error::other(format!("this kernel's FUSE lacks {missing:?}")))
 }
 
-/// Answers the kernel's greeting, and nothing else.
-struct Greeter {
+/// Answers `FUSE_INIT`, and nothing else.
+struct Initialiser {
     passthrough: bool,
-    terms: Sender<Terms>,
+    params: Sender<InitParams>,
 }
 
-impl Filesystem for Greeter {
+impl Filesystem for Initialiser {
     fn init(&mut self, _: &Request, config: &mut KernelConfig) -> io::Result<()> {
         negotiate(config)?;
         // A depth of 2 lets the store be on an overlay, as in a container.
@@ -69,15 +70,15 @@ impl Filesystem for Greeter {
             true => (!agree()).then_some("this kernel has no FUSE passthrough, which came with Linux 6.9"),
         };
         let (version, capabilities) = ((config.kernel_abi().0, config.kernel_abi().1), config.capabilities().bits());
-        self.terms
-            .send(Terms { version, capabilities, fallback_reason: reason.map(str::to_owned) })
+        self.params
+            .send(InitParams { version, capabilities, fallback_reason: reason.map(str::to_owned) })
             .map_err(io::Error::other)
     }
 }
 
 pub struct Connection {
     device: File,
-    pub terms: Terms,
+    pub params: InitParams,
 }
 
 impl Connection {
@@ -92,21 +93,22 @@ impl Connection {
             MountOption::NoAtime,
         ];
         config.acl = if options.allow_other { SessionACL::All } else { SessionACL::Owner };
-        let (terms, agreed) = channel::<Terms>();
-        let session: Session<Greeter> =
-            Session::new(Greeter { passthrough: options.passthrough, terms }, point, &config)?;
+        let (params, agreed) = channel::<InitParams>();
+        let session: Session<Initialiser> =
+            Session::new(Initialiser { passthrough: options.passthrough, params }, point, &config)?;
         let device: File = session.as_fd().try_clone_to_owned()?.into();
-        let mut terms: Terms = agreed.try_recv().map_err(io::Error::other)?;
-        // A session that is dropped unmounts whatever is at its path by then. It is leaked instead,
-        // without its hold on the device.
+        let mut params: InitParams = agreed.try_recv().map_err(io::Error::other)?;
+        // Dropping a session would unmount whatever is at its path by then, so the session is leaked. Its descriptor
+        // is pointed at another file first, so that it does not keep the connection open.
         sys::fuse::redirect(session.as_fd(), store.sample_file()?)?;
         std::mem::forget(session);
-        terms.fallback_reason = terms.fallback_reason.or_else(|| probe_passthrough(&device, store).err());
-        Ok(Self { device, terms })
+        params.fallback_reason = params.fallback_reason.or_else(|| probe_passthrough(&device, store).err());
+        Ok(Self { device, params })
     }
 
-    /// The device for the next server, once the last one has gone. What that one left unanswered is
-    /// asked again. Before Linux 6.9 it cannot be, so each server gets a clone, whose end fails those requests.
+    /// The device for the next server, once the last one has gone. The kernel is told to send again the requests that
+    /// were left unanswered. Before Linux 6.9 it cannot do that. There each server gets a clone of the device, and the
+    /// kernel fails those requests when the clone is closed.
     pub fn lend(&self) -> io::Result<File> {
         match sys::fuse::resend(&self.device) {
             Ok(()) => self.device.try_clone(),

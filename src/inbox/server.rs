@@ -18,7 +18,7 @@ use crate::store::{
     BlobWriter, Candidate, Cause, Claims, Existing, Generation, Outcome, StagedBlob, Staging, Store, StoreError,
 };
 
-const MAX_SESSIONS: usize = 1024;
+pub const MAX_SESSIONS: usize = 1024;
 /// A sender that has been silent for this long may be stopped, so the next one takes its claim over.
 const SILENCE: Duration = Duration::from_secs(45);
 

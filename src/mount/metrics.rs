@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use crate::fs::Fs;
 use crate::status::Status;
 use crate::store::Store;
-use crate::text;
+use crate::{sys, text};
 
 const PATIENCE: Duration = Duration::from_secs(2);
 const MAX_REQUEST: u64 = 16 << 10;
@@ -80,7 +80,7 @@ fn render(fs: &Fs, store: &Store) -> String {
         mount.version,
         label(&mount.mountpoint)
     );
-    let free: Option<u64> = fs.space().ok().map(|space| space.available_bytes());
+    let free: Option<u64> = sys::files::space(store.root()).ok().map(|space| space.available_bytes());
     let metrics: [(&str, Option<u64>, &str); 22] = [
         (&info, Some(1), "The build, the mount point and the read path"),
         ("start_time_seconds", mount.started.as_second().try_into().ok(), "When the server started"),

@@ -35,7 +35,7 @@ pub enum State {
 pub struct Turn(Option<File>);
 
 impl Drop for Turn {
-    /// Closing would not do: the keeper thread has its own copy of the descriptor.
+    /// Closing would not do: the pinner thread has its own copy of the descriptor.
     fn drop(&mut self) {
         self.0.as_ref().map(File::unlock);
     }

@@ -15,14 +15,14 @@ use jiff::Timestamp;
 use super::handover::{Handover, MADE_WAY, RELOAD_SIGNAL};
 use super::launch::Plan;
 use super::{collector, metrics};
-use crate::fs::{Fs, Lineage, Policy};
+use crate::fs::{Blocking, Fs, Linux, Policy, Setup};
 use crate::status::{MountInfo, Status};
-use crate::store::Doorbell;
+use crate::store::{Doorbell, Store};
 use crate::sys::mounts::TableWatch;
 use crate::{fuse, sys};
 
 const TICK: Duration = Duration::from_millis(200);
-const TIDY: Duration = Duration::from_secs(5);
+const SWEEP_EVERY: Duration = Duration::from_secs(5);
 /// After a stop signal, how long open files are still served.
 const STOP_GRACE: Duration = Duration::from_secs(5);
 
@@ -45,7 +45,7 @@ pub fn serve(plan: &Plan, serving: impl FnOnce()) -> Result<()> {
     sys::daemon::map_large_allocations();
     let mut signals = sys::daemon::stop_signals()?;
     signals.add_signal(RELOAD_SIGNAL)?;
-    let Handover { terms, device, seed, epoch, mounted, journal } = Handover::receive()?;
+    let handover: Handover = Handover::receive()?;
     let info: MountInfo = MountInfo {
         mountpoint: plan.point.to_string(),
         store: plan.store.root().to_string_lossy().into_owned(),
@@ -53,37 +53,53 @@ pub fn serve(plan: &Plan, serving: impl FnOnce()) -> Result<()> {
         options: plan.options.arguments(),
         pid: std::process::id(),
         started: Timestamp::now(),
-        restarts: epoch,
+        restarts: handover.epoch,
         version: env!("CARGO_PKG_VERSION").to_owned(),
     };
-    let lineage: Lineage =
-        Lineage { seed, epoch, mounted, journal: File::options().read(true).write(true).open(journal)? };
-    let (fs, backings) =
-        Fs::new(plan.store.clone(), info, Policy::new(&plan.options), plan.options.generation, lineage)?;
-    let fs: Arc<Fs> = Arc::new(fs);
+    let blocking = Blocking::not_a_request_thread();
+    let device: File = io::stdin().as_fd().try_clone_to_owned()?.into();
+    let setup = Setup {
+        host: Arc::new(Linux::default()),
+        kernel: Arc::new(fuse::Link::new(device.try_clone()?, &handover.params)),
+        store: plan.store.clone(),
+        info,
+        policy: Policy::new(&plan.options, sys::user::uid()),
+        fixed_generation: plan.options.generation,
+        seed: handover.seed,
+        epoch: handover.epoch,
+        mounted: handover.mounted_since_boot(),
+        journal: File::options().read(true).write(true).open(&handover.journal)?,
+    };
+    // If this server fails to start, dropping its core would close the backings that the next one needs.
+    let fs: &'static Fs = Box::leak(Box::new(Fs::new(blocking, setup)?));
     let listen_on = |address: SocketAddr| {
         TcpListener::bind(address)
             .map_err(|error| anyhow!("cannot serve metrics on {address}: {error}; give --metrics another address"))
     };
     let metrics: Option<TcpListener> = plan.options.metrics.map(listen_on).transpose()?;
-    let server: fuse::Server =
-        fuse::Server::join(&fs, io::stdin().as_fd().try_clone_to_owned()?.into(), &terms, backings)?;
-    let traffic: Arc<AtomicU64> = Arc::clone(&server.traffic);
+    let session = fuse::Session::join(fs.clone(), device, &handover.params)?;
+    let lookups: Arc<AtomicU64> = Arc::clone(&session.lookups);
 
-    let (events, inbox) = channel::<Event>();
-    let ended = events.clone();
-    let event = |signal: i32| if signal == RELOAD_SIGNAL { Event::Reload } else { Event::Stop };
-    spawn("signals", move || signals.forever().for_each(|signal| drop(events.send(event(signal)))))?;
-    let doorbell: Option<Arc<Doorbell>> = listen(plan, &fs)?;
-    start_extras(plan, &fs, metrics)?;
+    let (sender, events) = channel::<Event>();
+    let ended = sender.clone();
+    spawn("signals", move || {
+        for signal in signals.forever() {
+            let _ = sender.send(if signal == RELOAD_SIGNAL { Event::Reload } else { Event::Stop });
+        }
+    })?;
+    let doorbell: Option<Arc<Doorbell>> = listen(plan, fs)?;
+    start_extras(plan, fs, metrics)?;
+    let store: Store = plan.store.clone();
+    spawn("store", move || follow_store(&store, fs))?;
     log_start(&fs.status());
     serving();
-    spawn("session", move || drop(ended.send(Event::Ended(server.serve()))))?;
-    let _ = plan.store.sweep_staging();
+    spawn("session", move || drop(ended.send(Event::Ended(session.serve()))))?;
 
-    let outcome: Result<Ending> = Upkeep { plan, fs: &fs, device, traffic }.run(&inbox);
-    fs.abandon_all_installs();
-    doorbell.inspect(|doorbell| doorbell.remove());
+    let outcome: Result<Ending> = MainLoop { plan, fs, device: handover.device, lookups }.run(&events);
+    fs.abandon_installs(blocking);
+    if let Some(doorbell) = doorbell {
+        doorbell.remove();
+    }
     if outcome? == Ending::MadeWay {
         tracing::info!("making way for a new server");
         std::process::exit(MADE_WAY.into());
@@ -92,29 +108,47 @@ pub fn serve(plan: &Plan, serving: impl FnOnce()) -> Result<()> {
     Ok(())
 }
 
-fn listen(plan: &Plan, fs: &Arc<Fs>) -> Result<Option<Arc<Doorbell>>> {
-    let doorbell = plan
-        .store
-        .doorbell()
-        .inspect_err(|error| tracing::warn!("changes to the store will show a moment late: {error}"));
-    let Ok(doorbell) = doorbell.map(Arc::new) else {
-        return Ok(None);
+/// Polls the store, in case a command dies before it rings the doorbell, and sweeps. This has a thread of its own
+/// because the store's disk may stall.
+fn follow_store(store: &Store, fs: &Fs) {
+    let blocking = Blocking::not_a_request_thread();
+    let _ = store.sweep_staging();
+    let mut swept: Instant = Instant::now();
+    loop {
+        std::thread::sleep(TICK);
+        fs.refresh(blocking);
+        if swept.elapsed() >= SWEEP_EVERY {
+            swept = Instant::now();
+            fs.sweep(blocking);
+            sys::daemon::release_free_memory();
+        }
+    }
+}
+
+fn listen(plan: &Plan, fs: &'static Fs) -> Result<Option<Arc<Doorbell>>> {
+    let doorbell: Arc<Doorbell> = match plan.store.doorbell() {
+        Ok(doorbell) => Arc::new(doorbell),
+        Err(error) => {
+            tracing::warn!("changes to the store will show a moment late: {error}");
+            return Ok(None);
+        }
     };
-    let (listener, served) = (Arc::clone(&doorbell), Arc::clone(fs));
-    spawn("doorbell", move || listener.answer(|| served.refresh()))?;
-    // Whatever was published before the socket existed.
-    fs.refresh();
+    let refresh = move || fs.refresh(Blocking::not_a_request_thread());
+    let listener: Arc<Doorbell> = Arc::clone(&doorbell);
+    spawn("doorbell", move || listener.answer(refresh))?;
+    // Something may have been published before the socket existed.
+    refresh();
     Ok(Some(doorbell))
 }
 
-fn start_extras(plan: &Plan, fs: &Arc<Fs>, listener: Option<TcpListener>) -> Result<()> {
+fn start_extras(plan: &Plan, fs: &'static Fs, listener: Option<TcpListener>) -> Result<()> {
     if let Some(listener) = listener {
-        let (fs, store) = (Arc::clone(fs), plan.store.clone());
-        spawn("metrics", move || metrics::serve(&listener, &fs, &store))?;
+        let store: Store = plan.store.clone();
+        spawn("metrics", move || metrics::serve(&listener, fs, &store))?;
     }
     if let Some(max_size) = plan.options.max_size {
-        let (fs, store, min_idle) = (Arc::clone(fs), plan.store.clone(), plan.options.min_idle);
-        spawn("collector", move || collector::keep_within(&store, &fs, max_size, min_idle))?;
+        let (store, min_idle) = (plan.store.clone(), plan.options.min_idle);
+        spawn("collector", move || collector::keep_within(&store, fs, max_size, min_idle))?;
     }
     Ok(())
 }
@@ -138,21 +172,22 @@ enum Ending {
     MadeWay,
 }
 
-struct Upkeep<'a> {
+/// Watches the callers' processes, and decides when the server ends.
+struct MainLoop<'a> {
     plan: &'a Plan,
     fs: &'a Fs,
     device: String,
-    traffic: Arc<AtomicU64>,
+    lookups: Arc<AtomicU64>,
 }
 
-impl Upkeep<'_> {
-    fn run(&self, inbox: &Receiver<Event>) -> Result<Ending> {
+impl MainLoop<'_> {
+    fn run(&self, events: &Receiver<Event>) -> Result<Ending> {
         let watch: Option<TableWatch> = TableWatch::new().ok();
-        let (mut attached, mut traffic): (bool, u64) = (self.is_attached(), 0);
-        let mut tidied: Instant = Instant::now();
+        let (mut attached, mut lookups): (bool, u64) = (self.is_attached(), 0);
+        let mut checked: Instant = Instant::now();
         let (mut stopped, mut reloaded): (Option<Instant>, Option<Instant>) = (None, None);
         loop {
-            match inbox.recv_timeout(TICK) {
+            match events.recv_timeout(TICK) {
                 Ok(Event::Ended(outcome)) => {
                     return outcome.map(|()| Ending::Unmounted).context("the FUSE connection failed");
                 }
@@ -163,7 +198,7 @@ impl Upkeep<'_> {
                 Ok(Event::Reload) => reloaded = reloaded.or(Some(Instant::now())),
                 Ok(Event::Stop) | Err(_) => {}
             }
-            self.fs.tick();
+            self.fs.watch_processes(Blocking::not_a_request_thread());
             if stopped.is_some_and(|since| self.fs.open_files() == 0 || since.elapsed() > STOP_GRACE) {
                 return Ok(Ending::Unmounted);
             }
@@ -172,15 +207,14 @@ impl Upkeep<'_> {
             {
                 return Ok(Ending::MadeWay);
             }
-            if tidied.elapsed() < TIDY {
+            if checked.elapsed() < SWEEP_EVERY {
                 continue;
             }
-            tidied = Instant::now();
-            self.fs.tidy();
+            checked = Instant::now();
             // A mount namespace that was cloned meanwhile keeps the connection alive after an
-            // unmount, perhaps for ever. Leave once nobody uses it.
-            let earlier: u64 = std::mem::replace(&mut traffic, self.traffic.load(Ordering::Relaxed));
-            if !attached && earlier == traffic && self.fs.open_files() == 0 {
+            // unmount, perhaps for ever. So the server leaves once nobody uses it.
+            let earlier: u64 = std::mem::replace(&mut lookups, self.lookups.load(Ordering::Relaxed));
+            if !attached && earlier == lookups && self.fs.open_files() == 0 {
                 return Ok(Ending::Unmounted);
             }
             if watch.as_ref().is_some_and(TableWatch::changed) {

@@ -14,7 +14,7 @@ use signal_hook::iterator::Signals;
 use super::State;
 use super::handover::{self, Handover, MADE_WAY, RELOAD_SIGNAL};
 use super::launch::{self, Plan, Role, launch};
-use crate::fuse::{self, Connection, Keeper};
+use crate::fuse::{self, Connection, Pinner};
 use crate::mount_options::Impossible;
 use crate::sys;
 
@@ -24,7 +24,7 @@ const CRASH_LOOP: (u32, Duration) = (10, Duration::from_secs(1));
 struct Supervisor<'a> {
     plan: &'a Plan,
     signals: Signals,
-    keeper: Keeper,
+    pinner: Pinner,
     /// Where this program was at the start, which is where an upgrade puts the next one.
     installed: Option<PathBuf>,
     is_stopping: bool,
@@ -41,11 +41,11 @@ struct Mounted {
 pub fn supervise(plan: &Plan, serving: impl FnOnce()) -> Result<()> {
     let signals: Signals = sys::daemon::stop_signals()?;
     [libc::SIGCHLD, RELOAD_SIGNAL].into_iter().try_for_each(|signal| signals.add_signal(signal))?;
-    let keeper: Keeper = Keeper::start(plan.point.path())?;
+    let pinner: Pinner = Pinner::start(plan.point.path())?;
     // The server holds it too, but not while it is being replaced.
     let _pin = plan.options.generation.map(|number| plan.store.keep_generation(number)).transpose()?;
     let mut supervisor: Supervisor<'_> =
-        Supervisor { plan, signals, keeper, installed: std::env::current_exe().ok(), is_stopping: false };
+        Supervisor { plan, signals, pinner, installed: std::env::current_exe().ok(), is_stopping: false };
     let mut outcome: Result<()> = supervisor.hold(serving)?;
     loop {
         if plan.point.entry()?.is_none() {
@@ -92,8 +92,15 @@ impl Supervisor<'_> {
             Connection::mount(store, point.path(), &options).map_err(|error| explain(self.plan, &error))?;
         let device: String =
             point.entry()?.with_context(|| format!("the new mount on {point} is not in the mount table"))?.device;
-        let (terms, seed) = (connection.terms.clone(), RandomState::new().hash_one(()));
-        let handover: Handover = Handover { terms, device, seed, epoch: 0, mounted: Timestamp::now(), journal: path };
+        let handover = Handover {
+            params: connection.params.clone(),
+            device,
+            seed: RandomState::new().hash_one(()),
+            epoch: 0,
+            mounted: Timestamp::now(),
+            mounted_since_boot: Some(sys::process::time_since_boot()),
+            journal: path,
+        };
         Ok(Mounted { connection, handover, _journal: journal })
     }
 
@@ -102,8 +109,8 @@ impl Supervisor<'_> {
         command.env(handover::VARIABLE, serde_json::to_string(&mounted.handover)?);
         command.stdin(mounted.connection.lend().context("cannot pass the connection on")?);
         mounted.handover.epoch += 1;
-        let keeper: Keeper = self.keeper.clone();
-        launch(self.plan, Role::Server, command, move |line| keeper.hear(&line))
+        let pinner: Pinner = self.pinner.clone();
+        launch(self.plan, Role::Server, command, move |line| pinner.hear(&line))
     }
 
     /// Replaces each server that ends before the mount does.

@@ -1,4 +1,4 @@
-//! What a client's scan leaves in the kernel's cache, and those who come upon it.
+//! A client's scan of the cache, and those who use the same files beside it or after it.
 
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
@@ -10,7 +10,6 @@ use libc::{ENOENT, EROFS};
 use crate::support::*;
 
 tests![
-    a_second_scan_asks_nothing_about_files: ANY,
     every_use_of_a_scanned_file_works: ALL,
     a_scanned_file_follows_each_swap: BOTH,
     a_scanned_file_can_be_reopened_and_run_without_its_path: BOTH,
@@ -23,20 +22,6 @@ tests![
 fn scanned(package: &Package) -> String {
     Puppet::named("terraform").scan(package);
     package.executable()
-}
-
-fn a_second_scan_asks_nothing_about_files() {
-    let package = (0..200).fold(Package::small("demo", "1.0.0"), |one, n| one.with(&n.to_string(), 0o644, "")).import();
-    mount("");
-    let io = format!("/proc/{}/io", server_pid());
-    let replies = || read(&io).split("syscw: ").nth(1).unwrap().lines().next().unwrap().parse::<u64>().unwrap();
-    let cost = |name: &str| {
-        let before = replies();
-        Puppet::named(name).scan(&package);
-        replies() - before
-    };
-    let (other, first, second) = (cost("find"), cost("terraform"), cost("terraform"));
-    assert!(other > 200 && first > 200 && second < 50, "{other} {first} {second}");
 }
 
 fn every_use_of_a_scanned_file_works() {
@@ -81,7 +66,6 @@ fn a_scanned_file_can_be_reopened_and_run_without_its_path() {
     let held = fs::File::options().read(true).custom_flags(libc::O_PATH).open(scanned(&package)).unwrap();
     let path = format!("/proc/{}/fd/{}", std::process::id(), held.as_raw_fd());
     let mut running = Puppet::run(&path).unwrap();
-    wait_until("the cached entry has gone", || fs::read_link(&path).unwrap().to_string_lossy().ends_with("(deleted)"));
     let _ = scanned(&package);
     Puppet::named("terraform").install(&package).unwrap();
     sh("providerfs remove acme/demo").ok();

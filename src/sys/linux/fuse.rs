@@ -17,6 +17,16 @@ pub fn resend(mut device: &File) -> io::Result<()> {
     device.write_all([16, NOTIFY_RESEND, 0, 0].map(u32::to_ne_bytes).as_flattened())
 }
 
+/// Makes the kernel ask for an inode's attributes again. Unlike dropping a dentry, this takes no lock that a waiting
+/// request could hold.
+pub fn invalidate_attributes(mut device: &File, inode: u64) -> io::Result<()> {
+    const NOTIFY_INVAL_INODE: u32 = 2;
+    let header = [40, NOTIFY_INVAL_INODE, 0, 0].map(u32::to_ne_bytes);
+    // A negative offset leaves the cached pages alone.
+    let body = [inode.to_ne_bytes(), (-1i64).to_ne_bytes(), 0i64.to_ne_bytes()];
+    device.write_all(&[header.as_flattened(), body.as_flattened()].concat())
+}
+
 /// Another open file on the same connection. Closing it fails the requests that it has not answered.
 pub fn clone_device(device: &File) -> io::Result<File> {
     let clone: File = File::options().read(true).write(true).open(FUSE_DEVICE)?;

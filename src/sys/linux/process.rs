@@ -9,8 +9,9 @@ use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use nix::fcntl::{AtFlags, OFlag, openat, readlinkat};
-use nix::sys::stat::{Mode, fstatat};
+use nix::fcntl::{OFlag, openat, readlinkat};
+use nix::sys::stat::Mode;
+use nix::time::{ClockId, clock_gettime};
 use nix::unistd::{SysconfVar, sysconf};
 
 use super::mounts::{self, MountEntry};
@@ -25,7 +26,7 @@ pub struct Process {
 }
 
 /// A field of a `status` file. Unlike `stat` and `exe`, that file can be read while the process is
-/// in the middle of an exec and waits for this daemon.
+/// in the middle of an exec and waits for this server.
 fn field<'a>(status: &'a str, name: &str) -> Option<&'a str> {
     status.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(":\t"))
 }
@@ -46,8 +47,9 @@ impl Process {
     }
 
     /// The id of the process that a thread belongs to.
-    pub fn id_of_thread(thread: u32) -> Option<u32> {
-        field(&Self::open(thread).ok()?.read("status").ok()?, "Tgid")?.parse().ok()
+    pub fn id_of_thread(thread: u32) -> io::Result<u32> {
+        let status: String = Self::open(thread)?.read("status")?;
+        field(&status, "Tgid").and_then(|id| id.parse().ok()).ok_or(io::ErrorKind::NotFound.into())
     }
 
     fn read(&self, name: &str) -> io::Result<String> {
@@ -67,10 +69,6 @@ impl Process {
         )
     }
 
-    pub fn has_thread(&self, thread: u32) -> bool {
-        fstatat(&self.directory, format!("task/{thread}").as_str(), AtFlags::empty()).is_ok()
-    }
-
     /// False from the moment it is a zombie. A failure that proves nothing, such as running out of
     /// descriptors, counts as alive.
     pub fn is_alive(&self) -> bool {
@@ -83,10 +81,11 @@ impl Process {
         }
     }
 
-    /// Whether this signal was sent to the process, and no thread has taken it yet.
+    /// Whether this signal was sent to the process or to this very thread, and has not been taken yet.
     pub fn has_pending(&self, signal: i32) -> bool {
-        let mask = || u128::from_str_radix(field(&self.read("status").ok()?, "ShdPnd")?, 16).ok();
-        mask().is_some_and(|mask| mask >> (signal - 1) & 1 != 0)
+        let status: String = self.read("status").unwrap_or_default();
+        let mask = |name: &str| u128::from_str_radix(field(&status, name)?, 16).ok();
+        ["ShdPnd", "SigPnd"].into_iter().filter_map(mask).any(|mask| mask >> (signal - 1) & 1 != 0)
     }
 
     /// The kernel's name for it, at most 15 bytes.
@@ -124,11 +123,21 @@ impl Process {
         Self::open(id()?).ok().filter(|parent| id() == Some(parent.pid))
     }
 
+    /// Its name, and when it started, as [`time_since_boot`] counts.
+    pub fn name_and_start(&self) -> io::Result<(String, Duration)> {
+        let stat: String = self.read("stat")?;
+        let parse = || -> Option<(String, Duration)> {
+            // The name stands in brackets, and may hold anything.
+            let (name, fields) = stat.split_once('(')?.1.rsplit_once(") ")?;
+            let ticks: u64 = fields.split(' ').nth(19)?.parse().ok()?;
+            let per_second: u32 = sysconf(SysconfVar::CLK_TCK).ok()??.try_into().ok()?;
+            Some((name.to_owned(), Duration::from_secs(ticks).checked_div(per_second)?))
+        };
+        parse().ok_or(io::ErrorKind::NotFound.into())
+    }
+
     pub fn age(&self) -> Option<Duration> {
-        let ticks: u64 = self.read("stat").ok()?.rsplit_once(") ")?.1.split(' ').nth(19)?.parse().ok()?;
-        let per_second: f64 = sysconf(SysconfVar::CLK_TCK).ok()?? as f64;
-        let uptime: f64 = std::fs::read_to_string("/proc/uptime").ok()?.split(' ').next()?.parse().ok()?;
-        Duration::try_from_secs_f64((uptime - ticks as f64 / per_second).max(0.0)).ok()
+        Some(time_since_boot().saturating_sub(self.name_and_start().ok()?.1))
     }
 
     pub fn was_started_with(&self, variable: &str) -> bool {
@@ -176,6 +185,17 @@ impl Process {
     }
 }
 
+/// A clock that never steps, and that is the same for every process.
+pub fn time_since_boot() -> Duration {
+    clock_gettime(ClockId::CLOCK_BOOTTIME).map(Duration::from).unwrap_or_default()
+}
+
+/// Whether a failure to read `/proc` is about that process, and not about this one's descriptors or memory.
+pub fn is_gone_or_hidden(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::PermissionDenied)
+        || error.raw_os_error() == Some(libc::ESRCH)
+}
+
 /// Whether this process may mount, and register files for passthrough.
 pub fn is_admin() -> bool {
     const CAP_SYS_ADMIN: u32 = 21;
@@ -198,13 +218,14 @@ mod tests {
     fn a_zombie_has_ended() {
         let mut child = std::process::Command::new("sleep").arg("60").spawn().unwrap();
         let process = Process::open(child.id()).unwrap();
-        assert!(process.is_alive() && process.has_thread(child.id()) && !process.is_exiting(child.id()));
-        assert!(!process.has_thread(std::process::id()));
+        assert!(process.is_alive() && !process.is_exiting(child.id()));
+        assert_eq!(Process::id_of_thread(child.id()).unwrap(), child.id());
+        assert!(process.name_and_start().unwrap().1 <= time_since_boot());
         child.kill().unwrap();
         let flags = nix::sys::wait::WaitPidFlag::WEXITED | nix::sys::wait::WaitPidFlag::WNOWAIT;
         nix::sys::wait::waitid(nix::sys::wait::Id::Pid(nix::unistd::Pid::from_raw(child.id() as i32)), flags).unwrap();
         assert!(!process.is_alive() && process.is_exiting(child.id()));
         child.wait().unwrap();
-        assert!(!process.is_alive() && !process.has_thread(child.id()));
+        assert!(!process.is_alive() && is_gone_or_hidden(&process.name_and_start().unwrap_err()));
     }
 }

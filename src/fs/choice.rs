@@ -1,0 +1,144 @@
+//! Which inode a lookup of a published file gets, and what an open of that inode does. These functions are
+//! pure, and they are the only source of `ESTALE`.
+//!
+//! The kernel answers `ETXTBSY` by itself when one inode is both run and opened for writing, and a lookup does not
+//! say which of the two its caller intends. So every lookup normally gets an inode of its own. To move a caller to
+//! another kind of inode, its open is answered `ESTALE`. The kernel then looks up the whole path again and repeats
+//! the open, **but only once for each system call**: a second `ESTALE` reaches the application. Hence two rules:
+//!
+//! 1. A thread that has used its retry is not answered `ESTALE` again, and its lookups get no inode that would need it.
+//! 2. No writer gets an inode that can be running.
+
+#[cfg(test)]
+mod tests;
+
+/// How an inode of a published file is shared. `docs/architecture.md` has them in a table.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Kind {
+    /// Made for one lookup, and not opened yet.
+    Private,
+    /// A private inode that has been opened to read or run. Only a descriptor leads to it again.
+    InUse,
+    /// The file's one inode with a lasting page cache. It is given only to the retry of a read or a start, or on a
+    /// read-only mount.
+    Shared,
+    /// The file's one inode for threads that keep invalidating each other's private dentries. It may be read, but
+    /// whoever would write or run it is sent to another.
+    Contended,
+    /// A contended inode that had to be run after all, because the caller had no path to look up again. No
+    /// lookup gets it any more.
+    Retired,
+}
+
+/// What has become of the one retry of a thread's system call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Retry {
+    Unused,
+    /// It is under way, and its lookup of this file is to get the shared inode.
+    ToShared,
+    /// It is under way, and its lookups get private inodes.
+    ToPrivate,
+    /// An earlier server may or may not have used it.
+    Unknown,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Access {
+    Read,
+    Run,
+    Write,
+}
+
+/// Leave to answer `ESTALE`, with where the retry is to lead. Only this module can make one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Stale(Retry);
+
+impl Stale {
+    pub fn retry(self) -> Retry {
+        self.0
+    }
+
+    pub fn errno(self) -> i32 {
+        libc::ESTALE
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Lookup {
+    pub retry: Retry,
+    pub is_read_only: bool,
+    /// This thread keeps looking the file up without getting as far as an open.
+    pub is_contended: bool,
+    pub has_retired_inode: bool,
+}
+
+pub fn on_lookup(lookup: Lookup) -> Kind {
+    if lookup.is_read_only || lookup.retry == Retry::ToShared {
+        Kind::Shared
+    } else if lookup.retry == Retry::Unused && lookup.is_contended && !lookup.has_retired_inode {
+        Kind::Contended
+    } else {
+        Kind::Private
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Open {
+    pub kind: Kind,
+    pub access: Access,
+    pub retry: Retry,
+    pub has_passthrough: bool,
+    /// The package has left the cache, as far as this caller is concerned.
+    pub is_withdrawn: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Action {
+    Serve,
+    /// Retire the inode, wait until no other thread can be about to write it, and then serve it.
+    RetireAndServe,
+    /// Let the inode stand for a file of the caller's install.
+    Rewrite,
+    Redirect(Stale),
+    NotFound,
+    Refuse,
+}
+
+pub fn on_open(open: Open) -> Action {
+    use Access::{Read, Run, Write};
+    use Kind::{Contended, InUse, Private, Retired, Shared};
+    use Retry::{ToPrivate, ToShared, Unknown, Unused};
+
+    let Open { kind, access, retry, has_passthrough, is_withdrawn } = open;
+    match (kind, access, retry) {
+        (Private, Write, _) => Action::Rewrite,
+        // A client that listed the package just before its removal then installs it again, instead of linking to nothing.
+        (Private, Read | Run, _) if is_withdrawn => Action::NotFound,
+        // Without passthrough each inode has its own page cache, so all readers should use one.
+        (Private, Read | Run, Unused) if !has_passthrough => Action::Redirect(Stale(ToShared)),
+        (Private | InUse, Read | Run, _) => Action::Serve,
+        (InUse, Write, _) => Action::Refuse,
+
+        (Shared, Read | Run, ToShared) if is_withdrawn => Action::NotFound,
+        (Shared, Read | Run, _) => Action::Serve,
+        // A write is never sent to the shared inode. So the retry belonged to an earlier call, which ended before it
+        // came back to this mount, and this call still has its own.
+        (Shared, Write, ToShared | Unknown) => Action::Redirect(Stale(ToPrivate)),
+        (Shared, Write, Unused | ToPrivate) => Action::Refuse,
+
+        // The lookup of a retry never gets a contended inode. So a caller with a path has not used its retry, even
+        // if that is unknown, and a caller that has used it has come by a descriptor or a bind mount.
+        (Contended | Retired, Write, Unused | Unknown) => Action::Redirect(Stale(ToPrivate)),
+        (Contended | Retired, Write, ToShared | ToPrivate) => Action::Refuse,
+        (Contended | Retired, Run, Unused | Unknown) => Action::Redirect(Stale(ToShared)),
+        (Contended | Retired, Run, ToShared | ToPrivate) => Action::RetireAndServe,
+        (Contended | Retired, Read, Unused) if is_withdrawn || !has_passthrough => Action::Redirect(Stale(ToShared)),
+        (Contended | Retired, Read, _) => Action::Serve,
+    }
+}
+
+/// The kernel has named an inode that only an earlier server knew. This cannot be a retry's second `ESTALE`, because
+/// the inode that a retry finds is in the journal.
+pub fn on_unknown_inode() -> Stale {
+    Stale(Retry::ToPrivate)
+}

@@ -1,0 +1,129 @@
+//! What the server remembers about each calling process.
+//!
+//! A request names only a thread, and Go moves a goroutine to another thread in the middle of a file. So installs,
+//! listings and misses all belong to the process.
+
+mod policy;
+mod table;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use super::ids::ProcessId;
+use super::install::Install;
+use super::path::{is_above, is_published};
+use super::view::LISTING_GRACE;
+use crate::package::{self, PackageId};
+use crate::store::Generation;
+
+pub use policy::Policy;
+pub use table::Clients;
+
+const MISS_LASTS: Duration = Duration::from_secs(10);
+const MAX_MISSES: usize = 256;
+
+pub struct Client {
+    pub pid: ProcessId,
+    /// It may have written the first files of a package somewhere else: under the mount, or to an earlier one.
+    predates_mount: bool,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    name: String,
+    /// It has listed the root or taken a package's lock, as the clients do before each install.
+    has_started_afresh: bool,
+    installs: BTreeMap<PackageId, Arc<Install>>,
+    /// Terraform lists every directory of the cache and then calls `lstat` on each entry, and one `ENOENT` voids the
+    /// whole scan. So a name that it has listed must still resolve. A scan goes depth first, which means that only the
+    /// directories from the root to the latest listing can still be in use. Each has the generation that it showed.
+    listings: Vec<(Arc<str>, Arc<Generation>)>,
+    last_listed: Option<Instant>,
+    /// The packages that it has just found missing, which stay missing for it. With an unpacked mirror a client deletes
+    /// a package and takes `EEXIST` from its `mkdir` as fatal, and another installer may publish in between.
+    misses: Vec<(String, Instant)>,
+}
+
+impl Client {
+    /// The kernel's name for the process, when it was last identified.
+    pub fn name(&self) -> String {
+        self.state.lock().name.clone()
+    }
+
+    /// Whether the server is sure to see this process's next install from its first file.
+    pub fn may_begin_install(&self) -> bool {
+        !self.predates_mount || self.state.lock().has_started_afresh
+    }
+
+    pub fn install(&self, package: &str) -> Option<Arc<Install>> {
+        self.state.lock().installs.get(package).cloned()
+    }
+
+    pub fn installs(&self) -> Vec<Arc<Install>> {
+        self.state.lock().installs.values().cloned().collect()
+    }
+
+    /// Returns the install that the process then has, which is another if one of its threads has been quicker.
+    pub fn add_install(&self, install: Install) -> Arc<Install> {
+        let mut state = self.state.lock();
+        state.misses.retain(|(missed, _)| missed != install.id.path());
+        Arc::clone(state.installs.entry(install.id.clone()).or_insert_with(|| Arc::new(install)))
+    }
+
+    /// Returns whether it was still there.
+    pub fn remove_install(&self, install: &Arc<Install>) -> bool {
+        let installs = &mut self.state.lock().installs;
+        let is_there: bool = installs.get(&install.id).is_some_and(|own| Arc::ptr_eq(own, install));
+        is_there && installs.remove(&install.id).is_some()
+    }
+
+    pub fn note_listing(&self, directory: Arc<str>, generation: Arc<Generation>, now: Instant) {
+        let mut state = self.state.lock();
+        state.has_started_afresh |= directory.is_empty();
+        state.listings.retain(|(listed, _)| is_above(listed, &directory));
+        state.listings.push((directory, generation));
+        state.last_listed = Some(now);
+    }
+
+    /// An earlier generation in which it has just seen this path.
+    pub fn generation_listed(&self, path: &str) -> Option<Arc<Generation>> {
+        let state = self.state.lock();
+        let (_, generation) = state.listings.iter().rfind(|(listed, _)| is_above(listed, path))?;
+        is_published(generation, path).then(|| Arc::clone(generation))
+    }
+
+    pub fn note_lock(&self, package: &str) {
+        self.state.lock().has_started_afresh = true;
+        self.forget_misses(package);
+    }
+
+    pub fn note_miss(&self, package: &str, now: Instant) {
+        let misses = &mut self.state.lock().misses;
+        misses.retain(|(missed, _)| missed != package);
+        misses.truncate(MAX_MISSES - 1);
+        misses.insert(0, (package.to_owned(), now));
+    }
+
+    pub fn has_just_missed(&self, package: &str, now: Instant) -> bool {
+        self.state.lock().misses.iter().any(|(missed, when)| missed == package && now - *when < MISS_LASTS)
+    }
+
+    /// The process has taken a fresh look at this package, or at all packages in this directory.
+    pub fn forget_misses(&self, path: &str) {
+        self.state.lock().misses.retain(|(missed, _)| missed != path && package::parent(missed) != Some(path));
+    }
+
+    /// Drops what has expired. Returns whether anything is left that only matters while the process lives.
+    fn expire(&self, now: Instant) -> bool {
+        let mut state = self.state.lock();
+        state.misses.retain(|(_, when)| now - *when < MISS_LASTS);
+        if state.last_listed.is_some_and(|when| now - when > LISTING_GRACE) {
+            state.listings.clear();
+        }
+        !state.misses.is_empty() || !state.listings.is_empty() || (self.predates_mount && state.has_started_afresh)
+    }
+}

@@ -1,0 +1,77 @@
+//! Who may install. The uid is the security boundary; the program's name only prevents accidents.
+
+use std::path::PathBuf;
+
+use globset::{Glob, GlobMatcher};
+
+use crate::fs::error::Reason;
+use crate::mount_options::{Installers, MountOptions};
+
+const CLIENTS: [&str; 3] = ["terraform", "tofu", "tflint"];
+/// Cut to the 15 bytes that the kernel keeps of a name.
+const PLUGINS: [&str; 2] = ["terraform-provi", "tflint-ruleset-"];
+
+pub struct Policy {
+    pub read_only: bool,
+    pub owner: u32,
+    uids: Vec<Installers>,
+    programs: Vec<GlobMatcher>,
+}
+
+impl Policy {
+    pub fn new(options: &MountOptions, owner: u32) -> Self {
+        Self {
+            read_only: options.is_read_only(),
+            owner,
+            uids: options.allow_install.clone(),
+            programs: options.installer.iter().map(Glob::compile_matcher).collect(),
+        }
+    }
+
+    /// The path of the executable is asked for only if the process's name does not decide.
+    pub fn admit(&self, uid: u32, name: &str, executable: impl FnOnce() -> Option<PathBuf>) -> Result<(), Reason> {
+        if !self.read_only && !self.is_installer(name) && !executable().is_some_and(|path| self.is_installer_path(path))
+        {
+            return Err(Reason::NotAnInstaller(name.to_owned()));
+        }
+        self.admit_uid(uid)
+    }
+
+    pub fn admit_uid(&self, uid: u32) -> Result<(), Reason> {
+        if self.read_only {
+            return Err(Reason::ReadOnlyMount);
+        }
+        if uid != 0 && uid != self.owner && !self.uids.iter().any(|uids| uids.contains(uid)) {
+            return Err(Reason::Uid(uid));
+        }
+        Ok(())
+    }
+
+    fn is_installer(&self, name: &str) -> bool {
+        let starts = |prefixes: &[&str]| prefixes.iter().any(|prefix| name.starts_with(prefix));
+        (starts(&CLIENTS) && !starts(&PLUGINS)) || self.programs.iter().any(|glob| glob.is_match(name))
+    }
+
+    fn is_installer_path(&self, path: PathBuf) -> bool {
+        path.file_name().is_some_and(|name| self.is_installer(&name.to_string_lossy()))
+            || self.programs.iter().any(|glob| glob.is_match(&path))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn clients_install_and_their_plugins_do_not() {
+        let programs = vec![globset::Glob::new("/opt/*/tf").unwrap().compile_matcher()];
+        let policy = Policy { read_only: false, owner: 0, uids: vec![], programs };
+        for name in ["terraform", "terraform1.5.7", "terraform_1.9", "tofu", "tflint"] {
+            assert!(policy.is_installer(name), "{name}");
+        }
+        for name in ["terragrunt", "terraform-provi", "terraform-provider-aws", "tflint-ruleset-aws", "cp", "tf"] {
+            assert!(!policy.is_installer(name), "{name}");
+        }
+        assert!(policy.is_installer_path("/opt/bin/tf".into()) && policy.is_installer_path("/x/tofu".into()));
+    }
+}

@@ -1,0 +1,102 @@
+//! From the thread in a request to its [`Client`].
+
+use std::collections::{BTreeMap, HashMap};
+use std::io;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use super::Client;
+use crate::fs::host::{Blocking, Host, Process};
+use crate::fs::ids::{Caller, ProcessId, ThreadId};
+
+/// For this long a thread's id is taken to mean the same thread, without another look at `/proc`. The kernel
+/// reuses an id only after it has gone through all the others.
+const THREAD_TRUSTED_FOR: Duration = Duration::from_millis(200);
+
+/// `None` for a caller that the server cannot see.
+type Identity = Option<Arc<Client>>;
+
+pub struct Clients {
+    /// Counted from the machine's start.
+    mounted: Duration,
+    table: Mutex<Table>,
+}
+
+#[derive(Default)]
+struct Table {
+    /// By id and time of start.
+    processes: BTreeMap<(ProcessId, Duration), Arc<Client>>,
+    /// By thread and uid, with when `/proc` was read.
+    threads: HashMap<(ThreadId, u32), (Identity, Instant)>,
+}
+
+impl Clients {
+    pub fn new(mounted: Duration) -> Self {
+        Self { mounted, table: Mutex::default() }
+    }
+
+    /// What [`Self::identify`] would return, if that is known without reading `/proc`.
+    pub fn recall(&self, caller: Caller, now: Instant) -> Option<Identity> {
+        if caller.thread == ThreadId::OUTSIDER {
+            return Some(None);
+        }
+        let table = self.table.lock();
+        let (client, identified) = table.threads.get(&(caller.thread, caller.uid))?;
+        (now - *identified < THREAD_TRUSTED_FOR).then(|| client.clone())
+    }
+
+    pub fn identify(&self, blocking: Blocking, host: &dyn Host, thread: ThreadId, uid: u32) -> io::Result<Identity> {
+        let client: Identity = host.identify(blocking, thread)?.map(|process| self.client_of(process));
+        self.table.lock().threads.insert((thread, uid), (client.clone(), host.now()));
+        Ok(client)
+    }
+
+    fn client_of(&self, Process { id, started, name }: Process) -> Arc<Client> {
+        // The kernel rounds a start down to a hundredth of a second.
+        let predates_mount: bool = started + Duration::from_millis(20) < self.mounted;
+        let new = || Arc::new(Client { pid: id, predates_mount, state: Mutex::default() });
+        let client: Arc<Client> = Arc::clone(self.table.lock().processes.entry((id, started)).or_insert_with(new));
+        // An exec changes the name.
+        client.state.lock().name = name;
+        client
+    }
+
+    /// The latest process with this id.
+    pub fn with_pid(&self, pid: ProcessId) -> Option<Arc<Client>> {
+        let table = self.table.lock();
+        table
+            .processes
+            .range((pid, Duration::ZERO)..=(pid, Duration::MAX))
+            .next_back()
+            .map(|(_, client)| Arc::clone(client))
+    }
+
+    pub fn all(&self) -> Vec<Arc<Client>> {
+        self.table.lock().processes.values().cloned().collect()
+    }
+
+    /// Forgets the processes that have ended, and those of which there is nothing to remember.
+    pub fn sweep(&self, blocking: Blocking, host: &dyn Host) {
+        let now: Instant = host.now();
+        let mut table = self.table.lock();
+        table.threads.retain(|_, (_, identified)| now - *identified < THREAD_TRUSTED_FOR);
+        table.threads.shrink_to_fit();
+        // A client that a request still holds may be about to gain an install, so it is left alone.
+        let idle = table.processes.iter().filter(|(_, client)| Arc::strong_count(client) == 1);
+        let idle: Vec<((ProcessId, Duration), Arc<Client>)> =
+            idle.map(|(key, client)| (*key, client.clone())).collect();
+        drop(table);
+        for (key, client) in idle {
+            let is_worth_keeping: bool = client.expire(now) && host.is_alive(blocking, client.pid);
+            // A request that began meanwhile has left its thread in the table, which is a third reference.
+            if !is_worth_keeping && client.installs().is_empty() {
+                let mut table = self.table.lock();
+                if Arc::strong_count(&client) == 2 {
+                    table.processes.remove(&key);
+                }
+            }
+        }
+    }
+}

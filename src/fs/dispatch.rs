@@ -1,0 +1,189 @@
+//! Runs an operation on the right thread, and answers it exactly once.
+//!
+//! A request that has moved to a worker can be interrupted. It is answered `EINTR` only if its caller is being killed,
+//! and the work then finishes behind it. Programs do not expect `EINTR` from a file, and Go's threads get signals all the time.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::error::{FsError, Refused};
+use super::host::{Blocking, Lane};
+use super::ids::{Caller, HandleId, RequestId};
+use super::operations;
+use super::parts::Parts;
+use super::request::Request;
+use crate::status::Refusal;
+
+/// A request's place in its system call. The names are for the log.
+#[derive(Clone, Copy, Debug)]
+pub enum Operation {
+    /// A step of a path walk.
+    Lookup,
+    /// This may end a walk, or come just before its open.
+    Getattr,
+    /// This uses the inode that a walk has found, and so ends it.
+    ByPath(&'static str),
+    /// This has no walk. The kernel may send it while its thread is in another call.
+    ByHandle(&'static str),
+}
+
+impl Operation {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Lookup => "lookup",
+            Self::Getattr => "stat",
+            Self::ByPath(name) | Self::ByHandle(name) => name,
+        }
+    }
+}
+
+/// An operation with its arguments. It may be attempted more than once.
+pub trait Work<T>: Fn(&Request) -> Result<T, FsError> + Send + 'static {}
+impl<T, F: Fn(&Request) -> Result<T, FsError> + Send + 'static> Work<T> for F {}
+
+/// Sends the result, or an error number, to the kernel.
+pub trait Reply<T>: FnOnce(Result<T, i32>) + Send + 'static {}
+impl<T, F: FnOnce(Result<T, i32>) + Send + 'static> Reply<T> for F {}
+
+type AnswerEintr = Box<dyn FnOnce() + Send>;
+
+pub struct Dispatcher {
+    pub parts: Parts,
+    /// The requests that are with workers.
+    waiting: Mutex<HashMap<RequestId, (Caller, AnswerEintr)>>,
+}
+
+/// A request that is with the workers. Whoever takes its reply first answers it.
+struct Call<W, R> {
+    caller: Caller,
+    operation: Operation,
+    work: W,
+    reply: Arc<Mutex<Option<R>>>,
+}
+
+impl Dispatcher {
+    pub fn new(parts: Parts) -> Self {
+        Self { parts, waiting: Mutex::default() }
+    }
+
+    /// Never waits: the reply comes from this thread if the answer is in memory, and otherwise from a worker.
+    pub fn run<T: 'static>(
+        self: &Arc<Self>,
+        caller: Caller,
+        operation: Operation,
+        work: impl Work<T>,
+        reply: impl Reply<T>,
+    ) {
+        let request = Request::new(&self.parts, caller, None);
+        let lane: Lane = match conclude(&request, operation, work(&request)) {
+            Ok(answer) => return reply(answer),
+            Err(lane) => lane,
+        };
+        let reply = Arc::new(Mutex::new(Some(reply)));
+        let shared = Arc::clone(&reply);
+        let interrupt = move || {
+            let taken = shared.lock().take();
+            if let Some(reply) = taken {
+                reply(Err(libc::EINTR));
+            }
+        };
+        self.waiting.lock().insert(caller.request, (caller, Box::new(interrupt)));
+        self.move_to(lane, Call { caller, operation, work, reply });
+    }
+
+    fn move_to<T: 'static>(self: &Arc<Self>, lane: Lane, call: Call<impl Work<T>, impl Reply<T>>) {
+        let (this, uid) = (Arc::clone(self), call.caller.uid);
+        let attempt = move |blocking: Blocking| {
+            let request = Request::new(&this.parts, call.caller, Some((lane, blocking)));
+            let answer: Result<T, i32> = match conclude(&request, call.operation, (call.work)(&request)) {
+                Ok(answer) => answer,
+                Err(lane) => return this.move_to(lane, call),
+            };
+            this.waiting.lock().remove(&call.caller.request);
+            let taken = call.reply.lock().take();
+            match taken {
+                Some(reply) => reply(answer),
+                None => this.take_back(&request),
+            }
+        };
+        self.parts.host.spawn(lane, uid, Box::new(attempt));
+    }
+
+    /// The kernel will never forget or release what it has not been told of.
+    fn take_back(self: &Arc<Self>, request: &Request) {
+        if let Some(inode) = request.new_inode.get() {
+            self.parts.inodes.forget(inode, 1);
+        }
+        if let Some(handle) = request.new_handle.get() {
+            self.release_undelivered(request.caller, handle);
+        }
+    }
+
+    fn release_undelivered(self: &Arc<Self>, caller: Caller, handle: HandleId) {
+        let release = move |request: &Request| operations::release(request, handle, false);
+        self.run(caller, Operation::ByHandle("release"), release, |_| ());
+    }
+
+    /// The caller of this request has got a signal. Returns whether the request has been answered. If not, this must be
+    /// called again later, because the kernel reports only the first signal and a fatal one may follow.
+    pub fn interrupt(self: &Arc<Self>, request: RequestId) -> bool {
+        if self.parts.locks.end_wait(request, libc::EINTR) {
+            return true;
+        }
+        let Some(caller) = self.waiting.lock().get(&request).map(|(caller, _)| *caller) else { return false };
+        let this: Arc<Self> = Arc::clone(self);
+        let answer_if_killed = move |blocking: Blocking| {
+            if !this.parts.host.has_pending_signal(blocking, caller.thread, libc::SIGKILL) {
+                return;
+            }
+            let waiting = this.waiting.lock().remove(&request);
+            if let Some((_, interrupt)) = waiting {
+                interrupt();
+            }
+        };
+        self.parts.host.spawn(Lane::Process, caller.uid, Box::new(answer_if_killed));
+        false
+    }
+}
+
+/// Turns the outcome of an attempt into the kernel's answer, or else into the lane of the next attempt.
+fn conclude<T>(request: &Request, operation: Operation, outcome: Result<T, FsError>) -> Result<Result<T, i32>, Lane> {
+    let answer: Result<T, i32> = match outcome {
+        Ok(value) => Ok(value),
+        Err(FsError::Errno(errno)) => Err(errno),
+        Err(FsError::Stale(stale)) => return Ok(Err(stale.errno())),
+        Err(FsError::WouldBlock(lane)) => return Err(lane),
+        // Logging is slow work. An attempt on a request thread changes nothing before it refuses, so it can be repeated.
+        Err(FsError::Refused(refused)) => match request.block_in(Lane::Process) {
+            Ok(blocking) => Err(report(request, blocking, operation, *refused)),
+            Err(_) => return Err(Lane::Process),
+        },
+    };
+    let (inodes, thread) = (&request.parts.inodes, request.caller.thread);
+    match operation {
+        Operation::Lookup if answer.is_err() => inodes.walks().note_failed_lookup(thread),
+        Operation::Getattr => inodes.walks().note_getattr(thread, request.now),
+        Operation::ByPath(_) => inodes.walks().end(thread, request.now),
+        Operation::Lookup | Operation::ByHandle(_) => {}
+    }
+    Ok(answer)
+}
+
+/// Logs a refusal, and returns its error number.
+fn report(request: &Request, blocking: Blocking, operation: Operation, refused: Refused) -> i32 {
+    let Refused { path, reason, is_publication } = refused;
+    let client = request.client().ok().flatten();
+    let refusal = Refusal {
+        time: request.parts.host.wall_clock(),
+        operation: if is_publication { "install" } else { operation.name() }.to_owned(),
+        path,
+        program: client.map_or_else(|| "a process".to_owned(), |client| client.name()),
+        pid: client.map_or(0, |client| client.pid.0),
+        uid: request.caller.uid,
+        reason: reason.to_string(),
+    };
+    request.parts.report.refusal(blocking, refusal);
+    reason.errno()
+}

@@ -1,0 +1,95 @@
+//! Open files and directories.
+
+mod backings;
+mod listings;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use parking_lot::Mutex;
+
+use super::blobs::OpenBlob;
+use super::ids::{HandleId, first_id};
+use super::install::{Install, Writer};
+use super::quota::{Quota, Ticket};
+use crate::inbox::Session;
+use crate::store::StagedBlob;
+
+pub use backings::{Backing, Backings};
+pub use listings::{Caching, DirEntry, Listing, Listings, OpenDirectory};
+
+const MAX_FOR_EACH_UID: usize = 8192;
+const MAX_STATUS_FILES_FOR_EACH_UID: usize = 256;
+
+pub enum Handle {
+    Directory(OpenDirectory),
+    /// With passthrough, the kernel reads it through the backing.
+    Blob {
+        blob: OpenBlob,
+        _backing: Option<Arc<Backing>>,
+    },
+    /// An earlier server opened it, and its blob has gone since. With passthrough the kernel can still read it.
+    Lost {
+        _backing: Option<Arc<Backing>>,
+    },
+    /// A file that an installer has written, and is reading back.
+    Staged(StagedBlob),
+    Writer(Arc<Install>, Writer),
+    Lock(String),
+    /// The mount's status or a provider's record, as it was when it was opened.
+    Bytes(Vec<u8>),
+    Inbox(Session),
+}
+
+/// A handle that comes from an earlier server may have no ticket.
+type Counted = (Arc<Handle>, Option<Ticket>);
+
+pub struct Handles {
+    pub quota: Quota,
+    /// The status file is counted apart, so that the probe passes for a uid that has reached its limit.
+    pub status_quota: Quota,
+    pub backings: Backings,
+    pub listings: Listings,
+    table: Mutex<HashMap<HandleId, Counted>>,
+    next_id: AtomicU64,
+}
+
+impl Handles {
+    pub fn new(epoch: u64, backings: Backings) -> Self {
+        Self {
+            quota: Quota::new(MAX_FOR_EACH_UID, "open files and directories"),
+            status_quota: Quota::new(MAX_STATUS_FILES_FOR_EACH_UID, "opens of the status file"),
+            backings,
+            listings: Listings::default(),
+            table: Mutex::default(),
+            next_id: AtomicU64::new(first_id(epoch) + 1),
+        }
+    }
+
+    pub fn next_id(&self) -> HandleId {
+        HandleId(self.next_id.fetch_add(1, Ordering::Relaxed))
+    }
+
+    pub fn insert(&self, id: HandleId, handle: Handle, ticket: Option<Ticket>) {
+        self.table.lock().insert(id, (Arc::new(handle), ticket));
+    }
+
+    pub fn get(&self, id: HandleId) -> Option<Arc<Handle>> {
+        self.table.lock().get(&id).map(|(handle, _)| Arc::clone(handle))
+    }
+
+    pub fn remove(&self, id: HandleId) -> Option<Arc<Handle>> {
+        self.table.lock().remove(&id).map(|(handle, _)| handle)
+    }
+
+    pub fn len(&self) -> usize {
+        self.table.lock().len()
+    }
+
+    pub fn sweep(&self) {
+        self.table.lock().shrink_to_fit();
+        self.backings.sweep();
+        self.listings.sweep();
+    }
+}

@@ -1,0 +1,79 @@
+//! All that the core needs from outside, apart from the store. The unit tests put a simulation behind these traits.
+
+mod linux;
+
+use std::fs::File;
+use std::io;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use jiff::Timestamp;
+
+use super::ids::{BackingId, InodeNo, ProcessId, ThreadId};
+
+pub use linux::Linux;
+
+/// A kind of slow work. Each uid has its own worker threads for each, so a wait in one lane holds up no other.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Lane {
+    /// Reading `/proc`, and logging a refusal.
+    Process,
+    /// Opening and reading what is published.
+    Read,
+    /// Writing to the store, and waiting for its lock.
+    Install,
+    /// Work that no caller waits for.
+    Background,
+}
+
+/// Proof that this is not a request thread. Every function that can wait for the disk asks for one.
+#[derive(Clone, Copy)]
+pub struct Blocking(());
+
+impl Blocking {
+    pub fn not_a_request_thread() -> Self {
+        Self(())
+    }
+}
+
+pub type Job = Box<dyn FnOnce(Blocking) + Send>;
+
+pub struct Process {
+    pub id: ProcessId,
+    /// Counted from the machine's start. It tells a process from an earlier one with the same id.
+    pub started: Duration,
+    pub name: String,
+}
+
+/// The clocks, the worker threads and `/proc`.
+pub trait Host: Send + Sync {
+    /// For every age and timer.
+    fn now(&self) -> Instant;
+    /// Only for times that are shown.
+    fn wall_clock(&self) -> Timestamp;
+    fn spawn(&self, lane: Lane, uid: u32, job: Job);
+    fn sleep(&self, blocking: Blocking, duration: Duration);
+    /// `None` if the thread has gone or is hidden. This must not be asked about a thread that is closing a
+    /// file: during an exec, the kernel would make it wait for the answer to that close.
+    fn identify(&self, blocking: Blocking, thread: ThreadId) -> io::Result<Option<Process>>;
+    /// Unlike `identify`, this never waits for the thread.
+    fn process_of(&self, blocking: Blocking, thread: ThreadId) -> Option<ProcessId>;
+    fn executable(&self, blocking: Blocking, process: ProcessId) -> Option<PathBuf>;
+    fn is_alive(&self, blocking: Blocking, process: ProcessId) -> bool;
+    fn is_exiting(&self, blocking: Blocking, thread: ThreadId) -> bool;
+    fn has_pending_signal(&self, blocking: Blocking, thread: ThreadId, signal: i32) -> bool;
+}
+
+/// The kernel's side of the mount.
+pub trait Kernel: Send + Sync {
+    /// Makes the kernel ask for an inode's attributes again.
+    fn invalidate_attributes(&self, inode: InodeNo);
+    /// Has this name in the root looked up, so that its dentry keeps an inode cached.
+    fn pin_inode(&self, blocking: Blocking, name: String);
+    fn open_backing(&self, blob: &File) -> io::Result<BackingId>;
+    fn close_backing(&self, backing: BackingId);
+    /// Why there is no passthrough.
+    fn fallback_reason(&self) -> Option<&str>;
+    /// Before Linux 5.11, `mkdir` trusts a cached dentry, and would fail on a directory that is hidden from its caller.
+    fn may_cache_dentries(&self) -> bool;
+}

@@ -1,0 +1,66 @@
+//! The real host.
+
+use std::io;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use jiff::Timestamp;
+
+use super::{Blocking, Host, Job, Lane, Process};
+use crate::fs::ids::{ProcessId, ThreadId};
+use crate::sys::process::{self, Process as Proc};
+use crate::workers::Workers;
+
+#[derive(Default)]
+pub struct Linux(Arc<Workers<(Lane, u32)>>);
+
+impl Host for Linux {
+    fn now(&self) -> Instant {
+        Instant::now()
+    }
+
+    fn wall_clock(&self) -> Timestamp {
+        Timestamp::now()
+    }
+
+    fn spawn(&self, lane: Lane, uid: u32, job: Job) {
+        self.0.run((lane, uid), Box::new(|| job(Blocking::not_a_request_thread())));
+    }
+
+    fn sleep(&self, _: Blocking, duration: Duration) {
+        std::thread::sleep(duration);
+    }
+
+    fn identify(&self, _: Blocking, thread: ThreadId) -> io::Result<Option<Process>> {
+        let read = || -> io::Result<Process> {
+            let found: Proc = Proc::open(Proc::id_of_thread(thread.0)?)?;
+            let (name, started) = found.name_and_start()?;
+            Ok(Process { id: ProcessId(found.pid), started, name })
+        };
+        match read() {
+            Err(error) if process::is_gone_or_hidden(&error) => Ok(None),
+            outcome => outcome.map(Some),
+        }
+    }
+
+    fn process_of(&self, _: Blocking, thread: ThreadId) -> Option<ProcessId> {
+        Proc::id_of_thread(thread.0).ok().map(ProcessId)
+    }
+
+    fn executable(&self, _: Blocking, process: ProcessId) -> Option<PathBuf> {
+        Proc::open(process.0).ok()?.executable()
+    }
+
+    fn is_alive(&self, _: Blocking, process: ProcessId) -> bool {
+        Proc::open(process.0).map_or_else(|error| !process::is_gone_or_hidden(&error), |found| found.is_alive())
+    }
+
+    fn is_exiting(&self, _: Blocking, thread: ThreadId) -> bool {
+        Proc::open(thread.0).map_or(true, |found| found.is_exiting(thread.0))
+    }
+
+    fn has_pending_signal(&self, _: Blocking, thread: ThreadId, signal: i32) -> bool {
+        Proc::open(thread.0).is_ok_and(|found| found.has_pending(signal))
+    }
+}

@@ -1,0 +1,150 @@
+//! The inodes that the kernel knows. Each stays until the kernel has forgotten every lookup of it.
+
+mod numbers;
+mod walks;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Instant;
+
+use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
+
+use super::choice::{self, Kind, Lookup};
+use super::ids::{InodeNo, ThreadId};
+use super::install::Install;
+use super::path::PublishedFile;
+use crate::package::Package;
+
+pub use numbers::{Numbers, ROOT};
+pub use walks::Walks;
+
+/// What a path or an inode stands for.
+#[derive(Clone)]
+pub enum Target {
+    Directory(Arc<str>),
+    File(PublishedFile),
+    /// A file of an install, by its path inside the package.
+    Draft(Arc<Install>, String),
+    /// One of OpenTofu's lock files.
+    Lock(String),
+    Status,
+    Inbox,
+    /// The file that describes a provider to the wrapper.
+    Record(Arc<Package>),
+}
+
+#[derive(Clone)]
+pub struct Inode {
+    pub target: Target,
+    /// This matters only for a published file. Anything else counts as private.
+    pub kind: Kind,
+}
+
+impl From<Target> for Inode {
+    fn from(target: Target) -> Self {
+        Self { target, kind: Kind::Private }
+    }
+}
+
+pub struct Inodes {
+    pub numbers: Numbers,
+    state: Mutex<State>,
+    /// There was an earlier server, so the kernel may forget lookups that this one has not counted.
+    has_predecessor: bool,
+}
+
+/// One lock covers both, so that a contended inode is never retired between being chosen and being noted as given.
+struct State {
+    /// Each with its count of lookups, which FUSE calls `nlookup`.
+    table: HashMap<InodeNo, (Inode, u64)>,
+    walks: Walks,
+}
+
+impl State {
+    fn count_lookup(&mut self, number: InodeNo, inode: Inode) -> bool {
+        let (_, nlookup) = self.table.entry(number).or_insert((inode, 0));
+        *nlookup += 1;
+        *nlookup == 1
+    }
+}
+
+impl Inodes {
+    pub fn new(seed: u64, epoch: u64, walks: Walks) -> Self {
+        let table = HashMap::from([(ROOT, (Target::Directory("".into()).into(), 1))]);
+        Self {
+            numbers: Numbers::new(seed, epoch),
+            state: Mutex::new(State { table, walks }),
+            has_predecessor: epoch > 0,
+        }
+    }
+
+    pub fn walks(&self) -> MappedMutexGuard<'_, Walks> {
+        MutexGuard::map(self.state.lock(), |state| &mut state.walks)
+    }
+
+    pub fn get(&self, number: InodeNo) -> Option<Inode> {
+        self.state.lock().table.get(&number).map(|(inode, _)| inode.clone())
+    }
+
+    /// Changes what an inode stands for. One that is unknown counts as looked up once.
+    pub fn set(&self, number: InodeNo, inode: Inode) {
+        let table = &mut self.state.lock().table;
+        let nlookup: u64 = table.get(&number).map_or(1, |(_, nlookup)| *nlookup);
+        table.insert(number, (inode, nlookup));
+    }
+
+    /// Counts one lookup of an inode whose kind is decided.
+    pub fn look_up(&self, inode: Inode) -> InodeNo {
+        let number: InodeNo = match &inode.target {
+            Target::Directory(path) => self.numbers.of_path(path),
+            Target::Lock(path) => self.numbers.of_path(path),
+            Target::File(file) => self.numbers.of_kind(self.numbers.of_file(file), inode.kind),
+            Target::Draft(..) | Target::Status | Target::Inbox | Target::Record(_) => self.numbers.next_private(),
+        };
+        self.state.lock().count_lookup(number, inode);
+        number
+    }
+
+    /// Chooses the inode that this thread gets for a published file, and counts the lookup. Also returns whether
+    /// the kernel did not know that inode yet.
+    pub fn look_up_file(
+        &self,
+        thread: ThreadId,
+        file: &PublishedFile,
+        is_read_only: bool,
+        now: Instant,
+    ) -> (InodeNo, Kind, bool) {
+        let shared: InodeNo = self.numbers.of_file(file);
+        let mut state = self.state.lock();
+        let contended = state.table.get(&self.numbers.of_kind(shared, Kind::Contended));
+        let has_retired_inode: bool = contended.is_some_and(|(inode, _)| inode.kind == Kind::Retired);
+        let is_contended: bool = state.walks.count_lookup(thread, shared, now);
+        let retry = state.walks.retry(thread, shared, now);
+        let kind: Kind = choice::on_lookup(Lookup { retry, is_read_only, is_contended, has_retired_inode });
+        let number: InodeNo = self.numbers.of_kind(shared, kind);
+        state.walks.note_given(thread, number, file, kind, retry);
+        (number, kind, state.count_lookup(number, Inode { target: Target::File(file.clone()), kind }))
+    }
+
+    pub fn forget(&self, number: InodeNo, forgotten: u64) {
+        let table = &mut self.state.lock().table;
+        let Some((_, nlookup)) = table.get_mut(&number).filter(|_| number != ROOT) else { return };
+        *nlookup = nlookup.saturating_sub(forgotten);
+        // Part of `forgotten` may be an earlier server's lookups, while one of this server's still counts. So an
+        // inode that can be looked up twice stays until the next sweep.
+        if *nlookup == 0 && !(self.has_predecessor && numbers::is_hashed(number)) {
+            table.remove(&number);
+        }
+    }
+
+    pub fn sweep(&self) {
+        let table = &mut self.state.lock().table;
+        table.retain(|_, (_, nlookup)| *nlookup > 0);
+        table.shrink_to_fit();
+    }
+
+    /// Not counting the root.
+    pub fn len(&self) -> usize {
+        self.state.lock().table.len() - 1
+    }
+}

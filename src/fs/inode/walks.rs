@@ -1,0 +1,183 @@
+//! The path walk that each thread is in: the lookups of one system call, up to the request that uses the inode.
+//!
+//! This is the only state that belongs to a thread and not to its process. It tells whether the walk is the kernel's
+//! retry, and whether it is going round in circles. Retries are also in the journal, so that they outlast the server.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use crate::fs::choice::{Kind, Retry, Stale};
+use crate::fs::ids::{InodeNo, ThreadId};
+use crate::fs::journal::{Journal, Key, Record};
+use crate::fs::path::PublishedFile;
+
+/// A retry normally comes within microseconds. After this long, a lookup may be that of a later call, which may write.
+const TO_SHARED_FOR: Duration = Duration::from_secs(5);
+/// How long every retry counts as unknown after a server that did not record them all.
+const UNRECORDED_RETRIES_FOR: Duration = Duration::from_secs(5);
+/// A walk's record outlasts it by this long, because the last reply may be lost and the request sent again.
+const RECORD_KEPT_FOR: Duration = Duration::from_secs(1);
+/// An undisturbed walk looks a file up twice: to revalidate the last caller's dentry, and to replace it.
+const UNCONTENDED_LOOKUPS: u32 = 3;
+
+pub struct Walks {
+    threads: HashMap<ThreadId, Walk>,
+    journal: Arc<Journal>,
+    epoch: u64,
+    /// Until then, a thread without a walk may still be in a retry.
+    unrecorded_until: Option<Instant>,
+}
+
+struct Walk {
+    retry: Retry,
+    /// The number of the shared inode of the file that it is after.
+    file: Option<InodeNo>,
+    lookups: u32,
+    /// The inode that its latest lookup got.
+    given: Option<InodeNo>,
+    /// It has asked for the attributes of what it found, so another lookup would be that of a new call.
+    has_arrived: bool,
+    since: Instant,
+    is_recorded: bool,
+}
+
+impl Walk {
+    fn new(retry: Retry, since: Instant, is_recorded: bool) -> Self {
+        Self { retry, file: None, lookups: 0, given: None, has_arrived: false, since, is_recorded }
+    }
+}
+
+impl Walks {
+    /// Carries on the walks in the last server's records.
+    pub fn new(journal: Arc<Journal>, records: &[Record], epoch: u64, now: Instant) -> Self {
+        let mut threads: HashMap<ThreadId, Walk> = HashMap::new();
+        let mut is_complete: bool = epoch == 0;
+        for record in records {
+            let (thread, given) = match record {
+                Record::Stale { thread, .. } => (*thread, None),
+                Record::Retry { thread, node, .. } => (*thread, Some(*node)),
+                Record::Complete { epoch: earlier } if earlier + 1 == epoch => {
+                    is_complete = true;
+                    continue;
+                }
+                _ => continue,
+            };
+            threads.insert(thread, Walk { given, ..Walk::new(Retry::Unknown, now, true) });
+        }
+        if is_complete {
+            journal.put(&Record::Complete { epoch });
+        }
+        Self { threads, journal, epoch, unrecorded_until: (!is_complete).then(|| now + UNRECORDED_RETRIES_FOR) }
+    }
+
+    /// The state of this thread's retry, as it bears on the file with this shared inode.
+    pub fn retry(&self, thread: ThreadId, file: InodeNo, now: Instant) -> Retry {
+        // Outsiders cannot be told apart, so none of them is sent round again.
+        if thread == ThreadId::OUTSIDER {
+            return Retry::ToPrivate;
+        }
+        let walk: Option<&Walk> = self.threads.get(&thread);
+        let is_after_file: bool = walk.is_some_and(|walk| walk.file == Some(file) && now - walk.since < TO_SHARED_FOR);
+        match walk.map_or(Retry::Unused, |walk| walk.retry) {
+            Retry::ToShared if !is_after_file => Retry::ToPrivate,
+            Retry::Unused if self.unrecorded_until.is_some() => Retry::Unknown,
+            retry => retry,
+        }
+    }
+
+    pub fn begin_retry(&mut self, thread: ThreadId, stale: Stale, file: Option<InodeNo>, now: Instant) {
+        self.journal.put(&Record::Stale { thread, directory: String::new() });
+        self.threads.insert(thread, Walk { file, ..Walk::new(stale.retry(), now, true) });
+    }
+
+    /// The next server must know a directory that a retry goes through, even if that has been withdrawn by then.
+    pub fn note_directory(&mut self, thread: ThreadId, directory: &str) {
+        if self.threads.get(&thread).is_some_and(|walk| walk.retry != Retry::Unused) {
+            self.journal.put(&Record::Stale { thread, directory: directory.to_owned() });
+        }
+    }
+
+    /// Counts a lookup of a file. Returns whether the thread has made so many that others must be in its way.
+    pub(super) fn count_lookup(&mut self, thread: ThreadId, file: InodeNo, now: Instant) -> bool {
+        let walk = self.threads.entry(thread).or_insert_with(|| Walk::new(Retry::Unused, now, false));
+        if walk.has_arrived {
+            *walk = Walk::new(Retry::Unused, now, walk.is_recorded);
+        }
+        if walk.file != Some(file) && walk.retry == Retry::Unused {
+            (walk.file, walk.lookups) = (Some(file), 0);
+        }
+        walk.lookups = walk.lookups.saturating_add(1);
+        walk.lookups > UNCONTENDED_LOOKUPS
+    }
+
+    /// The next server must know this inode if it cannot send the thread round again, or if the inode is contended.
+    pub(super) fn note_given(
+        &mut self,
+        thread: ThreadId,
+        node: InodeNo,
+        file: &PublishedFile,
+        kind: Kind,
+        retry: Retry,
+    ) {
+        let Some(walk) = self.threads.get_mut(&thread) else { return };
+        walk.given = Some(node);
+        if retry != Retry::Unused || kind == Kind::Contended {
+            walk.is_recorded |= self.journal.put(&Record::Retry { thread, node, file: file.into() });
+        }
+    }
+
+    /// The call may end here, and the thread's next one may write. But the kernel may also look the name up once more.
+    pub fn note_failed_lookup(&mut self, thread: ThreadId) {
+        if let Some(walk) = self.threads.get_mut(&thread).filter(|walk| walk.retry == Retry::ToShared) {
+            walk.retry = Retry::ToPrivate;
+        }
+    }
+
+    /// A request for attributes ends a `stat`, but an exec sends one too, just before its open. So a retry goes on until
+    /// the thread's next request shows which it was.
+    pub fn note_getattr(&mut self, thread: ThreadId, now: Instant) {
+        match self.threads.get_mut(&thread) {
+            Some(walk) if walk.retry != Retry::Unused => (walk.has_arrived, walk.given) = (true, None),
+            _ => self.end(thread, now),
+        }
+    }
+
+    /// The thread has used the inode that it walked to.
+    pub fn end(&mut self, thread: ThreadId, now: Instant) {
+        match self.threads.get_mut(&thread) {
+            Some(walk) if walk.is_recorded => *walk = Walk::new(Retry::Unused, now, true),
+            _ => drop(self.threads.remove(&thread)),
+        }
+    }
+
+    /// The threads that have got this inode from a lookup and have not used it yet.
+    pub fn about_to_use(&self, inode: InodeNo) -> impl Iterator<Item = ThreadId> {
+        self.threads.iter().filter(move |(_, walk)| walk.given == Some(inode)).map(|(thread, _)| *thread)
+    }
+
+    /// Drops the walks that have been over for a while. Returns the threads whose walks are old but not over. They are
+    /// frozen, or have died, or needed no request after their lookup.
+    pub fn sweep(&mut self, now: Instant) -> Vec<ThreadId> {
+        if self.unrecorded_until.take_if(|until| now >= *until).is_some() {
+            self.journal.put(&Record::Complete { epoch: self.epoch });
+        }
+        let old = self.threads.iter().filter(|(_, walk)| now - walk.since > RECORD_KEPT_FOR);
+        let mut old: Vec<ThreadId> = old.map(|(thread, _)| *thread).collect();
+        old.retain(|thread| {
+            let is_over: bool =
+                self.threads.get(thread).is_some_and(|walk| walk.retry == Retry::Unused && walk.given.is_none());
+            if is_over {
+                self.remove(*thread);
+            }
+            !is_over
+        });
+        self.threads.shrink_to(64);
+        old
+    }
+
+    pub fn remove(&mut self, thread: ThreadId) {
+        self.threads.remove(&thread);
+        self.journal.remove(&Key::Thread(thread));
+    }
+}

@@ -1,0 +1,128 @@
+//! The names and sizes in one install, and the rules for when it is complete. Nothing here does I/O.
+//!
+//! No system call says that an install is done: clients close, list and unlock after a failure too. Only after a
+//! success do Terraform and OpenTofu open every file again to hash it, and does TFLint close its one file while it is
+//! still alive.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::time::Instant;
+
+use crate::fs::error::Reason;
+use crate::package::{self, Package, PackageId, Tree};
+
+/// Each costs the server a descriptor. The clients write one file at a time.
+const MAX_OPEN_FILES: usize = 16;
+
+#[derive(Clone, Default)]
+pub enum Phase {
+    /// The installer has "deleted" the package, and sees nothing there.
+    #[default]
+    Hidden,
+    Writing,
+    Publishing,
+    /// The installer goes on seeing this package for a while, even if it is withdrawn.
+    Published(Arc<Package>, Instant),
+    /// This lasts for the life of the process, or its later files could be published without the earlier ones. The
+    /// names stay, because the client's next scan must still succeed.
+    Failed(i32),
+}
+
+#[derive(Default)]
+pub struct Draft {
+    pub phase: Phase,
+    pub tree: Tree<DraftFile>,
+    pub bytes: u64,
+    files_created: u64,
+    /// The files that the installer has not closed since it last wrote to them.
+    open: HashSet<String>,
+    /// The files that it has opened for reading since its last change.
+    read_back: HashSet<String>,
+}
+
+#[derive(Clone, Copy)]
+pub struct DraftFile {
+    pub length: u64,
+    pub executable: bool,
+    serial: u64,
+    /// The clients call `chmod` after a file's last write, and skip that if a write has failed.
+    has_final_mode: bool,
+}
+
+/// The right to append to one file, until that file is created anew.
+pub struct Writer {
+    pub path: String,
+    serial: u64,
+}
+
+impl Draft {
+    /// Whether it may yet publish what it has begun.
+    pub fn is_pending(&self) -> bool {
+        matches!(self.phase, Phase::Writing | Phase::Publishing)
+    }
+
+    pub fn begin_change(&mut self) {
+        self.phase = Phase::Writing;
+        self.read_back.clear();
+    }
+
+    pub fn create(&mut self, path: &str, executable: bool) -> Result<Writer, Reason> {
+        self.mark_open(path)?;
+        self.files_created += 1;
+        let serial: u64 = self.files_created;
+        self.tree.add_file(path, DraftFile { length: 0, executable, serial, has_final_mode: false })?;
+        Ok(Writer { path: path.to_owned(), serial })
+    }
+
+    pub fn append(&mut self, writer: &Writer, offset: u64, length: u64) -> Result<(), Reason> {
+        self.bytes += length;
+        package::check_size(self.bytes)?;
+        let file = self.file_of(writer).filter(|file| file.length == offset).ok_or(Reason::Unsupported)?;
+        file.length += length;
+        file.has_final_mode = false;
+        self.mark_open(&writer.path)
+    }
+
+    pub fn chmod(&mut self, path: &str, executable: bool) -> Result<(), Reason> {
+        let file: &mut DraftFile = self.tree.files.get_mut(path).ok_or(Reason::Unsupported)?;
+        (file.executable, file.has_final_mode) = (executable, true);
+        Ok(())
+    }
+
+    pub fn close(&mut self, writer: &Writer) {
+        if self.file_of(writer).is_some() {
+            self.open.remove(&writer.path);
+        }
+    }
+
+    /// Notes that the installer has opened a file to read it. Returns whether that completes a provider.
+    pub fn read_back(&mut self, id: &PackageId, path: &str) -> bool {
+        self.read_back.insert(path.to_owned());
+        matches!(self.phase, Phase::Writing)
+            && id.is_provider()
+            && self.open.is_empty()
+            && self.read_back.len() == self.tree.files.len()
+            && self.tree.files.values().all(|file| file.has_final_mode)
+            && self.tree.files.keys().any(|path| id.is_executable(path))
+    }
+
+    /// Whether a living installer completes a TFLint plugin by closing this writer. A shell closes a descriptor that it
+    /// has just redirected, before anything is written, so an empty file does not count.
+    pub fn completes_plugin(&mut self, writer: &Writer) -> bool {
+        matches!(self.phase, Phase::Writing) && self.file_of(writer).is_some_and(|file| file.length > 0)
+    }
+
+    fn file_of(&mut self, writer: &Writer) -> Option<&mut DraftFile> {
+        self.tree.files.get_mut(&writer.path).filter(|file| file.serial == writer.serial)
+    }
+
+    fn mark_open(&mut self, path: &str) -> Result<(), Reason> {
+        if !self.open.contains(path) {
+            if self.open.len() >= MAX_OPEN_FILES {
+                return Err(Reason::Limit("this install".to_owned(), MAX_OPEN_FILES, "files open for writing"));
+            }
+            self.open.insert(path.to_owned());
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,116 @@
+//! The operations on an open file.
+
+use std::io::{Read, Seek, SeekFrom};
+
+use super::installing::publish;
+use super::locking::unlock;
+use crate::fs::error::{BAD_HANDLE, FsError, Reason};
+use crate::fs::handle::Handle;
+use crate::fs::host::Lane;
+use crate::fs::ids::{HandleId, LockOwner};
+use crate::fs::install::{Install, Writer};
+use crate::fs::journal::Key;
+use crate::fs::request::Request;
+
+pub fn read(request: &Request, handle: HandleId, offset: u64, size: usize) -> Result<Vec<u8>, FsError> {
+    let parts = request.parts;
+    match &*request.handle(handle)? {
+        Handle::Blob { blob, .. } => {
+            let read = parts.blobs.read(request.block_in(Lane::Read)?, blob, offset, size);
+            read.map_err(|reason| reason.at(blob.file.path()))
+        }
+        Handle::Staged(blob) => {
+            request.block_in(Lane::Read)?;
+            let mut file = blob.open().map_err(|error| Reason::from(error).at(""))?;
+            let mut bytes: Vec<u8> = Vec::with_capacity(size);
+            let read = file.seek(SeekFrom::Start(offset)).and_then(|_| file.take(size as u64).read_to_end(&mut bytes));
+            read.map(|_| bytes).map_err(|_| FsError::Errno(libc::EIO))
+        }
+        // This read carries out the request that the wrapper has just written.
+        Handle::Inbox(session) => {
+            let blocking = request.block_in(Lane::Install)?;
+            let (mut answer, published) = session.answer(&request.generation);
+            if let Some(generation) = published {
+                parts.swap_to(blocking, generation);
+                parts.notify_other_mounts();
+            }
+            answer.truncate(size);
+            Ok(answer)
+        }
+        Handle::Bytes(bytes) => Ok(bytes.iter().skip(offset as usize).take(size).copied().collect()),
+        Handle::Lock(_) => Ok(Vec::new()),
+        Handle::Writer(..) | Handle::Directory(_) | Handle::Lost { .. } => Err(BAD_HANDLE),
+    }
+}
+
+pub fn write(request: &Request, handle: HandleId, offset: u64, data: &[u8]) -> Result<(), FsError> {
+    let blocking = request.block_in(Lane::Install)?;
+    match request.parts.handles.get(handle).as_deref() {
+        Some(Handle::Writer(install, writer)) => {
+            install.lock(blocking).write(&request.parts.blobs, writer, offset, data)
+        }
+        Some(Handle::Inbox(session)) => session.write(offset, data).map_err(FsError::Errno),
+        Some(Handle::Lock(path)) => Err(Reason::Immutable.at(path)),
+        Some(_) => Err(BAD_HANDLE),
+        // An earlier server opened it.
+        None => Err(FsError::Errno(libc::EIO)),
+    }
+}
+
+/// The kernel sends this for each `close` of a descriptor, and waits for the answer.
+pub fn flush(request: &Request, handle: HandleId, owner: LockOwner) -> Result<(), FsError> {
+    match request.parts.handles.get(handle).as_deref() {
+        Some(Handle::Writer(install, writer)) => return close_writer(request, install, writer),
+        Some(Handle::Lock(_)) => unlock(request, handle, owner),
+        _ => {}
+    }
+    Ok(())
+}
+
+fn close_writer(request: &Request, install: &Install, writer: &Writer) -> Result<(), FsError> {
+    let (blocking, host, thread) = (request.block_in(Lane::Process)?, &request.parts.host, request.caller.thread);
+    // A forked child closes what it has inherited, which says nothing about the install.
+    if host.process_of(blocking, thread) != Some(install.pid) {
+        return Ok(());
+    }
+    if install.id.is_provider() {
+        install.draft().close(writer);
+        return Ok(());
+    }
+    // A TFLint that has been killed closes its file too.
+    if host.is_exiting(blocking, thread) {
+        return Ok(());
+    }
+    let mut locked = install.lock(request.block_in(Lane::Install)?);
+    let is_complete: bool = install.draft().completes_plugin(writer);
+    if is_complete { publish(request, blocking, &mut locked) } else { Ok(()) }
+}
+
+/// The last reference to an open file or directory has gone. Nobody waits for the answer. `was_delivered` is false for a
+/// handle that the kernel never learned of.
+pub fn release(request: &Request, id: HandleId, was_delivered: bool) -> Result<(), FsError> {
+    let parts = request.parts;
+    let Some(handle) = parts.handles.get(id) else { return Ok(()) };
+    match &*handle {
+        Handle::Blob { blob, .. } => {
+            request.block_in(Lane::Read)?;
+            // A provider that has run for a day was in use until now.
+            parts.blobs.record_use(blob);
+        }
+        Handle::Writer(install, writer) => install.lock(request.block_in(Lane::Install)?).release(writer),
+        // Dropping these can free space on the disk.
+        Handle::Staged(_) | Handle::Inbox(_) | Handle::Lost { .. } => _ = request.block_in(Lane::Install)?,
+        Handle::Lock(path) => {
+            if let Some(holder) = parts.locks.holder(path).filter(|holder| holder.handle == id) {
+                unlock(request, id, holder.owner);
+            }
+            parts.locks.close(path);
+        }
+        Handle::Directory(directory) => parts.handles.listings.close(directory, was_delivered),
+        Handle::Bytes(_) => {}
+    }
+    // The record must go before a backing is closed, or the next server would close that a second time.
+    parts.journal.remove(&Key::Handle(id));
+    parts.handles.remove(id);
+    Ok(())
+}

@@ -1,0 +1,150 @@
+//! The steps of an install that several operations share: beginning it, starting a file, refusing, and publishing.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+
+use super::resolve::own_install;
+use crate::fs::client::Client;
+use crate::fs::error::{FsError, Reason};
+use crate::fs::handle::Handle;
+use crate::fs::host::{Blocking, Lane};
+use crate::fs::ids::{BackingId, HandleId, InodeNo};
+use crate::fs::inode::Target;
+use crate::fs::install::{Install, Locked, Sink};
+use crate::fs::journal::{Key, Record};
+use crate::fs::path::{PublishedFile, in_package};
+use crate::fs::request::Request;
+use crate::inbox;
+use crate::package::{Package, PackageId};
+use crate::status::STATUS_FILE;
+use crate::store::{Candidate, Cause, Existing, Outcome};
+
+pub struct OpenFile {
+    pub handle: HandleId,
+    pub io: Io,
+}
+
+/// How the kernel is to move an open file's bytes.
+#[derive(Clone, Copy)]
+pub enum Io {
+    /// Every call comes to the server, and so does every close.
+    Direct,
+    /// Through the inode's page cache, which is kept.
+    Cached,
+    /// By itself, from the blob.
+    Passthrough(BackingId),
+}
+
+/// The caller's unpublished install of the package that holds `path`, and the path inside it.
+pub fn own_draft<'a>(request: &Request, path: &'a str) -> Result<Option<(Arc<Install>, &'a str)>, FsError> {
+    let Some(place) = in_package(path) else { return Ok(None) };
+    let install = own_install(request, place.package)?.filter(|install| install.published().is_none());
+    Ok(install.map(|install| (install, place.inner)))
+}
+
+/// The same, but it begins an install if there is none.
+pub fn begin<'a>(request: &Request, path: &'a str, is_file: bool) -> Result<(Arc<Install>, &'a str), FsError> {
+    let (blocking, parts) = (request.block_in(Lane::Install)?, request.parts);
+    let client: &Client = request.installer()?.map_err(|reason| reason.at(path))?;
+    let place = in_package(path).ok_or_else(|| Reason::NotAPackage.at(path))?;
+    let id: PackageId = place.package.parse().map_err(|_| Reason::NotAPackage.at(path))?;
+    // A provider is a directory, and a TFLint plugin is a file under a version.
+    let fits = if id.is_provider() { !(is_file && place.inner.is_empty()) } else { is_file && id.version().is_some() };
+    if !fits {
+        return Err(Reason::NotAPackage.at(path));
+    }
+    match client.install(place.package) {
+        Some(install) if install.published().is_none() => return Ok((install, place.inner)),
+        Some(published) => parts.discard(blocking, client, published),
+        None => {}
+    }
+    if id.is_provider() && !client.may_begin_install() {
+        return Err(Reason::Interrupted.at(path));
+    }
+    let (pid, uid) = (client.pid, request.caller.uid);
+    let ticket = parts.install_quota.take(uid).map_err(|reason| reason.at(path))?;
+    // Without the record, the next server could publish this install's later files without its first.
+    if !parts.journal.put(&Record::Install { pid, uid, package: id.clone() }) {
+        return Err(FsError::Errno(libc::ENOMEM));
+    }
+    let install = Install::new(id, pid, uid, client.name(), parts.host.wall_clock(), ticket);
+    Ok((client.add_install(install), place.inner))
+}
+
+/// Creates a file in the caller's install. If the package is published, the bytes will only be compared.
+pub fn start_file(request: &Request, path: &str, executable: bool) -> Result<(Target, OpenFile), FsError> {
+    let (blocking, parts) = (request.block_in(Lane::Install)?, request.parts);
+    let (install, inner) = begin(request, path, true)?;
+    let open_sink = || -> Result<Sink, Reason> {
+        let Some(package) = request.generation.packages.get(&install.id) else {
+            return Ok(Sink::Stage(parts.staging.shared_writer(path)?));
+        };
+        let added = || Reason::Differs { id: install.id.clone(), difference: format!("{inner:?} is a new file") };
+        Ok(Sink::Compare(parts.blobs.open(blocking, PublishedFile::find(package, inner).ok_or_else(added)?)?))
+    };
+    let ticket = request.ticket().or_else(|reason| install.lock(blocking).refuse(inner, reason))?;
+    let writer = install.lock(blocking).create(inner, executable, open_sink)?;
+    let handle: HandleId = request.add_handle(Handle::Writer(Arc::clone(&install), writer), ticket);
+    Ok((Target::Draft(install, inner.to_owned()), OpenFile { handle, io: Io::Direct }))
+}
+
+/// Refuses to change an inode.
+pub fn refuse_change<T>(request: &Request, number: InodeNo) -> Result<T, FsError> {
+    Err(Reason::Immutable.at(path_of(&request.inode(number)?.target)))
+}
+
+pub fn path_of(target: &Target) -> String {
+    match target {
+        Target::Directory(path) => path.to_string(),
+        Target::File(file) => file.path(),
+        Target::Draft(install, path) => install.full_path(path),
+        Target::Lock(path) => path.clone(),
+        Target::Status => STATUS_FILE.to_owned(),
+        Target::Inbox => inbox::FILE_NAME.to_owned(),
+        Target::Record(package) => inbox::record_path(&package.id),
+    }
+}
+
+/// Ends a complete install: as a new generation, as a rewrite that has changed nothing, or as a failure.
+pub fn publish(request: &Request, blocking: Blocking, locked: &mut Locked) -> Result<(), FsError> {
+    let (parts, install) = (request.parts, locked.install);
+    let outcome = locked.publish(|candidate| {
+        let leases = parts.blobs.lease(blocking, &candidate.package);
+        let package: Arc<Package> = add_to_store(request, blocking, install, candidate)?;
+        parts.journal.remove(&Key::Install(install.pid, install.id.clone()));
+        Ok((package, leases, parts.host.now()))
+    });
+    parts.locks.pass_on(parts.host.now());
+    outcome
+}
+
+fn add_to_store(
+    request: &Request,
+    blocking: Blocking,
+    install: &Install,
+    candidate: Candidate,
+) -> Result<Arc<Package>, Reason> {
+    let (parts, Install { id, program, pid, uid, .. }) = (request.parts, install);
+    let executable = candidate.package.executable()?;
+    // An executable that is not staged is a published one, which has been checked.
+    if let Some(staged) = candidate.blobs.iter().find(|blob| blob.digest == executable.blob) {
+        let file: File = staged.open()?;
+        let checked = candidate.package.check_executable(&|buffer, offset| file.read_exact_at(buffer, offset));
+        checked.map_err(|error| Reason::unreadable(id, error))??;
+    }
+    let cause = Cause { reason: format!("install {id}"), program: program.clone(), uid: *uid, pid: pid.0 };
+    let candidates = std::slice::from_ref(&candidate);
+    let (generation, outcomes) = parts.store.publish(&request.generation, candidates, Existing::Keep, cause)?;
+    parts.swap_to(blocking, Arc::clone(&generation));
+    match outcomes.into_iter().next() {
+        Some(Outcome::Conflict(difference)) => return Err(Reason::Differs { id: id.clone(), difference }),
+        Some(Outcome::Added | Outcome::Replaced) => {
+            tracing::info!("generation {}: {program} (pid {}) installed {id}", generation.number, pid.0);
+            parts.report.count(|counters| counters.published += 1);
+            parts.notify_other_mounts();
+        }
+        Some(Outcome::Present) | None => parts.report.count(|counters| counters.rewrites += 1),
+    }
+    Ok(Arc::clone(generation.packages.get(id).unwrap_or(&candidate.package)))
+}

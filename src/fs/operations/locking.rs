@@ -1,0 +1,53 @@
+//! The operations on OpenTofu's lock files. A lock on any other file is granted at once, since that file never changes.
+
+use std::sync::Arc;
+
+use super::installing::{Io, OpenFile};
+use crate::fs::error::FsError;
+use crate::fs::handle::Handle;
+use crate::fs::ids::{HandleId, LockOwner, ProcessId};
+use crate::fs::install::Install;
+use crate::fs::path::locked_package;
+use crate::fs::request::Request;
+
+pub fn open_lock(request: &Request, path: String, is_for_writing: bool) -> Result<OpenFile, FsError> {
+    if is_for_writing {
+        request.installer()?.map_err(|reason| reason.at(&path))?;
+    }
+    let ticket = request.ticket().map_err(|reason| reason.at(&path))?;
+    let handle: HandleId = request.add_handle(Handle::Lock(path.clone()), ticket);
+    request.parts.locks.open(&path, handle, None);
+    Ok(OpenFile { handle, io: Io::Direct })
+}
+
+fn lock_path(request: &Request, handle: HandleId) -> Option<String> {
+    match &*request.parts.handles.get(handle)? {
+        Handle::Lock(path) => Some(path.clone()),
+        _ => None,
+    }
+}
+
+/// The part of `setlk` that comes before any wait. Returns the path to lock, if this is a lock file.
+pub fn prepare_lock(request: &Request, handle: HandleId) -> Result<Option<String>, FsError> {
+    let Some(path) = lock_path(request, handle) else { return Ok(None) };
+    if let (Some(client), Some(package)) = (request.client()?, locked_package(&path)) {
+        client.note_lock(package.path());
+    }
+    request.parts.locks.pass_on(request.now);
+    Ok(Some(path))
+}
+
+pub fn unlock(request: &Request, handle: HandleId, owner: LockOwner) {
+    let Some(path) = lock_path(request, handle) else { return };
+    let pending = || -> Option<Arc<Install>> {
+        let client = request.parts.clients.with_pid(request.parts.locks.holder(&path)?.pid)?;
+        client.install(locked_package(&path)?.path()).filter(|install| install.draft().is_pending())
+    };
+    request.parts.locks.unlock(&path, owner, pending(), request.now);
+}
+
+/// The process whose lock would keep `owner` waiting.
+pub fn getlk(request: &Request, handle: HandleId, owner: LockOwner) -> Option<ProcessId> {
+    let holder = request.parts.locks.holder(&lock_path(request, handle)?)?;
+    (holder.owner != owner).then_some(holder.pid)
+}

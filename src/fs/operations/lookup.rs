@@ -1,0 +1,81 @@
+//! `lookup`: from a name in a directory to an inode.
+
+use std::ffi::OsStr;
+use std::sync::Arc;
+
+use super::attributes::{Entry, FOR_EVER, entry, new_entry};
+use super::resolve::resolve;
+use crate::fs::choice::Kind;
+use crate::fs::error::{FsError, NOT_FOUND};
+use crate::fs::host::Lane;
+use crate::fs::ids::InodeNo;
+use crate::fs::inode::{Inode, ROOT, Target};
+use crate::fs::path::{InPackage, PublishedFile, in_package};
+use crate::fs::request::Request;
+use crate::status::STATUS_FILE;
+use crate::{inbox, package};
+
+const ALIAS_PREFIX: &str = ".providerfs-keep-";
+
+pub fn lookup(request: &Request, parent: InodeNo, name: &OsStr) -> Result<Entry, FsError> {
+    let name: &str = name.to_str().ok_or(NOT_FOUND)?;
+    if parent == ROOT && name.starts_with(ALIAS_PREFIX) {
+        return look_up_alias(request, name).ok_or(NOT_FOUND);
+    }
+    let path: String = package::join(&request.directory(parent)?, name);
+    let target: Option<Target> = match (path.as_str(), inbox::described_package(&path)) {
+        (STATUS_FILE, _) => Some(Target::Status),
+        (inbox::FILE_NAME, _) => Some(Target::Inbox),
+        (_, Some(id)) => request.generation.packages.get(&id).cloned().map(Target::Record),
+        (_, None) => resolve_with_misses(request, &path)?,
+    };
+    match target.ok_or(NOT_FOUND)? {
+        Target::File(file) => Ok(look_up_file(request, file)),
+        Target::Directory(path) => {
+            request.parts.inodes.walks().note_directory(request.caller.thread, &path);
+            Ok(new_entry(request, Target::Directory(path).into()))
+        }
+        target => Ok(new_entry(request, target.into())),
+    }
+}
+
+/// A package that an installer finds missing stays missing for it, until it finds something inside.
+fn resolve_with_misses(request: &Request, path: &str) -> Result<Option<Target>, FsError> {
+    let target: Option<Target> = resolve(request, path)?;
+    let Some(InPackage { package, inner }) = in_package(path) else { return Ok(target) };
+    let Some(client) = request.client()? else { return Ok(target) };
+    match &target {
+        None if inner.is_empty() && request.installer()?.is_ok() => client.note_miss(package, request.now),
+        Some(Target::Directory(_)) if inner.is_empty() && client.has_just_missed(package, request.now) => {
+            return Ok(None);
+        }
+        Some(_) if !inner.is_empty() => client.forget_misses(package),
+        _ => {}
+    }
+    Ok(target)
+}
+
+fn look_up_file(request: &Request, file: PublishedFile) -> Entry {
+    let parts = request.parts;
+    let is_read_only: bool = parts.policy.read_only;
+    let (number, kind, is_new) = parts.inodes.look_up_file(request.caller.thread, &file, is_read_only, request.now);
+    if kind == Kind::Shared && is_new && !is_read_only && !parts.has_passthrough() {
+        let (kernel, name) = (Arc::clone(&parts.kernel), alias(request, number));
+        parts.host.spawn(Lane::Background, 0, Box::new(move |blocking| kernel.pin_inode(blocking, name)));
+    }
+    entry(request, number, &Inode { target: Target::File(file), kind })
+}
+
+/// An unlisted name in the root for a shared inode. The next lookup of the file's own path replaces that dentry, but the
+/// alias's never expires, so the inode keeps its cached pages. The name must not be guessable, because an attempt to
+/// write through it could make somebody's exec fail.
+fn alias(request: &Request, number: InodeNo) -> String {
+    format!("{ALIAS_PREFIX}{:x}-{}", request.parts.inodes.numbers.secret(), number.0)
+}
+
+fn look_up_alias(request: &Request, name: &str) -> Option<Entry> {
+    let number = InodeNo(name.rsplit('-').next()?.parse().ok()?);
+    let inode: Inode = request.parts.inodes.get(number)?;
+    (inode.kind == Kind::Shared && alias(request, number) == name)
+        .then(|| Entry { ttl: FOR_EVER, ..new_entry(request, inode) })
+}

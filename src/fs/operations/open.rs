@@ -1,0 +1,199 @@
+//! `open`. For a published file, this gathers the facts for [`choice::on_open`] and carries out its answer.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::attributes::attributes;
+use super::installing::{Io, OpenFile, path_of, publish, refuse_change, start_file};
+use super::locking::open_lock;
+use super::resolve::own_install;
+use crate::fs::choice::{self, Access, Action, Kind, Open};
+use crate::fs::error::{FsError, NOT_FOUND, Reason};
+use crate::fs::handle::Handle;
+use crate::fs::host::{Blocking, Lane};
+use crate::fs::ids::{InodeNo, ThreadId};
+use crate::fs::inode::{Inode, Target};
+use crate::fs::install::{Install, Written};
+use crate::fs::journal::Record;
+use crate::fs::path::PublishedFile;
+use crate::fs::request::Request;
+use crate::inbox::{self, Sender};
+
+/// The flag that the kernel adds to the open that an exec makes. It calls this `__FMODE_EXEC`.
+const EXEC_FLAG: i32 = 0x20;
+/// How long the start of a contended inode waits for other threads that may be about to write it.
+const RETIREMENT_WAIT: Duration = Duration::from_secs(1);
+
+pub fn open(request: &Request, number: InodeNo, flags: i32) -> Result<OpenFile, FsError> {
+    let (inode, parts) = (request.inode(number)?, request.parts);
+    let is_write: bool = flags & libc::O_ACCMODE != libc::O_RDONLY || flags & libc::O_TRUNC != 0;
+    let reading: Access = if flags & EXEC_FLAG == 0 { Access::Read } else { Access::Run };
+    let direct = |handle: Handle| {
+        let quota =
+            if matches!(inode.target, Target::Status) { &parts.handles.status_quota } else { &parts.handles.quota };
+        let ticket = quota.take(request.caller.uid).map_err(|reason| reason.at(path_of(&inode.target)))?;
+        Ok(OpenFile { handle: request.add_handle(handle, ticket), io: Io::Direct })
+    };
+    match (&inode.target, is_write) {
+        (Target::Lock(path), _) => open_lock(request, path.clone(), is_write),
+        (Target::Inbox, true) => direct(open_inbox(request)?),
+        (Target::File(_) | Target::Draft(..), true) if flags & libc::O_TRUNC == 0 => refuse_change(request, number),
+        (Target::File(file), true) => open_published(request, number, inode.kind, file, Access::Write),
+        (Target::File(file), false) => open_published(request, number, inode.kind, file, reading),
+        (Target::Draft(..), true) => rewrite(request, number),
+        (Target::Draft(install, path), false) => match read_back(request, install, path)? {
+            Written::Staged(blob) => direct(Handle::Staged(blob)),
+            // Until the install is published, a retry would only find the draft again.
+            Written::Published(file) if install.published().is_none() => {
+                serve(request, request.block_in(Lane::Install)?, number, file)
+            }
+            Written::Published(file) => {
+                let action: Action = choose(request, Kind::Private, &file, reading, false);
+                act(request, request.block_in(Lane::Install)?, number, Kind::Private, file, action)
+            }
+        },
+        (_, true) => refuse_change(request, number),
+        (Target::Directory(_), false) => Err(FsError::Errno(libc::EISDIR)),
+        (Target::Status, false) => direct(Handle::Bytes(serde_json::to_vec(&parts.status()).unwrap_or_default())),
+        (Target::Inbox, false) => direct(Handle::Bytes(Vec::new())),
+        (Target::Record(package), false) => {
+            direct(Handle::Bytes(serde_json::to_vec(&inbox::Record::of(package)).unwrap_or_default()))
+        }
+    }
+}
+
+fn open_published(
+    request: &Request,
+    number: InodeNo,
+    kind: Kind,
+    file: &PublishedFile,
+    access: Access,
+) -> Result<OpenFile, FsError> {
+    let action: Action = choose(request, kind, file, access, is_withdrawn(request, file)?);
+    if let Action::Redirect(stale) = action {
+        return Err(request.redirect(stale, Some(request.parts.inodes.numbers.of_file(file))));
+    }
+    let blocking: Blocking = request.block_in(if access == Access::Write { Lane::Install } else { Lane::Read })?;
+    act(request, blocking, number, kind, file.clone(), action)
+}
+
+/// An installer keeps what it has just installed.
+fn is_withdrawn(request: &Request, file: &PublishedFile) -> Result<bool, FsError> {
+    let package: &str = file.package.id.path();
+    Ok(!request.generation.packages.contains_key(package)
+        && own_install(request, package)?.is_none_or(|install| install.published().is_none()))
+}
+
+fn choose(request: &Request, kind: Kind, file: &PublishedFile, access: Access, is_withdrawn: bool) -> Action {
+    let shared: InodeNo = request.parts.inodes.numbers.of_file(file);
+    let retry = request.parts.inodes.walks().retry(request.caller.thread, shared, request.now);
+    choice::on_open(Open { kind, access, retry, has_passthrough: request.parts.has_passthrough(), is_withdrawn })
+}
+
+fn act(
+    request: &Request,
+    blocking: Blocking,
+    number: InodeNo,
+    kind: Kind,
+    file: PublishedFile,
+    action: Action,
+) -> Result<OpenFile, FsError> {
+    let inodes = &request.parts.inodes;
+    let change_kind = |kind: Kind| inodes.set(number, Inode { target: Target::File(file.clone()), kind });
+    match action {
+        Action::Serve if kind == Kind::Private => change_kind(Kind::InUse),
+        Action::Serve => {}
+        Action::RetireAndServe => {
+            change_kind(Kind::Retired);
+            wait_for_possible_writers(request, blocking, number)?;
+        }
+        Action::Rewrite => return rewrite(request, number),
+        Action::Redirect(stale) => return Err(request.redirect(stale, Some(inodes.numbers.of_file(&file)))),
+        Action::NotFound => return Err(NOT_FOUND),
+        Action::Refuse => return refuse_change(request, number),
+    }
+    serve(request, blocking, number, file)
+}
+
+/// Any other thread that has got this inode from a lookup may be about to open it for writing, which the kernel would
+/// refuse once it runs. Such a thread normally sends its next request at once. One that does not has most likely opened
+/// with `O_PATH`, and is waited for no longer. But if it is an installer's, the start gives way to it.
+fn wait_for_possible_writers(request: &Request, blocking: Blocking, number: InodeNo) -> Result<(), FsError> {
+    let (host, policy) = (&request.parts.host, &request.parts.policy);
+    let others = || -> Vec<ThreadId> {
+        request.parts.inodes.walks().about_to_use(number).filter(|thread| *thread != request.caller.thread).collect()
+    };
+    while !others().is_empty() && host.now() - request.now < RETIREMENT_WAIT {
+        host.sleep(blocking, RETIREMENT_WAIT / 100);
+    }
+    for process in others().into_iter().filter_map(|thread| host.identify(blocking, thread).ok()?) {
+        if policy.admit(policy.owner, &process.name, || host.executable(blocking, process.id)).is_ok() {
+            return Err(FsError::Errno(libc::ETXTBSY));
+        }
+    }
+    Ok(())
+}
+
+fn serve(request: &Request, blocking: Blocking, number: InodeNo, file: PublishedFile) -> Result<OpenFile, FsError> {
+    let (parts, path) = (request.parts, file.path());
+    // The blob of a file that has been withdrawn or replaced may have been collected, which is no damage.
+    let current = request.generation.packages.get(&file.package.id);
+    let is_gone: bool = current.is_none_or(|package| package.file(&file.entry.path) != Some(&file.entry));
+    let explain = |reason: Reason| if is_gone { NOT_FOUND } else { reason.at(&path) };
+    let ticket = request.ticket().map_err(|reason| reason.at(&path))?;
+    let record = (&file).into();
+    let blob = parts.blobs.open(blocking, file).map_err(explain)?;
+    let mut backing = None;
+    if parts.has_passthrough() {
+        let descriptor = parts.blobs.descriptor(blocking, &blob).map_err(explain)?;
+        match parts.handles.backings.of(number, || parts.kernel.open_backing(&descriptor)) {
+            Ok(registered) => backing = Some(registered),
+            Err(error) => tracing::warn!("serving {path:?} without passthrough: {error}"),
+        }
+    }
+    let backing_id = backing.as_ref().map(|backing| backing.id);
+    let handle = request.add_handle(Handle::Blob { blob, _backing: backing }, ticket);
+    let uid: Option<u32> = Some(request.caller.uid);
+    // Serving it unrecorded risks a failure at a restart, while refusing it would be a sure one.
+    if !parts.journal.put(&Record::File { handle, node: number, backing: backing_id, file: record, uid }) {
+        tracing::warn!("{path:?} is open but not in the journal, so it will be lost if the server restarts");
+    }
+    parts.report.count(|counters| counters.opens += 1);
+    Ok(OpenFile { handle, io: backing_id.map_or(Io::Cached, Io::Passthrough) })
+}
+
+/// Lets a private inode stand for a new file of the caller's install.
+fn rewrite(request: &Request, number: InodeNo) -> Result<OpenFile, FsError> {
+    let inode: Inode = request.inode(number)?;
+    let executable: bool = attributes(request, number, &inode).mode & 0o111 != 0;
+    let (draft, file) = start_file(request, &path_of(&inode.target), executable)?;
+    request.parts.inodes.set(number, draft.into());
+    Ok(file)
+}
+
+/// The open that completes an install publishes it, and is answered only after that.
+fn read_back(request: &Request, install: &Arc<Install>, path: &str) -> Result<Written, FsError> {
+    let blocking: Blocking = request.block_in(Lane::Install)?;
+    if request.client()?.is_none_or(|client| client.pid != install.pid) {
+        return Err(NOT_FOUND);
+    }
+    let mut locked = install.lock(blocking);
+    let written: Written = locked.contents(path)?;
+    if !install.draft().read_back(&install.id, path) {
+        return Ok(written);
+    }
+    publish(request, blocking, &mut locked)?;
+    locked.contents(path)
+}
+
+/// The `inbox` module has the protocol and does the work.
+fn open_inbox(request: &Request) -> Result<Handle, FsError> {
+    let (parts, uid) = (request.parts, request.caller.uid);
+    // The wrapper tries this at every `init`, so a uid that may only read is no cause for a log line.
+    parts.policy.admit_uid(uid).map_err(|reason| FsError::Errno(reason.errno()))?;
+    request.block_in(Lane::Process)?;
+    let pid: u32 = request.client()?.map_or(0, |client| client.pid.0);
+    let session = parts.inbox.open(Sender { uid, pid, is_owner: uid == parts.policy.owner });
+    let full = || Reason::Limit("the inbox".to_owned(), inbox::MAX_SESSIONS, "sessions").at(inbox::FILE_NAME);
+    session.map(Handle::Inbox).ok_or_else(full)
+}

@@ -1,0 +1,110 @@
+//! The parts of the core, each of which owns its state, and the few steps that need several of them outside a request.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::blobs::Blobs;
+use super::client::{Client, Clients, Policy};
+use super::handle::Handles;
+use super::host::{Blocking, Host, Kernel, Lane};
+use super::inode::Inodes;
+use super::install::Install;
+use super::journal::{Journal, Key};
+use super::locks::Locks;
+use super::quota::Quota;
+use super::report::Report;
+use super::view::View;
+use crate::inbox::Inbox;
+use crate::status::{InstallStatus, MountInfo, Status};
+use crate::store::{Generation, Staging, Store};
+
+pub struct Parts {
+    pub host: Arc<dyn Host>,
+    pub kernel: Arc<dyn Kernel>,
+    pub info: MountInfo,
+    pub policy: Policy,
+    pub store: Store,
+    pub staging: Staging,
+    pub inbox: Arc<Inbox>,
+    pub journal: Arc<Journal>,
+    pub blobs: Blobs,
+    pub view: View,
+    pub clients: Clients,
+    pub install_quota: Quota,
+    pub inodes: Inodes,
+    pub handles: Handles,
+    pub locks: Locks,
+    pub report: Report,
+}
+
+impl Parts {
+    pub fn has_passthrough(&self) -> bool {
+        self.kernel.fallback_reason().is_none()
+    }
+
+    /// Shows this generation if it is later than the current one, and has the kernel ask again about what differs.
+    pub fn swap_to(&self, blocking: Blocking, next: Arc<Generation>) {
+        let invalidate = |directory: &str| {
+            let inode = self.inodes.numbers.of_path(directory);
+            if self.inodes.get(inode).is_some() {
+                self.kernel.invalidate_attributes(inode);
+            }
+        };
+        if self.view.swap(blocking, next, self.host.now(), invalidate) {
+            self.blobs.close_descriptors(blocking);
+        }
+    }
+
+    pub fn notify_other_mounts(&self) {
+        let store: Store = self.store.clone();
+        self.host.spawn(Lane::Background, 0, Box::new(move |_| store.notify_mounts()));
+    }
+
+    /// Takes an install from its process. A write of it may have stalled, so its space is freed in the background.
+    pub fn discard(&self, _: Blocking, client: &Client, install: Arc<Install>) {
+        if !client.remove_install(&install) {
+            return;
+        }
+        self.journal.remove(&Key::Install(install.pid, install.id.clone()));
+        if install.abandon() {
+            self.report.count(|counters| counters.discarded += 1);
+            let Install { program, pid, id, .. } = &*install;
+            tracing::info!("{program} (pid {}) did not complete its install of {id}; nothing was published", pid.0);
+        }
+        self.host.spawn(Lane::Install, install.uid, Box::new(move |blocking| install.free(blocking, Duration::MAX)));
+    }
+
+    pub fn installs(&self) -> Vec<Arc<Install>> {
+        self.clients.all().iter().flat_map(|client| client.installs()).collect()
+    }
+
+    /// This is the probe, so it takes no lock that is ever held across I/O.
+    pub fn status(&self) -> Status {
+        let generation: Arc<Generation> = self.view.current();
+        let pending = self.installs().into_iter().filter(|install| install.draft().is_pending());
+        let installs = pending.map(|install| InstallStatus {
+            package: install.id.path().to_owned(),
+            program: install.program.clone(),
+            pid: install.pid.0,
+            uid: install.uid,
+            bytes: install.draft().bytes,
+            started: install.started,
+        });
+        let (counters, refusals) = self.report.read();
+        Status {
+            mount: self.info.clone(),
+            generation: generation.number,
+            packages: generation.packages.len(),
+            size: generation.size(),
+            read_only: self.policy.read_only,
+            read_path: if self.has_passthrough() { "passthrough" } else { "fallback" }.to_owned(),
+            fallback_reason: self.kernel.fallback_reason().map(str::to_owned),
+            open_files: self.handles.len(),
+            inodes: self.inodes.len(),
+            installs: installs.collect(),
+            counters,
+            savings: self.inbox.savings(),
+            refusals,
+        }
+    }
+}

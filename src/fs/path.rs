@@ -1,0 +1,61 @@
+//! Paths under the mount's root, and the published files that they name. The root is the empty path.
+
+use std::sync::Arc;
+
+use crate::package::{self, FileEntry, Package, PackageId};
+use crate::store::Generation;
+
+/// A path at or below a package, split in two.
+#[derive(Clone, Copy)]
+pub struct InPackage<'a> {
+    pub package: &'a str,
+    /// Empty for the package itself.
+    pub inner: &'a str,
+}
+
+/// `None` for the directories above packages.
+pub fn in_package(path: &str) -> Option<InPackage<'_>> {
+    package::split_path(path).map(|(package, inner)| InPackage { package, inner })
+}
+
+pub fn is_package(path: &str) -> bool {
+    in_package(path).is_some_and(|place| place.inner.is_empty())
+}
+
+/// The provider that OpenTofu locks with the file at this path.
+pub fn locked_package(path: &str) -> Option<PackageId> {
+    path.strip_suffix(".lock")?.parse().ok().filter(PackageId::is_provider)
+}
+
+/// The directories above a path, nearest first and the root last.
+pub fn ancestors(path: &str) -> impl Iterator<Item = &str> {
+    std::iter::successors(package::parent(path), |path| package::parent(path))
+}
+
+pub fn is_above(directory: &str, path: &str) -> bool {
+    ancestors(path).any(|ancestor| ancestor == directory)
+}
+
+/// Whether a generation has a file or a directory at this path.
+pub fn is_published(generation: &Generation, path: &str) -> bool {
+    let Some(InPackage { package, inner }) = in_package(path) else {
+        return path.is_empty() || generation.entries(path).next().is_some();
+    };
+    generation.packages.get(package).is_some_and(|found| found.file(inner).is_some() || found.has_directory(inner))
+}
+
+#[derive(Clone)]
+pub struct PublishedFile {
+    pub package: Arc<Package>,
+    pub entry: FileEntry,
+}
+
+impl PublishedFile {
+    pub fn find(package: &Arc<Package>, inner: &str) -> Option<Self> {
+        Some(Self { entry: package.file(inner)?.clone(), package: Arc::clone(package) })
+    }
+
+    pub fn path(&self) -> String {
+        package::join(self.package.id.path(), &self.entry.path)
+    }
+}

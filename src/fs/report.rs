@@ -1,0 +1,57 @@
+//! The counters and the latest refusals, for `status` and the log. Nothing here changes what the mount does.
+
+use std::collections::VecDeque;
+
+use parking_lot::Mutex;
+
+use super::host::Blocking;
+use crate::log_queue;
+use crate::status::{Counters, Refusal};
+
+const KEPT_REFUSALS: usize = 10;
+/// The most that are logged between two sweeps. One `rm -rf` is refused once for each file.
+const LOGGED_REFUSALS: u64 = 200;
+
+#[derive(Default)]
+pub struct Report(Mutex<State>);
+
+#[derive(Default)]
+struct State {
+    counters: Counters,
+    refusals: VecDeque<Refusal>,
+    refusals_since_sweep: u64,
+}
+
+impl Report {
+    pub fn count(&self, update: impl FnOnce(&mut Counters)) {
+        update(&mut self.0.lock().counters);
+    }
+
+    pub fn refusal(&self, _: Blocking, refusal: Refusal) {
+        let mut state = self.0.lock();
+        state.counters.refusals += 1;
+        state.refusals_since_sweep += 1;
+        state.refusals.truncate(KEPT_REFUSALS - 1);
+        state.refusals.push_front(refusal.clone());
+        let is_logged: bool = state.refusals_since_sweep <= LOGGED_REFUSALS;
+        drop(state);
+        if is_logged {
+            let Refusal { operation, path, program, pid, uid, reason, .. } = refusal;
+            let message = format!("refused {operation} of {path:?} by {program} (pid {pid}, uid {uid}): {reason}");
+            tracing::warn!(operation, path, program, pid, uid, "{message}");
+        }
+    }
+
+    pub fn sweep(&self, _: Blocking) {
+        let recent: u64 = std::mem::take(&mut self.0.lock().refusals_since_sweep);
+        if recent > LOGGED_REFUSALS {
+            tracing::warn!("{} more refusals were not logged", recent - LOGGED_REFUSALS);
+        }
+    }
+
+    pub fn read(&self) -> (Counters, Vec<Refusal>) {
+        let state = self.0.lock();
+        let counters = Counters { dropped_log_lines: log_queue::dropped_lines(), ..state.counters.clone() };
+        (counters, state.refusals.iter().cloned().collect())
+    }
+}

@@ -1,0 +1,105 @@
+//! One attempt at one request: its caller, one snapshot of the generation, and one reading of the clock.
+//!
+//! The first attempt runs on a request thread, where nothing may wait. An operation that needs the disk or `/proc` asks
+//! this type for leave, and passes [`FsError::WouldBlock`] up with `?`. It then starts again on a worker. So **an operation
+//! must ask before it changes anything**.
+
+use std::cell::{Cell, OnceCell};
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::choice::{self, Stale};
+use super::client::Client;
+use super::error::{BAD_HANDLE, FsError, Reason};
+use super::handle::Handle;
+use super::host::{Blocking, Lane};
+use super::ids::{Caller, HandleId, InodeNo};
+use super::inode::{Inode, Target};
+use super::parts::Parts;
+use super::quota::Ticket;
+use crate::store::Generation;
+
+pub struct Request<'a> {
+    pub(super) parts: &'a Parts,
+    pub(super) caller: Caller,
+    pub(super) generation: Arc<Generation>,
+    pub(super) now: Instant,
+    /// What the reply gives the kernel. It must be taken back if the caller has been killed meanwhile.
+    pub(super) new_inode: Cell<Option<InodeNo>>,
+    pub(super) new_handle: Cell<Option<HandleId>>,
+    worker: Option<(Lane, Blocking)>,
+    client: OnceCell<Option<Arc<Client>>>,
+}
+
+impl<'a> Request<'a> {
+    pub(super) fn new(parts: &'a Parts, caller: Caller, worker: Option<(Lane, Blocking)>) -> Self {
+        let (generation, now) = (parts.view.current(), parts.host.now());
+        let (new_inode, new_handle, client) = Default::default();
+        Self { parts, caller, generation, now, new_inode, new_handle, worker, client }
+    }
+
+    /// Leave to do this kind of slow work. Any worker may read `/proc`.
+    pub(super) fn block_in(&self, lane: Lane) -> Result<Blocking, FsError> {
+        match self.worker {
+            Some((own, blocking)) if own == lane || lane == Lane::Process => Ok(blocking),
+            _ => Err(FsError::WouldBlock(lane)),
+        }
+    }
+
+    /// The calling process, or `None` if the server cannot see it. A worker always reads `/proc` afresh.
+    pub(super) fn client(&self) -> Result<Option<&Arc<Client>>, FsError> {
+        if let Some(client) = self.client.get() {
+            return Ok(client.as_ref());
+        }
+        let (Parts { clients, host, .. }, Caller { thread, uid, .. }) = (self.parts, self.caller);
+        let client: Option<Arc<Client>> = match self.worker {
+            None => clients.recall(self.caller, self.now).ok_or(FsError::WouldBlock(Lane::Process))?,
+            Some((_, blocking)) => {
+                clients.identify(blocking, &**host, thread, uid).map_err(|error| Reason::Unidentified(error).at(""))?
+            }
+        };
+        Ok(self.client.get_or_init(|| client).as_ref())
+    }
+
+    /// The calling process, or why it may not install.
+    pub(super) fn installer(&self) -> Result<Result<&Arc<Client>, Reason>, FsError> {
+        let blocking: Blocking = self.block_in(Lane::Process)?;
+        let Some(client) = self.client()? else { return Ok(Err(Reason::Invisible)) };
+        let executable = || self.parts.host.executable(blocking, client.pid);
+        Ok(self.parts.policy.admit(self.caller.uid, &client.name(), executable).map(|()| client))
+    }
+
+    pub(super) fn inode(&self, number: InodeNo) -> Result<Inode, FsError> {
+        self.parts.inodes.get(number).ok_or_else(|| self.redirect(choice::on_unknown_inode(), None))
+    }
+
+    /// The path of a directory.
+    pub(super) fn directory(&self, number: InodeNo) -> Result<Arc<str>, FsError> {
+        match self.inode(number)?.target {
+            Target::Directory(path) => Ok(path),
+            _ => Err(FsError::Errno(libc::ENOTDIR)),
+        }
+    }
+
+    /// Uses up the caller's one retry. `file` is the shared inode of the file that the caller is opening.
+    pub(super) fn redirect(&self, stale: Stale, file: Option<InodeNo>) -> FsError {
+        self.parts.inodes.walks().begin_retry(self.caller.thread, stale, file, self.now);
+        FsError::Stale(stale)
+    }
+
+    pub(super) fn handle(&self, id: HandleId) -> Result<Arc<Handle>, FsError> {
+        self.parts.handles.get(id).ok_or(BAD_HANDLE)
+    }
+
+    /// Leave for the caller's uid to hold one more handle.
+    pub(super) fn ticket(&self) -> Result<Ticket, Reason> {
+        self.parts.handles.quota.take(self.caller.uid)
+    }
+
+    pub(super) fn add_handle(&self, handle: Handle, ticket: Ticket) -> HandleId {
+        let id: HandleId = self.parts.handles.next_id();
+        self.parts.handles.insert(id, handle, Some(ticket));
+        self.new_handle.set(Some(id));
+        id
+    }
+}

@@ -1,0 +1,50 @@
+//! What happens because time passes or a process ends. None of it runs on a request thread.
+
+use std::time::{Duration, Instant};
+
+use super::host::Blocking;
+use super::install::{Install, Phase};
+use super::parts::Parts;
+
+/// How long an installer that lives on keeps a package that it has installed, should that be withdrawn.
+const INSTALL_KEPT_FOR: Duration = Duration::from_secs(600);
+
+/// Lets go of what ended processes have held. This reads `/proc`, but never waits for the store.
+pub fn watch_processes(parts: &Parts, blocking: Blocking) {
+    let (host, now) = (&parts.host, parts.host.now());
+    for client in parts.clients.all() {
+        let installs = client.installs();
+        let has_ended: bool = !installs.is_empty() && !host.is_alive(blocking, client.pid);
+        for install in installs.into_iter().filter(|install| has_ended || has_expired(install, now)) {
+            parts.discard(blocking, &client, install);
+        }
+    }
+    // An interrupted OpenTofu sends itself SIGUSR1 in a loop, to break its wait for a lock. The signal seldom reaches the
+    // waiting thread, and the kernel restarts the call when it does. It is pending only now and then, hence several looks.
+    for waiter in parts.locks.waiters() {
+        if (0..8).any(|_| host.has_pending_signal(blocking, waiter.thread, libc::SIGUSR1)) {
+            parts.locks.end_wait(waiter.request, libc::ECANCELED);
+        }
+    }
+    parts.locks.pass_on(now);
+    let unfinished = parts.inodes.walks().sweep(now);
+    for thread in unfinished.into_iter().filter(|thread| host.process_of(blocking, *thread).is_none()) {
+        parts.inodes.walks().remove(thread);
+    }
+}
+
+fn has_expired(install: &Install, now: Instant) -> bool {
+    matches!(install.draft().phase, Phase::Published(_, since) if now - since > INSTALL_KEPT_FOR)
+}
+
+/// Drops what has expired, and gives its memory back.
+pub fn sweep(parts: &Parts, blocking: Blocking) {
+    parts.clients.sweep(blocking, &*parts.host);
+    parts.view.sweep(parts.host.now());
+    parts.inodes.sweep();
+    parts.handles.sweep();
+    parts.journal.trim();
+    parts.report.sweep(blocking);
+    parts.blobs.close_descriptors(blocking);
+    parts.blobs.sweep_pages(blocking, !parts.has_passthrough());
+}

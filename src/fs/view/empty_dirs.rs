@@ -1,0 +1,82 @@
+//! The directories above packages that hold no package. They exist in memory only.
+//!
+//! A client makes them before its download, or finds them there and relies on them afterwards. So an empty directory
+//! first leaves the listings, and goes on resolving for installers for a good while after that.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use crate::fs::error::Reason;
+use crate::fs::path::ancestors;
+use crate::fs::quota::{Quota, Ticket};
+use crate::package;
+
+const LISTED_FOR: Duration = Duration::from_secs(600);
+const UNLISTED_FOR: Duration = Duration::from_secs(3600);
+const MAX_FOR_EACH_UID: usize = 20_000;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Visibility {
+    /// Everybody sees it.
+    Listed,
+    /// Only an installer finds it, and only by name.
+    Unlisted,
+}
+
+struct EmptyDir {
+    visibility: Visibility,
+    since: Instant,
+    ticket: Option<Ticket>,
+}
+
+pub struct EmptyDirs {
+    directories: Mutex<BTreeMap<String, EmptyDir>>,
+    quota: Quota,
+}
+
+impl Default for EmptyDirs {
+    fn default() -> Self {
+        Self { directories: Mutex::default(), quota: Quota::new(MAX_FOR_EACH_UID, "new directories") }
+    }
+}
+
+impl EmptyDirs {
+    /// Lists this directory and those above it, from now on.
+    pub fn make(&self, path: &str, uid: u32, now: Instant) -> Result<(), Reason> {
+        let mut ticket: Option<Ticket> = Some(self.quota.take(uid)?);
+        let mut directories = self.directories.lock();
+        for path in [path].into_iter().chain(ancestors(path)) {
+            let ticket = ticket.take().or_else(|| directories.remove(path)?.ticket);
+            directories.insert(path.to_owned(), EmptyDir { visibility: Visibility::Listed, since: now, ticket });
+        }
+        Ok(())
+    }
+
+    /// For a directory whose last package has been withdrawn.
+    pub fn add_unlisted(&self, path: &str, now: Instant) {
+        let directory = EmptyDir { visibility: Visibility::Unlisted, since: now, ticket: None };
+        self.directories.lock().insert(path.to_owned(), directory);
+    }
+
+    pub fn visibility(&self, path: &str) -> Option<Visibility> {
+        self.directories.lock().get(path).map(|directory| directory.visibility)
+    }
+
+    pub fn children(&self, parent: &str) -> Vec<String> {
+        let directories = self.directories.lock();
+        let below = directories.range(parent.to_owned()..).take_while(|(path, _)| path.starts_with(parent));
+        let listed = below.filter(|(_, directory)| directory.visibility == Visibility::Listed);
+        package::children(parent, listed.map(|(path, _)| path)).map(str::to_owned).collect()
+    }
+
+    pub fn sweep(&self, now: Instant) {
+        self.directories.lock().retain(|_, directory| {
+            if directory.visibility == Visibility::Listed && now - directory.since > LISTED_FOR {
+                *directory = EmptyDir { visibility: Visibility::Unlisted, since: now, ticket: None };
+            }
+            now - directory.since < UNLISTED_FOR
+        });
+    }
+}

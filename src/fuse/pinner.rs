@@ -1,0 +1,54 @@
+//! The thread that pins shared inodes in the kernel's cache, by looking up the names that the server sends it.
+//!
+//! It is the only thread of providerfs's mount processes that uses the mount. A thread that waits for a FUSE answer
+//! cannot die until it has one or the connection closes. So it runs in the supervisor, which answers no requests. It
+//! also takes a descriptor table of its own before `/dev/fuse` is opened, or it would keep the connection open itself.
+
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::sync::mpsc::{SyncSender, sync_channel};
+
+use serde::{Deserialize, Serialize};
+
+use crate::sys;
+
+/// A line of the server's output. The supervisor may be of another release, and ignores a line that it does not know.
+#[derive(Serialize, Deserialize)]
+struct Message {
+    lookup: String,
+}
+
+/// The server's side. This waits if the supervisor is stopped and the pipe is full.
+pub(super) fn ask_to_pin(name: String) {
+    let _ = writeln!(io::stdout(), "{}", serde_json::json!(Message { lookup: name }));
+}
+
+#[derive(Clone)]
+pub struct Pinner(SyncSender<String>);
+
+impl Pinner {
+    pub fn start(point: &Path) -> io::Result<Self> {
+        let point: PathBuf = point.to_owned();
+        let (names, queue) = sync_channel::<String>(1024);
+        let (started, has_started) = sync_channel::<()>(1);
+        std::thread::Builder::new().name("pinner".to_owned()).spawn(move || {
+            let unshared: io::Result<()> = sys::daemon::unshare_descriptors();
+            let _ = started.send(());
+            if let Err(error) = unshared {
+                return tracing::info!("files will stay cached only while they are open: unshare gave {error}");
+            }
+            for name in queue {
+                let _ = point.join(name).symlink_metadata();
+            }
+        })?;
+        let _ = has_started.recv();
+        Ok(Self(names))
+    }
+
+    /// Takes a line of the server's output. It never waits, so a name is dropped if the queue is full.
+    pub fn hear(&self, line: &str) {
+        if let Ok(Message { lookup }) = serde_json::from_str(line) {
+            let _ = self.0.try_send(lookup);
+        }
+    }
+}
