@@ -51,6 +51,8 @@ mod quota;
 mod report;
 mod request;
 mod resume;
+#[cfg(test)]
+mod sim;
 mod upkeep;
 mod view;
 

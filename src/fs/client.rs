@@ -69,9 +69,7 @@ impl Client {
 
     /// Returns the install that the process then has, which is another if one of its threads has been quicker.
     pub fn add_install(&self, install: Install) -> Arc<Install> {
-        let mut state = self.state.lock();
-        state.misses.retain(|(missed, _)| missed != install.id.path());
-        Arc::clone(state.installs.entry(install.id.clone()).or_insert_with(|| Arc::new(install)))
+        Arc::clone(self.state.lock().installs.entry(install.id.clone()).or_insert_with(|| Arc::new(install)))
     }
 
     /// Returns whether it was still there.

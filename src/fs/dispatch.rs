@@ -30,7 +30,7 @@ pub enum Operation {
 }
 
 impl Operation {
-    fn name(self) -> &'static str {
+    pub fn name(self) -> &'static str {
         match self {
             Self::Lookup => "lookup",
             Self::Getattr => "stat",

@@ -60,6 +60,8 @@ pub trait Host: Send + Sync {
     fn process_of(&self, blocking: Blocking, thread: ThreadId) -> Option<ProcessId>;
     fn executable(&self, blocking: Blocking, process: ProcessId) -> Option<PathBuf>;
     fn is_alive(&self, blocking: Blocking, process: ProcessId) -> bool;
+    /// Whether the thread is running, or in a wait that no signal ends.
+    fn is_busy(&self, blocking: Blocking, thread: ThreadId) -> bool;
     fn is_exiting(&self, blocking: Blocking, thread: ThreadId) -> bool;
     fn has_pending_signal(&self, blocking: Blocking, thread: ThreadId, signal: i32) -> bool;
 }

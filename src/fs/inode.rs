@@ -3,7 +3,7 @@
 mod numbers;
 mod walks;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -14,6 +14,7 @@ use super::ids::{InodeNo, ThreadId};
 use super::install::Install;
 use super::path::PublishedFile;
 use crate::package::Package;
+use crate::store::Generation;
 
 pub use numbers::{Numbers, ROOT};
 pub use walks::Walks;
@@ -130,16 +131,22 @@ impl Inodes {
         let table = &mut self.state.lock().table;
         let Some((_, nlookup)) = table.get_mut(&number).filter(|_| number != ROOT) else { return };
         *nlookup = nlookup.saturating_sub(forgotten);
-        // Part of `forgotten` may be an earlier server's lookups, while one of this server's still counts. So an
-        // inode that can be looked up twice stays until the next sweep.
+        // Part of `forgotten` may be an earlier server's lookups, while one of this server's still counts. So the sweep
+        // decides about an inode that several lookups share.
         if *nlookup == 0 && !(self.has_predecessor && numbers::is_hashed(number)) {
             table.remove(&number);
         }
     }
 
-    pub fn sweep(&self) {
-        let table = &mut self.state.lock().table;
-        table.retain(|_, (_, nlookup)| *nlookup > 0);
+    /// Drops the inodes that seem forgotten. If the kernel does still know one, its next user is sent round again. That is
+    /// not possible for a walk that is under way or for an open file, so their inodes stay.
+    pub fn sweep(&self, generation: &Generation) {
+        let State { table, walks } = &mut *self.state.lock();
+        let in_walks: HashSet<InodeNo> = walks.inodes().collect();
+        table.retain(|number, (inode, nlookup)| {
+            let may_be_open = || matches!(&inode.target, Target::File(file) if file.is_in(generation));
+            *nlookup > 0 || in_walks.contains(number) || may_be_open()
+        });
         table.shrink_to_fit();
     }
 

@@ -55,6 +55,12 @@ impl PublishedFile {
         Some(Self { entry: package.file(inner)?.clone(), package: Arc::clone(package) })
     }
 
+    /// Whether this generation has it, and not another file or a later copy under its name.
+    pub fn is_in(&self, generation: &Generation) -> bool {
+        let package: Option<&Arc<Package>> = generation.packages.get(&self.package.id);
+        package.is_some_and(|now| now.added == self.package.added && now.file(&self.entry.path) == Some(&self.entry))
+    }
+
     pub fn path(&self) -> String {
         package::join(self.package.id.path(), &self.entry.path)
     }

@@ -41,7 +41,7 @@ fn has_expired(install: &Install, now: Instant) -> bool {
 pub fn sweep(parts: &Parts, blocking: Blocking) {
     parts.clients.sweep(blocking, &*parts.host);
     parts.view.sweep(parts.host.now());
-    parts.inodes.sweep();
+    parts.inodes.sweep(&parts.view.current());
     parts.handles.sweep();
     parts.journal.trim();
     parts.report.sweep(blocking);

@@ -56,6 +56,10 @@ impl Host for Linux {
         Proc::open(process.0).map_or_else(|error| !process::is_gone_or_hidden(&error), |found| found.is_alive())
     }
 
+    fn is_busy(&self, _: Blocking, thread: ThreadId) -> bool {
+        Proc::open(thread.0).is_ok_and(|found| found.is_busy())
+    }
+
     fn is_exiting(&self, _: Blocking, thread: ThreadId) -> bool {
         Proc::open(thread.0).map_or(true, |found| found.is_exiting(thread.0))
     }

@@ -34,7 +34,9 @@ struct Walk {
     /// The number of the shared inode of the file that it is after.
     file: Option<InodeNo>,
     lookups: u32,
-    /// The inode that its latest lookup got.
+    /// The last directory that a retry has gone through.
+    directory: Option<InodeNo>,
+    /// The inode that its latest lookup of a file has got.
     given: Option<InodeNo>,
     /// It has asked for the attributes of what it found, so another lookup would be that of a new call.
     has_arrived: bool,
@@ -44,7 +46,7 @@ struct Walk {
 
 impl Walk {
     fn new(retry: Retry, since: Instant, is_recorded: bool) -> Self {
-        Self { retry, file: None, lookups: 0, given: None, has_arrived: false, since, is_recorded }
+        Self { retry, file: None, lookups: 0, directory: None, given: None, has_arrived: false, since, is_recorded }
     }
 }
 
@@ -88,12 +90,15 @@ impl Walks {
 
     pub fn begin_retry(&mut self, thread: ThreadId, stale: Stale, file: Option<InodeNo>, now: Instant) {
         self.journal.put(&Record::Stale { thread, directory: String::new() });
-        self.threads.insert(thread, Walk { file, ..Walk::new(stale.retry(), now, true) });
+        // A writer counts as one until it has seen this answer, which only its next lookup proves.
+        let given: Option<InodeNo> = self.threads.get(&thread).and_then(|walk| walk.given);
+        self.threads.insert(thread, Walk { file, given, ..Walk::new(stale.retry(), now, true) });
     }
 
     /// The next server must know a directory that a retry goes through, even if that has been withdrawn by then.
-    pub fn note_directory(&mut self, thread: ThreadId, directory: &str) {
-        if self.threads.get(&thread).is_some_and(|walk| walk.retry != Retry::Unused) {
+    pub fn note_directory(&mut self, thread: ThreadId, inode: InodeNo, directory: &str) {
+        if let Some(walk) = self.threads.get_mut(&thread).filter(|walk| walk.retry != Retry::Unused) {
+            walk.directory = Some(inode);
             self.journal.put(&Record::Stale { thread, directory: directory.to_owned() });
         }
     }
@@ -138,7 +143,7 @@ impl Walks {
     /// the thread's next request shows which it was.
     pub fn note_getattr(&mut self, thread: ThreadId, now: Instant) {
         match self.threads.get_mut(&thread) {
-            Some(walk) if walk.retry != Retry::Unused => (walk.has_arrived, walk.given) = (true, None),
+            Some(walk) if walk.retry != Retry::Unused => walk.has_arrived = true,
             _ => self.end(thread, now),
         }
     }
@@ -151,9 +156,14 @@ impl Walks {
         }
     }
 
-    /// The threads that have got this inode from a lookup and have not used it yet.
+    /// The threads that have got this inode from a lookup, and may not be done with it.
     pub fn about_to_use(&self, inode: InodeNo) -> impl Iterator<Item = ThreadId> {
         self.threads.iter().filter(move |(_, walk)| walk.given == Some(inode)).map(|(thread, _)| *thread)
+    }
+
+    /// The inodes that walks may use next.
+    pub(super) fn inodes(&self) -> impl Iterator<Item = InodeNo> {
+        self.threads.values().flat_map(|walk| [walk.directory, walk.given]).flatten()
     }
 
     /// Drops the walks that have been over for a while. Returns the threads whose walks are old but not over. They are

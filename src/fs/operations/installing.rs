@@ -54,6 +54,7 @@ pub fn begin<'a>(request: &Request, path: &'a str, is_file: bool) -> Result<(Arc
     if !fits {
         return Err(Reason::NotAPackage.at(path));
     }
+    client.forget_misses(place.package);
     match client.install(place.package) {
         Some(install) if install.published().is_none() => return Ok((install, place.inner)),
         Some(published) => parts.discard(blocking, client, published),

@@ -32,8 +32,9 @@ pub fn lookup(request: &Request, parent: InodeNo, name: &OsStr) -> Result<Entry,
     match target.ok_or(NOT_FOUND)? {
         Target::File(file) => Ok(look_up_file(request, file)),
         Target::Directory(path) => {
-            request.parts.inodes.walks().note_directory(request.caller.thread, &path);
-            Ok(new_entry(request, Target::Directory(path).into()))
+            let entry: Entry = new_entry(request, Target::Directory(Arc::clone(&path)).into());
+            request.parts.inodes.walks().note_directory(request.caller.thread, entry.inode, &path);
+            Ok(entry)
         }
         target => Ok(new_entry(request, target.into())),
     }

@@ -116,29 +116,24 @@ fn act(
 }
 
 /// Any other thread that has got this inode from a lookup may be about to open it for writing, which the kernel would
-/// refuse once it runs. Such a thread normally sends its next request at once. One that does not has most likely opened
-/// with `O_PATH`, and is waited for no longer. But if it is an installer's, the start gives way to it.
+/// refuse once it runs. Such a thread normally sends its next request at once. If it is asleep instead, it has left its
+/// call, as after an open with `O_PATH`. If it is neither, the start gives way to it.
 fn wait_for_possible_writers(request: &Request, blocking: Blocking, number: InodeNo) -> Result<(), FsError> {
-    let (host, policy) = (&request.parts.host, &request.parts.policy);
+    let host = &request.parts.host;
     let others = || -> Vec<ThreadId> {
         request.parts.inodes.walks().about_to_use(number).filter(|thread| *thread != request.caller.thread).collect()
     };
     while !others().is_empty() && host.now() - request.now < RETIREMENT_WAIT {
         host.sleep(blocking, RETIREMENT_WAIT / 100);
     }
-    for process in others().into_iter().filter_map(|thread| host.identify(blocking, thread).ok()?) {
-        if policy.admit(policy.owner, &process.name, || host.executable(blocking, process.id)).is_ok() {
-            return Err(FsError::Errno(libc::ETXTBSY));
-        }
-    }
-    Ok(())
+    let is_safe: bool = others().into_iter().all(|thread| !host.is_busy(blocking, thread));
+    if is_safe { Ok(()) } else { Err(FsError::Errno(libc::ETXTBSY)) }
 }
 
 fn serve(request: &Request, blocking: Blocking, number: InodeNo, file: PublishedFile) -> Result<OpenFile, FsError> {
     let (parts, path) = (request.parts, file.path());
     // The blob of a file that has been withdrawn or replaced may have been collected, which is no damage.
-    let current = request.generation.packages.get(&file.package.id);
-    let is_gone: bool = current.is_none_or(|package| package.file(&file.entry.path) != Some(&file.entry));
+    let is_gone: bool = !file.is_in(&request.generation);
     let explain = |reason: Reason| if is_gone { NOT_FOUND } else { reason.at(&path) };
     let ticket = request.ticket().map_err(|reason| reason.at(&path))?;
     let record = (&file).into();

@@ -81,6 +81,12 @@ impl Process {
         }
     }
 
+    /// Whether it is running, or in a wait that no signal ends.
+    pub fn is_busy(&self) -> bool {
+        self.read("status")
+            .is_ok_and(|status| field(&status, "State").is_some_and(|state| state.starts_with(['R', 'D'])))
+    }
+
     /// Whether this signal was sent to the process or to this very thread, and has not been taken yet.
     pub fn has_pending(&self, signal: i32) -> bool {
         let status: String = self.read("status").unwrap_or_default();

@@ -1,0 +1,191 @@
+//! Waits, limits and restarts, call by call.
+
+use std::time::Duration;
+
+use libc::{EAGAIN, ECANCELED, EINTR, EIO, EMFILE, SIGKILL};
+
+use super::process::{CREATE, Process, READ, RUN};
+use super::programs::{Build, PLUGIN, PROVIDER};
+use super::{Mode, Sim};
+use crate::fs::host::Lane;
+
+fn is_published(sim: &Sim, build: Build) -> bool {
+    sim.store.current().unwrap().packages.contains_key(build.path())
+}
+
+#[test]
+fn a_stalled_write_holds_up_no_reader_and_the_probe_needs_no_worker() {
+    Sim::run(Mode::Fallback, |sim| {
+        sim.import(PLUGIN);
+        let installer = Process::start(sim, "terraform");
+        let installing = installer.begin(async |installer| installer.install(PROVIDER).await);
+        sim.until(|| installer.requests().contains(&"write"));
+        sim.host.state().stalled = vec![Lane::Install, Lane::Background];
+        let reader = Process::start(sim, "terraform");
+        reader.call(async |reader| reader.scan("").await).unwrap();
+        assert_eq!(reader.call(async |reader| reader.read_file(PLUGIN.path()).await), Ok(PLUGIN.bytes()));
+        sim.host.state().stalled.extend([Lane::Process, Lane::Read]);
+        let status = Process::start(sim, "providerfs").call(async |probe| probe.read_file(".providerfs-status").await);
+        assert!(String::from_utf8(status.unwrap()).unwrap().contains(PROVIDER.path()) && !installing.is_done());
+        sim.host.state().stalled.clear();
+        sim.finish(installing).unwrap();
+    });
+}
+
+#[test]
+fn only_a_fatal_signal_ends_the_wait_for_a_publication_which_then_goes_on() {
+    Sim::run(Mode::Passthrough, |sim| {
+        let installer = Process::start(sim, "terraform");
+        installer.call(async |installer| installer.unzip(PROVIDER).await).unwrap();
+        installer.call(async |installer| installer.read_file(&format!("{}/LICENSE", PROVIDER.path())).await).unwrap();
+        sim.settle();
+        sim.host.state().stalled = vec![Lane::Install];
+        let opening = installer.begin(async |installer| installer.open(&PROVIDER.executable(), READ).await.map(drop));
+        installer.signal(libc::SIGURG);
+        sim.settle();
+        assert!(!opening.is_done());
+        installer.signal(SIGKILL);
+        assert_eq!(sim.finish(opening), Err(EINTR));
+        sim.host.state().stalled.clear();
+        sim.settle();
+        assert_eq!((is_published(sim, PROVIDER), sim.fs().open_files()), (true, 0));
+    });
+}
+
+#[test]
+fn a_file_that_is_still_open_for_writing_is_not_published() {
+    Sim::run(Mode::Passthrough, |sim| {
+        let installer = Process::start(sim, "terraform");
+        installer.call(async |installer| {
+            let path = PROVIDER.executable();
+            let file = installer.start_file(&path, b"the first part").await.unwrap();
+            installer.chmod(&path).await.unwrap();
+            assert_eq!(installer.read_file(&path).await.unwrap(), b"the first part");
+            assert!(!is_published(&installer.sim, PROVIDER));
+            installer.write(&file, 14, b" and the rest").await.unwrap();
+            installer.chmod(&path).await.unwrap();
+            installer.close(file).await.unwrap();
+            assert_eq!(installer.read_file(&path).await.unwrap(), b"the first part and the rest");
+        });
+        assert!(is_published(sim, PROVIDER));
+    });
+}
+
+#[test]
+fn a_stat_that_met_estale_leaves_nothing_for_the_next_call() {
+    Sim::run(Mode::Fallback, |sim| {
+        sim.import(PROVIDER);
+        let (first, process) = (Process::start(sim, "cat"), Process::start(sim, "ls").on_one_thread());
+        let shared = first.call(async |first| first.open(&PROVIDER.executable(), READ).await).unwrap().inode;
+        let stat = process.begin(async |process| process.lstat(&PROVIDER.executable()).await.map(drop));
+        sim.until(|| process.requests().ends_with(&["stat"]));
+        sim.restart();
+        sim.finish(stat).unwrap();
+        assert_eq!(process.requests().iter().filter(|name| **name == "stat").count(), 2);
+        let opened = process.call(async |process| process.open(&PROVIDER.executable(), READ).await).unwrap();
+        assert_eq!(opened.inode.number, shared.number);
+    });
+}
+
+#[test]
+fn the_open_that_publishes_remembers_that_it_is_a_retry() {
+    Sim::run(Mode::Fallback, |sim| {
+        let installer = Process::start(sim, "terraform");
+        installer.call(async |installer| installer.unzip(PROVIDER).await).unwrap();
+        installer.call(async |installer| installer.read_file(&format!("{}/LICENSE", PROVIDER.path())).await).unwrap();
+        let reading = installer.begin(async |installer| installer.read_file(&PROVIDER.executable()).await);
+        // Its first walk meets an inode that the server does not know.
+        let directory = sim.fs().0.parts.inodes.numbers.of_path(PROVIDER.path());
+        sim.until(|| sim.fs().0.parts.inodes.get(directory).is_some());
+        sim.fs().forget(directory, u64::MAX);
+        assert_eq!(sim.finish(reading), Ok(PROVIDER.bytes()));
+        assert!(is_published(sim, PROVIDER));
+    });
+}
+
+#[test]
+fn a_lock_and_its_waiters_outlive_the_server() {
+    Sim::run(Mode::Passthrough, |sim| {
+        let [holder, waiter, other] = ["tofu"; 3].map(|name| Process::start(sim, name));
+        let lock = |process: &Process, wait| {
+            process.begin(async move |process| process.lock(&process.open_lock(PROVIDER).await?, wait).await)
+        };
+        sim.finish(lock(&holder, true)).unwrap();
+        let waiting = lock(&waiter, true);
+        sim.settle();
+        sim.restart();
+        sim.settle();
+        assert_eq!((waiting.is_done(), sim.finish(lock(&other, false))), (false, Err(EAGAIN)));
+        holder.call(async |holder| holder.install(PROVIDER).await).unwrap();
+        holder.call(async |holder| holder.exit().await);
+        sim.finish(waiting).unwrap();
+    });
+}
+
+#[test]
+fn a_signal_ends_the_wait_for_a_lock() {
+    Sim::run(Mode::Passthrough, |sim| {
+        let lock = async |process: &Process| process.lock(&process.open_lock(PROVIDER).await?, true).await;
+        Process::start(sim, "tofu").call(lock).unwrap();
+        for (signal, errno) in [(libc::SIGINT, EINTR), (libc::SIGUSR1, ECANCELED)] {
+            let waiter = Process::start(sim, "tofu");
+            let waiting = waiter.begin(lock);
+            sim.settle();
+            waiter.signal(signal);
+            sim.wait(Duration::ZERO);
+            assert_eq!(sim.finish(waiting), Err(errno));
+        }
+    });
+}
+
+#[test]
+fn at_its_limit_of_installs_a_uid_finishes_those_that_it_has_begun() {
+    Sim::run(Mode::Passthrough, |sim| {
+        let installer = Process::start_as(sim, "terraform", 1000);
+        installer.call(async |installer| installer.mkdir_all(PROVIDER.path()).await).unwrap();
+        let fs = sim.fs();
+        let others: Vec<_> = std::iter::from_fn(|| fs.0.parts.install_quota.take(1000).ok()).collect();
+        assert_eq!(others.len(), 4095);
+        assert_eq!(installer.call(async |installer| installer.install(Build(1, 0)).await), Err(EMFILE));
+        Process::start(sim, "tflint").call(async |root| root.install(PLUGIN).await).unwrap();
+        installer.call(async |installer| installer.install(PROVIDER).await).unwrap();
+        installer.call(async |installer| installer.install(Build(1, 0)).await).unwrap();
+    });
+}
+
+#[test]
+fn only_a_process_that_is_older_than_the_mount_is_doubted_whatever_the_wall_clock_does() {
+    for step in [-60, 60] {
+        Sim::run(Mode::Passthrough, |sim| {
+            let [older, younger] = ["terraform"; 2].map(|name| Process::start(sim, name));
+            sim.host.state().processes.get_mut(&older.pid).unwrap().started -= Duration::from_secs(1);
+            sim.host.state().wall_clock_step = jiff::SignedDuration::from_secs(step);
+            sim.wait(Duration::from_secs(2));
+            assert_eq!(older.call(async |older| older.install(PROVIDER).await), Err(EIO));
+            younger.call(async |younger| younger.install(PROVIDER).await).unwrap();
+            older.call(async |older| older.list("").await).unwrap();
+            sim.wait(Duration::from_secs(3600));
+            older.call(async |older| older.install(Build(1, 0)).await).unwrap();
+        });
+    }
+}
+
+#[test]
+fn a_crowd_on_one_file_needs_few_lookups_and_disturbs_no_writer() {
+    for mode in [Mode::Passthrough, Mode::Fallback] {
+        Sim::run(mode, |sim| {
+            sim.import(PROVIDER);
+            let flags = |index: usize| [RUN, CREATE].get(index % 50).copied().unwrap_or(READ);
+            let crowd: Vec<Process> = (0..100).map(|_| Process::start(sim, "terraform")).collect();
+            let open = |(index, process): (usize, &Process)| {
+                process.begin(async move |process| process.open(&PROVIDER.executable(), flags(index)).await.map(drop))
+            };
+            for opening in crowd.iter().enumerate().map(open).collect::<Vec<_>>() {
+                sim.finish(opening).unwrap();
+            }
+            // With a private inode for each lookup, the average would be over 50.
+            let requests: usize = crowd.iter().map(|process| process.requests().len()).sum();
+            assert!(requests < 20 * crowd.len(), "{requests}");
+        });
+    }
+}
