@@ -40,6 +40,16 @@ build_static() {
     export PROVIDERFS_STATIC=$PROVIDERFS_TEST_TOOLS/static/$target/release/providerfs
 }
 
+# Builds a commit of this repository in the same way, as $PROVIDERFS_TEST_TOOLS/releases/COMMIT/providerfs.
+build_release() (
+    local binary=$PROVIDERFS_TEST_TOOLS/releases/$1/providerfs source
+    [[ ! -e $binary ]] || exit 0
+    source=$(mktemp -d)
+    trap 'rm -rf "$source"' EXIT
+    git archive "$1" | tar -xm -C "$source"
+    cd "$source" && build_static && install -D "$PROVIDERFS_STATIC" "$binary"
+)
+
 # Installs NAME=VERSION from conda-forge into $PROVIDERFS_TEST_TOOLS/NAME-VERSION: by itself, unless
 # there is a second argument.
 install_conda_package() {

@@ -204,9 +204,14 @@ impl Locked<'_> {
             let path: String = self.install.full_path("");
             FsError::Refused(Box::new(Refused { path, reason: self.fail(reason), is_publication: true }))
         })?;
+        self.keep(package, leases, now);
+        Ok(())
+    }
+
+    /// Ends the install with this published package, which its process then sees even if it is withdrawn.
+    pub fn keep(&mut self, package: Arc<Package>, leases: Vec<Lease>, now: Instant) {
         self.install.draft().phase = Phase::Published(package, now);
         *self.sinks = Sinks { _leases: leases, ..Sinks::default() };
-        Ok(())
     }
 
     fn candidate(&mut self) -> Result<Candidate, Reason> {

@@ -35,10 +35,8 @@ fn prepare() {
 
 /// `change` calls its argument when its steps begin, and returns whether it claimed success.
 fn at_every_step(change: impl Fn(&dyn Fn()) -> bool) {
-    need_program("cc", "gcc");
-    sh("cc -shared -fPIC -o faults.so source/tests/it/support/faults.c -ldl").ok();
+    let control = preload_faults();
     prepare();
-    let control = fs::File::options().read(true).write(true).create_new(true).open("fault").unwrap();
     let arm =
         |step: i32, errno: i32| control.write_all_at([0, step, errno].map(i32::to_ne_bytes).as_flattened(), 0).unwrap();
     let attempt = |step, errno| {

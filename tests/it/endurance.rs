@@ -198,7 +198,7 @@ fn a_soak_of_real_clients_leaves_no_growth() {
             (0..3).for_each(|_| drop(scope.spawn(|| repeat(&client))));
             repeat(&churn);
         });
-        // Both samples are taken with these packages scanned, which the clients do only by chance.
+        // Both samples are taken with these packages' directories cached, which the clients do only by chance.
         sh("providerfs import zips").ok();
         (1..=8).for_each(|number| Puppet::named("terraform").scan(&version("other", number)));
         footprint(idle + 2)

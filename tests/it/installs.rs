@@ -264,7 +264,7 @@ fn installers_are_known_by_name() {
 fn a_caller_in_another_pid_namespace_reads_but_cannot_install() {
     need_fuse();
     let package = Package::new("demo", "1.0.0", program("")).import();
-    let flag = if harness::mode() == harness::Mode::Fallback { "--no-passthrough" } else { "" };
+    let flag = read_path_flag();
     // The daemon gets a PID namespace and a /proc of its own, and its mount propagates back.
     sh("mkdir shared && mount --bind shared shared && mount --make-shared shared").ok();
     sh("mkdir shared/cache && ln -s shared/cache cache").ok();

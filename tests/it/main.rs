@@ -30,6 +30,7 @@ mod installs;
 mod layers;
 mod lifecycle;
 mod limits;
+mod load;
 mod lock;
 mod model;
 mod monitoring;
@@ -37,6 +38,7 @@ mod reading;
 mod recovery;
 mod scans;
 mod storms;
+mod upgrade;
 mod verify;
 mod wrapper;
 
@@ -66,6 +68,7 @@ fn main() -> std::process::ExitCode {
         layers::TESTS,
         lifecycle::TESTS,
         limits::TESTS,
+        load::TESTS,
         lock::TESTS,
         model::TESTS,
         monitoring::TESTS,
@@ -73,6 +76,7 @@ fn main() -> std::process::ExitCode {
         recovery::TESTS,
         scans::TESTS,
         storms::TESTS,
+        upgrade::TESTS,
         verify::TESTS,
         wrapper::faults::TESTS,
         wrapper::parity::TESTS,

@@ -1,6 +1,6 @@
 //! Random interleavings of installers, scans, readers, kills and commands, against a model of the promises.
 //!
-//! The same seed gives the same steps. Add a seed that has failed to `REGRESSIONS`, with its cause.
+//! The same seed gives the same steps. `src/fs/sim` has a finer model, and keeps each failure as a test.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::os::unix::fs::FileExt;
@@ -9,8 +9,6 @@ use crate::support::*;
 
 tests![random_steps_keep_the_promises: BOTH];
 
-const REGRESSIONS: [(u64, &str); 1] =
-    [(19, "a package that was missing stayed so for the retry after a scanned inode")];
 const STEPS: usize = 250;
 
 /// Which of two builds each package has.
@@ -166,7 +164,7 @@ impl Model {
 }
 
 fn random_steps_keep_the_promises() {
-    let seeds = (1..=harness::setting("SEEDS", 4) as u64).chain(REGRESSIONS.map(|(seed, _)| seed));
+    let seeds = 1..=harness::setting("SEEDS", 4) as u64;
     let mut bystander = Puppet::named("other");
     for seed in seeds {
         eprintln!("seed {seed}");

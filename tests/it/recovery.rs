@@ -81,7 +81,6 @@ fn an_open_in_its_retry_survives_a_kill() {
         fs::File::open(package.executable()).map(drop)
     };
     for _ in 0..12 {
-        // For its first seconds, a server that has taken over sends nobody round again.
         mount("--installer it");
         let done = AtomicBool::new(false);
         let errors = || {
@@ -161,7 +160,7 @@ fn an_aborted_connection_is_mounted_again() {
 
 fn a_reload_changes_the_build_under_a_running_program() {
     let package = Package::new("demo", "1.0.0", program("")).import();
-    let flag = if harness::mode() == harness::Mode::Fallback { "--no-passthrough" } else { "" };
+    let flag = read_path_flag();
     need_fuse();
     sh(format!("cp bin/providerfs home && home/providerfs mount {flag}")).ok();
     let mut running = Puppet::run(&package.executable()).unwrap();

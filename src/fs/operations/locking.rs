@@ -3,8 +3,10 @@
 use std::sync::Arc;
 
 use super::installing::{Io, OpenFile};
+use crate::fs::client::Client;
 use crate::fs::error::FsError;
 use crate::fs::handle::Handle;
+use crate::fs::host::Lane;
 use crate::fs::ids::{HandleId, LockOwner, ProcessId};
 use crate::fs::install::Install;
 use crate::fs::path::locked_package;
@@ -18,6 +20,24 @@ pub fn open_lock(request: &Request, path: String, is_for_writing: bool) -> Resul
     let handle: HandleId = request.add_handle(Handle::Lock(path.clone()), ticket);
     request.parts.locks.open(&path, handle, None);
     Ok(OpenFile { handle, io: Io::Direct })
+}
+
+/// OpenTofu unzips nothing if it finds the package there while it holds the lock. That counts as its install, so it keeps
+/// the package as any installer does.
+pub fn keep_if_locked(request: &Request, client: &Client, path: &str) -> Result<(), FsError> {
+    let parts = request.parts;
+    let is_holder: bool = parts.locks.holder(&format!("{path}.lock")).is_some_and(|holder| holder.pid == client.pid);
+    if !is_holder || client.install(path).is_some() {
+        return Ok(());
+    }
+    let Some(package) = request.generation.packages.get(path) else { return Ok(()) };
+    let (blocking, uid) = (request.block_in(Lane::Read)?, request.caller.uid);
+    if let (Ok(_), Ok(ticket)) = (request.installer()?, parts.install_quota.take(uid)) {
+        let install = Install::new(package.id.clone(), client.pid, uid, client.name(), parts.host.wall_clock(), ticket);
+        install.lock(blocking).keep(Arc::clone(package), parts.blobs.lease(blocking, package), request.now);
+        client.add_install(install);
+    }
+    Ok(())
 }
 
 fn lock_path(request: &Request, handle: HandleId) -> Option<String> {

@@ -4,6 +4,7 @@ use std::ffi::OsStr;
 use std::sync::Arc;
 
 use super::attributes::{Entry, FOR_EVER, entry, new_entry};
+use super::locking::keep_if_locked;
 use super::resolve::resolve;
 use crate::fs::choice::Kind;
 use crate::fs::error::{FsError, NOT_FOUND};
@@ -50,7 +51,10 @@ fn resolve_with_misses(request: &Request, path: &str) -> Result<Option<Target>, 
         Some(Target::Directory(_)) if inner.is_empty() && client.has_just_missed(package, request.now) => {
             return Ok(None);
         }
-        Some(_) if !inner.is_empty() => client.forget_misses(package),
+        Some(_) if !inner.is_empty() => {
+            keep_if_locked(request, client, package)?;
+            client.forget_misses(package);
+        }
         _ => {}
     }
     Ok(target)

@@ -121,7 +121,8 @@ impl Process {
     pub fn find_contended(&self) -> Rc<Inode> {
         let find =
             || self.clone().on_one_thread().call(async |process| process.find(&PROVIDER.executable()).await).unwrap();
-        (0..4).map(|_| find()).last().unwrap()
+        (0..3).for_each(|_| drop(find()));
+        find()
     }
 
     /// Opens the file with which OpenTofu locks a package.

@@ -71,3 +71,24 @@ fn a_late_forget_takes_no_inode_from_a_retry() {
         });
     }
 }
+
+/// OpenTofu hashes what it finds under its lock, skips the unzip, and hashes it again after unlocking.
+#[test]
+fn a_package_that_was_found_under_its_lock_stays_for_that_process() {
+    Sim::run(Mode::Passthrough, |sim| {
+        sim.import(PROVIDER);
+        let [locker, reader] = ["tofu"; 2].map(|name| Process::start(sim, name));
+        locker.call(async |locker| {
+            let lock = locker.open_lock(PROVIDER).await.unwrap();
+            locker.lock(&lock, true).await.unwrap();
+            locker.read_back(PROVIDER).await.unwrap();
+            locker.unlock(&lock).await.unwrap();
+        });
+        reader.call(async |reader| reader.read_back(PROVIDER).await).unwrap();
+        sim.settle();
+        sim.remove(PROVIDER);
+        sim.collect();
+        assert_eq!(locker.call(async |locker| locker.read_back(PROVIDER).await), Ok(()));
+        assert_eq!(reader.call(async |reader| reader.read_back(PROVIDER).await), Err(ENOENT));
+    });
+}

@@ -212,7 +212,10 @@ fn a_use_is_recorded_once_a_second() {
             reader.call(async |reader| reader.read_file(&PROVIDER.executable()).await).unwrap();
             sim.settle();
             assert_eq!(
-                used.read_dir().unwrap().map(|file| std::fs::remove_file(file.unwrap().path())).count(),
+                used.read_dir()
+                    .unwrap()
+                    .filter(|file| std::fs::remove_file(file.as_ref().unwrap().path()).is_ok())
+                    .count(),
                 records
             );
         }

@@ -1,6 +1,7 @@
 /* Preloaded into providerfs, this counts the calls that reach the store, across all its threads and
  * processes, and makes one of them fail or be the last. /tmp/fault holds three integers: the count,
- * the step to strike at, and an error number, or 0 for SIGKILL. */
+ * the step to strike at, and an error number, or 0 for SIGKILL. With -1 in its place, only writes of
+ * staged bytes are counted, and that step waits until the second integer is 0 again. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <errno.h>
@@ -13,6 +14,7 @@
 #include <unistd.h>
 
 static int *shared;
+static __thread int is_pwrite;
 
 __attribute__((constructor)) static void attach(void) {
     int file = syscall(SYS_openat, AT_FDCWD, "/tmp/fault", O_RDWR);
@@ -23,8 +25,15 @@ __attribute__((constructor)) static void attach(void) {
 static int strikes(const char *path) {
     if (!shared[1] || strncmp(path, "/tmp/store", 10) || strstr(path, "/logs/"))
         return 0;
+    if (shared[2] < 0 && !is_pwrite)
+        return 0;
     if (__atomic_add_fetch(&shared[0], 1, __ATOMIC_SEQ_CST) != shared[1])
         return 0;
+    if (shared[2] < 0) {
+        while (__atomic_load_n(&shared[1], __ATOMIC_SEQ_CST))
+            usleep(1000);
+        return 0;
+    }
     if (!shared[2])
         kill(getpid(), SIGKILL);
     errno = shared[2];
@@ -42,6 +51,7 @@ static int strikes_at(int descriptor) {
     long wrap_##name(long a, long b, long c, long d, long e) __asm__(#name); \
     long wrap_##name(long a, long b, long c, long d, long e) { \
         long (*real)(long, long, long, long, long) = dlsym(RTLD_NEXT, #name); \
+        is_pwrite = !strcmp(#name, "pwrite64"); \
         return (test) ? (failure) : real(a, b, c, d, e); \
     }
 

@@ -7,7 +7,7 @@ use std::os::unix::fs::FileExt;
 
 use serde_json::Value;
 
-use super::harness::{Mode, leave_out, mode};
+use super::harness::{Mode, leave_out, mode, need_program};
 use super::{Signal, assert_has, process_field, read, sh, sha256, signal, wait_until};
 
 pub fn need_fuse() {
@@ -24,11 +24,22 @@ pub fn hide_fuse() {
     .ok();
 }
 
+pub fn read_path_flag() -> &'static str {
+    if mode() == Mode::Fallback { "--no-passthrough" } else { "" }
+}
+
+/// Builds `faults.c` as `/tmp/faults.so`, and returns the file that controls it.
+pub fn preload_faults() -> fs::File {
+    need_program("cc", "gcc");
+    sh("cc -shared -fPIC -o faults.so source/tests/it/support/faults.c -ldl && head -c 12 /dev/zero >fault").ok();
+    fs::File::options().read(true).write(true).open("fault").unwrap()
+}
+
 /// Mounts on the read path that the test is being run for.
 #[track_caller]
 pub fn mount(flags: &str) {
     need_fuse();
-    sh(format!("providerfs mount {flags} {}", if mode() == Mode::Fallback { "--no-passthrough" } else { "" })).ok();
+    sh(format!("providerfs mount {flags} {}", read_path_flag())).ok();
     match mode() {
         Mode::Any | Mode::Alone => {}
         Mode::Passthrough => assert_eq!(status()["read_path"], "passthrough"),
@@ -62,7 +73,7 @@ pub fn server_pid() -> u32 {
     status()["pid"].as_u64().unwrap() as u32
 }
 
-/// The most that the serving process has had resident.
+/// The most that the server has had resident.
 pub fn peak_resident_mib() -> f64 {
     process_field(server_pid(), "VmHWM").unwrap().trim_end_matches(" kB").parse::<f64>().unwrap() / 1024.0
 }

@@ -189,6 +189,7 @@ fn perform(file: &mut Option<File>, held: &mut Option<File>, call: &[&str]) -> i
         ["mkdirs", path] => fs::create_dir_all(path)?,
         ["create", path, mode] => *file = Some(writing.create(true).truncate(true).mode(number(mode)).open(path)?),
         ["open", path] => *file = Some(File::open(path)?),
+        ["keep-open", path] => std::mem::forget(File::open(path)?),
         ["open-to-write", path] => *file = Some(writing.create(true).open(path)?),
         ["open-to-append", path] => *file = Some(writing.append(true).open(path)?),
         ["write-from", path] => fs::read(path).unwrap().chunks(32 << 10).try_for_each(|c| open(file).write_all(c))?,
