@@ -1,12 +1,15 @@
 //! What the headers of an ELF, Mach-O or PE file say about its length and its machine.
 //!
-//! A killed installer leaves the first part of a provider behind, and no client notices until it
-//! runs it. Object-file crates report such a file and a foreign one with the same error, so the few
-//! fields that tell them apart are read here.
+//! A killed installer leaves the first part of a provider behind, and no client notices until it runs it. The `object`
+//! crate's parsers report such a file and a foreign one with the same error, so only its structures are used here.
 
 mod target;
 
 use std::io;
+
+use object::pod::{self, Pod};
+use object::read::elf::{FileHeader, ProgramHeader, SectionHeader};
+use object::{BigEndian as BE, Endianness, LittleEndian as LE, U32, elf, macho, pe};
 
 pub use target::Target;
 
@@ -18,17 +21,15 @@ pub type ReadAt<'a> = &'a dyn Fn(&mut [u8], u64) -> io::Result<()>;
 
 /// The least length that the file's own headers allow. Scripts and unknown formats give 0.
 pub fn declared_length(read_at: ReadAt<'_>, length: u64) -> io::Result<u64> {
-    let mut reader: Reader<'_> = Reader { read_at, length, big_endian: true, needed: 0 };
-    if length < 4 {
-        return Ok(0);
-    }
-    let outcome: Result<(), Stop> = reader.number(0, 4).and_then(|magic| match magic {
-        0x7f45_4c46 => elf(&mut reader),
-        0xcefa_edfe => mach_o(&mut reader, 28),
-        0xcffa_edfe => mach_o(&mut reader, 32),
-        0xcafe_babe => universal(&mut reader),
-        _ if magic >> 16 == 0x4d5a => pe(&mut reader),
-        _ => Ok(()),
+    let mut reader = Reader { read_at, length, needed: 0 };
+    let outcome: Result<(), Stop> = identify(&mut reader).and_then(|format| match format {
+        Format::Elf32(endian) => require_elf::<elf::FileHeader32<Endianness>>(&mut reader, endian),
+        Format::Elf64(endian) => require_elf::<elf::FileHeader64<Endianness>>(&mut reader, endian),
+        Format::MachO { commands_at } => require_mach_o(&mut reader, commands_at),
+        Format::Universal => {
+            slices(&mut reader)?.iter().try_for_each(|slice| reader.require(slice.offset.get(BE), slice.size.get(BE)))
+        }
+        Format::Pe { header_at } => require_pe(&mut reader, header_at),
     });
     match outcome {
         Ok(()) | Err(Stop::PastEnd) => Ok(reader.needed),
@@ -43,118 +44,146 @@ enum Stop {
     Io(io::Error),
 }
 
+/// Reads structures, and notes how far into the file they and their contents reach.
 struct Reader<'a> {
     read_at: ReadAt<'a>,
     length: u64,
-    big_endian: bool,
     needed: u64,
 }
 
 impl Reader<'_> {
     /// Notes that the file must hold this range. Once it passes, offsets within it cannot overflow.
-    fn require(&mut self, offset: u64, size: u64) -> Result<(), Stop> {
+    fn require(&mut self, offset: impl Into<u64>, size: impl Into<u64>) -> Result<(), Stop> {
+        let size: u64 = size.into();
         if size > 0 {
-            self.needed = self.needed.max(offset.saturating_add(size));
+            self.needed = self.needed.max(offset.into().saturating_add(size));
         }
         if self.needed > self.length { Err(Stop::PastEnd) } else { Ok(()) }
     }
 
-    fn number(&mut self, offset: u64, size: u64) -> Result<u64, Stop> {
-        self.require(offset, size)?;
-        let mut buffer: [u8; 8] = [0; 8];
-        let bytes: &mut [u8] = buffer.get_mut(..size as usize).ok_or(Stop::Foreign)?;
-        (self.read_at)(bytes, offset).map_err(Stop::Io)?;
-        if !self.big_endian {
-            bytes.reverse();
-        }
-        Ok(bytes.iter().fold(0, |value, byte| value << 8 | u64::from(*byte)))
+    fn read<T: Pod>(&mut self, offset: u64) -> Result<T, Stop> {
+        self.require(offset, size::<T>())?;
+        let mut bytes: Vec<u8> = vec![0; size_of::<T>()];
+        (self.read_at)(&mut bytes, offset).map_err(Stop::Io)?;
+        pod::from_bytes(&bytes).map(|(value, _)| *value).map_err(|()| Stop::Foreign)
     }
 
-    fn entries(&mut self, offset: u64, size: u64) -> Result<u64, Stop> {
-        Some(self.number(offset, size)?).filter(|count| *count <= MAX_ENTRIES).ok_or(Stop::Foreign)
-    }
-
-    /// Requires the range whose offset and size are stored at these two places.
-    fn extent(&mut self, offset_at: u64, size_at: u64, word: u64) -> Result<(), Stop> {
-        let (offset, size) = (self.number(offset_at, word)?, self.number(size_at, word)?);
-        self.require(offset, size)
+    fn table<T: Pod>(&mut self, offset: u64, count: u64, entry_size: u64) -> Result<Vec<T>, Stop> {
+        self.require(offset, plausible(count)? * entry_size)?;
+        (0..count).map(|index| self.read(offset.saturating_add(index * entry_size))).collect()
     }
 }
 
-fn elf(reader: &mut Reader<'_>) -> Result<(), Stop> {
-    let (word, big_endian): (u64, bool) = match reader.number(4, 3)? {
-        0x01_01_01 => (4, false),
-        0x01_02_01 => (4, true),
-        0x02_01_01 => (8, false),
-        0x02_02_01 => (8, true),
+fn size<T>() -> u64 {
+    size_of::<T>() as u64
+}
+
+fn plausible(count: u64) -> Result<u64, Stop> {
+    if count <= MAX_ENTRIES { Ok(count) } else { Err(Stop::Foreign) }
+}
+
+enum Format {
+    Elf32(Endianness),
+    Elf64(Endianness),
+    MachO { commands_at: u64 },
+    Universal,
+    Pe { header_at: u64 },
+}
+
+fn identify(reader: &mut Reader<'_>) -> Result<Format, Stop> {
+    if reader.length < 4 {
+        return Err(Stop::Foreign);
+    }
+    let magic: [u8; 4] = reader.read(0)?;
+    match u32::from_be_bytes(magic) {
+        _ if magic == elf::ELFMAG => identify_elf(reader),
+        macho::MH_CIGAM => Ok(Format::MachO { commands_at: size::<macho::MachHeader32<LE>>() }),
+        macho::MH_CIGAM_64 => Ok(Format::MachO { commands_at: size::<macho::MachHeader64<LE>>() }),
+        macho::FAT_MAGIC => Ok(Format::Universal),
+        // Two letters are too weak a signature to call a short file cut off.
+        _ if magic.starts_with(b"MZ") => identify_pe(reader).map_err(|_| Stop::Foreign),
+        _ => Err(Stop::Foreign),
+    }
+}
+
+fn identify_elf(reader: &mut Reader<'_>) -> Result<Format, Stop> {
+    let [class, encoding, version]: [u8; 3] = reader.read(elf::ELFMAG.len() as u64)?;
+    let endian: Endianness = match elf::DataEncoding(encoding) {
+        elf::ELFDATA2LSB => Endianness::Little,
+        elf::ELFDATA2MSB => Endianness::Big,
         _ => return Err(Stop::Foreign),
     };
-    reader.big_endian = big_endian;
-    let segments_at: u64 = reader.number(24 + word, word)?;
-    let sections_at: u64 = reader.number(24 + 2 * word, word)?;
-    let sizes: u64 = 30 + 3 * word;
-    let (segment_size, segments) = (reader.number(sizes, 2)?, reader.entries(sizes + 2, 2)?);
-    let (section_size, sections) = (reader.number(sizes + 4, 2)?, reader.entries(sizes + 6, 2)?);
-    reader.require(sections_at, sections * section_size)?;
-    reader.require(segments_at, segments * segment_size)?;
-    for index in 0..segments {
-        let at: u64 = segments_at.saturating_add(index * segment_size).min(reader.length);
-        reader.extent(at + word, at + 4 * word, word)?;
+    match (elf::FileClass(class), elf::FileVersion(version)) {
+        (elf::ELFCLASS32, elf::EV_CURRENT) => Ok(Format::Elf32(endian)),
+        (elf::ELFCLASS64, elf::EV_CURRENT) => Ok(Format::Elf64(endian)),
+        _ => Err(Stop::Foreign),
     }
-    const NULL: u64 = 0;
-    const NO_BITS: u64 = 8;
+}
+
+fn identify_pe(reader: &mut Reader<'_>) -> Result<Format, Stop> {
+    let signature_at: u64 = reader.read::<pe::ImageDosHeader>(0)?.e_lfanew.get(LE).into();
+    let is_pe: bool = reader.read::<U32<LE>>(signature_at)?.get(LE) == pe::IMAGE_NT_SIGNATURE;
+    if is_pe { Ok(Format::Pe { header_at: signature_at + size::<u32>() }) } else { Err(Stop::Foreign) }
+}
+
+fn require_elf<H: FileHeader>(reader: &mut Reader<'_>, endian: H::Endian) -> Result<(), Stop> {
+    let header: H = reader.read(0)?;
+    let (section_count, section_size) = (header.e_shnum(endian).into(), header.e_shentsize(endian).into());
+    let sections: Vec<H::SectionHeader> = reader.table(header.e_shoff(endian).into(), section_count, section_size)?;
+    let (segment_count, segment_size) = (header.e_phnum(endian).into(), header.e_phentsize(endian).into());
+    for segment in reader.table::<H::ProgramHeader>(header.e_phoff(endian).into(), segment_count, segment_size)? {
+        reader.require(segment.p_offset(endian), segment.p_filesz(endian))?;
+    }
     // The loader ignores sections, so a tool can garble them unnoticed, as patchelf does in Go
     // programs. A sound table starts with a null entry.
-    if sections == 0 || reader.number(sections_at.min(reader.length) + 4, 4)? != NULL {
+    if sections.first().is_none_or(|first| first.sh_type(endian) != elf::SHT_NULL) {
         return Ok(());
     }
     // Go puts the section table first and symbols last, outside every segment.
-    for index in 1..sections {
-        let at: u64 = sections_at.saturating_add(index * section_size).min(reader.length);
-        if !matches!(reader.number(at + 4, 4)?, NULL | NO_BITS) {
-            reader.extent(at + 8 + 2 * word, at + 8 + 3 * word, word)?;
+    for section in sections {
+        if !matches!(section.sh_type(endian), elf::SHT_NULL | elf::SHT_NOBITS) {
+            reader.require(section.sh_offset(endian), section.sh_size(endian))?;
         }
     }
     Ok(())
 }
 
-fn mach_o(reader: &mut Reader<'_>, header_size: u64) -> Result<(), Stop> {
-    const SEGMENT: u64 = 0x1;
-    const SEGMENT_64: u64 = 0x19;
-    reader.big_endian = false;
-    let mut at: u64 = header_size;
-    for _ in 0..reader.entries(16, 4)? {
-        match reader.number(at, 4)? {
-            SEGMENT => reader.extent(at + 32, at + 36, 4)?,
-            SEGMENT_64 => reader.extent(at + 40, at + 48, 8)?,
-            _ => {}
+fn require_mach_o(reader: &mut Reader<'_>, commands_at: u64) -> Result<(), Stop> {
+    // The 64-bit header starts with the fields of the 32-bit one.
+    let header: macho::MachHeader32<LE> = reader.read(0)?;
+    let mut at: u64 = commands_at;
+    for _ in 0..plausible(header.ncmds.get(LE).into())? {
+        let command: macho::LoadCommand<LE> = reader.read(at)?;
+        if command.cmd.get(LE) == macho::LC_SEGMENT {
+            let segment: macho::SegmentCommand32<LE> = reader.read(at)?;
+            reader.require(segment.fileoff.get(LE), segment.filesize.get(LE))?;
+        } else if command.cmd.get(LE) == macho::LC_SEGMENT_64 {
+            let segment: macho::SegmentCommand64<LE> = reader.read(at)?;
+            reader.require(segment.fileoff.get(LE), segment.filesize.get(LE))?;
         }
-        at += reader.number(at + 4, 4)?;
+        at += u64::from(command.cmdsize.get(LE));
     }
     Ok(())
 }
 
-fn slices(reader: &mut Reader<'_>) -> Result<u64, Stop> {
+/// The Mach-O files inside a universal one.
+fn slices(reader: &mut Reader<'_>) -> Result<Vec<macho::FatArch32>, Stop> {
+    let count: u64 = reader.read::<macho::FatHeader>(0)?.nfat_arch.get(BE).into();
     // A Java class has the same magic number, then a version of 45 or more.
-    Some(reader.number(4, 4)?).filter(|count| *count < 45).ok_or(Stop::Foreign)
+    if count >= 45 {
+        return Err(Stop::Foreign);
+    }
+    reader.table(size::<macho::FatHeader>(), count, size::<macho::FatArch32>())
 }
 
-fn universal(reader: &mut Reader<'_>) -> Result<(), Stop> {
-    (0..slices(reader)?).try_for_each(|index| reader.extent(16 + index * 20, 20 + index * 20, 4))
-}
-
-fn pe_header(reader: &mut Reader<'_>) -> Result<u64, Stop> {
-    reader.big_endian = false;
-    // Two letters are too weak a signature to call a short file cut off.
-    let header: u64 = reader.number(60, 4).map_err(|_| Stop::Foreign)?;
-    if reader.number(header, 4).map_err(|_| Stop::Foreign)? == 0x4550 { Ok(header) } else { Err(Stop::Foreign) }
-}
-
-fn pe(reader: &mut Reader<'_>) -> Result<(), Stop> {
-    let header: u64 = pe_header(reader)?;
-    let table: u64 = header + 24 + reader.number(header + 20, 2)?;
-    let sections: u64 = reader.entries(header + 6, 2)?;
-    (0..sections).try_for_each(|index| reader.extent(table + index * 40 + 20, table + index * 40 + 16, 4))
+fn require_pe(reader: &mut Reader<'_>, header_at: u64) -> Result<(), Stop> {
+    let header: pe::ImageFileHeader = reader.read(header_at)?;
+    let table_at: u64 = header_at + size::<pe::ImageFileHeader>() + u64::from(header.size_of_optional_header.get(LE));
+    let count: u64 = header.number_of_sections.get(LE).into();
+    for section in reader.table::<pe::ImageSectionHeader>(table_at, count, size::<pe::ImageSectionHeader>())? {
+        reader.require(section.pointer_to_raw_data.get(LE), section.size_of_raw_data.get(LE))?;
+    }
+    Ok(())
 }
 
 #[cfg(test)]

@@ -4,7 +4,9 @@ use std::fmt;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 
-use super::{ReadAt, Reader, Stop};
+use object::{BigEndian as BE, Endianness, LittleEndian as LE, elf, macho, pe};
+
+use super::{Format, ReadAt, Reader, Stop, identify, slices};
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Target {
@@ -18,7 +20,7 @@ const UNKNOWN: &str = "an unknown processor";
 impl Target {
     /// `None` for a script, or anything else that names no machine.
     pub fn read(read_at: ReadAt<'_>, length: u64) -> Option<Self> {
-        identify(&mut Reader { read_at, length, big_endian: true, needed: 0 }).ok()
+        read_target(&mut Reader { read_at, length, needed: 0 }).ok()
     }
 
     pub fn of_file(file: &File) -> Option<Self> {
@@ -45,36 +47,57 @@ impl fmt::Display for Target {
     }
 }
 
-fn identify(reader: &mut Reader<'_>) -> Result<Target, Stop> {
-    let (format, machines): (&str, Vec<u64>) = match reader.number(0, 4)? {
-        0x7f45_4c46 => {
-            reader.big_endian = reader.number(5, 1)? == 2;
-            ("ELF", vec![reader.number(18, 2)?])
+fn read_target(reader: &mut Reader<'_>) -> Result<Target, Stop> {
+    // In both ELF and Mach-O, the 32-bit and 64-bit headers have the machine in the same place.
+    let (format, architectures): (&str, Vec<&str>) = match identify(reader)? {
+        Format::Elf32(endian) | Format::Elf64(endian) => {
+            let header: elf::FileHeader32<Endianness> = reader.read(0)?;
+            ("ELF", vec![elf_name(header.e_machine.get(endian), endian)])
         }
-        0xcefa_edfe | 0xcffa_edfe => {
-            reader.big_endian = false;
-            ("Mach-O", vec![reader.number(4, 4)?])
+        Format::MachO { .. } => {
+            ("Mach-O", vec![mach_o_name(reader.read::<macho::MachHeader32<LE>>(0)?.cputype.get(LE))])
         }
-        0xcafe_babe => {
-            ("Mach-O", (0..super::slices(reader)?).map(|at| reader.number(8 + at * 20, 4)).collect::<Result<_, _>>()?)
+        Format::Universal => {
+            ("Mach-O", slices(reader)?.iter().map(|slice| mach_o_name(slice.cputype.get(BE))).collect())
         }
-        magic if magic >> 16 == 0x4d5a => {
-            let header: u64 = super::pe_header(reader)?;
-            ("PE", vec![reader.number(header + 4, 2)?])
+        Format::Pe { header_at } => {
+            ("PE", vec![pe_name(reader.read::<pe::ImageFileHeader>(header_at)?.machine.get(LE))])
         }
-        _ => return Err(Stop::Foreign),
     };
-    let name = |machine: u64| match (format, machine) {
-        ("ELF", 3) | ("Mach-O", 7) | ("PE", 0x14c) => "386",
-        ("ELF", 62) | ("Mach-O", 0x0100_0007) | ("PE", 0x8664) => "amd64",
-        ("ELF", 40) | ("Mach-O", 12) | ("PE", 0x1c0 | 0x1c4) => "arm",
-        ("ELF", 183) | ("Mach-O", 0x0100_000c) | ("PE", 0xaa64) => "arm64",
-        ("ELF", 21) if reader.big_endian => "ppc64",
-        ("ELF", 21) => "ppc64le",
-        ("ELF", 22) => "s390x",
-        ("ELF", 243) => "riscv64",
-        ("ELF", 258) => "loong64",
+    Ok(Target { format, architectures })
+}
+
+fn elf_name(machine: elf::Machine, endian: Endianness) -> &'static str {
+    match machine {
+        elf::EM_386 => "386",
+        elf::EM_X86_64 => "amd64",
+        elf::EM_ARM => "arm",
+        elf::EM_AARCH64 => "arm64",
+        elf::EM_PPC64 if endian == Endianness::Big => "ppc64",
+        elf::EM_PPC64 => "ppc64le",
+        elf::EM_S390 => "s390x",
+        elf::EM_RISCV => "riscv64",
+        elf::EM_LOONGARCH => "loong64",
         _ => UNKNOWN,
-    };
-    Ok(Target { format, architectures: machines.into_iter().map(name).collect() })
+    }
+}
+
+fn mach_o_name(machine: macho::CpuType) -> &'static str {
+    match machine {
+        macho::CPU_TYPE_X86 => "386",
+        macho::CPU_TYPE_X86_64 => "amd64",
+        macho::CPU_TYPE_ARM => "arm",
+        macho::CPU_TYPE_ARM64 => "arm64",
+        _ => UNKNOWN,
+    }
+}
+
+fn pe_name(machine: pe::Machine) -> &'static str {
+    match machine {
+        pe::IMAGE_FILE_MACHINE_I386 => "386",
+        pe::IMAGE_FILE_MACHINE_AMD64 => "amd64",
+        pe::IMAGE_FILE_MACHINE_ARM | pe::IMAGE_FILE_MACHINE_ARMNT => "arm",
+        pe::IMAGE_FILE_MACHINE_ARM64 => "arm64",
+        _ => UNKNOWN,
+    }
 }
