@@ -106,7 +106,7 @@ fn lock_file(bytes: &[u8]) -> bool {
     outcome.is_ok()
 }
 
-/// Whatever fstab asks for must reach the daemons unchanged.
+/// Whatever fstab asks for must reach the server unchanged.
 fn options(bytes: &[u8]) -> bool {
     let text: String = String::from_utf8_lossy(bytes).into_owned();
     let _ = (units::size(&text), units::duration(&text));

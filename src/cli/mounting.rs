@@ -71,7 +71,7 @@ pub(super) fn translate(arguments: Arguments) -> Result<Arguments, clap::Error> 
     Ok(if fstab.fake { arguments } else { translated })
 }
 
-/// The flags that a command line would give its daemons, if it mounts.
+/// The flags that a command line would give its server, if it mounts.
 #[cfg(any(test, fuzzing))]
 pub fn mount_flags(words: impl IntoIterator<Item = String>) -> Option<Vec<String>> {
     match clap::Parser::try_parse_from(words).and_then(translate).ok()?.command {
@@ -80,7 +80,7 @@ pub fn mount_flags(words: impl IntoIterator<Item = String>) -> Option<Vec<String
     }
 }
 
-/// The daemons that this process starts log in the same format.
+/// The supervisor and the server that this process starts log in the same format.
 pub fn pass_on(format: log::Format) {
     let _ = crate::mount::LOG_FORMAT.set(if format == log::Format::Json { "json" } else { "text" });
 }

@@ -18,14 +18,14 @@ pub fn keep_within(store: &Store, fs: &Fs, max_size: u64, min_idle: Option<Durat
         let number: Option<u64> = store.current_number().ok();
         let earlier: Option<u64> = std::mem::replace(&mut seen, number);
         // A collection holds up installs, so a store within its limit gets one only now and then.
-        let round = |number: Option<u64>| number.map(|number| number / Limits::GENERATIONS);
-        let has_outgrown =
-            || number != earlier && (round(number) != round(earlier) || store.size().is_ok_and(|size| size > max_size));
-        if has_outgrown() || (trouble.is_some() && tried.elapsed() >= patience) {
+        let batch = |number: Option<u64>| number.map(|number| number / Limits::GENERATIONS);
+        let has_many_generations: bool = batch(number) != batch(earlier);
+        let is_too_large = || number != earlier && store.size().is_ok_and(|size| size > max_size);
+        if has_many_generations || is_too_large() || (trouble.is_some() && tried.elapsed() >= patience) {
             tried = Instant::now();
             let now: Option<String> =
                 collect(store, fs, &limits, max_size).unwrap_or_else(|error| Some(format!("cannot collect: {error}")));
-            // Once for each spell of trouble.
+            // Trouble is logged when it starts, and not at each later try.
             if let (Some(message), None) = (&now, &trouble) {
                 tracing::warn!("{message}");
             }
@@ -39,10 +39,9 @@ pub fn keep_within(store: &Store, fs: &Fs, max_size: u64, min_idle: Option<Durat
 fn collect(store: &Store, fs: &Fs, limits: &Limits, max_size: u64) -> Result<Option<String>, StoreError> {
     let collection: Collection =
         store.collect(limits, false, Cause::command(format!("mount --max-size {}", text::size(max_size))))?;
-    collection
-        .withdrawn
-        .iter()
-        .for_each(|package| tracing::info!("collected {}, {}", package.id, text::size(package.size())));
+    for package in &collection.withdrawn {
+        tracing::info!("collected {}, {}", package.id, text::size(package.size()));
+    }
     fs.count_collected(collection.withdrawn.len());
     Ok(collection.shortfall(max_size))
 }

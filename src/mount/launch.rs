@@ -1,4 +1,4 @@
-//! Starting a daemon process and learning how its start went.
+//! Starting a supervisor or a server, and learning how its start went.
 //!
 //! The child writes one line of JSON on its standard output: that it serves, or its whole error.
 
@@ -16,15 +16,16 @@ use super::MountPoint;
 use crate::mount_options::{Impossible, MountOptions};
 use crate::store::Store;
 use crate::sys;
+use crate::sys::process::Process;
 
 const START_TIMEOUT: Duration = Duration::from_secs(60);
 /// A supervisor's exit status when the error that it has reported is [`Impossible`].
 pub const CANNOT_MOUNT: i32 = 3;
 
-/// How this process logs, and so how the daemons that it starts do.
+/// How this process logs, and so how the supervisor or server that it starts does.
 pub static LOG_FORMAT: OnceLock<&str> = OnceLock::new();
 
-/// Everything that a daemon needs to know.
+/// Everything that a supervisor or a server needs to know.
 pub struct Plan {
     pub store: Store,
     pub point: MountPoint,
@@ -53,7 +54,7 @@ pub fn report_start(outcome: Result<(), String>) {
     let _ = writeln!(std::io::stdout(), "{}", serde_json::json!(outcome));
 }
 
-/// The command that starts a daemon from this build of the program.
+/// The command that starts a supervisor or a server from this build of the program.
 pub fn command(plan: &Plan, role: Role, program: &Path) -> Command {
     let mut command: Command = sys::daemon::program(program);
     command.arg("--store").arg(plan.store.root()).args(["daemon", role.name()]).args(plan.options.arguments());
@@ -75,13 +76,15 @@ pub fn launch(
     listen: impl Fn(String) + Send + 'static,
 ) -> Result<Child> {
     let mut child: Child = command.spawn().with_context(|| format!("cannot start the {}", role.name()))?;
-    // It may hold a clone of the device, which must end with the child.
+    // The command may hold a clone of the device, which must end with the child.
     drop(command);
     let (sender, answer) = std::sync::mpsc::channel::<String>();
     let mut lines =
         child.stdout.take().into_iter().flat_map(|output| BufReader::new(output).lines().map_while(Result::ok));
     std::thread::Builder::new().spawn(move || {
-        lines.next().map(|first| sender.send(first));
+        if let Some(first) = lines.next() {
+            let _ = sender.send(first);
+        }
         drop(sender);
         lines.for_each(listen);
     })?;
@@ -101,10 +104,12 @@ pub fn launch(
     Err(if status.code() == Some(CANNOT_MOUNT) { Impossible(message).into() } else { anyhow!(message) })
 }
 
-/// The daemons of the mount at this point that this process can see.
-pub fn daemons(point: &MountPoint) -> Vec<sys::process::Process> {
-    let is_daemon = |arguments: &[String]| matches!(arguments, [_, _, _, daemon, .., last] if daemon == "daemon" && **last == *point.path().to_string_lossy());
-    sys::process::Process::all()
-        .filter(|process| process.name() == "providerfs" && is_daemon(&process.arguments()))
-        .collect()
+/// The supervisor and the server of the mount at this point, as far as this process can see them.
+pub fn processes(point: &MountPoint) -> Vec<Process> {
+    // These are the arguments that `command` gives them: `providerfs --store STORE daemon ROLE … POINT`.
+    let is_of_mount = |process: &Process| match process.arguments().as_slice() {
+        [_, _, _, subcommand, .., last] => subcommand == "daemon" && **last == *point.path().to_string_lossy(),
+        _ => false,
+    };
+    Process::all().filter(|process| process.name() == "providerfs" && is_of_mount(process)).collect()
 }

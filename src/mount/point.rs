@@ -1,4 +1,4 @@
-//! A directory to mount on: what is mounted there, whether it answers, and whose turn it is to change that.
+//! A directory to mount on: what is mounted there, whether it answers, and the lock for changing that.
 
 use std::fmt;
 use std::fs::File;
@@ -14,39 +14,44 @@ use crate::sys::mounts::MountEntry;
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
 /// Long enough for another `mount` to import a large cache.
-const TURN_TIMEOUT: Duration = Duration::from_secs(900);
+const LOCK_TIMEOUT: Duration = Duration::from_secs(900);
 
-/// Absolute, and without symlinks.
+/// The path is absolute, and has no symlinks.
 #[derive(Clone, Debug)]
 pub struct MountPoint(PathBuf);
 
 pub enum State {
-    /// No providerfs, though perhaps a volume or another filesystem.
+    /// No providerfs is mounted there, though a volume or another filesystem may be.
     Unmounted,
     Serving(Box<Status>),
     /// Its server has gone, and every call gives ENOTCONN.
     Dead,
     Hung,
-    /// Another user's, without `--allow-other`.
+    /// Another user has mounted it without `--allow-other`.
     Private,
 }
 
 /// The right to mount or unmount, until it is dropped.
-pub struct Turn(Option<File>);
+pub struct MountLock(Option<File>);
 
-impl Drop for Turn {
-    /// Closing would not do: the pinner thread has its own copy of the descriptor.
+impl Drop for MountLock {
+    /// Closing the file would not release the lock, because the pinner thread has its own copy of the descriptor.
     fn drop(&mut self) {
-        self.0.as_ref().map(File::unlock);
+        if let Some(file) = &self.0 {
+            let _ = file.unlock();
+        }
     }
 }
 
-/// A read that begins under one server and ends under the next says nothing about the mount.
+/// A read fails if the server is replaced in the middle of it. That says nothing about the mount, so it is repeated.
 fn read_status(path: &Path) -> io::Result<Vec<u8>> {
-    let was_cut =
-        |error: &io::Error| matches!(error.raw_os_error(), Some(libc::EBADF | libc::ESTALE | libc::ECONNABORTED));
-    let mut tries = std::iter::repeat_with(|| std::fs::read(path)).take(3);
-    tries.find(|outcome| !outcome.as_ref().is_err_and(was_cut)).unwrap_or_else(|| std::fs::read(path))
+    for _ in 0..3 {
+        match std::fs::read(path) {
+            Err(error) if matches!(error.raw_os_error(), Some(libc::EBADF | libc::ESTALE | libc::ECONNABORTED)) => {}
+            outcome => return outcome,
+        }
+    }
+    std::fs::read(path)
 }
 
 impl MountPoint {
@@ -117,17 +122,17 @@ impl MountPoint {
 
     /// Waits for others that mount or unmount here. The lock is on the parent directory: it is the
     /// one thing that they share whatever their store, and that stays the same across a mount.
-    pub fn take_turn(&self) -> Result<Turn> {
+    pub fn lock(&self) -> Result<MountLock> {
         // A parent that cannot be read cannot be locked. Going on unlocked only risks a race.
         let Some(parent) = self.0.parent().and_then(|parent| File::open(parent).ok()) else {
-            return Ok(Turn(None));
+            return Ok(MountLock(None));
         };
         let announce = || tracing::info!("waiting for another process that is mounting beside or on {self}");
-        match sys::files::lock_within(&parent, TURN_TIMEOUT, announce) {
+        match sys::files::lock_within(&parent, LOCK_TIMEOUT, announce) {
             Err(error) if error.kind() == io::ErrorKind::TimedOut => {
                 Err(anyhow!("the parent directory of {self} stayed locked; end the process that holds a flock on it"))
             }
-            _ => Ok(Turn(Some(parent))),
+            _ => Ok(MountLock(Some(parent))),
         }
     }
 
@@ -137,9 +142,9 @@ impl MountPoint {
         Some(match state {
             State::Serving(_) => return None,
             State::Unmounted => format!("providerfs is not mounted on {self}; run `providerfs mount {word}`"),
-            State::Dead => format!("the mount on {self} is dead: its daemon has gone; run `providerfs mount {word}`"),
+            State::Dead => format!("the mount on {self} is dead: its server has gone; run `providerfs mount {word}`"),
             State::Hung => format!(
-                "the mount on {self} does not answer; resume its daemon if that is stopped, or run `providerfs unmount \
+                "the mount on {self} does not answer; resume its server if that is stopped, or run `providerfs unmount \
                  --lazy {word}` and mount again"
             ),
             State::Private => {

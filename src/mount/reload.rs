@@ -7,6 +7,7 @@ use anyhow::{Context, Result, bail};
 use super::handover::RELOAD_SIGNAL;
 use super::{MountPoint, State, launch};
 use crate::status::Status;
+use crate::sys::process::Process;
 
 const TIMEOUT: Duration = Duration::from_secs(90);
 
@@ -17,12 +18,13 @@ pub fn reload(point: &MountPoint) -> Result<(Box<Status>, bool)> {
         state => bail!(point.problem(&state).unwrap_or_default()),
     };
     let before: Box<Status> = serving()?;
-    let is_supervised = |server: &crate::sys::process::Process| {
-        server.parent().is_some_and(|parent| parent.name().contains("providerfs"))
-    };
-    let server = launch::daemons(point).into_iter().find(|daemon| daemon.pid == before.mount.pid).filter(is_supervised);
-    let server = server.with_context(|| {
-        format!("the daemons of {point} are not both to be seen here; run this in their container, or mount again")
+    let is_supervised = |server: &Process| server.parent().is_some_and(|parent| parent.name().contains("providerfs"));
+    let server = launch::processes(point).into_iter().find(|process| process.pid == before.mount.pid);
+    let server: Process = server.filter(is_supervised).with_context(|| {
+        format!(
+            "the server and the supervisor of {point} are not both to be seen here; run this in their container, or \
+             mount again"
+        )
     })?;
     server
         .signal(RELOAD_SIGNAL)

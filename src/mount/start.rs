@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
 use super::launch::{self, Plan, Role, launch};
-use super::point::Turn;
+use super::point::MountLock;
 use super::{MountPoint, State, adopt, supervise};
 use crate::mount_options::{Impossible, MountOptions};
 use crate::progress::Progress;
@@ -40,8 +40,10 @@ pub fn start(
         std::fs::create_dir_all(path)
             .with_context(|| format!("cannot use {point} as the mount point; give a directory that you may write to"))
     };
-    point.path().parent().map_or(Ok(()), create)?;
-    let turn: Turn = point.take_turn()?;
+    if let Some(parent) = point.path().parent() {
+        create(parent)?;
+    }
+    let lock: MountLock = point.lock()?;
     match point.clear_dead()? {
         State::Unmounted => create(point.path())?,
         State::Serving(status) => return Ok(Started::Already(status)),
@@ -58,7 +60,7 @@ pub fn start(
     let plan: Plan = Plan { store, point: point.clone(), options: options.clone(), log };
     if foreground {
         let serving = || {
-            drop(turn);
+            drop(lock);
             sys::daemon::report_ready();
         };
         return supervise(&plan, serving).map(|()| Started::Ended);

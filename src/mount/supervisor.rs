@@ -18,8 +18,10 @@ use crate::fuse::{self, Connection, Pinner};
 use crate::mount_options::Impossible;
 use crate::sys;
 
-/// This many deaths in a row, each this soon after its start, are a crash loop.
-const CRASH_LOOP: (u32, Duration) = (10, Duration::from_secs(1));
+/// A server that dies this soon after its start has died quickly.
+const QUICK_DEATH: Duration = Duration::from_secs(1);
+/// After this many quick deaths in a row, the supervisor gives up.
+const MAX_QUICK_DEATHS: u32 = 10;
 
 struct Supervisor<'a> {
     plan: &'a Plan,
@@ -37,36 +39,36 @@ struct Mounted {
     _journal: File,
 }
 
-/// Returns when the mount has gone. The caller must have its turn until `serving` is called.
+/// Returns when the mount has gone. The caller must hold the mount point's lock until `serving` is called.
 pub fn supervise(plan: &Plan, serving: impl FnOnce()) -> Result<()> {
     let signals: Signals = sys::daemon::stop_signals()?;
     [libc::SIGCHLD, RELOAD_SIGNAL].into_iter().try_for_each(|signal| signals.add_signal(signal))?;
     let pinner: Pinner = Pinner::start(plan.point.path())?;
-    // The server holds it too, but not while it is being replaced.
-    let _pin = plan.options.generation.map(|number| plan.store.keep_generation(number)).transpose()?;
+    // The server keeps a fixed generation from collection too, but cannot while it is being replaced.
+    let _lease = plan.options.generation.map(|number| plan.store.keep_generation(number)).transpose()?;
     let mut supervisor: Supervisor<'_> =
         Supervisor { plan, signals, pinner, installed: std::env::current_exe().ok(), is_stopping: false };
-    let mut outcome: Result<()> = supervisor.hold(serving)?;
+    let mut outcome: Result<()> = supervisor.mount_and_serve(serving)?;
     loop {
         if plan.point.entry()?.is_none() {
             return outcome;
         }
-        let turn = plan.point.take_turn()?;
-        // Anything but a dead mount is somebody else's later one.
-        let was_left: bool = matches!(plan.point.state()?, State::Dead);
+        let lock = plan.point.lock()?;
+        // This mount's connection has ended, so a mount that is not dead is a later one of somebody else's.
+        let is_ours: bool = matches!(plan.point.state()?, State::Dead);
         plan.point.clear_dead()?;
-        if !was_left || supervisor.is_stopping || outcome.is_err() {
+        if !is_ours || supervisor.is_stopping || outcome.is_err() {
             return outcome;
         }
         tracing::error!("the connection to the kernel was aborted; mounting {} again", plan.point);
-        outcome = supervisor.hold(|| drop(turn))?;
+        outcome = supervisor.mount_and_serve(|| drop(lock))?;
     }
 }
 
 impl Supervisor<'_> {
     /// Mounts, and returns when the connection has been closed. The outer error is a failure to start,
     /// after which nothing is mounted.
-    fn hold(&mut self, serving: impl FnOnce()) -> Result<Result<()>> {
+    fn mount_and_serve(&mut self, serving: impl FnOnce()) -> Result<Result<()>> {
         let mut mounted: Mounted = self.mount()?;
         match self.start(&mut mounted, sys::daemon::THIS_PROGRAM.as_ref()) {
             Ok(server) => {
@@ -116,7 +118,7 @@ impl Supervisor<'_> {
     /// Replaces each server that ends before the mount does.
     fn keep_serving(&mut self, mounted: &mut Mounted, first: Child) -> Result<()> {
         let (mut server, mut quick_deaths): (Result<Child>, u32) = (Ok(first), 0);
-        // A server that has taken over from this program is the one to start again, while it does start.
+        // After a reload, servers are started from the installed program. If that fails, this program serves again.
         let mut upgraded: Option<PathBuf> = None;
         let leases = self.plan.store.leases()?;
         loop {
@@ -131,10 +133,11 @@ impl Supervisor<'_> {
                     Some(format!("{error:#}"))
                 }
             };
-            let _until_the_next_has_its_own = leases.hold_everything();
+            // Open files have lost their leases with the server, so nothing may be collected until the next has started.
+            let _everything = leases.hold_everything();
             if let Some(death) = death {
-                quick_deaths = if started.elapsed() < CRASH_LOOP.1 { quick_deaths + 1 } else { 0 };
-                if quick_deaths >= CRASH_LOOP.0 {
+                quick_deaths = if started.elapsed() < QUICK_DEATH { quick_deaths + 1 } else { 0 };
+                if quick_deaths >= MAX_QUICK_DEATHS {
                     let point = &self.plan.point;
                     return Err(anyhow!(
                         "the server died {quick_deaths} times in a row ({death}), so {point} is unmounted; the log has the cause"

@@ -11,20 +11,21 @@ use crate::{sys, text};
 
 const FIRST_DELAY: Duration = Duration::from_millis(10);
 const LONGEST_DELAY: Duration = Duration::from_secs(1);
-/// The daemons may live on for a cloned mount namespace, so the wait for them is short.
+/// The server may live on for a cloned mount namespace, so the wait for it and its supervisor is short.
 const EXIT_WAIT: Duration = Duration::from_secs(1);
 const NAMED_HOLDERS: usize = 20;
 
 /// Returns whether anything was mounted.
 pub fn unmount(point: &MountPoint, timeout: Duration, lazy: bool) -> Result<bool> {
-    let daemons: Vec<Process> = if lazy { Vec::new() } else { launch::daemons(point) };
+    let processes: Vec<Process> = if lazy { Vec::new() } else { launch::processes(point) };
     let start: Instant = Instant::now();
     let mut delay: Duration = FIRST_DELAY;
+    let mut was_mounted: bool = false;
     loop {
-        // Taken for one attempt at a time, so that the waiting holds up nobody.
-        let turn = point.take_turn()?;
+        // The lock is taken for one attempt at a time, so that the waiting holds up nobody.
+        let lock = point.lock()?;
         if point.entry()?.is_none() {
-            return Ok(delay > FIRST_DELAY);
+            return Ok(was_mounted);
         }
         match sys::mounts::unmount(point.path(), lazy) {
             Ok(()) => break,
@@ -35,13 +36,14 @@ pub fn unmount(point: &MountPoint, timeout: Duration, lazy: bool) -> Result<bool
                 ));
             }
             Err(_) if start.elapsed() >= timeout => return Err(busy(point)),
-            Err(_) => drop(turn),
+            Err(_) => drop(lock),
         }
+        was_mounted = true;
         std::thread::sleep(delay.min(timeout.saturating_sub(start.elapsed())));
         delay = (delay * 2).min(LONGEST_DELAY);
     }
     let unmounted: Instant = Instant::now();
-    while daemons.iter().any(Process::is_alive) && unmounted.elapsed() < EXIT_WAIT {
+    while processes.iter().any(Process::is_alive) && unmounted.elapsed() < EXIT_WAIT {
         std::thread::sleep(Duration::from_millis(2));
     }
     Ok(true)

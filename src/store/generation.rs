@@ -156,10 +156,13 @@ impl Store {
     fn load(&self, base: &Generation, number: u64) -> Result<Generation, StoreError> {
         // A collection makes the oldest manifest that it keeps stand alone, and then deletes those
         // before it. A reader that it overtakes finds the new form at its next try.
-        let mut tries = std::iter::repeat_with(|| self.load_once(base, number)).take(3);
-        tries
-            .find(|outcome| !outcome.as_ref().is_err_and(StoreError::is_not_found))
-            .unwrap_or_else(|| self.load_once(base, number))
+        for _ in 0..3 {
+            match self.load_once(base, number) {
+                Err(error) if error.is_not_found() => {}
+                outcome => return outcome,
+            }
+        }
+        self.load_once(base, number)
     }
 
     fn load_once(&self, base: &Generation, number: u64) -> Result<Generation, StoreError> {
