@@ -1,10 +1,11 @@
 //! A pool of threads for jobs that may block for a long time.
 //!
 //! A job never waits for a job of another lane: if no thread is idle, a new one starts. Only a lane that has reached
-//! its own limit queues. Threads that stay idle end, so the pool shrinks back to nothing.
+//! its own limit queues. Threads that stay idle end, except for the last.
 
 use std::collections::{HashMap, VecDeque};
 use std::hash::Hash;
+use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -23,6 +24,7 @@ struct State<K> {
     unclaimed: VecDeque<K>,
     /// The last to become idle is woken first, so that the others can end.
     idle: Vec<Arc<Condvar>>,
+    running: usize,
 }
 
 #[derive(Default)]
@@ -31,13 +33,13 @@ struct Lane {
     jobs: VecDeque<Job>,
 }
 
-impl<K> Default for Workers<K> {
-    fn default() -> Self {
-        Self(Mutex::new(State { lanes: HashMap::new(), unclaimed: VecDeque::new(), idle: Vec::new() }))
-    }
-}
-
 impl<K: Copy + Eq + Hash + Send + 'static> Workers<K> {
+    pub fn start() -> io::Result<Arc<Self>> {
+        let state = State { lanes: HashMap::new(), unclaimed: VecDeque::new(), idle: Vec::new(), running: 0 };
+        let workers = Arc::new(Self(Mutex::new(state)));
+        workers.start_thread().map(|()| workers)
+    }
+
     pub fn run(self: &Arc<Self>, key: K, job: Job) {
         let mut state = self.0.lock();
         let lane: &mut Lane = state.lanes.entry(key).or_default();
@@ -53,17 +55,19 @@ impl<K: Copy + Eq + Hash + Send + 'static> Workers<K> {
             thread.notify_one();
             return;
         }
-        let workers: Arc<Self> = Arc::clone(self);
-        let started = std::thread::Builder::new().name("worker".to_owned()).spawn(move || workers.work(IDLE_LIFETIME));
-        // At the limit on processes, holding up this thread is better than leaving the job undone.
-        if started.is_err() {
-            self.work(Duration::ZERO);
-        }
+        // If no thread can start, as at the limit on processes, the next one that is free takes the lane.
+        let _ = self.start_thread();
     }
 
-    fn work(&self, idle_lifetime: Duration) {
+    fn start_thread(self: &Arc<Self>) -> io::Result<()> {
+        let workers: Arc<Self> = Arc::clone(self);
+        std::thread::Builder::new().name("worker".to_owned()).spawn(move || workers.work()).map(drop)
+    }
+
+    fn work(&self) {
         let wake: Arc<Condvar> = Arc::default();
         let mut state = self.0.lock();
+        state.running += 1;
         loop {
             while let Some(key) = state.unclaimed.pop_front() {
                 while let Some(job) = state.lanes.get_mut(&key).and_then(|lane| lane.jobs.pop_front()) {
@@ -74,11 +78,14 @@ impl<K: Copy + Eq + Hash + Send + 'static> Workers<K> {
                 state.leave(key);
             }
             state.idle.push(Arc::clone(&wake));
-            wake.wait_for(&mut state, idle_lifetime);
+            wake.wait_for(&mut state, IDLE_LIFETIME);
             // A thread that is still on the list has not been called for.
             if let Some(index) = state.idle.iter().position(|idle| Arc::ptr_eq(idle, &wake)) {
                 state.idle.remove(index);
-                return;
+                if state.running > 1 && state.unclaimed.is_empty() {
+                    state.running -= 1;
+                    return;
+                }
             }
         }
     }
@@ -101,7 +108,7 @@ mod tests {
 
     #[test]
     fn a_blocked_lane_holds_up_only_its_own_jobs() {
-        let workers = Arc::new(Workers::default());
+        let workers = Workers::start().unwrap();
         let (gate, (sender, receiver)) = (Arc::new(parking_lot::RwLock::new(())), channel());
         let closed = gate.write();
         for (lane, count) in [("blocked", 2 * THREADS_FOR_EACH_LANE), ("free", 1)] {

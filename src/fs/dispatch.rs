@@ -2,6 +2,8 @@
 //!
 //! A request that has moved to a worker can be interrupted. It is answered `EINTR` only if its caller is being killed,
 //! and the work then finishes behind it. Programs do not expect `EINTR` from a file, and Go's threads get signals all the time.
+//! Whether an outsider is being killed cannot be seen, so any signal ends its wait for the store's lock. Only the wrapper
+//! can wait for that as an outsider, and it then leaves the install to the client.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -10,7 +12,7 @@ use parking_lot::Mutex;
 
 use super::error::{FsError, Refused};
 use super::host::{Blocking, Lane};
-use super::ids::{Caller, HandleId, RequestId};
+use super::ids::{Caller, HandleId, RequestId, ThreadId};
 use super::operations;
 use super::parts::Parts;
 use super::request::Request;
@@ -51,8 +53,8 @@ type AnswerEintr = Box<dyn FnOnce() + Send>;
 
 pub struct Dispatcher {
     pub parts: Parts,
-    /// The requests that are with workers.
-    waiting: Mutex<HashMap<RequestId, (Caller, AnswerEintr)>>,
+    /// The requests that are with workers, each with its first lane.
+    waiting: Mutex<HashMap<RequestId, (Caller, Lane, AnswerEintr)>>,
 }
 
 /// A request that is with the workers. Whoever takes its reply first answers it.
@@ -89,7 +91,7 @@ impl Dispatcher {
                 reply(Err(libc::EINTR));
             }
         };
-        self.waiting.lock().insert(caller.request, (caller, Box::new(interrupt)));
+        self.waiting.lock().insert(caller.request, (caller, lane, Box::new(interrupt)));
         self.move_to(lane, Call { caller, operation, work, reply });
     }
 
@@ -132,14 +134,16 @@ impl Dispatcher {
         if self.parts.locks.end_wait(request, libc::EINTR) {
             return true;
         }
-        let Some(caller) = self.waiting.lock().get(&request).map(|(caller, _)| *caller) else { return false };
+        let waiting = self.waiting.lock().get(&request).map(|(caller, lane, _)| (*caller, *lane));
+        let Some((caller, lane)) = waiting else { return false };
         let this: Arc<Self> = Arc::clone(self);
         let answer_if_killed = move |blocking: Blocking| {
-            if !this.parts.host.has_pending_signal(blocking, caller.thread, libc::SIGKILL) {
+            let is_any_signal_enough: bool = caller.thread == ThreadId::OUTSIDER && lane == Lane::Publish;
+            if !is_any_signal_enough && !this.parts.host.has_pending_signal(blocking, caller.thread, libc::SIGKILL) {
                 return;
             }
             let waiting = this.waiting.lock().remove(&request);
-            if let Some((_, interrupt)) = waiting {
+            if let Some((.., interrupt)) = waiting {
                 interrupt();
             }
         };

@@ -20,8 +20,10 @@ pub enum Lane {
     Process,
     /// Opening and reading what is published.
     Read,
-    /// Writing to the store, and waiting for its lock.
+    /// Staging an install's files, or comparing them with the published ones.
     Install,
+    /// Whatever may wait for the store's lock, which a stopped command can hold for minutes.
+    Publish,
     /// Work that no caller waits for.
     Background,
 }
@@ -57,7 +59,7 @@ pub trait Host: Send + Sync {
     /// file: during an exec, the kernel would make it wait for the answer to that close.
     fn identify(&self, blocking: Blocking, thread: ThreadId) -> io::Result<Option<Process>>;
     /// Unlike `identify`, this never waits for the thread.
-    fn process_of(&self, blocking: Blocking, thread: ThreadId) -> Option<ProcessId>;
+    fn process_of(&self, blocking: Blocking, thread: ThreadId) -> io::Result<Option<ProcessId>>;
     fn executable(&self, blocking: Blocking, process: ProcessId) -> Option<PathBuf>;
     fn is_alive(&self, blocking: Blocking, process: ProcessId) -> bool;
     /// Whether the thread is running, or in a wait that no signal ends.

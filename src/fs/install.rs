@@ -166,9 +166,8 @@ impl Locked<'_> {
         Ok(())
     }
 
-    /// Closes the staging file's descriptor.
-    pub fn release(&mut self, writer: &Writer) {
-        self.install.draft().close(writer);
+    /// Closes the staging file of a writer that has been released.
+    pub fn close_descriptor(&mut self, writer: &Writer) {
         if let Some(Sink::Stage(staged)) = self.sinks.files.get_mut(&writer.path) {
             staged.pause();
         }

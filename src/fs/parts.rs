@@ -60,7 +60,7 @@ impl Parts {
         self.host.spawn(Lane::Background, 0, Box::new(move |_| store.notify_mounts()));
     }
 
-    /// Takes an install from its process. A write of it may have stalled, so its space is freed in the background.
+    /// Takes an install from its process. It may be in a write or a publication, so its space is freed in the background.
     pub fn discard(&self, _: Blocking, client: &Client, install: Arc<Install>) {
         if !client.remove_install(&install) {
             return;
@@ -71,7 +71,7 @@ impl Parts {
             let Install { program, pid, id, .. } = &*install;
             tracing::info!("{program} (pid {}) did not complete its install of {id}; nothing was published", pid.0);
         }
-        self.host.spawn(Lane::Install, install.uid, Box::new(move |blocking| install.free(blocking, Duration::MAX)));
+        self.host.spawn(Lane::Publish, install.uid, Box::new(move |blocking| install.free(blocking, Duration::MAX)));
     }
 
     pub fn installs(&self) -> Vec<Arc<Install>> {

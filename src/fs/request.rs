@@ -16,6 +16,7 @@ use super::host::{Blocking, Lane};
 use super::ids::{Caller, HandleId, InodeNo};
 use super::inode::{Inode, Target};
 use super::parts::Parts;
+use super::path::is_published;
 use super::quota::Ticket;
 use crate::store::Generation;
 
@@ -38,10 +39,11 @@ impl<'a> Request<'a> {
         Self { parts, caller, generation, now, new_inode, new_handle, worker, client }
     }
 
-    /// Leave to do this kind of slow work. Any worker may read `/proc`.
+    /// Leave to do this kind of slow work. Any worker may read `/proc`, and one that publishes may also stage.
     pub(super) fn block_in(&self, lane: Lane) -> Result<Blocking, FsError> {
         match self.worker {
             Some((own, blocking)) if own == lane || lane == Lane::Process => Ok(blocking),
+            Some((Lane::Publish, blocking)) if lane == Lane::Install => Ok(blocking),
             _ => Err(FsError::WouldBlock(lane)),
         }
     }
@@ -59,6 +61,14 @@ impl<'a> Request<'a> {
             }
         };
         Ok(self.client.get_or_init(|| client).as_ref())
+    }
+
+    /// The same, except that what is published is served even if `/proc` cannot be read.
+    pub(super) fn client_at(&self, path: &str) -> Result<Option<&Arc<Client>>, FsError> {
+        match self.client() {
+            Err(FsError::Refused(_)) if is_published(&self.generation, path) => Ok(None),
+            outcome => outcome,
+        }
     }
 
     /// The calling process, or why it may not install.

@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::host::Blocking;
+use super::ids::ThreadId;
 use super::install::{Install, Phase};
 use super::parts::Parts;
 
@@ -27,10 +28,7 @@ pub fn watch_processes(parts: &Parts, blocking: Blocking) {
         }
     }
     parts.locks.pass_on(now);
-    let unfinished = parts.inodes.walks().sweep(now);
-    for thread in unfinished.into_iter().filter(|thread| host.process_of(blocking, *thread).is_none()) {
-        parts.inodes.walks().remove(thread);
-    }
+    parts.inodes.walks().sweep(now);
 }
 
 fn has_expired(install: &Install, now: Instant) -> bool {
@@ -40,6 +38,12 @@ fn has_expired(install: &Install, now: Instant) -> bool {
 /// Drops what has expired, and gives its memory back.
 pub fn sweep(parts: &Parts, blocking: Blocking) {
     parts.clients.sweep(blocking, &*parts.host);
+    let unfinished: Vec<ThreadId> = parts.inodes.walks().unfinished(parts.host.now());
+    for thread in unfinished {
+        if matches!(parts.host.process_of(blocking, thread), Ok(None)) {
+            parts.inodes.walks().remove(thread);
+        }
+    }
     parts.view.sweep(parts.host.now());
     parts.inodes.sweep(&parts.view.current());
     parts.handles.sweep();

@@ -59,7 +59,7 @@ pub fn serve(plan: &Plan, serving: impl FnOnce()) -> Result<()> {
     let blocking = Blocking::not_a_request_thread();
     let device: File = io::stdin().as_fd().try_clone_to_owned()?.into();
     let setup = Setup {
-        host: Arc::new(Linux::default()),
+        host: Arc::new(Linux::start().context("cannot start a thread")?),
         kernel: Arc::new(fuse::Link::new(device.try_clone()?, &handover.params)),
         store: plan.store.clone(),
         info,

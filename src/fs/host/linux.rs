@@ -12,8 +12,20 @@ use crate::fs::ids::{ProcessId, ThreadId};
 use crate::sys::process::{self, Process as Proc};
 use crate::workers::Workers;
 
-#[derive(Default)]
 pub struct Linux(Arc<Workers<(Lane, u32)>>);
+
+impl Linux {
+    pub fn start() -> io::Result<Self> {
+        Workers::start().map(Self)
+    }
+}
+
+fn if_visible<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
+    match outcome {
+        Err(error) if process::is_gone_or_hidden(&error) => Ok(None),
+        outcome => outcome.map(Some),
+    }
+}
 
 impl Host for Linux {
     fn now(&self) -> Instant {
@@ -38,14 +50,11 @@ impl Host for Linux {
             let (name, started) = found.name_and_start()?;
             Ok(Process { id: ProcessId(found.pid), started, name })
         };
-        match read() {
-            Err(error) if process::is_gone_or_hidden(&error) => Ok(None),
-            outcome => outcome.map(Some),
-        }
+        if_visible(read())
     }
 
-    fn process_of(&self, _: Blocking, thread: ThreadId) -> Option<ProcessId> {
-        Proc::id_of_thread(thread.0).ok().map(ProcessId)
+    fn process_of(&self, _: Blocking, thread: ThreadId) -> io::Result<Option<ProcessId>> {
+        if_visible(Proc::id_of_thread(thread.0).map(ProcessId))
     }
 
     fn executable(&self, _: Blocking, process: ProcessId) -> Option<PathBuf> {

@@ -127,7 +127,7 @@ impl Walks {
     ) {
         let Some(walk) = self.threads.get_mut(&thread) else { return };
         walk.given = Some(node);
-        if retry != Retry::Unused || kind == Kind::Contended {
+        if walk.retry != Retry::Unused || retry == Retry::Unknown || kind == Kind::Contended {
             walk.is_recorded |= self.journal.put(&Record::Retry { thread, node, file: file.into() });
         }
     }
@@ -166,24 +166,21 @@ impl Walks {
         self.threads.values().flat_map(|walk| [walk.directory, walk.given]).flatten()
     }
 
-    /// Drops the walks that have been over for a while. Returns the threads whose walks are old but not over. They are
-    /// frozen, or have died, or needed no request after their lookup.
-    pub fn sweep(&mut self, now: Instant) -> Vec<ThreadId> {
+    /// Drops the walks that have been over for a while.
+    pub fn sweep(&mut self, now: Instant) {
         if self.unrecorded_until.take_if(|until| now >= *until).is_some() {
             self.journal.put(&Record::Complete { epoch: self.epoch });
         }
-        let old = self.threads.iter().filter(|(_, walk)| now - walk.since > RECORD_KEPT_FOR);
-        let mut old: Vec<ThreadId> = old.map(|(thread, _)| *thread).collect();
-        old.retain(|thread| {
-            let is_over: bool =
-                self.threads.get(thread).is_some_and(|walk| walk.retry == Retry::Unused && walk.given.is_none());
-            if is_over {
-                self.remove(*thread);
-            }
-            !is_over
-        });
+        let is_over = |walk: &Walk| walk.retry == Retry::Unused && walk.given.is_none();
+        for (thread, _) in self.threads.extract_if(|_, walk| is_over(walk) && now - walk.since > RECORD_KEPT_FOR) {
+            self.journal.remove(&Key::Thread(thread));
+        }
         self.threads.shrink_to(64);
-        old
+    }
+
+    /// The threads whose walks are old but still there. They are frozen, or have died, or needed no request after their lookup.
+    pub fn unfinished(&self, now: Instant) -> Vec<ThreadId> {
+        self.threads.iter().filter(|(_, walk)| now - walk.since > RECORD_KEPT_FOR).map(|(thread, _)| *thread).collect()
     }
 
     pub fn remove(&mut self, thread: ThreadId) {

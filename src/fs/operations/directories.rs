@@ -36,7 +36,7 @@ pub fn readdir(request: &Request, number: InodeNo, handle: HandleId) -> Result<L
 }
 
 fn list(request: &Request, number: InodeNo, path: Arc<str>) -> Result<Vec<DirEntry>, FsError> {
-    let (client, numbers) = (request.client()?, &request.parts.inodes.numbers);
+    let (client, numbers) = (request.client_at(&path)?, &request.parts.inodes.numbers);
     let mut generation: Arc<Generation> = Arc::clone(&request.generation);
     if !is_published(&generation, &path) {
         require_directory(request, &path)?;

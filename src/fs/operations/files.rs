@@ -2,11 +2,11 @@
 
 use std::io::{Read, Seek, SeekFrom};
 
-use super::installing::publish;
+use super::installing::{lane_to_complete, publish};
 use super::locking::unlock;
 use crate::fs::error::{BAD_HANDLE, FsError, Reason};
 use crate::fs::handle::Handle;
-use crate::fs::host::Lane;
+use crate::fs::host::{Blocking, Lane};
 use crate::fs::ids::{HandleId, LockOwner};
 use crate::fs::install::{Install, Writer};
 use crate::fs::journal::Key;
@@ -28,7 +28,7 @@ pub fn read(request: &Request, handle: HandleId, offset: u64, size: usize) -> Re
         }
         // This read carries out the request that the wrapper has just written.
         Handle::Inbox(session) => {
-            let blocking = request.block_in(Lane::Install)?;
+            let blocking = request.block_in(Lane::Publish)?;
             let (mut answer, published) = session.answer(&request.generation);
             if let Some(generation) = published {
                 parts.swap_to(blocking, generation);
@@ -69,19 +69,21 @@ pub fn flush(request: &Request, handle: HandleId, owner: LockOwner) -> Result<()
 
 fn close_writer(request: &Request, install: &Install, writer: &Writer) -> Result<(), FsError> {
     let (blocking, host, thread) = (request.block_in(Lane::Process)?, &request.parts.host, request.caller.thread);
+    let closer = host.process_of(blocking, thread);
     // A forked child closes what it has inherited, which says nothing about the install.
-    if host.process_of(blocking, thread) != Some(install.pid) {
+    if closer.as_ref().is_ok_and(|closer| *closer != Some(install.pid)) {
         return Ok(());
     }
     if install.id.is_provider() {
         install.draft().close(writer);
         return Ok(());
     }
+    closer.map_err(|error| Reason::Unidentified(error).at(install.id.path()))?;
     // A TFLint that has been killed closes its file too.
     if host.is_exiting(blocking, thread) {
         return Ok(());
     }
-    let mut locked = install.lock(request.block_in(Lane::Install)?);
+    let mut locked = install.lock(request.block_in(lane_to_complete(request, install))?);
     let is_complete: bool = install.draft().completes_plugin(writer);
     if is_complete { publish(request, blocking, &mut locked) } else { Ok(()) }
 }
@@ -97,9 +99,7 @@ pub fn release(request: &Request, id: HandleId, was_delivered: bool) -> Result<(
             // A provider that has run for a day was in use until now.
             parts.blobs.record_use(blob);
         }
-        Handle::Writer(install, writer) => install.lock(request.block_in(Lane::Install)?).release(writer),
-        // Dropping these can free space on the disk.
-        Handle::Staged(_) | Handle::Inbox(_) | Handle::Lost { .. } => _ = request.block_in(Lane::Install)?,
+        Handle::Writer(install, writer) => install.draft().close(writer),
         Handle::Lock(path) => {
             if let Some(holder) = parts.locks.holder(path).filter(|holder| holder.handle == id) {
                 unlock(request, id, holder.owner);
@@ -107,10 +107,20 @@ pub fn release(request: &Request, id: HandleId, was_delivered: bool) -> Result<(
             parts.locks.close(path);
         }
         Handle::Directory(directory) => parts.handles.listings.close(directory, was_delivered),
-        Handle::Bytes(_) => {}
+        Handle::Bytes(_) | Handle::Staged(_) | Handle::Inbox(_) | Handle::Lost { .. } => {}
     }
     // The record must go before a backing is closed, or the next server would close that a second time.
     parts.journal.remove(&Key::Handle(id));
     parts.handles.remove(id);
+    // Closing these can wait for the store. The answer must not, because the kernel has only a few releases and
+    // read-aheads under way at a time, for all users together.
+    if matches!(*handle, Handle::Writer(..) | Handle::Staged(_) | Handle::Inbox(_) | Handle::Lost { .. }) {
+        let close = move |blocking: Blocking| {
+            if let Handle::Writer(install, writer) = &*handle {
+                install.lock(blocking).close_descriptor(writer);
+            }
+        };
+        parts.host.spawn(Lane::Install, request.caller.uid, Box::new(close));
+    }
     Ok(())
 }

@@ -107,6 +107,11 @@ pub fn path_of(target: &Target) -> String {
     }
 }
 
+/// The lane for a request that may complete this install. A rewrite needs no lock on the store.
+pub fn lane_to_complete(request: &Request, install: &Install) -> Lane {
+    if request.generation.packages.contains_key(&install.id) { Lane::Install } else { Lane::Publish }
+}
+
 /// Ends a complete install: as a new generation, as a rewrite that has changed nothing, or as a failure.
 pub fn publish(request: &Request, blocking: Blocking, locked: &mut Locked) -> Result<(), FsError> {
     let (parts, install) = (request.parts, locked.install);

@@ -45,7 +45,7 @@ pub fn lookup(request: &Request, parent: InodeNo, name: &OsStr) -> Result<Entry,
 fn resolve_with_misses(request: &Request, path: &str) -> Result<Option<Target>, FsError> {
     let target: Option<Target> = resolve(request, path)?;
     let Some(InPackage { package, inner }) = in_package(path) else { return Ok(target) };
-    let Some(client) = request.client()? else { return Ok(target) };
+    let Some(client) = request.client_at(package)? else { return Ok(target) };
     match &target {
         None if inner.is_empty() && request.installer()?.is_ok() => client.note_miss(package, request.now),
         Some(Target::Directory(_)) if inner.is_empty() && client.has_just_missed(package, request.now) => {

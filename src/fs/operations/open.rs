@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::attributes::attributes;
-use super::installing::{Io, OpenFile, path_of, publish, refuse_change, start_file};
+use super::installing::{Io, OpenFile, lane_to_complete, path_of, publish, refuse_change, start_file};
 use super::locking::open_lock;
 use super::resolve::own_install;
 use crate::fs::choice::{self, Access, Action, Kind, Open};
@@ -168,7 +168,7 @@ fn rewrite(request: &Request, number: InodeNo) -> Result<OpenFile, FsError> {
 
 /// The open that completes an install publishes it, and is answered only after that.
 fn read_back(request: &Request, install: &Arc<Install>, path: &str) -> Result<Written, FsError> {
-    let blocking: Blocking = request.block_in(Lane::Install)?;
+    let blocking: Blocking = request.block_in(lane_to_complete(request, install))?;
     if request.client()?.is_none_or(|client| client.pid != install.pid) {
         return Err(NOT_FOUND);
     }

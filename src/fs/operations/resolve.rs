@@ -31,7 +31,7 @@ pub fn resolve(request: &Request, path: &str) -> Result<Option<Target>, FsError>
 }
 
 pub fn own_install(request: &Request, package: &str) -> Result<Option<Arc<Install>>, FsError> {
-    Ok(request.client()?.and_then(|client| client.install(package)))
+    Ok(request.client_at(package)?.and_then(|client| client.install(package)))
 }
 
 /// An earlier generation in which the caller has just seen this path.

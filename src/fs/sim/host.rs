@@ -29,6 +29,7 @@ pub struct FakeHost {
 pub struct State {
     pub processes: BTreeMap<u32, Entry>,
     pub in_path_calls: BTreeSet<u32>,
+    pub is_out_of_descriptors: bool,
     /// Jobs of these lanes do not run.
     pub stalled: Vec<Lane>,
     pub wall_clock_step: jiff::SignedDuration,
@@ -121,13 +122,16 @@ impl Host for FakeHost {
         self.advance(duration);
     }
 
-    fn identify(&self, _: Blocking, thread: ThreadId) -> io::Result<Option<Process>> {
-        let id = ProcessId(thread.0 - thread.0 % THREADS);
+    fn identify(&self, blocking: Blocking, thread: ThreadId) -> io::Result<Option<Process>> {
+        let Some(id) = self.process_of(blocking, thread)? else { return Ok(None) };
         Ok(self.read_proc(thread.0, |entry| Process { id, started: entry.started, name: entry.name.to_owned() }))
     }
 
-    fn process_of(&self, _: Blocking, thread: ThreadId) -> Option<ProcessId> {
-        self.read_proc(thread.0, |_| ProcessId(thread.0 - thread.0 % THREADS))
+    fn process_of(&self, _: Blocking, thread: ThreadId) -> io::Result<Option<ProcessId>> {
+        if self.state().is_out_of_descriptors {
+            return Err(io::Error::from_raw_os_error(libc::EMFILE));
+        }
+        Ok(self.read_proc(thread.0, |_| ProcessId(thread.0 - thread.0 % THREADS)))
     }
 
     fn executable(&self, _: Blocking, process: ProcessId) -> Option<PathBuf> {
