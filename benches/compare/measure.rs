@@ -9,7 +9,7 @@ use crate::support::*;
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Sample {
     pub seconds: f64,
-    /// Of the whole machine, so that the daemon's and the kernel's share counts.
+    /// Of the whole machine, so that the server's and the kernel's share counts.
     pub cpu: f64,
 }
 
@@ -29,6 +29,8 @@ pub enum Record {
         work: String,
         peer: String,
         samples: Vec<Vec<Sample>>,
+        /// Those of an earlier build, on each read path.
+        earlier: Vec<Vec<Sample>>,
     },
     Figure {
         name: String,
@@ -51,10 +53,22 @@ pub enum Subject {
     Peer,
     Passthrough,
     Fallback,
+    /// These two are an earlier commit's build.
+    EarlierPassthrough,
+    EarlierFallback,
     NoMount,
 }
 
-pub const SUBJECTS: [Subject; 3] = [Subject::Peer, Subject::Passthrough, Subject::Fallback];
+const SUBJECTS: [Subject; 5] =
+    [Subject::Peer, Subject::Passthrough, Subject::Fallback, Subject::EarlierPassthrough, Subject::EarlierFallback];
+
+fn earlier_commit() -> Option<String> {
+    std::env::var("PROVIDERFS_TEST_EARLIER").ok()
+}
+
+pub fn mount_subjects() -> &'static [Subject] {
+    if earlier_commit().is_some() { &SUBJECTS } else { &SUBJECTS[..3] }
+}
 
 /// The wrapper does the same on both read paths, so a short run can leave the fallback out.
 pub fn wrapped_subjects() -> &'static [Subject] {
@@ -64,16 +78,32 @@ pub fn wrapped_subjects() -> &'static [Subject] {
 impl Subject {
     /// Its cache.
     pub fn directory(self) -> &'static str {
-        ["/tmp/plain", "/tmp/passthrough", "/tmp/fallback", "/tmp/no-mount"][self as usize]
+        match self {
+            Self::Peer => "/tmp/plain",
+            Self::Passthrough => "/tmp/passthrough",
+            Self::Fallback => "/tmp/fallback",
+            Self::EarlierPassthrough => "/tmp/earlier-passthrough",
+            Self::EarlierFallback => "/tmp/earlier-fallback",
+            Self::NoMount => "/tmp/no-mount",
+        }
+    }
+
+    fn is_earlier(self) -> bool {
+        matches!(self, Self::EarlierPassthrough | Self::EarlierFallback)
+    }
+
+    pub fn program(self) -> String {
+        let earlier: Option<String> = earlier_commit().filter(|_| self.is_earlier());
+        earlier.map_or_else(|| "providerfs".to_owned(), |commit| format!("/tmp/tools/releases/{commit}/providerfs"))
     }
 
     /// `providerfs` on a store and a mount point of its own.
     pub fn command(self, rest: &str) -> String {
-        format!("TF_PLUGIN_CACHE_DIR={0} providerfs --store {0}.store {rest}", self.directory())
+        format!("TF_PLUGIN_CACHE_DIR={0} {1} --store {0}.store {rest}", self.directory(), self.program())
     }
 
     pub fn flag(self) -> &'static str {
-        if self == Self::Fallback { "--no-passthrough" } else { "" }
+        if matches!(self, Self::Fallback | Self::EarlierFallback) { "--no-passthrough" } else { "" }
     }
 
     pub fn status(self) -> serde_json::Value {
@@ -109,7 +139,7 @@ impl Subject {
 
     /// Records the most that its server has had resident.
     pub fn note_memory(self) {
-        if self != Self::Peer {
+        if self != Self::Peer && !self.is_earlier() {
             let peak: String = process_field(self.status()["pid"].as_u64().unwrap() as u32, "VmHWM").unwrap();
             figure("resident", peak.trim_end_matches(" kB").into());
         }
@@ -143,7 +173,7 @@ pub struct Comparison<'a> {
 
 impl<'a> Comparison<'a> {
     pub fn of_the_mount(work: &'a str, peer: &'a str, rounds: usize) -> Self {
-        Self { table: Table::MountAlone, work, peer, subjects: &SUBJECTS, rounds }
+        Self { table: Table::MountAlone, work, peer, subjects: mount_subjects(), rounds }
     }
 
     pub fn of_the_wrapper(work: &'a str, peer: &'a str, rounds: usize) -> Self {
@@ -155,7 +185,8 @@ impl<'a> Comparison<'a> {
     }
 
     pub fn without_fallback(self) -> Self {
-        Self { subjects: &[Subject::Peer, Subject::Passthrough], ..self }
+        const SOME: [Subject; 3] = [Subject::Peer, Subject::Passthrough, Subject::EarlierPassthrough];
+        Self { subjects: if self.subjects.contains(&SOME[2]) { &SOME } else { &SOME[..2] }, ..self }
     }
 
     /// Each round runs every subject once, and starts with another one.
@@ -168,6 +199,8 @@ impl<'a> Comparison<'a> {
                 samples[index].push(run(subjects[index]));
             }
         }
-        Record::Comparison { table, work: work.into(), peer: peer.into(), samples }.print();
+        // The earlier build's subjects come last, in the order of ours.
+        let earlier = samples.split_off(subjects.iter().filter(|subject| !subject.is_earlier()).count());
+        Record::Comparison { earlier, table, work: work.into(), peer: peer.into(), samples }.print();
     }
 }

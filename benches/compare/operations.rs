@@ -1,18 +1,18 @@
 //! Single operations, and what grows with the number of packages.
 
 use std::io::Read;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crate::measure::*;
 use crate::support::*;
 
-tests![aws: ANY, reads: ANY, scan: ANY, import: ANY, scale: ANY];
+tests![aws: ANY, reads: ANY, scan: ANY, crowd: ANY, import: ANY, scale: ANY];
 
 const ROUNDS: usize = 9;
 
 /// Runs each subject once first, which fills the page cache.
 fn compare_warm(work: &str, peer: &str, rounds: usize, run: impl Fn(Subject)) {
-    SUBJECTS.into_iter().for_each(&run);
+    mount_subjects().iter().copied().for_each(&run);
     sh("sync").ok();
     Comparison::of_the_mount(work, peer, rounds).run(|subject| time(|| run(subject)));
 }
@@ -24,7 +24,7 @@ fn warm_init(subject: Subject) -> String {
 
 fn aws() {
     let _upstream: Upstream = Upstream::mirror(&[AWS]);
-    SUBJECTS.iter().for_each(|subject| subject.fill(AWS.mirror().to_str().unwrap()));
+    mount_subjects().iter().for_each(|subject| subject.fill(AWS.mirror().to_str().unwrap()));
     write("p/main.tf", "resource \"aws_vpc\" \"a\" {}\n");
     sh(format!("export TF_PLUGIN_CACHE_MAY_BREAK_DEPENDENCY_LOCK_FILE=1; {}", warm_init(Subject::Peer))).ok();
     compare_warm("AWS: warm `init` and `validate`", "plain directory", 3, |subject| {
@@ -60,11 +60,14 @@ fn aws() {
         subject.note_memory();
     }
     let cached: String = sh("fincore --bytes --noheadings --output res fallback.store/blobs/*").ok();
-    figure("The AWS blob's own cached pages after that, fallback", format!("{} bytes", cached.trim()));
+    figure(
+        "The second copy of those pages, which the store's own file has cached, fallback",
+        format!("{} MiB", cached.trim().parse::<u64>().unwrap() >> 20),
+    );
 }
 
 fn reads() {
-    SUBJECTS.iter().for_each(|subject| subject.fill(NULL.mirror().to_str().unwrap()));
+    mount_subjects().iter().for_each(|subject| subject.fill(NULL.mirror().to_str().unwrap()));
     // The size of the writes decides that of the cached pieces, and Terraform writes 32 KiB at a time.
     let plain: String = format!("{}/{}/{}", Subject::Peer.directory(), NULL.path(), NULL.file_name());
     sh(format!("rm {plain} && dd bs=32K if={} of={plain}", NULL.executable().display())).ok();
@@ -92,7 +95,7 @@ fn scan() {
     let mirror: String = many(998);
     project("p");
     sh(format!("export TF_PLUGIN_CACHE_DIR={mirror}; {}", init(terraform(), "p"))).ok();
-    SUBJECTS.iter().for_each(|subject| subject.fill(&mirror));
+    mount_subjects().iter().for_each(|subject| subject.fill(&mirror));
     compare_warm("Warm `init` with 1,000 packages cached", "plain directory", 2 * ROUNDS, |subject| {
         sh(warm_init(subject)).ok();
     });
@@ -100,13 +103,41 @@ fn scan() {
     let after_a_pause = |_: usize| {
         std::thread::sleep(Duration::from_secs(31));
         sh(warm_init(Subject::Peer)).ok();
-        SUBJECTS.map(|subject| time(|| drop(sh(warm_init(subject)).ok())).seconds)
+        [Subject::Peer, Subject::Passthrough, Subject::Fallback]
+            .map(|subject| time(|| drop(sh(warm_init(subject)).ok())).seconds)
     };
     let rounds: Vec<[f64; 3]> = (0..3).map(after_a_pause).collect();
     let ratio = |index: usize| median(rounds.iter().map(|round| round[index] / round[0]).collect());
     let value: String = format!("passthrough {:.2}, fallback {:.2}", ratio(1), ratio(2));
-    figure("That `init` with 1,000 packages after 30 s without one, against a plain directory", value);
-    SUBJECTS.into_iter().for_each(Subject::note_memory);
+    figure("Warm `init` with 1,000 packages after an idle 30 s, against a plain directory", value);
+    mount_subjects().iter().for_each(|subject| subject.note_memory());
+}
+
+/// 200 threads open a file for three seconds: each its own, and then all the same one. The kernel treats threads as it
+/// does processes here.
+fn crowd() {
+    const CROWD: usize = 200;
+    let mirror: String = many(CROWD);
+    let files: Vec<String> =
+        sh(format!("cd {mirror} && find . -name LICENSE")).ok().lines().map(str::to_owned).collect();
+    let mut values: Vec<String> = Vec::new();
+    for subject in [Subject::Passthrough, Subject::Fallback] {
+        subject.fill(&mirror);
+        let opens = |distinct: usize| -> f64 {
+            let end: Instant = Instant::now() + Duration::from_secs(3);
+            let count = |index: usize| -> usize {
+                let path: String = format!("{}/{}", subject.directory(), files[index % distinct]);
+                std::iter::from_fn(|| (Instant::now() < end).then(|| fs::File::open(&path).unwrap())).count()
+            };
+            std::thread::scope(|scope| {
+                let threads: Vec<_> = (0..CROWD).map(|index| scope.spawn(move || count(index))).collect();
+                threads.into_iter().map(|thread| thread.join().unwrap() as f64).sum()
+            })
+        };
+        let ratio: f64 = median((0..3).map(|_| opens(1) / opens(CROWD)).collect());
+        values.push(format!("{} {ratio:.2}", &subject.directory()[5..]));
+    }
+    figure("The rate at which 200 threads open one file, against a file for each", values.join(", "));
 }
 
 fn import() {
@@ -115,12 +146,8 @@ fn import() {
         |subject| {
             sh(format!("rm -rf out && cat {zip} >/dev/null && sync")).ok();
             let peer: String = format!("unzip -q {zip} -d out && sync");
-            time(|| {
-                drop(
-                    sh(if subject == Subject::Peer { peer } else { format!("providerfs --store out import {zip}") })
-                        .ok(),
-                )
-            })
+            let ours: String = format!("{} --store out import {zip}", subject.program());
+            time(|| drop(sh(if subject == Subject::Peer { peer } else { ours }).ok()))
         },
     );
 }

@@ -25,12 +25,17 @@ pub fn write_all(directory: &str) {
     let alone: &str = "| Work | Against | Its median | Rounds | No mount |\n|---|---|---|---|---|\n";
     let mut tables: [String; 3] = [heading, alone, heading].map(str::to_owned);
     let mut figures: String = "| Figure | Value |\n|---|---|\n".into();
+    let mut changes = String::new();
     let mut bars: Vec<(String, Vec<f64>)> = Vec::new();
     let mut resident: f64 = 0.0;
     for record in records {
         match record {
-            Record::Comparison { table, work, peer, samples } => {
+            Record::Comparison { table, work, peer, samples, earlier } => {
                 let (theirs, ours) = samples.split_first().unwrap();
+                if !earlier.is_empty() {
+                    let cells: Vec<String> = earlier.iter().zip(ours).map(|(then, now)| cell(then, now)).collect();
+                    changes += &format!("| {work} | {} | {} |\n", theirs.len(), cells.join(" | "));
+                }
                 let mut cells: Vec<String> = ours.iter().map(|ours| cell(theirs, ours)).collect();
                 cells.resize(if table == Table::WrapperAlone { 1 } else { 2 }, String::new());
                 let seconds: f64 = median(theirs.iter().map(|sample| sample.seconds).collect());
@@ -47,6 +52,10 @@ pub fn write_all(directory: &str) {
     }
     if resident > 0.0 {
         figures += &format!("| The most that a server had resident | {:.0} MiB |\n", resident / 1024.0);
+    }
+    if !changes.is_empty() {
+        figures += "\n| Against the earlier build | Rounds | Passthrough | Fallback |\n|---|---|---|---|\n";
+        figures += &changes;
     }
     write(format!("{directory}/table.md"), format!("{}\n{figures}", tables.join("\n")));
     write(format!("{directory}/performance.svg"), chart(&bars));

@@ -10,7 +10,7 @@ tests![warm_with_lock_files: ANY, cold_with_no_lock_files: ANY];
 
 /// Also records the servers' share of all the CPU time.
 fn compare_storms(work: &str, peer: &str, run: impl Fn(Subject) -> Sample) {
-    let shares: RefCell<[Vec<f64>; 3]> = RefCell::default();
+    let shares: RefCell<[Vec<f64>; 5]> = RefCell::default();
     Comparison::of_the_mount(&format!("Storm: {work}"), peer, rounds()).run(|subject| {
         let sample: Sample = run(subject);
         if subject != Subject::Peer {
@@ -19,7 +19,7 @@ fn compare_storms(work: &str, peer: &str, run: impl Fn(Subject) -> Sample) {
         subject.clear();
         sample
     });
-    let [_, passthrough, fallback] = shares.into_inner();
+    let [_, passthrough, fallback, ..] = shares.into_inner();
     let value: String = format!("passthrough {:.1}%, fallback {:.1}%", median(passthrough), median(fallback));
     figure(&format!("The server's share of the CPU time: {work}"), value);
 }
