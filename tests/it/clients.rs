@@ -16,7 +16,7 @@ tests![
     a_version_published_again_needs_remove: BOTH,
     a_saved_plan_applies_after_gc_and_a_remount: ANY,
     working_directories_survive_the_first_mount: ANY,
-    an_apply_finishes_although_the_daemon_is_killed: ALL,
+    an_apply_finishes_although_the_server_is_killed: ALL,
     reuse_cached_stops_repeat_downloads: ANY,
 ];
 
@@ -289,7 +289,7 @@ fn working_directories_survive_the_first_mount() {
     assert!(counter("opens") > 0);
 }
 
-fn an_apply_finishes_although_the_daemon_is_killed() {
+fn an_apply_finishes_although_the_server_is_killed() {
     let _upstream = Upstream::mirror(&[NULL, RANDOM]);
     mount("");
     let apply = paused_apply("p");

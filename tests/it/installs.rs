@@ -265,7 +265,7 @@ fn a_caller_in_another_pid_namespace_reads_but_cannot_install() {
     need_fuse();
     let package = Package::new("demo", "1.0.0", program("")).import();
     let flag = read_path_flag();
-    // The daemon gets a PID namespace and a /proc of its own, and its mount propagates back.
+    // The server gets a PID namespace and a /proc of its own, and its mount propagates back.
     sh("mkdir shared && mount --bind shared shared && mount --make-shared shared").ok();
     sh("mkdir shared/cache && ln -s shared/cache cache").ok();
     let _daemon = background(format!(

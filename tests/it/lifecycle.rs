@@ -14,7 +14,7 @@ tests![
     unmount_names_who_holds_the_mount: ALL,
     a_killed_server_is_replaced_on_the_same_path: ALL,
     a_dead_mount_is_replaced_by_the_next_mount: ALL,
-    a_cloned_namespace_does_not_keep_the_daemon: ANY,
+    a_cloned_namespace_does_not_keep_the_server: ANY,
     a_fixed_generation_never_changes: ANY,
     a_start_that_cannot_work_says_why: ANY,
     a_missing_fuse_device_says_why: ANY,
@@ -167,7 +167,7 @@ fn a_dead_mount_is_replaced_by_the_next_mount() {
     }
 }
 
-fn a_cloned_namespace_does_not_keep_the_daemon() {
+fn a_cloned_namespace_does_not_keep_the_server() {
     mount("");
     let _clone = background("exec unshare --mount sleep 600");
     wait_until("the namespace is cloned", || !processes("sleep").is_empty());

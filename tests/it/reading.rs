@@ -11,7 +11,7 @@ tests![
     statfs_gives_the_stores_disk: ANY,
     descriptors_do_not_grow_with_open_files: BOTH,
     forgotten_inodes_are_freed: BOTH,
-    the_fallback_reads_a_file_from_the_daemon_once: FALLBACK,
+    the_fallback_reads_a_file_from_the_server_once: FALLBACK,
     use_is_recorded_but_a_scan_is_no_use: BOTH,
     a_missing_blob_is_an_error_that_names_the_remedy: BOTH,
     the_store_and_the_mount_are_private_by_default: ANY,
@@ -82,20 +82,20 @@ fn forgotten_inodes_are_freed() {
     wait_until("the inodes are freed", || status()["inodes"].as_u64().unwrap() < 20);
 }
 
-fn the_fallback_reads_a_file_from_the_daemon_once() {
+fn the_fallback_reads_a_file_from_the_server_once() {
     let bytes = noise(1, 8 << 20);
     let package = Package::new("demo", "1.0.0", bytes.clone()).import();
     mount("");
     let io = format!("/proc/{}/io", server_pid());
-    let daemon_has_read = || read(&io).split_whitespace().nth(1).unwrap().parse::<u64>().unwrap();
+    let server_has_read = || read(&io).split_whitespace().nth(1).unwrap().parse::<u64>().unwrap();
     // Other tests may push the pages out, so one quiet pair of reads is enough.
     let second_read_is_cached = (0..5).any(|_| {
         assert!(fs::read(package.executable()).unwrap() == bytes);
-        let before = daemon_has_read();
+        let before = server_has_read();
         assert!(fs::read(package.executable()).unwrap() == bytes);
-        daemon_has_read() - before < 1 << 20
+        server_has_read() - before < 1 << 20
     });
-    assert!(second_read_is_cached && daemon_has_read() > 8 << 20);
+    assert!(second_read_is_cached && server_has_read() > 8 << 20);
     // A filesystem in memory has nowhere else to keep the blob.
     let is_in_memory = sh("stat -f -c %T store").ok() == "tmpfs";
     let cached = || sh(format!("fincore --bytes --noheadings --output res store/blobs/{}", sha256(&bytes))).ok();
