@@ -45,6 +45,11 @@ pub enum Handle {
 /// A handle that comes from an earlier server may have no ticket.
 type Counted = (Arc<Handle>, Option<Ticket>);
 
+/// While this lives, a handle that has been removed still counts as open.
+pub struct Closing {
+    _count: Arc<()>,
+}
+
 pub struct Handles {
     pub quota: Quota,
     /// The status file is counted apart, so that the probe passes for a uid that has reached its limit.
@@ -52,6 +57,8 @@ pub struct Handles {
     pub backings: Backings,
     pub listings: Listings,
     table: Mutex<HashMap<HandleId, Counted>>,
+    /// Each [`Closing`] has a clone of this.
+    closing: Arc<()>,
     next_id: AtomicU64,
 }
 
@@ -63,6 +70,7 @@ impl Handles {
             backings,
             listings: Listings::default(),
             table: Mutex::default(),
+            closing: Arc::default(),
             next_id: AtomicU64::new(first_id(epoch) + 1),
         }
     }
@@ -79,12 +87,15 @@ impl Handles {
         self.table.lock().get(&id).map(|(handle, _)| Arc::clone(handle))
     }
 
-    pub fn remove(&self, id: HandleId) -> Option<Arc<Handle>> {
-        self.table.lock().remove(&id).map(|(handle, _)| handle)
+    pub fn remove(&self, id: HandleId) -> Closing {
+        let closing = Closing { _count: Arc::clone(&self.closing) };
+        self.table.lock().remove(&id);
+        closing
     }
 
     pub fn len(&self) -> usize {
-        self.table.lock().len()
+        let open: usize = self.table.lock().len();
+        open + Arc::strong_count(&self.closing) - 1
     }
 
     pub fn sweep(&self) {

@@ -6,7 +6,7 @@
 
 use std::cell::{Cell, OnceCell};
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::choice::{self, Stale};
 use super::client::Client;
@@ -17,8 +17,10 @@ use super::ids::{Caller, HandleId, InodeNo};
 use super::inode::{Inode, Target};
 use super::parts::Parts;
 use super::path::is_published;
-use super::quota::Ticket;
+use super::quota::{Quota, Ticket};
 use crate::store::Generation;
+
+const WAIT_FOR_RELEASES: Duration = Duration::from_secs(1);
 
 pub struct Request<'a> {
     pub(super) parts: &'a Parts,
@@ -101,9 +103,20 @@ impl<'a> Request<'a> {
         self.parts.handles.get(id).ok_or(BAD_HANDLE)
     }
 
-    /// Leave for the caller's uid to hold one more handle.
-    pub(super) fn ticket(&self) -> Result<Ticket, Reason> {
-        self.parts.handles.quota.take(self.caller.uid)
+    /// Leave for the caller's uid to hold one more handle. The kernel reports closes late, so at the limit this first waits
+    /// for those that may be on their way.
+    pub(super) fn ticket(&self, quota: &Quota, path: &str) -> Result<Ticket, FsError> {
+        loop {
+            let reason: Reason = match quota.take(self.caller.uid) {
+                Ok(ticket) => return Ok(ticket),
+                Err(reason) => reason,
+            };
+            let Some((_, blocking)) = self.worker else { return Err(FsError::WouldBlock(Lane::Read)) };
+            if self.parts.host.now() - self.now >= WAIT_FOR_RELEASES {
+                return Err(reason.at(path));
+            }
+            self.parts.host.sleep(blocking, WAIT_FOR_RELEASES / 100);
+        }
     }
 
     pub(super) fn add_handle(&self, handle: Handle, ticket: Ticket) -> HandleId {

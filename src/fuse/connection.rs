@@ -45,6 +45,8 @@ impl InitParams {
 pub(super) fn negotiate(config: &mut KernelConfig) -> io::Result<()> {
     // Each thread's buffer becomes resident up to the largest write.
     let _ = config.set_max_write(1 << 20);
+    // The kernel holds back the releases beyond this number, so with a small one a crowd opens files faster than it closes them.
+    let _ = config.set_max_background(512);
     // Without FUSE_ATOMIC_O_TRUNC, every rewrite would begin with a request to truncate the published file.
     config
         .add_capabilities(

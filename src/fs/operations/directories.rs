@@ -20,7 +20,7 @@ type Names = BTreeMap<String, bool>;
 
 pub fn opendir(request: &Request, number: InodeNo) -> Result<(HandleId, Caching), FsError> {
     let path: Arc<str> = request.directory(number)?;
-    let ticket = request.ticket().map_err(|reason| reason.at(&*path))?;
+    let ticket = request.ticket(&request.parts.handles.quota, &path)?;
     let directory = request.parts.handles.listings.open(number, list(request, number, path)?);
     let caching: Caching = directory.caching;
     Ok((request.add_handle(Handle::Directory(directory), ticket), caching))

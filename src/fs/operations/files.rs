@@ -5,7 +5,7 @@ use std::io::{Read, Seek, SeekFrom};
 use super::installing::{lane_to_complete, publish};
 use super::locking::unlock;
 use crate::fs::error::{BAD_HANDLE, FsError, Reason};
-use crate::fs::handle::Handle;
+use crate::fs::handle::{Closing, Handle};
 use crate::fs::host::{Blocking, Lane};
 use crate::fs::ids::{HandleId, LockOwner};
 use crate::fs::install::{Install, Writer};
@@ -88,18 +88,26 @@ fn close_writer(request: &Request, install: &Install, writer: &Writer) -> Result
     if is_complete { publish(request, blocking, &mut locked) } else { Ok(()) }
 }
 
-/// The last reference to an open file or directory has gone. Nobody waits for the answer. `was_delivered` is false for a
-/// handle that the kernel never learned of.
+/// The last reference to an open file or directory has gone. `was_delivered` is false for a handle that the kernel never
+/// learned of.
+///
+/// This never waits, because the kernel has only so many releases and read-aheads under way, for all users together. What may
+/// touch the store is closed in the background.
 pub fn release(request: &Request, id: HandleId, was_delivered: bool) -> Result<(), FsError> {
     let parts = request.parts;
     let Some(handle) = parts.handles.get(id) else { return Ok(()) };
+    let mut lane: Option<Lane> = None;
     match &*handle {
         Handle::Blob { blob, .. } => {
-            request.block_in(Lane::Read)?;
             // A provider that has run for a day was in use until now.
             parts.blobs.record_use(blob);
+            lane = Some(Lane::Read);
         }
-        Handle::Writer(install, writer) => install.draft().close(writer),
+        Handle::Writer(install, writer) => {
+            install.draft().close(writer);
+            lane = Some(Lane::Install);
+        }
+        Handle::Staged(_) | Handle::Inbox(_) | Handle::Lost { .. } => lane = Some(Lane::Install),
         Handle::Lock(path) => {
             if let Some(holder) = parts.locks.holder(path).filter(|holder| holder.handle == id) {
                 unlock(request, id, holder.owner);
@@ -107,20 +115,19 @@ pub fn release(request: &Request, id: HandleId, was_delivered: bool) -> Result<(
             parts.locks.close(path);
         }
         Handle::Directory(directory) => parts.handles.listings.close(directory, was_delivered),
-        Handle::Bytes(_) | Handle::Staged(_) | Handle::Inbox(_) | Handle::Lost { .. } => {}
+        Handle::Bytes(_) => {}
     }
     // The record must go before a backing is closed, or the next server would close that a second time.
     parts.journal.remove(&Key::Handle(id));
-    parts.handles.remove(id);
-    // Closing these can wait for the store. The answer must not, because the kernel has only a few releases and
-    // read-aheads under way at a time, for all users together.
-    if matches!(*handle, Handle::Writer(..) | Handle::Staged(_) | Handle::Inbox(_) | Handle::Lost { .. }) {
+    let closing: Closing = parts.handles.remove(id);
+    if let Some(lane) = lane {
         let close = move |blocking: Blocking| {
             if let Handle::Writer(install, writer) = &*handle {
                 install.lock(blocking).close_descriptor(writer);
             }
+            drop((handle, closing));
         };
-        parts.host.spawn(Lane::Install, request.caller.uid, Box::new(close));
+        parts.host.spawn(lane, request.caller.uid, Box::new(close));
     }
     Ok(())
 }

@@ -84,7 +84,10 @@ pub fn start_file(request: &Request, path: &str, executable: bool) -> Result<(Ta
         let added = || Reason::Differs { id: install.id.clone(), difference: format!("{inner:?} is a new file") };
         Ok(Sink::Compare(parts.blobs.open(blocking, PublishedFile::find(package, inner).ok_or_else(added)?)?))
     };
-    let ticket = request.ticket().or_else(|reason| install.lock(blocking).refuse(inner, reason))?;
+    let ticket = match request.ticket(&parts.handles.quota, path) {
+        Err(FsError::Refused(refused)) => return install.lock(blocking).refuse(inner, refused.reason),
+        ticket => ticket?,
+    };
     let writer = install.lock(blocking).create(inner, executable, open_sink)?;
     let handle: HandleId = request.add_handle(Handle::Writer(Arc::clone(&install), writer), ticket);
     Ok((Target::Draft(install, inner.to_owned()), OpenFile { handle, io: Io::Direct }))

@@ -16,7 +16,7 @@ pub fn open_lock(request: &Request, path: String, is_for_writing: bool) -> Resul
     if is_for_writing {
         request.installer()?.map_err(|reason| reason.at(&path))?;
     }
-    let ticket = request.ticket().map_err(|reason| reason.at(&path))?;
+    let ticket = request.ticket(&request.parts.handles.quota, &path)?;
     let handle: HandleId = request.add_handle(Handle::Lock(path.clone()), ticket);
     request.parts.locks.open(&path, handle, None);
     Ok(OpenFile { handle, io: Io::Direct })

@@ -31,7 +31,7 @@ pub fn open(request: &Request, number: InodeNo, flags: i32) -> Result<OpenFile, 
     let direct = |handle: Handle| {
         let quota =
             if matches!(inode.target, Target::Status) { &parts.handles.status_quota } else { &parts.handles.quota };
-        let ticket = quota.take(request.caller.uid).map_err(|reason| reason.at(path_of(&inode.target)))?;
+        let ticket = request.ticket(quota, &path_of(&inode.target))?;
         Ok(OpenFile { handle: request.add_handle(handle, ticket), io: Io::Direct })
     };
     match (&inode.target, is_write) {
@@ -135,7 +135,7 @@ fn serve(request: &Request, blocking: Blocking, number: InodeNo, file: Published
     // The blob of a file that has been withdrawn or replaced may have been collected, which is no damage.
     let is_gone: bool = !file.is_in(&request.generation);
     let explain = |reason: Reason| if is_gone { NOT_FOUND } else { reason.at(&path) };
-    let ticket = request.ticket().map_err(|reason| reason.at(&path))?;
+    let ticket = request.ticket(&parts.handles.quota, &path)?;
     let record = (&file).into();
     let blob = parts.blobs.open(blocking, file).map_err(explain)?;
     let mut backing = None;

@@ -29,6 +29,7 @@ pub struct FakeHost {
 pub struct State {
     pub processes: BTreeMap<u32, Entry>,
     pub in_path_calls: BTreeSet<u32>,
+    pub dropped_in_a_sleep: Option<Box<dyn Send>>,
     pub is_out_of_descriptors: bool,
     /// Jobs of these lanes do not run.
     pub stalled: Vec<Lane>,
@@ -120,6 +121,7 @@ impl Host for FakeHost {
     fn sleep(&self, _: Blocking, duration: Duration) {
         assert!(!self.state().is_on_request_thread, "a request thread has slept");
         self.advance(duration);
+        let _dropped = self.state().dropped_in_a_sleep.take();
     }
 
     fn identify(&self, blocking: Blocking, thread: ThreadId) -> io::Result<Option<Process>> {

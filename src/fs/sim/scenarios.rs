@@ -213,6 +213,9 @@ fn the_release_of_a_written_file_does_not_wait_for_the_store() {
         sim.host.state().stalled = vec![Lane::Install, Lane::Publish];
         installer.call(async |installer| installer.close(file).await).unwrap();
         sim.settle();
+        assert_eq!((sim.task_count(), sim.fs().open_files()), (0, 1));
+        sim.host.state().stalled.clear();
+        sim.settle();
         assert_eq!(sim.fs().open_files(), 0);
     });
 }
