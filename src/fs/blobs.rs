@@ -15,7 +15,7 @@ use super::error::Reason;
 use super::host::{Blocking, Host, Lane};
 use super::path::PublishedFile;
 use crate::digest::Digest;
-use crate::package::{Package, PackageId};
+use crate::package::{FileEntry, Package, PackageId};
 use crate::store::{Lease, Leases, Store};
 use crate::sys;
 
@@ -37,6 +37,10 @@ pub struct Blobs {
     uses: Mutex<LruCache<PackageId, Instant>>,
     /// The blobs that the server has read, each with its size and whether that was since the last sweep.
     reads: Mutex<HashMap<Digest, (u64, bool)>>,
+}
+
+fn buffer_for(entry: &FileEntry, offset: u64, size: usize) -> Vec<u8> {
+    vec![0; entry.size.saturating_sub(offset).min(size as u64) as usize]
 }
 
 impl Blobs {
@@ -79,11 +83,22 @@ impl Blobs {
     /// The result is shorter than `size` only at the end of the file.
     pub fn read(&self, blocking: Blocking, blob: &OpenBlob, offset: u64, size: usize) -> Result<Vec<u8>, Reason> {
         let PublishedFile { package, entry } = &blob.file;
-        let mut bytes: Vec<u8> = vec![0; entry.size.saturating_sub(offset).min(size as u64) as usize];
+        let mut bytes: Vec<u8> = buffer_for(entry, offset, size);
         let read = self.descriptor(blocking, blob)?.read_exact_at(&mut bytes, offset);
         read.map_err(|error| Reason::unreadable(&package.id, format!("cannot read blob {}: {error}", entry.blob)))?;
         self.reads.lock().insert(entry.blob, (entry.size, true));
         Ok(bytes)
+    }
+
+    /// The same as [`Self::read`] if the bytes are in memory, which spares a request its move to a worker.
+    pub fn read_from_memory(&self, entry: &FileEntry, offset: u64, size: usize) -> Option<Vec<u8>> {
+        let file: Arc<File> = self.descriptors.lock().get(&entry.blob).cloned()?;
+        let mut bytes: Vec<u8> = buffer_for(entry, offset, size);
+        if !sys::daemon::read_from_page_cache(&file, &mut bytes, offset) {
+            return None;
+        }
+        self.reads.lock().insert(entry.blob, (entry.size, true));
+        Some(bytes)
     }
 
     /// The record is written in the background, and the lease stands in for it until then.

@@ -131,7 +131,10 @@ impl Locked<'_> {
     ) -> Result<Writer, FsError> {
         self.change(path, |this| {
             let sink: Sink = open_sink()?;
-            let writer: Writer = this.install.draft().create(path, executable)?;
+            let mut writer: Writer = this.install.draft().create(path, executable)?;
+            if let Sink::Compare(blob) = &sink {
+                writer.published = Some(blob.file.entry.clone());
+            }
             this.sinks.files.insert(path.to_owned(), sink);
             Ok(writer)
         })

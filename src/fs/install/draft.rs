@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use crate::fs::error::Reason;
-use crate::package::{self, Package, PackageId, Tree};
+use crate::package::{self, FileEntry, Package, PackageId, Tree};
 
 /// Each costs the server a descriptor. The clients write one file at a time.
 const MAX_OPEN_FILES: usize = 16;
@@ -23,8 +23,8 @@ pub enum Phase {
     Publishing,
     /// The installer goes on seeing this package for a while, even if it is withdrawn.
     Published(Arc<Package>, Instant),
-    /// This lasts for the life of the process, or its later files could be published without the earlier ones. The
-    /// names stay, because the client's next scan must still succeed.
+    /// This lasts until the process exits or deletes the package's directory, or else its later files could be published
+    /// without the earlier ones. The names stay, because the client's next scan must still succeed.
     Failed(i32),
 }
 
@@ -52,6 +52,8 @@ pub struct DraftFile {
 /// The right to append to one file, until that file is created anew.
 pub struct Writer {
     pub path: String,
+    /// In a rewrite, the published file that the bytes are compared with.
+    pub published: Option<FileEntry>,
     serial: u64,
 }
 
@@ -71,7 +73,7 @@ impl Draft {
         self.files_created += 1;
         let serial: u64 = self.files_created;
         self.tree.add_file(path, DraftFile { length: 0, executable, serial, has_final_mode: false })?;
-        Ok(Writer { path: path.to_owned(), serial })
+        Ok(Writer { path: path.to_owned(), published: None, serial })
     }
 
     pub fn append(&mut self, writer: &Writer, offset: u64, length: u64) -> Result<(), Reason> {
@@ -81,6 +83,18 @@ impl Draft {
         file.length += length;
         file.has_final_mode = false;
         self.mark_open(&writer.path)
+    }
+
+    /// Appends, if that is sure to succeed, and returns whether it did. It is for bytes that need not reach a sink.
+    pub fn try_append(&mut self, writer: &Writer, offset: u64, length: u64) -> bool {
+        let is_sure: bool = matches!(self.phase, Phase::Writing)
+            && self.open.contains(&writer.path)
+            && package::check_size(self.bytes + length).is_ok()
+            && self.file_of(writer).is_some_and(|file| file.length == offset);
+        if is_sure {
+            self.begin_change();
+        }
+        is_sure && self.append(writer, offset, length).is_ok()
     }
 
     pub fn chmod(&mut self, path: &str, executable: bool) -> Result<(), Reason> {

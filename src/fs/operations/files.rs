@@ -16,6 +16,9 @@ pub fn read(request: &Request, handle: HandleId, offset: u64, size: usize) -> Re
     let parts = request.parts;
     match &*request.handle(handle)? {
         Handle::Blob { blob, .. } => {
+            if let Some(bytes) = parts.blobs.read_from_memory(&blob.file.entry, offset, size) {
+                return Ok(bytes);
+            }
             let read = parts.blobs.read(request.block_in(Lane::Read)?, blob, offset, size);
             read.map_err(|reason| reason.at(blob.file.path()))
         }
@@ -44,12 +47,20 @@ pub fn read(request: &Request, handle: HandleId, offset: u64, size: usize) -> Re
 }
 
 pub fn write(request: &Request, handle: HandleId, offset: u64, data: &[u8]) -> Result<(), FsError> {
-    let blocking = request.block_in(Lane::Install)?;
+    let blobs = &request.parts.blobs;
     match request.parts.handles.get(handle).as_deref() {
         Some(Handle::Writer(install, writer)) => {
-            install.lock(blocking).write(&request.parts.blobs, writer, offset, data)
+            // Nearly all writes are those of a rewrite, with the bytes that are published and in memory.
+            let published = writer.published.as_ref().and_then(|file| blobs.read_from_memory(file, offset, data.len()));
+            if published.as_deref() == Some(data) && install.draft().try_append(writer, offset, data.len() as u64) {
+                return Ok(());
+            }
+            install.lock(request.block_in(Lane::Install)?).write(blobs, writer, offset, data)
         }
-        Some(Handle::Inbox(session)) => session.write(offset, data).map_err(FsError::Errno),
+        Some(Handle::Inbox(session)) => {
+            request.block_in(Lane::Install)?;
+            session.write(offset, data).map_err(FsError::Errno)
+        }
         Some(Handle::Lock(path)) => Err(Reason::Immutable.at(path)),
         Some(_) => Err(BAD_HANDLE),
         // An earlier server opened it.

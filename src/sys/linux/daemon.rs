@@ -104,6 +104,15 @@ pub fn drop_cached_pages(file: &File) {
     let _ = nix::fcntl::posix_fadvise(file, 0, 0, nix::fcntl::PosixFadviseAdvice::POSIX_FADV_DONTNEED);
 }
 
+/// Fills the buffer if that needs no wait for the disk, and returns whether it did. Not every filesystem can do this.
+pub fn read_from_page_cache(file: &File, buffer: &mut [u8], offset: u64) -> bool {
+    let Ok(offset) = offset.try_into() else { return false };
+    let vector = libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer.len() };
+    // SAFETY: the one vector describes `buffer`, which is borrowed for the whole call.
+    let length: isize = unsafe { libc::preadv2(file.as_raw_fd(), &vector, 1, offset, libc::RWF_NOWAIT) };
+    usize::try_from(length) == Ok(buffer.len())
+}
+
 /// A short name for `name` in an open directory: a socket's address holds only 108 bytes.
 pub fn short_path(directory: &File, name: impl AsRef<Path>) -> PathBuf {
     Path::new(&format!("/proc/self/fd/{}", directory.as_raw_fd())).join(name)
