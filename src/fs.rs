@@ -27,10 +27,12 @@
 //! 1. One install's `sinks`, or one inbox session. It is held while the disk is written and the package is published.
 //! 2. The store's lock and the locks inside `store`. They are released before the next.
 //! 3. The view's `swapping`, which is held while the kernel is told of a new generation.
-//! 4. **One** of the other locks of the core, such as a client's, a draft's or a table's. These guard only memory.
+//! 4. **One** of the other locks: a client's, a draft's, a table's, the inbox's tables' or the worker pool's. None of
+//!    these is held while the disk is waited for.
 //! 5. The journal's, which writes to a file in memory.
 //!
-//! A request thread, and so a lookup or the probe, takes only 4 and 5. No reply is sent under either.
+//! Request threads take only 4 and 5, and send no reply under either. Any operation, even a lookup, may move to a worker
+//! and take the others there. The probe never does.
 
 mod blobs;
 mod choice;

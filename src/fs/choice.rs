@@ -8,6 +8,9 @@
 //!
 //! 1. A thread that has used its retry is not answered `ESTALE` again, and its lookups get no inode that would need it.
 //! 2. No writer gets an inode that can be running.
+//!
+//! The second has one exception. If a retry leaves the mount before it comes back to the file, as when a symlink on its path
+//! has just changed, the server cannot tell. For 5 seconds, that thread's next lookup of the file then gets the shared inode.
 
 #[cfg(test)]
 mod tests;
@@ -25,8 +28,8 @@ pub enum Kind {
     /// The file's one inode for threads that keep invalidating each other's private dentries. It may be read, but
     /// whoever would write or run it is sent to another.
     Contended,
-    /// A contended inode that had to be run after all, because the caller had no path to look up again. No
-    /// lookup gets it any more.
+    /// A contended inode that may be running. It was started by a caller with no path to look up again, or it comes from
+    /// an earlier server. No lookup gets it any more.
     Retired,
 }
 
@@ -49,7 +52,7 @@ pub enum Access {
     Write,
 }
 
-/// Leave to answer `ESTALE`, with where the retry is to lead. Only this module can make one.
+/// Permission to answer `ESTALE`, which also says what inode the retry should get. Only this module can make one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Stale(Retry);
 

@@ -24,11 +24,12 @@ pub enum Lane {
     Install,
     /// Whatever may wait for the store's lock, which a stopped command can hold for minutes.
     Publish,
-    /// Work that no caller waits for.
+    /// Work that no caller waits for. All uids share this lane.
     Background,
 }
 
-/// Proof that this is not a request thread. Every function that can wait for the disk asks for one.
+/// Proof that this is not a request thread. The core's functions that can wait ask for one. Those of `store`, `inbox` and
+/// `sys` do not, so an operation must get one itself before it calls them.
 #[derive(Clone, Copy)]
 pub struct Blocking(());
 

@@ -1,8 +1,9 @@
 //! One attempt at one request: its caller, one snapshot of the generation, and one reading of the clock.
 //!
-//! The first attempt runs on a request thread, where nothing may wait. An operation that needs the disk or `/proc` asks
-//! this type for leave, and passes [`FsError::WouldBlock`] up with `?`. It then starts again on a worker. So **an operation
-//! must ask before it changes anything**.
+//! The first attempt runs on a request thread, where nothing may wait. An operation that needs the disk or `/proc` calls
+//! [`Request::block_in`], and passes [`FsError::WouldBlock`] up with `?`. It then starts again on a worker of that lane.
+//! `client`, `installer` and `ticket` can do the same. So **an operation must make these calls before it changes anything**.
+//! It must also keep to one of the disk's lanes, because a worker of another lane sends it on again.
 
 use std::cell::{Cell, OnceCell};
 use std::sync::Arc;
@@ -41,7 +42,7 @@ impl<'a> Request<'a> {
         Self { parts, caller, generation, now, new_inode, new_handle, worker, client }
     }
 
-    /// Leave to do this kind of slow work. Any worker may read `/proc`, and one that publishes may also stage.
+    /// Permission to do this kind of slow work. Any worker may read `/proc`, and one that publishes may also stage.
     pub(super) fn block_in(&self, lane: Lane) -> Result<Blocking, FsError> {
         match self.worker {
             Some((own, blocking)) if own == lane || lane == Lane::Process => Ok(blocking),
@@ -103,7 +104,7 @@ impl<'a> Request<'a> {
         self.parts.handles.get(id).ok_or(BAD_HANDLE)
     }
 
-    /// Leave for the caller's uid to hold one more handle. The kernel reports closes late, so at the limit this first waits
+    /// Permission for the caller's uid to hold one more handle. The kernel reports closes late, so at the limit this first waits
     /// for those that may be on their way.
     pub(super) fn ticket(&self, quota: &Quota, path: &str) -> Result<Ticket, FsError> {
         loop {

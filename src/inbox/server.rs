@@ -1,6 +1,6 @@
 //! The store's end of the inbox.
 //!
-//! Lock order: one session's state, then the claims. Only [`Session::answer`] waits for the disk.
+//! Lock order: one session's state, then the claims. [`Session::write`] and [`Session::answer`] wait for the disk.
 
 use std::collections::HashMap;
 use std::sync::Arc;

@@ -18,7 +18,8 @@ const TO_SHARED_FOR: Duration = Duration::from_secs(5);
 const UNRECORDED_RETRIES_FOR: Duration = Duration::from_secs(5);
 /// A walk's record outlasts it by this long, because the last reply may be lost and the request sent again.
 const RECORD_KEPT_FOR: Duration = Duration::from_secs(1);
-/// An undisturbed walk looks a file up twice: to revalidate the last caller's dentry, and to replace it.
+/// An undisturbed walk looks a file up twice: to revalidate the last caller's dentry, and to replace it. One more
+/// is allowed, and the fourth counts as contention.
 const UNCONTENDED_LOOKUPS: u32 = 3;
 
 pub struct Walks {
@@ -75,7 +76,7 @@ impl Walks {
 
     /// The state of this thread's retry, as it bears on the file with this shared inode.
     pub fn retry(&self, thread: ThreadId, file: InodeNo, now: Instant) -> Retry {
-        // Outsiders cannot be told apart, so none of them is sent round again.
+        // Outsiders cannot be told apart, so none of them is sent to another kind of inode.
         if thread == ThreadId::OUTSIDER {
             return Retry::ToPrivate;
         }
@@ -90,7 +91,7 @@ impl Walks {
 
     pub fn begin_retry(&mut self, thread: ThreadId, stale: Stale, file: Option<InodeNo>, now: Instant) {
         self.journal.put(&Record::Stale { thread, directory: String::new() });
-        // A writer counts as one until it has seen this answer, which only its next lookup proves.
+        // Until its next lookup, the thread may still hold the inode that it was given for writing. A start must wait for that.
         let given: Option<InodeNo> = self.threads.get(&thread).and_then(|walk| walk.given);
         self.threads.insert(thread, Walk { file, given, ..Walk::new(stale.retry(), now, true) });
     }

@@ -110,7 +110,8 @@ pub fn path_of(target: &Target) -> String {
     }
 }
 
-/// The lane for a request that may complete this install. A rewrite needs no lock on the store.
+/// The lane for a request that may complete this install. A rewrite needs no lock on the store, unless its package is
+/// withdrawn in that instant.
 pub fn lane_to_complete(request: &Request, install: &Install) -> Lane {
     if request.generation.packages.contains_key(&install.id) { Lane::Install } else { Lane::Publish }
 }
