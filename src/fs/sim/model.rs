@@ -42,6 +42,8 @@ pub enum Step {
     Poll(usize),
     Work(usize),
     Kill(usize),
+    /// The newest process is killed when it comes to the system call with this number.
+    KillAtCall(u32),
     WaitMillis(u64),
     Restart,
     Import(Build),
@@ -150,6 +152,9 @@ impl Model {
                     .checked_rem(processes.len())
                     .into_iter()
                     .for_each(|index| processes[index].signal(SIGKILL));
+            }
+            Step::KillAtCall(call) => {
+                return self.processes.borrow().last().into_iter().for_each(|one| one.killed_at_call.set(Some(call)));
             }
             Step::Restart => return sim.restart(),
             Step::DropCaches => return sim.kernel.drop_caches(),
@@ -411,7 +416,12 @@ fn random_steps(seed: u64) -> Vec<Step> {
             41 => steps.push(Step::RollBack),
             42 => steps.push(Step::Collect),
             43 => steps.push(Step::DropCaches),
-            44..350 => steps.push(Step::Work(index)),
+            44..48 => {
+                let program = random.choice([Install, LockAndInstall, DeleteAndCopy]).unwrap();
+                let build = Build(random.usize(..3), build.1);
+                steps.extend([Step::Start(program, build), Step::KillAtCall(random.u32(2..20).min(random.u32(2..20)))]);
+            }
+            48..350 => steps.push(Step::Work(index)),
             _ => steps.push(Step::Poll(index)),
         }
     }

@@ -27,6 +27,7 @@ pub struct Shared {
     pub pid: u32,
     uid: u32,
     calls: Cell<u32>,
+    pub killed_at_call: Cell<Option<u32>>,
     threads: Cell<u32>,
     files: RefCell<Vec<File>>,
 }
@@ -62,6 +63,7 @@ impl Process {
             pid,
             uid,
             calls: Cell::new(0),
+            killed_at_call: Cell::new(None),
             threads: Cell::new(THREADS),
             files: RefCell::default(),
         }))
@@ -117,6 +119,9 @@ impl Process {
 
     fn enter(&self) -> Outcome<Thread> {
         self.calls.update(|count| count + 1);
+        if self.killed_at_call.get() == Some(self.calls.get()) {
+            self.signal(libc::SIGKILL);
+        }
         if self.is_killed() { Err(EINTR) } else { Ok(self.thread(self.calls.get())) }
     }
 
