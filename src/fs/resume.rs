@@ -27,11 +27,12 @@ pub fn resume(parts: &Parts, blocking: Blocking, mut records: Vec<Record>) {
         directories.extend(package.directories.iter().map(|inner| package::join(path, inner)));
     }
     for record in &records {
-        let directory: &str = match record {
-            Record::Stale { directory, .. } => directory,
-            Record::Retry { file, .. } => &file.directory(),
+        let (thread, directory): (ThreadId, &str) = match record {
+            Record::Stale { thread, directory } => (*thread, directory),
+            Record::Retry { thread, file, .. } => (*thread, &file.directory()),
             _ => continue,
         };
+        parts.inodes.walks().restore_directory(thread, parts.inodes.numbers.of_path(directory));
         directories.extend(ancestors(directory).chain([directory]).map(str::to_owned));
     }
     // Each counts as looked up once, and stays until the kernel forgets it, if the kernel ever knew it.

@@ -104,6 +104,11 @@ impl Walks {
         }
     }
 
+    /// The same for a directory that the last server has recorded.
+    pub fn restore_directory(&mut self, thread: ThreadId, inode: InodeNo) {
+        self.threads.entry(thread).and_modify(|walk| walk.directory = Some(inode));
+    }
+
     /// Counts a lookup of a file. Returns whether the thread has made so many that others must be in its way.
     pub(super) fn count_lookup(&mut self, thread: ThreadId, file: InodeNo, now: Instant) -> bool {
         let walk = self.threads.entry(thread).or_insert_with(|| Walk::new(Retry::Unused, now, false));

@@ -1,12 +1,13 @@
 //! The operations on an open file.
 
 use std::io::{Read, Seek, SeekFrom};
+use std::sync::Arc;
 
 use super::installing::{lane_to_complete, publish};
 use super::locking::unlock;
 use crate::fs::error::{BAD_HANDLE, FsError, Reason};
 use crate::fs::handle::{Closing, Handle};
-use crate::fs::host::{Blocking, Lane};
+use crate::fs::host::{Blocking, Job, Lane};
 use crate::fs::ids::{HandleId, LockOwner};
 use crate::fs::install::{Install, Writer};
 use crate::fs::journal::Key;
@@ -107,18 +108,10 @@ fn close_writer(request: &Request, install: &Install, writer: &Writer) -> Result
 pub fn release(request: &Request, id: HandleId, was_delivered: bool) -> Result<(), FsError> {
     let parts = request.parts;
     let Some(handle) = parts.handles.get(id) else { return Ok(()) };
-    let mut lane: Option<Lane> = None;
     match &*handle {
-        Handle::Blob { blob, .. } => {
-            // A provider that has run for a day was in use until now.
-            parts.blobs.record_use(blob);
-            lane = Some(Lane::Read);
-        }
-        Handle::Writer(install, writer) => {
-            install.draft().close(writer);
-            lane = Some(Lane::Install);
-        }
-        Handle::Staged(_) | Handle::Inbox(_) | Handle::Lost { .. } => lane = Some(Lane::Install),
+        // A provider that has run for a day was in use until now.
+        Handle::Blob { blob, .. } => parts.blobs.record_use(blob),
+        Handle::Writer(install, writer) => install.draft().close(writer),
         Handle::Lock(path) => {
             if let Some(holder) = parts.locks.holder(path).filter(|holder| holder.handle == id) {
                 unlock(request, id, holder.owner);
@@ -126,19 +119,27 @@ pub fn release(request: &Request, id: HandleId, was_delivered: bool) -> Result<(
             parts.locks.close(path);
         }
         Handle::Directory(directory) => parts.handles.listings.close(directory, was_delivered),
-        Handle::Bytes(_) => {}
+        Handle::Bytes(_) | Handle::Staged(_) | Handle::Inbox(_) | Handle::Lost { .. } => {}
     }
     // The record must go before a backing is closed, or the next server would close that a second time.
     parts.journal.remove(&Key::Handle(id));
     let closing: Closing = parts.handles.remove(id);
-    if let Some(lane) = lane {
-        let close = move |blocking: Blocking| {
-            if let Handle::Writer(install, writer) = &*handle {
-                install.lock(blocking).close_descriptor(writer);
-            }
-            drop((handle, closing));
-        };
-        parts.host.spawn(lane, request.caller.uid, Box::new(close));
-    }
+    let (lane, close): (Lane, Job) = match Arc::into_inner(handle) {
+        // The backing is closed at once, because without its record the next server would never close it.
+        Some(Handle::Blob { blob, _backing }) => (Lane::Read, Box::new(move |_| drop((blob, closing)))),
+        Some(Handle::Writer(install, writer)) => {
+            let close = move |blocking: Blocking| {
+                install.lock(blocking).close_descriptor(&writer);
+                drop(closing);
+            };
+            (Lane::Install, Box::new(close))
+        }
+        Some(other @ (Handle::Staged(_) | Handle::Inbox(_) | Handle::Lost { .. })) => {
+            (Lane::Install, Box::new(move |_| drop((other, closing))))
+        }
+        // With `None`, a worker still has it for a caller that was killed, and drops it afterwards.
+        Some(Handle::Directory(_) | Handle::Lock(_) | Handle::Bytes(_)) | None => return Ok(()),
+    };
+    parts.host.spawn(lane, request.caller.uid, close);
     Ok(())
 }

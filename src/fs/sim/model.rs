@@ -67,6 +67,8 @@ struct Model {
     lock_holders: RefCell<[Option<Process>; 3]>,
     /// Who has unlocked a package and not yet read it back, and since when.
     unlocked: RefCell<[Option<(Process, Moment)>; 3]>,
+    /// When each package was last withdrawn.
+    withdrawals: RefCell<[Option<Moment>; 3]>,
     successes: RefCell<BTreeMap<Program, usize>>,
     generation: Cell<u64>,
 }
@@ -184,6 +186,9 @@ impl Model {
         // No reply from before this step can be lost any more.
         sim.host.next_step();
         assert_eq!(self.stored_view(), expected);
+        for package in (0..3).filter(|package| self.view()[*package].is_some() && expected[*package].is_none()) {
+            self.withdrawals.borrow_mut()[package] = Some(self.now());
+        }
         self.views.borrow_mut().push(expected);
     }
 
@@ -228,7 +233,10 @@ impl Model {
                 let was_withdrawn =
                     self.builds_since(start, build.0).windows(2).any(|pair| pair[0].is_some() && pair[1].is_none());
                 let has_begun = process.requests().contains(&"write");
-                (errno == ENOENT && was_withdrawn && !has_begun)
+                // An answer that crosses a withdrawal leaves the directory cached, and the next server does not know it.
+                let may_be_cached = self.withdrawals.borrow()[build.0]
+                    .is_some_and(|then| self.has_restarted(then) && start.time < then.time + Duration::from_secs(30));
+                (errno == ENOENT && (was_withdrawn || may_be_cached) && !has_begun)
                     || (errno == EROFS && has_met_other_bytes)
                     || self.has_lapsed(start, seconds)
             }
@@ -367,6 +375,7 @@ pub fn replay(mode: Mode, steps: &[Step]) -> BTreeMap<Program, usize> {
             running,
             lock_holders,
             unlocked,
+            withdrawals: RefCell::default(),
             successes: counts,
             generation,
         });

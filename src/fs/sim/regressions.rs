@@ -7,6 +7,7 @@ use libc::{ENOENT, EROFS};
 use super::process::{CREATE, Process, READ, RUN};
 use super::programs::PROVIDER;
 use super::{Mode, Sim};
+use crate::fs::host::Lane;
 
 /// The retry after `ESTALE` looks the package's directory up again, which must not still be missing for the caller.
 #[test]
@@ -90,5 +91,35 @@ fn a_package_that_was_found_under_its_lock_stays_for_that_process() {
         sim.collect();
         assert_eq!(locker.call(async |locker| locker.read_back(PROVIDER).await), Ok(()));
         assert_eq!(reader.call(async |reader| reader.read_back(PROVIDER).await), Err(ENOENT));
+    });
+}
+
+#[test]
+fn a_restart_just_after_a_release_leaves_no_backing() {
+    Sim::run(Mode::Passthrough, |sim| {
+        sim.import(PROVIDER);
+        let reader = Process::start(sim, "cat");
+        let file = reader.call(async |reader| reader.open(&PROVIDER.executable(), READ).await).unwrap();
+        sim.host.state().stalled = vec![Lane::Read];
+        reader.call(async |reader| reader.close(file).await).unwrap();
+        sim.settle();
+        sim.restart();
+        assert!(sim.kernel.notices.lock().backings.is_empty());
+    });
+}
+
+/// The kernel forgets lookups that the last server has counted, while a frozen retry still has the directory.
+#[test]
+fn a_directory_in_a_retry_outlasts_a_restart_and_a_late_forget() {
+    Sim::run(Mode::Fallback, |sim| {
+        sim.import(PROVIDER);
+        let reader = Process::start(sim, "cat").on_one_thread();
+        let reading = reader.begin(async |reader| reader.read_file(&PROVIDER.executable()).await);
+        // The retry has gone through the first two directories, and is about to ask for the third.
+        sim.until(|| reader.requests().ends_with(&["open", "lookup", "lookup", "lookup"]));
+        sim.restart();
+        sim.fs().forget(sim.fs().0.parts.inodes.numbers.of_path("h/n"), 1);
+        sim.wait(Duration::from_secs(5));
+        assert_eq!(sim.finish(reading), Ok(PROVIDER.bytes()));
     });
 }
