@@ -229,14 +229,15 @@ impl Model {
             _ if errno == KERNEL_ETXTBSY => false,
             Program::Install | Program::LockAndInstall | Program::DeleteAndCopy => {
                 let seconds = if program == Program::DeleteAndCopy { 10 } else { 600 };
-                // The directory that it has just found can be withdrawn before it has made its first file there.
-                let was_withdrawn =
-                    self.builds_since(start, build.0).windows(2).any(|pair| pair[0].is_some() && pair[1].is_none());
+                // The directory that it has just found can be gone before it has made its first file there. Either it has
+                // been withdrawn, or the call that missed it then found the dentry of its publication.
+                let has_come_or_gone =
+                    self.builds_since(start, build.0).windows(2).any(|pair| pair[0].is_some() != pair[1].is_some());
                 let has_begun = process.requests().contains(&"write");
                 // An answer that crosses a withdrawal leaves the directory cached, and the next server does not know it.
                 let may_be_cached = self.withdrawals.borrow()[build.0]
                     .is_some_and(|then| self.has_restarted(then) && start.time < then.time + Duration::from_secs(30));
-                (errno == ENOENT && (was_withdrawn || may_be_cached) && !has_begun)
+                (errno == ENOENT && (has_come_or_gone || may_be_cached) && !has_begun)
                     || (errno == EROFS && has_met_other_bytes)
                     || self.has_lapsed(start, seconds)
             }

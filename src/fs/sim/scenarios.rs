@@ -250,3 +250,14 @@ fn any_signal_ends_an_outsiders_wait_for_the_stores_lock_but_not_its_read() {
         }
     });
 }
+
+#[test]
+fn a_package_that_another_publishes_after_a_miss_is_still_installed() {
+    Sim::run(Mode::Passthrough, |sim| {
+        let late = Process::start(sim, "terraform");
+        late.call(async |late| late.mkdir_all(PROVIDER.parent()).await).unwrap();
+        late.call(async |late| late.lstat(PROVIDER.path()).await.map(drop)).unwrap_err();
+        Process::start(sim, "terraform").call(async |first| first.install(PROVIDER).await).unwrap();
+        late.call(async |late| late.install(PROVIDER).await).unwrap();
+    });
+}
