@@ -99,7 +99,7 @@ impl<'a> Export<'a> {
                 Err(StoreError::Io { error, path: failed, .. }) if failed == path => Err(error)?,
                 outcome => outcome?,
             };
-            file.set_permissions(Permissions::from_mode(if entry.executable { 0o755 } else { 0o644 }))?;
+            file.set_permissions(Permissions::from_mode(if package.is_runnable(entry) { 0o755 } else { 0o644 }))?;
             file.sync_all()?;
         }
         Ok(directories.iter().try_for_each(|path| sys::files::sync_directory(path))?)

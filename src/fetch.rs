@@ -13,7 +13,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use crate::address::{Platform, Version};
-use crate::package::{Package, PackageId};
+use crate::package::{Package, PackageId, Rank};
 use crate::parallel;
 use crate::progress::Progress;
 use crate::store::{Candidate, Cause, Claims, Existing, Generation, Outcome, Staging, Store, StoreError};
@@ -28,7 +28,7 @@ const CLAIM_TIMEOUT: Duration = Duration::from_secs(900);
 
 pub struct Fetched {
     pub package: Arc<Package>,
-    pub is_new: bool,
+    pub outcome: Outcome,
     /// The lock files that name it, but lack the `h1:` by which a client would trust the cache.
     pub incomplete_locks: Vec<Lock>,
 }
@@ -55,7 +55,7 @@ impl Fetch<'_> {
         let mut generation: Arc<Generation> = self.store.current()?;
         let start: Instant = Instant::now();
         // Before any claim, so that a store that cannot be written still answers for what it has.
-        waiting.retain(|wanted| !report.note_if_present(wanted, &generation));
+        waiting.retain(|wanted| !self.note_if_settled(wanted, &generation, &mut report));
         while !waiting.is_empty() {
             let claims: Claims = self.store.claims()?;
             let mut ours: Vec<Wanted> = Vec::new();
@@ -64,7 +64,7 @@ impl Fetch<'_> {
                 if is_ours { &mut ours } else { &mut waiting }.push(wanted);
             }
             generation = self.store.advance(&generation)?;
-            ours.retain(|wanted| !report.note_if_present(wanted, &generation));
+            ours.retain(|wanted| !self.note_if_settled(wanted, &generation, &mut report));
             generation = self.bring(&ours, &generation, &mut report)?;
             drop(claims);
             self.wait_for_others(&waiting, start)?;
@@ -74,6 +74,17 @@ impl Fetch<'_> {
         report.generation = generation.number;
         report.fetched.sort_by_cached_key(|fetched| fetched.package.id.sort_key());
         Ok(report)
+    }
+
+    /// A stored package needs no download if the owner has had its zip, or if a lock file vouches for it.
+    fn note_if_settled(&self, wanted: &Wanted, generation: &Generation, report: &mut Report) -> bool {
+        let Some(package) = generation.packages.get(&wanted.id) else { return false };
+        let is_vouched_for: bool = self.store.rank(package) == Rank::Verified || wanted.is_locked_to(package);
+        let is_settled: bool = is_vouched_for && wanted.is_met_by(package);
+        if is_settled {
+            report.note(wanted, Arc::clone(package), Outcome::Present);
+        }
+        is_settled
     }
 
     /// Gives each demand a version, and merges those that want the same package.
@@ -120,21 +131,22 @@ impl Fetch<'_> {
         let results = parallel::map(ours, |wanted| self.sources.find(wanted)?.unpack(&staging, true, self.progress));
         let (mut accepted, mut candidates): (Vec<&Wanted>, Vec<Candidate>) = Default::default();
         for (wanted, result) in ours.iter().zip(results) {
-            let (is_accepted, error): (bool, Option<FetchError>) = match &result {
-                Ok(candidate) => wanted.judge(&candidate.package),
-                Err(_) => (false, None),
-            };
-            report.failures.extend(error.map(|error| (wanted.id.to_string(), error)));
-            match result {
-                Ok(candidate) if is_accepted => {
-                    accepted.push(wanted);
-                    candidates.push(candidate);
+            let mut candidate: Candidate = match result {
+                Ok(candidate) => candidate,
+                Err(error) => {
+                    report.note_failure(wanted, known, error);
+                    continue;
                 }
-                Ok(_) => {}
-                Err(error) => report.failures.push((wanted.id.to_string(), error)),
+            };
+            let (is_accepted, error): (bool, Option<FetchError>) = wanted.judge(&candidate.package);
+            report.failures.extend(error.map(|error| (wanted.id.to_string(), error)));
+            if is_accepted {
+                Arc::make_mut(&mut candidate.package).origin.is_checked |= wanted.is_locked_to(&candidate.package);
+                accepted.push(wanted);
+                candidates.push(candidate);
             }
         }
-        let (generation, outcomes) = self.store.publish(known, &candidates, Existing::Annotate, self.cause.clone())?;
+        let (generation, outcomes) = self.store.publish(known, &candidates, Existing::Keep, self.cause.clone())?;
         for ((wanted, candidate), outcome) in accepted.into_iter().zip(candidates).zip(outcomes) {
             match outcome {
                 Outcome::Conflict(difference) => {
@@ -142,7 +154,7 @@ impl Fetch<'_> {
                         .failures
                         .push((wanted.id.to_string(), FetchError::Conflict { id: wanted.id.clone(), difference }));
                 }
-                outcome => report.note(wanted, candidate.package, outcome == Outcome::Added),
+                outcome => report.note(wanted, candidate.package, outcome),
             }
         }
         Ok(generation)
@@ -150,14 +162,20 @@ impl Fetch<'_> {
 }
 
 impl Report {
-    fn note(&mut self, wanted: &Wanted, package: Arc<Package>, is_new: bool) {
+    fn note(&mut self, wanted: &Wanted, package: Arc<Package>, outcome: Outcome) {
         let is_incomplete = |lock: &&Lock| lock.admits(&package) && !lock.hashes.contains(&package.h1);
         let incomplete_locks: Vec<Lock> = wanted.locks.iter().filter(is_incomplete).cloned().collect();
-        self.fetched.push(Fetched { package, is_new, incomplete_locks });
+        self.fetched.push(Fetched { package, outcome, incomplete_locks });
     }
 
-    fn note_if_present(&mut self, wanted: &Wanted, generation: &Generation) -> bool {
-        let present = generation.packages.get(&wanted.id).filter(|package| wanted.is_met_by(package));
-        present.inspect(|package| self.note(wanted, Arc::clone(package), false)).is_some()
+    /// A package that was only to be checked against its source is still there to use.
+    fn note_failure(&mut self, wanted: &Wanted, generation: &Generation, error: FetchError) {
+        match generation.packages.get(&wanted.id).filter(|package| wanted.is_met_by(package)) {
+            Some(package) => {
+                tracing::warn!("cannot check the stored {} against its source: {error}", wanted.id);
+                self.note(wanted, Arc::clone(package), Outcome::Present);
+            }
+            None => self.failures.push((wanted.id.to_string(), error)),
+        }
     }
 }

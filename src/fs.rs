@@ -116,7 +116,7 @@ impl Fs {
             handles: handle::Handles::new(epoch, handle::Backings::new(Arc::clone(&kernel))),
             locks: locks::Locks::new(Arc::clone(&journal)),
             report: report::Report::default(),
-            staging: store.staging(),
+            staging: Arc::new(store.staging()),
             inbox: Inbox::new(store.clone()),
             host,
             kernel,

@@ -11,7 +11,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use crate::digest::Digest;
-use crate::package::{Origin, Package, PackageId};
+use crate::package::{Origin, Package, PackageId, Rank};
 use crate::progress::Progress;
 use crate::store::{Candidate, Cause, Existing, Generation, Outcome, Staging, Store, StoreError};
 use assembly::Assembly;
@@ -33,6 +33,14 @@ pub struct Source {
     pub id: PackageId,
     pub path: PathBuf,
     pub form: Form,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Manner {
+    /// Nobody has asked for these packages, so they get the lowest rank.
+    Adopt,
+    Add,
+    Replace,
 }
 
 pub struct Report {
@@ -58,15 +66,15 @@ pub fn unpack(
 pub fn import(
     store: &Store,
     sources: &[Source],
-    replace: bool,
+    manner: Manner,
     cause: Cause,
     progress: &dyn Progress,
 ) -> Result<Report, StoreError> {
     store.sweep_staging()?;
-    let existing: Existing = if replace { Existing::Replace } else { Existing::Keep };
-    match attempt(store, sources, existing, replace, cause.clone(), progress) {
-        // A package that was only hashed has been collected meanwhile.
-        Err(error) if error.is_not_found() && !replace => attempt(store, sources, existing, true, cause, progress),
+    let stage_all: bool = manner == Manner::Replace;
+    match attempt(store, sources, manner, stage_all, cause.clone(), progress) {
+        // A package that was only hashed supersedes the stored one, or that has been collected meanwhile.
+        Err(error) if error.is_not_found() && !stage_all => attempt(store, sources, manner, true, cause, progress),
         outcome => outcome,
     }
 }
@@ -74,7 +82,7 @@ pub fn import(
 fn attempt(
     store: &Store,
     sources: &[Source],
-    existing: Existing,
+    manner: Manner,
     stage_all: bool,
     cause: Cause,
     progress: &dyn Progress,
@@ -84,12 +92,19 @@ fn attempt(
     let mut candidates: Vec<Candidate> = Vec::new();
     let mut unpacked: Vec<Result<Arc<Package>, ImportError>> = Vec::new();
     for source in sources {
-        // What the store has already will be the same or be refused, and needs no space either way.
+        // What the store has already is nearly always the same or is refused, and needs no space either way.
         let staging: Option<&Staging> = (stage_all || !known.packages.contains_key(&source.id)).then_some(&staging);
         let path: PathBuf = std::path::absolute(&source.path).unwrap_or_else(|_| source.path.clone());
-        let candidate = unpack(source, Origin::new("import", path.to_string_lossy()), staging, progress);
+        let rank: Rank = match (manner, source.form) {
+            (Manner::Adopt, _) => Rank::Adopted,
+            (_, Form::Unpacked) => Rank::Imported,
+            (_, Form::Zip(_)) => Rank::Verified,
+        };
+        let origin = Origin { rank: Some(rank), ..Origin::new("import", path.to_string_lossy()) };
+        let candidate = unpack(source, origin, staging, progress);
         unpacked.push(candidate.map(|candidate| Arc::clone(&candidates.push_mut(candidate).package)));
     }
+    let existing: Existing = if manner == Manner::Replace { Existing::Replace } else { Existing::Keep };
     let (generation, outcomes) = store.publish(&known, &candidates, existing, cause)?;
     store.notify_mounts();
     let mut outcomes = outcomes.into_iter();

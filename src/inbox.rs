@@ -77,8 +77,15 @@ pub enum Request {
     Claim { id: PackageId },
     /// Unpacks the zip that was written, so that the sender can judge its hashes.
     Unpack { id: PackageId },
-    /// Publishes what was unpacked. The key and the checksums are believed only from the store's owner.
-    Publish { source: String, signing_key: Option<String>, checksums: Vec<String> },
+    /// Publishes what was unpacked. The key, the checksums and the check are believed only from the store's owner.
+    Publish {
+        source: String,
+        signing_key: Option<String>,
+        checksums: Vec<String>,
+        /// The sender has matched the zip to a hash from its source or from a lock file.
+        #[serde(default)]
+        is_checked: bool,
+    },
     /// Counts packages that needed no download.
     Reused { ids: Vec<PackageId> },
 }

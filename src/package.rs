@@ -1,6 +1,7 @@
 //! Packages: what names one, what it holds, and what makes one fit to publish. No I/O.
 
 mod id;
+mod origin;
 mod selector;
 mod tree;
 
@@ -14,6 +15,7 @@ use crate::digest::{self, Digest};
 use crate::executable::{self, ReadAt};
 
 pub use id::{PACKAGE_DEPTH, PackageId, RULESET_PREFIX, split_path};
+pub use origin::{Origin, Rank, Voucher};
 pub use selector::Selector;
 pub use tree::{
     Flaw, MAX_ENTRIES, MAX_ZIP_SIZE, Tree, check_ratio, check_size, children, clean_archive_name, join, parent,
@@ -26,31 +28,6 @@ pub struct FileEntry {
     pub size: u64,
     pub blob: Digest,
     pub executable: bool,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Origin {
-    /// How it arrived: `install`, `import`, `fetch`, or `upload` for a zip that another user's wrapper sent.
-    pub kind: String,
-    /// The installing program, the imported path, or the registry or mirror.
-    pub source: String,
-    /// The id of the OpenPGP key that signed its checksum.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub signing_key: Option<String>,
-    /// Each user who has sent an upload's zip and named that source, which is only their word.
-    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
-    pub uids: BTreeSet<u32>,
-}
-
-impl Origin {
-    pub fn new(kind: &str, source: impl Into<String>) -> Self {
-        Self { kind: kind.to_owned(), source: source.into(), signing_key: None, uids: BTreeSet::new() }
-    }
-
-    /// Whether the store's owner got it from its source, and checked it.
-    pub fn is_fetch(&self) -> bool {
-        self.kind == "fetch"
-    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -136,6 +113,11 @@ impl Package {
         found.ok_or_else(|| Flaw::NoExecutable(self.id.executable_name()))
     }
 
+    /// The executable can always be run, even if its zip or its cache had lost the mode.
+    pub fn is_runnable(&self, file: &FileEntry) -> bool {
+        file.executable || self.id.is_executable(&file.path)
+    }
+
     /// Checks that the executable, whose bytes `read_at` gives, is as long as its headers say.
     pub fn check_executable(&self, read_at: ReadAt<'_>) -> io::Result<Result<(), Flaw>> {
         let file: &FileEntry = match self.executable() {
@@ -147,6 +129,13 @@ impl Package {
         let declared: u64 = executable::declared_length(read_at, file.size)?.max(least);
         let name: String = self.id.file_name(&file.path).to_owned();
         Ok(if declared > file.size { Err(Flaw::Truncated { name, size: file.size, declared }) } else { Ok(()) })
+    }
+
+    pub fn difference_in_modes(&self, other: &Self) -> Option<String> {
+        let differs = |ours: &&FileEntry| {
+            other.file(&ours.path).is_some_and(|theirs| self.is_runnable(ours) != other.is_runnable(theirs))
+        };
+        self.files.iter().find(differs).map(|file| format!("{:?} has another mode", file.path))
     }
 
     /// The first way in which `other` has different contents. Like `h1:`, it ignores modes.

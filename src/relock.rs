@@ -83,7 +83,7 @@ impl Relock<'_> {
         }
         if is_kept {
             let cause: Cause = Cause::command(format!("lock {}", package.id));
-            self.store.publish(generation, &[candidate], Existing::Annotate, cause)?;
+            self.store.publish(generation, &[candidate], Existing::Keep, cause)?;
             self.store.notify_mounts();
         }
         Ok(Hashes { h1: package.h1.clone(), checksums })

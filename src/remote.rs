@@ -35,6 +35,11 @@ pub struct Offer {
 }
 
 impl Offer {
+    /// Whether the source gives a hash to check the zip by.
+    pub fn has_hash(&self) -> bool {
+        self.digest.is_some() || !self.hashes.is_empty()
+    }
+
     /// Requires that a mirror which lists hashes lists one that the downloaded zip has.
     pub fn check(&self, zip: Digest, has_hash: impl Fn(&str) -> bool) -> Result<(), RemoteError> {
         if self.hashes.is_empty() || self.hashes.iter().any(|hash| has_hash(hash)) {

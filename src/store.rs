@@ -10,6 +10,7 @@ mod error;
 mod generation;
 mod hashes;
 mod history;
+mod judge;
 mod leases;
 #[cfg(target_os = "linux")]
 mod live;
@@ -41,10 +42,11 @@ use error::Context;
 pub use error::StoreError;
 pub use generation::{Cause, Generation};
 pub use history::Change;
+pub use judge::{Existing, Outcome};
 pub use leases::{Claims, Lease, Leases};
 #[cfg(target_os = "linux")]
 pub use live::Doorbell;
-pub use publish::{Candidate, Existing, Outcome};
+pub use publish::Candidate;
 pub use staging::{BlobWriter, StagedBlob, Staging};
 pub use verify::Verdict;
 

@@ -4,18 +4,19 @@ use serde_json::Value;
 
 use super::output;
 use crate::package::Package;
-use crate::store::Store;
+use crate::store::{Outcome, Store};
 use crate::text;
 
 /// Says what became of a package, and returns the same as JSON.
-pub fn announce(store: &Store, package: &Package, word: &str) -> Value {
+pub fn announce(store: &Store, package: &Package, outcome: &Outcome) -> Value {
+    let word: &str = match outcome {
+        Outcome::Added => "added",
+        Outcome::Replaced | Outcome::Superseded(_) => "replaced",
+        Outcome::Present | Outcome::Conflict(_) => "present",
+    };
     tracing::info!("{word} {}, {}, {}", package.id, text::size(package.size()), package.h1);
-    let is_windows: bool = package.id.platform().is_some_and(|platform| platform.starts_with("windows"));
-    if !is_windows && package.executable().is_ok_and(|file| !file.executable) {
-        tracing::warn!(
-            "the executable of {} has no execute bit, so it cannot run; mend that and use `import --replace`",
-            package.id
-        );
+    if let Outcome::Superseded(what) = outcome {
+        tracing::warn!("{} has superseded {what}; `providerfs rollback` undoes that", package.id);
     }
     store.misfit(package).inspect(|warning| tracing::warn!("{warning}"));
     output::package_with(package, "outcome", word)

@@ -15,7 +15,7 @@ use crate::config::{Client, Location};
 use crate::fetch::{self, Demand, Fetched, Report, Sources};
 use crate::lockfile::{self, LockFile};
 use crate::remote::Mirror;
-use crate::store::{Cause, Store};
+use crate::store::{Cause, Outcome, Store};
 use crate::text;
 
 /// `[HOST/]NAMESPACE/TYPE[@CONSTRAINT]`. The host that is left out depends on the client.
@@ -38,8 +38,8 @@ impl FromStr for Requirement {
 
 /// Download providers into the store, checked as Terraform checks them
 ///
-/// Sources and credentials come from the client's CLI configuration. What the store has costs no
-/// download. A package that cannot be fetched is reported, the others still arrive, and the exit
+/// Sources and credentials come from the client's CLI configuration. A stored package is downloaded
+/// once more if neither an earlier fetch nor a lock file vouches for it. A package that cannot be fetched is reported, the others still arrive, and the exit
 /// status is 1.
 #[derive(Default, clap::Args)]
 pub struct Fetch {
@@ -80,8 +80,7 @@ impl Fetch {
     pub fn run(self, store: &StorePlace) -> Result<()> {
         let store: Store = store.open()?;
         let (report, failures) = self.fetch(&store)?;
-        let announce =
-            |one: &Fetched| arrival::announce(&store, &one.package, if one.is_new { "added" } else { "present" });
+        let announce = |one: &Fetched| arrival::announce(&store, &one.package, &one.outcome);
         let packages: Vec<Value> = report.fetched.iter().map(announce).collect();
         for (_, message) in &failures {
             if self.optional { tracing::warn!("{message}") } else { tracing::error!("{message}") }
@@ -167,8 +166,8 @@ pub fn prefetch(store: &Path, program: &Path) {
             report
                 .fetched
                 .iter()
-                .filter(|one| one.is_new)
-                .for_each(|one| drop(arrival::announce(&store, &one.package, "added")));
+                .filter(|one| one.outcome != Outcome::Present)
+                .for_each(|one| drop(arrival::announce(&store, &one.package, &one.outcome)));
             failures.iter().for_each(|(_, message)| tracing::warn!("{message}"));
         }
         Err(error) => tracing::warn!("nothing was prefetched: {error:#}"),

@@ -9,8 +9,8 @@ use super::places::StorePlace;
 use super::progress::Bars;
 use super::{Reported, arrival, output};
 use crate::address::Platform;
-use crate::import::{self, Given, ImportError, Naming, Report, Source};
-use crate::store::{Cause, Outcome, Store};
+use crate::import::{self, Given, ImportError, Manner, Naming, Report, Source};
+use crate::store::{Cause, Store};
 use crate::text;
 
 /// Add provider zips, mirrors, caches and TFLint plugin directories to the store
@@ -58,12 +58,12 @@ impl Import {
                 Err(error) => fail(path, error),
             }
         }
-        let report: Report =
-            import::import(&store, &sources, self.replace, Cause::command(reason(&self.paths)), &Bars)?;
+        let manner: Manner = if self.replace { Manner::Replace } else { Manner::Add };
+        let report: Report = import::import(&store, &sources, manner, Cause::command(reason(&self.paths)), &Bars)?;
         let mut packages: Vec<Value> = Vec::new();
         for (source, result) in sources.iter().zip(report.results) {
             match result {
-                Ok((package, outcome)) => packages.push(arrival::announce(&store, &package, word(&outcome))),
+                Ok((package, outcome)) => packages.push(arrival::announce(&store, &package, &outcome)),
                 // Caches are full of links to mirrors that have gone.
                 Err(error @ ImportError::Dangling(_)) => tracing::warn!("skipping {}: {error}", source.id),
                 Err(error) => fail(&source.path, error),
@@ -80,13 +80,5 @@ fn reason(paths: &[PathBuf]) -> String {
     match paths {
         [path] => format!("import {}", path.display()),
         _ => format!("import {}", text::count(paths.len(), "path")),
-    }
-}
-
-fn word(outcome: &Outcome) -> &'static str {
-    match outcome {
-        Outcome::Added => "added",
-        Outcome::Replaced => "replaced",
-        Outcome::Present | Outcome::Conflict(_) => "present",
     }
 }

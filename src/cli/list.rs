@@ -9,7 +9,7 @@ use serde::Serialize;
 
 use super::output;
 use super::places::StorePlace;
-use crate::package::{Origin, Package, PackageId, Selector};
+use crate::package::{Origin, Package, PackageId, Rank, Selector};
 use crate::store::{Generation, Leases, Store};
 use crate::text;
 
@@ -37,6 +37,7 @@ struct Row<'a> {
     zip_h1: Option<&'a str>,
     size: u64,
     origin: &'a Origin,
+    rank: Rank,
     added: Timestamp,
     last_used: Option<Timestamp>,
     open: bool,
@@ -58,6 +59,7 @@ impl<'a> Row<'a> {
             zip_h1: package.zip_h1.as_deref(),
             size: package.size(),
             origin: &package.origin,
+            rank: store.rank(package),
             added: package.added,
             // A mount records a use just after the open.
             last_used: store.last_use(package).or_else(|| open.then(Timestamp::now)),
@@ -67,7 +69,7 @@ impl<'a> Row<'a> {
         }
     }
 
-    fn cells(&self) -> [String; 8] {
+    fn cells(&self) -> [String; 9] {
         let used: String = if self.open {
             "open now".to_owned()
         } else {
@@ -79,6 +81,7 @@ impl<'a> Row<'a> {
             self.platform.unwrap_or("(tflint)").to_owned(),
             text::size(self.size) + if self.copy.is_some() { " + copy" } else { "" },
             used + if self.pinned { ", pinned" } else { "" },
+            self.rank.to_string(),
             output::ago(self.added),
             self.origin.signing_key.clone().unwrap_or_else(|| "-".to_owned()),
             format!("{} {}", self.origin.kind, self.origin.source),
@@ -115,7 +118,7 @@ impl List {
             return Ok(());
         }
         output::table(
-            ["PACKAGE", "VERSION", "PLATFORM", ">SIZE", "LAST USED", "ADDED", "SIGNED BY", "ORIGIN"],
+            ["PACKAGE", "VERSION", "PLATFORM", ">SIZE", "LAST USED", "RANK", "ADDED", "SIGNED BY", "ORIGIN"],
             rows.iter().map(Row::cells),
         )
     }

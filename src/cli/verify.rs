@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::places::StorePlace;
 use super::progress::Bars;
 use super::{output, withdrawal};
-use crate::package::Package;
+use crate::package::{Package, Rank};
 use crate::store::{Check, Store, Verdict};
 use crate::text;
 
@@ -73,6 +73,14 @@ impl Verify {
                 text::count(generation.packages.len(), "package"),
                 text::size(*size)
             );
+            let adopted = generation.packages.values().filter(|package| store.rank(package) == Rank::Adopted);
+            let adopted: String = text::some_of(adopted.map(|package| package.id.selector()), 3);
+            if !adopted.is_empty() {
+                tracing::warn!(
+                    "what came from a plain cache may have been damaged there: {adopted}; the next `init` or `providerfs \
+                     fetch` that downloads such a package checks and heals it"
+                );
+            }
         } else if !self.repair {
             bail!("the store is damaged; run `providerfs verify --repair`");
         }

@@ -74,9 +74,13 @@ impl Wanted {
         })
     }
 
-    /// Whether a package in the store is known to be right, without asking its source.
+    /// Whether no lock file has anything against a package in the store.
     pub fn is_met_by(&self, package: &Package) -> bool {
         self.locks.iter().all(|lock| lock.hashes.is_empty() || lock.vouches_for(package))
+    }
+
+    pub fn is_locked_to(&self, package: &Package) -> bool {
+        self.locks.iter().any(|lock| lock.vouches_for(package))
     }
 
     /// Whether to publish it, and the lock files that reject it. One stale lock file does not keep a
@@ -88,6 +92,6 @@ impl Wanted {
             files: text::some_of(against.iter().map(|lock| lock.path.display()), 5),
             platform: self.platform.clone(),
         });
-        (error.is_none() || self.locks.iter().any(|lock| lock.vouches_for(package)), error)
+        (error.is_none() || self.is_locked_to(package), error)
     }
 }

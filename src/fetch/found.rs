@@ -55,6 +55,7 @@ impl Found {
             Place::Remote(http, offer) => (*http, offer),
         };
         origin.signing_key.clone_from(&offer.signing_key);
+        origin.is_checked = offer.has_hash();
         let mut sink = StagedZip { staging: area, writer: area.writer()? };
         remote::download(http, offer, &self.id.to_string(), &mut sink, progress)?;
         let zip: StagedBlob = sink.writer.finish()?;

@@ -19,7 +19,7 @@ use super::host::Blocking;
 use super::ids::ProcessId;
 use super::path::PublishedFile;
 use super::quota::Ticket;
-use crate::package::{self, FileEntry, Origin, Package, PackageId};
+use crate::package::{self, FileEntry, Origin, Package, PackageId, Rank};
 use crate::store::{Candidate, Lease, StagedBlob};
 
 pub use draft::{Draft, DraftFile, Phase, Writer};
@@ -68,6 +68,11 @@ impl Install {
     pub fn published(&self) -> Option<Arc<Package>> {
         let Phase::Published(package, _) = &self.draft().phase else { return None };
         Some(Arc::clone(package))
+    }
+
+    pub fn origin(&self) -> Origin {
+        let rank: Rank = if self.draft().is_copy { Rank::Copied } else { Rank::Installed };
+        Origin { uid: Some(self.uid), rank: Some(rank), ..Origin::new("install", &self.program) }
     }
 
     pub fn full_path(&self, path: &str) -> String {
@@ -132,7 +137,7 @@ impl Locked<'_> {
         self.change(path, |this| {
             let sink: Sink = open_sink()?;
             let mut writer: Writer = this.install.draft().create(path, executable)?;
-            if let Sink::Compare(blob) = &sink {
+            if let Sink::Compare(blob, _) = &sink {
                 writer.published = Some(blob.file.entry.clone());
             }
             this.sinks.files.insert(path.to_owned(), sink);
@@ -145,6 +150,9 @@ impl Locked<'_> {
             this.install.draft().append(writer, offset, data.len() as u64)?;
             let sink: &mut Sink = this.sinks.files.get_mut(&writer.path).ok_or(Reason::Unsupported)?;
             sink.write(this.blocking, blobs, offset, data)?;
+            if matches!(sink, Sink::Stage(_)) {
+                this.install.draft().mark_staged(writer);
+            }
             // A zip may hold a name twice, and its last entry wins. So any other file that differs has until the
             // read-back to come right. TFLint makes no read-back.
             if matches!(sink, Sink::Discard) && this.install.id.is_executable(&writer.path) {
@@ -193,7 +201,11 @@ impl Locked<'_> {
 
     fn finish(&mut self, path: &str, length: u64) -> Result<Written, Reason> {
         let sink: &mut Sink = self.sinks.files.get_mut(path).ok_or(Reason::Unsupported)?;
-        sink.finish(length)?.ok_or_else(|| self.install.differs(path))
+        let written: Written = sink.finish(length)?.ok_or_else(|| self.install.differs(path))?;
+        if let (Written::Staged(_), Some(file)) = (&written, self.install.draft().tree.files.get_mut(path)) {
+            file.is_staged = true;
+        }
+        Ok(written)
     }
 
     /// Hands the complete draft to `publish`, which returns the package that the store then holds, with its leases.
@@ -228,7 +240,7 @@ impl Locked<'_> {
             files.push(FileEntry { path, size: length, blob, executable });
         }
         let directories = self.install.draft().tree.directories.clone();
-        let origin = Origin::new("install", &self.install.program);
+        let origin: Origin = self.install.origin();
         Ok(Candidate { package: Arc::new(Package::new(self.install.id.clone(), files, directories, origin)), blobs })
     }
 }

@@ -24,7 +24,7 @@ pub struct Parts {
     pub info: MountInfo,
     pub policy: Policy,
     pub store: Store,
-    pub staging: Staging,
+    pub staging: Arc<Staging>,
     pub inbox: Arc<Inbox>,
     pub journal: Arc<Journal>,
     pub blobs: Blobs,

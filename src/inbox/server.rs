@@ -147,8 +147,8 @@ impl Session {
         let outcome: Result<Reply, Reply> = match serde_json::from_slice(&std::mem::take(&mut state.request)) {
             Ok(Request::Claim { id }) => self.claim(&mut state, id),
             Ok(Request::Unpack { id }) => self.unpack(&mut state, id),
-            Ok(Request::Publish { source, signing_key, checksums }) => {
-                let origin = Origin { signing_key, ..Origin::new("fetch", source) };
+            Ok(Request::Publish { source, signing_key, checksums, is_checked }) => {
+                let origin = Origin { signing_key, is_checked, ..Origin::new("fetch", source) };
                 self.publish(&mut state, known, origin, checksums).map(|generation| {
                     published = Some(generation);
                     Reply::Done
@@ -200,7 +200,7 @@ impl Session {
         }
         let zip: StagedBlob = writer.finish()?;
         let source = Source { id, path: zip.path().to_owned(), form: Form::Zip(Some(zip.digest)) };
-        let origin = Origin { uids: [self.sender.uid].into(), ..Origin::new("upload", "") };
+        let origin = Origin { uids: [self.sender.uid].into(), uid: Some(self.sender.uid), ..Origin::new("upload", "") };
         match import::unpack(&source, origin, Some(&self.inbox.staging), &Silent) {
             Ok(candidate) => {
                 let record = Box::new(Record::of(&candidate.package));
@@ -229,11 +229,15 @@ impl Session {
         let id: PackageId = package.id.clone();
         let Sender { uid, pid, .. } = self.sender;
         let cause = Cause { reason: format!("download {id}"), program: "providerfs".to_owned(), uid, pid };
-        let (generation, outcomes) = self.inbox.store.publish(known, &[candidate], Existing::Annotate, cause)?;
+        let (generation, outcomes) = self.inbox.store.publish(known, &[candidate], Existing::Keep, cause)?;
         match outcomes.into_iter().next() {
             Some(Outcome::Conflict(difference)) => return Err(Reply::Conflict { difference }),
             Some(Outcome::Added) => {
                 tracing::info!("generation {}: the wrapper (pid {pid}, uid {uid}) added {id}", generation.number);
+            }
+            Some(Outcome::Superseded(what)) => {
+                let number: u64 = generation.number;
+                tracing::warn!("generation {number}: the wrapper (pid {pid}, uid {uid}) superseded {what} of {id}");
             }
             _ => {}
         }
@@ -290,7 +294,8 @@ mod tests {
         let inbox = Inbox::new(Store::open(scratch.path()).unwrap());
         let session = inbox.open(Sender { uid: 1, pid: 1, is_owner: false }).unwrap();
         let unpack = Request::Unpack { id: "h/n/t/1.0.0/a_b".parse().unwrap() };
-        let publish = Request::Publish { source: String::new(), signing_key: None, checksums: vec![] };
+        let publish =
+            Request::Publish { source: String::new(), signing_key: None, checksums: vec![], is_checked: false };
         assert_eq!(session.write(7, b"x"), Err(libc::EINVAL));
         session.write(ZIP_OFFSET, b"x").unwrap();
         assert_eq!(session.write(ZIP_OFFSET + 2, b"x"), Err(libc::EINVAL));

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 
 use super::MountPoint;
-use crate::import::{self, ImportError, Source};
+use crate::import::{self, ImportError, Manner, Source};
 use crate::progress::Progress;
 use crate::store::{Adoptions, Cause, Outcome, Store};
 use crate::text;
@@ -31,11 +31,12 @@ pub fn adopt(store: &Store, point: &MountPoint, progress: &dyn Progress) -> Resu
     }
 
     let cause: Cause = Cause::command(format!("import the cache under {point}"));
-    let report: import::Report = import::import(store, &sources, false, cause, progress).with_context(context)?;
+    let report: import::Report =
+        import::import(store, &sources, Manner::Adopt, cause, progress).with_context(context)?;
     let mut added: usize = 0;
     for ((source, fingerprint), result) in sources.iter().zip(fingerprints).zip(report.results) {
         match result {
-            Ok((_, outcome)) => added += usize::from(outcome == Outcome::Added),
+            Ok((_, outcome)) => added += usize::from(outcome != Outcome::Present),
             Err(ImportError::Store(error)) => return Err(error).with_context(context),
             // A permission can be mended without changing the fingerprint.
             Err(error @ ImportError::Read { .. }) => {

@@ -22,6 +22,10 @@ impl Store {
         serde_json::from_slice(&bytes).unwrap_or_default()
     }
 
+    pub(super) fn has_adopted_from(&self, mountpoint: &Path) -> bool {
+        self.adoptions_path(mountpoint).exists()
+    }
+
     pub fn record_adoptions(&self, mountpoint: &Path, adoptions: &Adoptions) -> Result<(), StoreError> {
         let path: PathBuf = self.adoptions_path(mountpoint);
         let bytes: Vec<u8> = serde_json::to_vec(adoptions).map_err(io::Error::from).context("write", &path)?;

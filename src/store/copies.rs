@@ -56,13 +56,13 @@ fn modification_time(file: &FileEntry) -> u64 {
     (1 << 29) + 2 * (file.blob.prefix() % (1 << 28))
 }
 
-fn mode(file: &FileEntry) -> u32 {
-    if file.executable { 0o555 } else { 0o444 }
+fn mode(package: &Package, file: &FileEntry) -> u32 {
+    if package.is_runnable(file) { 0o555 } else { 0o444 }
 }
 
-fn is_as_made(file: &FileEntry, found: &Metadata) -> bool {
+fn is_as_made(package: &Package, file: &FileEntry, found: &Metadata) -> bool {
     found.len() == file.size
-        && found.mode() & 0o500 == mode(file) & 0o500
+        && found.mode() & 0o500 == mode(package, file) & 0o500
         && u64::try_from(found.mtime()) == Ok(modification_time(file))
 }
 
@@ -129,9 +129,9 @@ impl Store {
             match name.and_then(|name| package.file(name)) {
                 Some(file) if entry.file_type().is_file() => {
                     let Ok(found) = entry.metadata() else { continue };
-                    if is_as_made(file, &found) && (check == Check::Quick || has_bytes(entry.path(), file)) {
+                    if is_as_made(package, file, &found) && (check == Check::Quick || has_bytes(entry.path(), file)) {
                         sound.insert(&file.path);
-                        faults.loosened.extend((found.mode() & 0o777 != mode(file)).then_some(file));
+                        faults.loosened.extend((found.mode() & 0o777 != mode(package, file)).then_some(file));
                     }
                 }
                 None if entry.file_type().is_dir() && name.is_some_and(|name| package.has_directory(name)) => {}
@@ -163,7 +163,7 @@ impl Store {
         for file in &found.loosened {
             let path: PathBuf = self.copy_path(&package.id).join(&file.path);
             // A read-only volume protects it anyway.
-            let _ = std::fs::set_permissions(path, Permissions::from_mode(mode(file)));
+            let _ = std::fs::set_permissions(path, Permissions::from_mode(mode(package, file)));
         }
         if found.describe().is_none() {
             return Ok(None);
@@ -175,7 +175,7 @@ impl Store {
 
         let draft = self.staging().draft()?;
         make_directories(package, draft.path()).context("write", draft.path())?;
-        faults.files.iter().try_for_each(|file| self.write_read_only(file, &draft.path().join(&file.path)))?;
+        faults.files.iter().try_for_each(|file| self.write_read_only(package, file, &draft.path().join(&file.path)))?;
         let lock: StoreLock = self.lock()?;
         // Nothing would delete the copy of a package that has just been withdrawn.
         if self.advance(known)?.packages.get(&package.id).is_some_and(|current| current.h1 == package.h1) {
@@ -214,9 +214,9 @@ impl Store {
         Ok(copy)
     }
 
-    fn write_read_only(&self, file: &FileEntry, to: &Path) -> Result<(), StoreError> {
+    fn write_read_only(&self, package: &Package, file: &FileEntry, to: &Path) -> Result<(), StoreError> {
         let copy: File = self.copy_blob(file, to, |_| {})?;
-        copy.set_permissions(Permissions::from_mode(mode(file)))
+        copy.set_permissions(Permissions::from_mode(mode(package, file)))
             .and_then(|()| copy.set_modified(SystemTime::UNIX_EPOCH + Duration::from_secs(modification_time(file))))
             .and_then(|()| copy.sync_all())
             .context("write", to)

@@ -3,11 +3,11 @@
 //! The order is blobs durable, manifest durable, `current` renamed, its directory synced. A crash at
 //! any point leaves the old generation or the new one.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use super::{Cause, Context, Generation, StagedBlob, Store, StoreError, StoreLock};
+use super::{Cause, Context, Existing, Generation, Outcome, StagedBlob, Store, StoreError, StoreLock};
 use crate::digest::Digest;
 use crate::package::{Package, PackageId};
 use crate::sys;
@@ -17,34 +17,6 @@ use crate::sys;
 pub struct Candidate {
     pub package: Arc<Package>,
     pub blobs: Vec<StagedBlob>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Outcome {
-    Added,
-    Replaced,
-    /// The store has the same contents already.
-    Present,
-    /// The store has other contents under this name, in the way described, and keeps them.
-    Conflict(String),
-}
-
-/// What to do when the store has a package of the same name.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Existing {
-    Keep,
-    /// Keep it, but if the contents agree, record the candidate's zip hashes and origin.
-    Annotate,
-    Replace,
-}
-
-fn judge(old: Option<&Arc<Package>>, package: &Package, existing: Existing) -> Outcome {
-    match old.map(|old| old.difference(package)) {
-        None => Outcome::Added,
-        Some(_) if existing == Existing::Replace => Outcome::Replaced,
-        Some(None) => Outcome::Present,
-        Some(Some(difference)) => Outcome::Conflict(difference),
-    }
 }
 
 impl Store {
@@ -59,7 +31,7 @@ impl Store {
     ) -> Result<(Arc<Generation>, Vec<Outcome>), StoreError> {
         // Syncing a gigabyte takes seconds, so it happens before the lock. A rewrite needs neither.
         let base: Arc<Generation> = self.advance(known)?;
-        let (outcomes, fresh) = sift(&base, candidates, existing);
+        let (outcomes, fresh) = self.sift(&base, candidates, existing)?;
         if fresh.is_empty() {
             return Ok((base, outcomes));
         }
@@ -67,12 +39,12 @@ impl Store {
 
         let lock: StoreLock = self.lock()?;
         let base: Arc<Generation> = self.advance(&base)?;
-        let (outcomes, fresh) = sift(&base, candidates, existing);
+        let (outcomes, fresh) = self.sift(&base, candidates, existing)?;
         if fresh.is_empty() {
             return Ok((base, outcomes));
         }
         let mut created: Vec<PathBuf> = Vec::new();
-        let added: Vec<Arc<Package>> = fresh.iter().map(|candidate| Arc::clone(&candidate.package)).collect();
+        let added: Vec<Arc<Package>> = fresh.iter().map(|candidate| as_stored(&candidate.package)).collect();
         let next =
             self.add_blobs(&fresh, &mut created).and_then(|()| self.commit(&lock, &base, added, Vec::new(), cause));
         // A failure after the rename has published the generation all the same.
@@ -121,50 +93,13 @@ impl Store {
     }
 }
 
-/// Judges each candidate, and picks those that change something. Of two with one name, the first wins.
-fn sift(base: &Generation, candidates: &[Candidate], existing: Existing) -> (Vec<Outcome>, Vec<Candidate>) {
-    let mut fresh: BTreeMap<&PackageId, Candidate> = BTreeMap::new();
-    let mut outcomes: Vec<Outcome> = Vec::with_capacity(candidates.len());
-    for candidate in candidates {
-        let new: &Package = &candidate.package;
-        let old: Option<&Arc<Package>> = base.packages.get(&new.id);
-        let outcome: Outcome = match fresh.get(&new.id) {
-            Some(first) => judge(Some(&first.package), new, Existing::Keep),
-            None => judge(old, new, existing),
-        };
-        match (&outcome, old) {
-            (Outcome::Added | Outcome::Replaced, _) => drop(fresh.insert(&new.id, candidate.clone())),
-            (Outcome::Present, Some(old)) if existing == Existing::Annotate && tells_more(new, old) => {
-                let Package { files, directories, added, .. } = Package::clone(old);
-                let mut package = Package { files, directories, added, ..new.clone() };
-                if !new.origin.is_fetch() && is_same_download(new, old) {
-                    package.origin.uids.extend(&old.origin.uids);
-                }
-                fresh.insert(&new.id, Candidate { package: Arc::new(package), blobs: Vec::new() });
-            }
-            _ => {}
-        }
-        outcomes.push(outcome);
+/// Without what a manifest does not hold, so that it equals what a later reader loads.
+fn as_stored(package: &Arc<Package>) -> Arc<Package> {
+    let mut package: Arc<Package> = Arc::clone(package);
+    if package.origin.is_checked {
+        Arc::make_mut(&mut package).origin.is_checked = false;
     }
-    (outcomes, fresh.into_values().collect())
-}
-
-/// Whether to record the zip and the origin of `new` for `old`, which has the same files. Another
-/// user's word never replaces what the owner has checked.
-fn tells_more(new: &Package, old: &Package) -> bool {
-    if new.zh.is_none() {
-        return false;
-    }
-    match (new.origin.is_fetch(), old.origin.is_fetch()) {
-        (true, false) => true,
-        (false, true) => old.zh.is_none(),
-        (true, true) => !is_same_download(new, old) || new.checksums != old.checksums,
-        (false, false) => !is_same_download(new, old) || !new.origin.uids.is_subset(&old.origin.uids),
-    }
-}
-
-fn is_same_download(new: &Package, old: &Package) -> bool {
-    new.zh == old.zh && new.origin.source == old.origin.source
+    package
 }
 
 fn blobs_of(candidates: &[Candidate]) -> HashMap<Digest, &StagedBlob> {

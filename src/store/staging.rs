@@ -20,6 +20,7 @@ use tempfile::TempDir;
 
 use super::{Context, Store, StoreError, private_file};
 use crate::digest::{Digest, Hasher};
+use crate::package::FileEntry;
 use crate::sys;
 
 /// So that the sync at the end has little left to wait for.
@@ -120,6 +121,13 @@ impl Staging {
         }
         shared.insert(key.to_owned(), Arc::downgrade(&spool));
         Ok(BlobWriter { spool, file: None, length: 0 })
+    }
+
+    /// The same, with the first `length` bytes of a published file written already.
+    pub fn shared_writer_after(&self, key: &str, file: &FileEntry, length: u64) -> Result<BlobWriter, StoreError> {
+        let mut writer: BlobWriter = self.shared_writer(key)?;
+        writer.copy(&self.store.blob_path(file.blob), length)?;
+        Ok(writer)
     }
 }
 
@@ -233,14 +241,20 @@ impl BlobWriter {
     /// Moves to a spool of its own, with the bytes so far.
     fn diverge(&mut self) -> Result<(), StoreError> {
         let mut own: Self = Self { spool: Spool::create(Arc::clone(&self.spool.area))?, file: None, length: 0 };
-        let mut source: File = File::open(&self.spool.path).context("open", &self.spool.path)?;
-        let mut buffer: Vec<u8> = Vec::new();
-        while own.length < self.length {
-            buffer.resize((self.length - own.length).min(256 << 10) as usize, 0);
-            source.read_exact(&mut buffer).context("read", &self.spool.path)?;
-            own.write(&buffer)?;
-        }
+        own.copy(&self.spool.path, self.length)?;
         *self = own;
+        Ok(())
+    }
+
+    /// Starts with the first `length` bytes of another file.
+    fn copy(&mut self, path: &Path, length: u64) -> Result<(), StoreError> {
+        let mut source: File = File::open(path).context("open", path)?;
+        let mut buffer: Vec<u8> = Vec::new();
+        while self.length < length {
+            buffer.resize((length - self.length).min(256 << 10) as usize, 0);
+            source.read_exact(&mut buffer).context("read", path)?;
+            self.write(&buffer)?;
+        }
         Ok(())
     }
 

@@ -144,7 +144,7 @@ impl Copies {
     }
 
     fn add(&self, source: &Source, locked: &[String], client: &str) -> Result<()> {
-        if self.package(&source.id)?.is_some() {
+        if self.package(&source.id)?.is_some_and(|stored| locked.contains(&stored.h1)) {
             return Ok(());
         }
         let candidate: Candidate =

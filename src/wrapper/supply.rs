@@ -130,7 +130,7 @@ impl Supplier<'_> {
         }
         let executable: Option<File> = self.cache.hold(&wanted.id, record)?;
         let is_complete: bool = offer.is_some_and(|offer| !offer.checksums.is_empty());
-        let is_verified: bool = offer.is_some_and(|offer| offer.digest.is_some() || !offer.hashes.is_empty());
+        let is_verified: bool = offer.is_some_and(Offer::has_hash);
         Ok(Supplied {
             h1: record.h1.clone(),
             hashes,
@@ -196,6 +196,7 @@ impl Supplier<'_> {
             source: found.name.clone(),
             signing_key: offer.and_then(|offer| offer.signing_key.clone()),
             checksums: offer.map(|offer| offer.checksums.clone()).unwrap_or_default(),
+            is_checked: !locked.is_empty() || offer.is_some_and(Offer::has_hash),
         })?;
         Ok(record)
     }

@@ -33,6 +33,8 @@ pub struct Draft {
     pub phase: Phase,
     pub tree: Tree<DraftFile>,
     pub bytes: u64,
+    /// The installer is copying an unpacked mirror, and not unzipping.
+    pub is_copy: bool,
     files_created: u64,
     /// The files that the installer has not closed since it last wrote to them.
     open: HashSet<String>,
@@ -44,6 +46,8 @@ pub struct Draft {
 pub struct DraftFile {
     pub length: u64,
     pub executable: bool,
+    /// Its bytes go to staging, so each later one must too, even if the published file has it.
+    pub is_staged: bool,
     serial: u64,
     /// The clients call `chmod` after a file's last write, and skip that if a write has failed.
     has_final_mode: bool,
@@ -72,7 +76,8 @@ impl Draft {
         self.mark_open(path)?;
         self.files_created += 1;
         let serial: u64 = self.files_created;
-        self.tree.add_file(path, DraftFile { length: 0, executable, serial, has_final_mode: false })?;
+        self.tree
+            .add_file(path, DraftFile { length: 0, executable, is_staged: false, serial, has_final_mode: false })?;
         Ok(Writer { path: path.to_owned(), published: None, serial })
     }
 
@@ -90,11 +95,17 @@ impl Draft {
         let is_sure: bool = matches!(self.phase, Phase::Writing)
             && self.open.contains(&writer.path)
             && package::check_size(self.bytes + length).is_ok()
-            && self.file_of(writer).is_some_and(|file| file.length == offset);
+            && self.file_of(writer).is_some_and(|file| file.length == offset && !file.is_staged);
         if is_sure {
             self.begin_change();
         }
         is_sure && self.append(writer, offset, length).is_ok()
+    }
+
+    pub fn mark_staged(&mut self, writer: &Writer) {
+        if let Some(file) = self.file_of(writer) {
+            file.is_staged = true;
+        }
     }
 
     pub fn chmod(&mut self, path: &str, executable: bool) -> Result<(), Reason> {

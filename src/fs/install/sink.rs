@@ -1,16 +1,20 @@
 //! Where the bytes of one file of an install go.
 
+use std::sync::Arc;
+
 use crate::fs::blobs::{Blobs, OpenBlob};
 use crate::fs::error::Reason;
 use crate::fs::host::Blocking;
 use crate::fs::path::PublishedFile;
-use crate::store::{BlobWriter, StagedBlob};
+use crate::store::{BlobWriter, StagedBlob, Staging};
 
 pub enum Sink {
     /// A new package: into staging.
     Stage(BlobWriter),
     /// A rewrite: compared with the published blob, then dropped.
-    Compare(OpenBlob),
+    ///
+    /// If the published package would give way to this install, the sink has the staging to go on in when the bytes differ.
+    Compare(OpenBlob, Option<Arc<Staging>>),
     /// Nowhere. The bytes differ from the published ones, or the install is over.
     Discard,
 }
@@ -23,20 +27,37 @@ pub enum Written {
 
 impl Sink {
     pub fn write(&mut self, blocking: Blocking, blobs: &Blobs, offset: u64, data: &[u8]) -> Result<(), Reason> {
-        match self {
-            Self::Stage(writer) => writer.write(data)?,
-            Self::Compare(blob) if blobs.read(blocking, blob, offset, data.len())? != data => *self = Self::Discard,
-            Self::Compare(_) | Self::Discard => {}
+        if let Self::Compare(blob, _) = self
+            && blobs.read(blocking, blob, offset, data.len())? != data
+        {
+            self.diverge(offset)?;
+        }
+        if let Self::Stage(writer) = self {
+            writer.write(data)?;
         }
         Ok(())
     }
 
-    /// `None` if these `length` bytes are not the published ones that they were compared with.
+    /// `None` if these `length` bytes are not the published ones, and may not take their place.
     pub fn finish(&mut self, length: u64) -> Result<Option<Written>, Reason> {
+        if matches!(self, Self::Compare(blob, _) if blob.file.entry.size != length) {
+            self.diverge(length)?;
+        }
         Ok(match self {
             Self::Stage(writer) => Some(Written::Staged(writer.finish()?)),
-            Self::Compare(blob) if blob.file.entry.size == length => Some(Written::Published(blob.file.clone())),
-            Self::Compare(_) | Self::Discard => None,
+            Self::Compare(blob, _) => Some(Written::Published(blob.file.clone())),
+            Self::Discard => None,
         })
+    }
+
+    /// Stops comparing, after this many bytes that agreed.
+    fn diverge(&mut self, agreed: u64) -> Result<(), Reason> {
+        *self = match self {
+            Self::Compare(OpenBlob { file, .. }, Some(staging)) => {
+                Self::Stage(staging.shared_writer_after(&file.path(), &file.entry, agreed)?)
+            }
+            _ => Self::Discard,
+        };
+        Ok(())
     }
 }

@@ -76,7 +76,7 @@ pub fn attributes(request: &Request, number: InodeNo, inode: &Inode) -> Attribut
         Target::File(file) => Attributes {
             inode: numbers.of_file(file),
             size: file.entry.size,
-            mode: if file.entry.executable { 0o555 } else { 0o444 },
+            mode: if file.package.is_runnable(&file.entry) { 0o555 } else { 0o444 },
             modified: file.package.added,
             ttl: if inode.kind == Kind::Shared { FOR_EVER } else { Duration::ZERO },
             ..empty

@@ -128,6 +128,7 @@ pub fn symlink(request: &Request, parent: InodeNo, name: &OsStr) -> Result<Entry
     if !is_package(&path) {
         return refuse(request, &path, Reason::Unsupported);
     }
-    request.installer()?.map_err(|reason| reason.at(path))?;
+    let (install, _) = begin(request, &path, false)?;
+    install.draft().is_copy = true;
     Err(FsError::Errno(libc::EROFS))
 }

@@ -16,7 +16,7 @@ use crate::fs::journal::{Key, Record};
 use crate::fs::path::{PublishedFile, in_package};
 use crate::fs::request::Request;
 use crate::inbox;
-use crate::package::{Package, PackageId};
+use crate::package::{Package, PackageId, Rank};
 use crate::status::STATUS_FILE;
 use crate::store::{Candidate, Cause, Existing, Outcome};
 
@@ -73,7 +73,7 @@ pub fn begin<'a>(request: &Request, path: &'a str, is_file: bool) -> Result<(Arc
     Ok((client.add_install(install), place.inner))
 }
 
-/// Creates a file in the caller's install. If the package is published, the bytes will only be compared.
+/// Creates a file in the caller's install. If the package is published, the bytes are compared with it.
 pub fn start_file(request: &Request, path: &str, executable: bool) -> Result<(Target, OpenFile), FsError> {
     let (blocking, parts) = (request.block_in(Lane::Install)?, request.parts);
     let (install, inner) = begin(request, path, true)?;
@@ -81,8 +81,14 @@ pub fn start_file(request: &Request, path: &str, executable: bool) -> Result<(Ta
         let Some(package) = request.generation.packages.get(&install.id) else {
             return Ok(Sink::Stage(parts.staging.shared_writer(path)?));
         };
-        let added = || Reason::Differs { id: install.id.clone(), difference: format!("{inner:?} is a new file") };
-        Ok(Sink::Compare(parts.blobs.open(blocking, PublishedFile::find(package, inner).ok_or_else(added)?)?))
+        let gives_way: bool = parts.store.gives_way(package, &install.origin(), false)?;
+        match PublishedFile::find(package, inner) {
+            Some(file) => {
+                Ok(Sink::Compare(parts.blobs.open(blocking, file)?, gives_way.then(|| parts.staging.clone())))
+            }
+            None if gives_way => Ok(Sink::Stage(parts.staging.shared_writer(path)?)),
+            None => Err(Reason::Differs { id: install.id.clone(), difference: format!("{inner:?} is a new file") }),
+        }
     };
     let ticket = match request.ticket(&parts.handles.quota, path) {
         Err(FsError::Refused(refused)) => return install.lock(blocking).refuse(inner, refused.reason),
@@ -110,10 +116,13 @@ pub fn path_of(target: &Target) -> String {
     }
 }
 
-/// The lane for a request that may complete this install. A rewrite needs no lock on the store, unless its package is
-/// withdrawn in that instant.
+/// The lane for a request that may complete this install. A rewrite needs no lock on the store, unless it may raise the
+/// package's rank, or the package is withdrawn in that instant.
 pub fn lane_to_complete(request: &Request, install: &Install) -> Lane {
-    if request.generation.packages.contains_key(&install.id) { Lane::Install } else { Lane::Publish }
+    match request.generation.packages.get(&install.id) {
+        Some(package) if package.origin.rank(package.zh.is_some()) >= Rank::Installed => Lane::Install,
+        _ => Lane::Publish,
+    }
 }
 
 /// Ends a complete install: as a new generation, as a rewrite that has changed nothing, or as a failure.
@@ -145,12 +154,21 @@ fn add_to_store(
     }
     let cause = Cause { reason: format!("install {id}"), program: program.clone(), uid: *uid, pid: pid.0 };
     let candidates = std::slice::from_ref(&candidate);
-    let (generation, outcomes) = parts.store.publish(&request.generation, candidates, Existing::Keep, cause)?;
+    let is_rewrite = || request.generation.packages.get(id).is_some_and(|old| old.h1 == candidate.package.h1);
+    let (generation, outcomes) = match parts.store.publish(&request.generation, candidates, Existing::Keep, cause) {
+        // A higher rank is not worth a failed install.
+        Err(error) if error.lack_of_space().is_some() && is_rewrite() => (Arc::clone(&request.generation), Vec::new()),
+        outcome => outcome?,
+    };
     parts.swap_to(blocking, Arc::clone(&generation));
     match outcomes.into_iter().next() {
         Some(Outcome::Conflict(difference)) => return Err(Reason::Differs { id: id.clone(), difference }),
-        Some(Outcome::Added | Outcome::Replaced) => {
-            tracing::info!("generation {}: {program} (pid {}) installed {id}", generation.number, pid.0);
+        Some(outcome @ (Outcome::Added | Outcome::Replaced | Outcome::Superseded(_))) => {
+            let event: String = format!("generation {}: {program} (pid {}) installed {id}", generation.number, pid.0);
+            match outcome {
+                Outcome::Superseded(what) => tracing::warn!("{event}, which superseded {what}"),
+                _ => tracing::info!("{event}"),
+            }
             parts.report.count(|counters| counters.published += 1);
             parts.notify_other_mounts();
         }

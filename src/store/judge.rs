@@ -1,0 +1,141 @@
+//! What becomes of a package that arrives under a name that the store has already.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::Arc;
+
+use super::{Candidate, Generation, Store, StoreError};
+use crate::package::{Origin, Package, PackageId, Rank, Voucher};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    Added,
+    /// The owner asked for that.
+    Replaced,
+    /// A package of a lower rank has given way. The text says what that was, and how it differed.
+    Superseded(String),
+    /// The store has the same contents already.
+    Present,
+    /// The store has other contents under this name, in the way described, and keeps them.
+    Conflict(String),
+}
+
+/// What to do when the store has a package of the same name.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Existing {
+    /// Keep it, unless its rank makes it give way.
+    Keep,
+    Replace,
+}
+
+impl Store {
+    /// The first release recorded an adopted package as a plain import, so its path must tell.
+    pub fn rank(&self, package: &Package) -> Rank {
+        let was_adopted = || {
+            let mountpoint: Option<&str> = package.origin.source.strip_suffix(package.id.path());
+            mountpoint.is_some_and(|path| self.has_adopted_from(Path::new(path).components().as_path()))
+        };
+        match package.origin.rank(package.zh.is_some()) {
+            Rank::Imported if package.origin.rank.is_none() && was_adopted() => Rank::Adopted,
+            rank => rank,
+        }
+    }
+
+    /// Whether other contents from this origin would take the package's place. A pinned package never gives way.
+    pub fn gives_way(&self, old: &Package, new: &Origin, has_zip: bool) -> Result<bool, StoreError> {
+        Ok(self.is_outranked(old, new, has_zip) && !self.pins()?.contains(&old.id))
+    }
+
+    fn is_outranked(&self, old: &Package, new: &Origin, has_zip: bool) -> bool {
+        let new = Voucher { origin: new, rank: new.rank(has_zip) };
+        Voucher { origin: &old.origin, rank: self.rank(old) }.gives_way_to(new, self.owner)
+    }
+
+    /// Judges each candidate, and picks those that change something. Of two with one name, the first wins.
+    pub(super) fn sift(
+        &self,
+        base: &Generation,
+        candidates: &[Candidate],
+        existing: Existing,
+    ) -> Result<(Vec<Outcome>, Vec<Candidate>), StoreError> {
+        let mut fresh: BTreeMap<&PackageId, Candidate> = BTreeMap::new();
+        let mut outcomes: Vec<Outcome> = Vec::with_capacity(candidates.len());
+        for candidate in candidates {
+            let new: &Package = &candidate.package;
+            let old: Option<&Arc<Package>> = base.packages.get(&new.id);
+            if let Some(first) = fresh.get(&new.id) {
+                outcomes.push(first.package.difference(new).map_or(Outcome::Present, Outcome::Conflict));
+                continue;
+            }
+            let outcome: Outcome = match old {
+                None => Outcome::Added,
+                Some(_) if existing == Existing::Replace => Outcome::Replaced,
+                Some(old) => self.judge(old, new)?,
+            };
+            let entry: Option<Candidate> = match (&outcome, old) {
+                (Outcome::Added | Outcome::Replaced | Outcome::Superseded(_), _) => Some(candidate.clone()),
+                (Outcome::Present, Some(old)) => {
+                    self.annotated(old, new).map(|package| Candidate { package: Arc::new(package), blobs: Vec::new() })
+                }
+                _ => None,
+            };
+            fresh.extend(entry.map(|entry| (&new.id, entry)));
+            outcomes.push(outcome);
+        }
+        Ok((outcomes, fresh.into_values().collect()))
+    }
+
+    fn judge(&self, old: &Package, new: &Package) -> Result<Outcome, StoreError> {
+        let difference: Option<String> = old.difference(new);
+        // Other modes are no reason to refuse a package, but they are worth mending.
+        let Some(change) = difference.clone().or_else(|| old.difference_in_modes(new)) else {
+            return Ok(Outcome::Present);
+        };
+        if self.gives_way(old, &new.origin, new.zh.is_some())? {
+            return Ok(Outcome::Superseded(format!("the {} package ({change})", self.rank(old))));
+        }
+        Ok(difference.map_or(Outcome::Present, Outcome::Conflict))
+    }
+
+    /// `old` with what `new`, which has the same files, adds to it: a higher rank, or a zip. `None` if there is nothing.
+    fn annotated(&self, old: &Package, new: &Package) -> Option<Package> {
+        let (old_rank, new_rank): (Rank, Rank) = (self.rank(old), self.rank(new));
+        let rises: bool = new_rank > old_rank
+            && (new_rank == Rank::Verified || self.is_outranked(old, &new.origin, new.zh.is_some()));
+        if !rises && !tells_more(new, old) {
+            return None;
+        }
+        let zip: &Package = if new.zh.is_some() { new } else { old };
+        let (files, directories) = (old.files.clone(), old.directories.clone());
+        let mut package = Package { files, directories, added: old.added, origin: new.origin.clone(), ..zip.clone() };
+        if !rises {
+            (package.origin.rank, package.origin.uid) = (Some(old_rank), old.origin.uid);
+        }
+        if !new.origin.is_fetch() && is_same_download(new, old) {
+            package.origin.uids.extend(&old.origin.uids);
+        }
+        Some(package)
+    }
+}
+
+/// Whether to record the zip and the origin of `new` for `old`, which has the same files. Another
+/// user's word never replaces what the owner has checked.
+fn tells_more(new: &Package, old: &Package) -> bool {
+    if new.zh.is_none() || old.zh.is_none() {
+        return new.zh.is_some();
+    }
+    if new.origin.is_import() {
+        return old.checksums.is_empty() && !new.checksums.is_empty();
+    }
+    match (new.origin.is_fetch(), old.origin.is_fetch()) {
+        (true, false) => true,
+        (true, true) => !is_same_download(new, old) || new.checksums != old.checksums,
+        (false, true) => false,
+        (false, false) if !old.checksums.is_empty() => false,
+        (false, false) => !is_same_download(new, old) || !new.origin.uids.is_subset(&old.origin.uids),
+    }
+}
+
+fn is_same_download(new: &Package, old: &Package) -> bool {
+    new.zh == old.zh && new.origin.source == old.origin.source
+}
