@@ -1,7 +1,7 @@
 //! providerfs: Terraform's plugin cache as an immutable view of content-addressed blobs.
 //!
 //! The only public item is the command's [`main`]. A module imports only from lower layers; `tests/it/layers.rs` reads this table.
-//! `fs`, `fuse`, `holders`, `mount`, `status` and `workers` are built only for Linux.
+//! `fs`, `fuse`, `holders`, `mirror_reader`, `mount`, `status` and `workers` are built only for Linux.
 //!
 //! ```text
 //! 12 fuzz
@@ -15,7 +15,7 @@
 //! 4 import remote
 //! 3 project store
 //! 2 config lockfile package
-//! 1 address mount_options
+//! 1 address mirror_reader mount_options
 //! 0 digest executable log_queue parallel progress sys text units workers
 //! ```
 
@@ -46,6 +46,8 @@ mod import;
 mod inbox;
 mod lockfile;
 mod log_queue;
+#[cfg(target_os = "linux")]
+mod mirror_reader;
 #[cfg(target_os = "linux")]
 mod mount;
 mod mount_options;

@@ -29,6 +29,13 @@ pub enum Command {
     Daemon(daemon::Daemon),
     #[command(hide = true)]
     Fstab(fstab::Fstab),
+    /// What a server runs to read an unpacked mirror for a client
+    #[command(hide = true)]
+    ReadMirror {
+        pid: u32,
+        uid: u32,
+        package: PathBuf,
+    },
 }
 
 impl Command {
@@ -48,6 +55,7 @@ impl Command {
             Self::Status(command) => command.run(),
             Self::Ps(command) => command.run(store),
             Self::Daemon(command) => command.run(store),
+            Self::ReadMirror { pid, uid, package } => Ok(crate::mirror_reader::send(pid, uid, &package)?),
             // Only a check of the options is left as this command.
             Self::Fstab(_) => Ok(()),
         }

@@ -19,7 +19,7 @@ use super::view::LISTING_GRACE;
 use crate::package::{self, PackageId};
 use crate::store::Generation;
 
-pub use policy::Policy;
+pub use policy::{Policy, Program};
 pub use table::Clients;
 
 const MISS_LASTS: Duration = Duration::from_secs(10);

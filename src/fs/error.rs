@@ -1,7 +1,10 @@
 //! Why an operation failed: the error number for the caller, and the cause and remedy for the log.
 
+use std::path::PathBuf;
+
 use super::choice::Stale;
 use super::host::Lane;
+use crate::address::Platform;
 use crate::package::{Flaw, PackageId};
 use crate::store::StoreError;
 use crate::text;
@@ -39,6 +42,16 @@ pub enum Reason {
         text::shell_word(.0)
     )]
     NotAnInstaller(String),
+    #[error(
+        "only Terraform, OpenTofu and TFLint may install; to add packages, put them in a directory outside the mount and \
+         run `providerfs import` on it; keep any other cache or file outside the mount"
+    )]
+    ByHand,
+    #[error(
+        "Terragrunt's provider cache server may not write into the mount; turn it off, since providerfs replaces it, or \
+         point TG_PROVIDER_CACHE_DIR outside the mount"
+    )]
+    ProviderCacheServer,
     #[error("uid {0} may not install; mount with --allow-install {0}")]
     Uid(u32),
     #[error(
@@ -48,8 +61,26 @@ pub enum Reason {
     Invisible,
     #[error("what is in the cache never changes; use `providerfs remove` or `providerfs import --replace`")]
     Immutable,
-    #[error("this is not where a provider or a TFLint plugin goes; keep other files outside the mount")]
+    #[error(
+        "modes and owners in the cache never change, and grant nothing; to let other users in, mount with --allow-other or \
+         --allow-install"
+    )]
+    FixedPermissions,
+    #[error("this is not where a provider or a TFLint plugin goes; keep other files and caches outside the mount")]
     NotAPackage,
+    #[error(
+        "this is the flat layout of Terraform 0.12 and earlier, and the mount needs 0.13 or later; give the old client a \
+         plain TF_PLUGIN_CACHE_DIR of its own"
+    )]
+    FlatLayout,
+    #[error("a file beside the packages must stay empty, as a lock file does; keep other files outside the mount")]
+    NotEmpty,
+    #[error(
+        "the links and dot-files of the mirror {} cannot be copied ({error}); mend that, or run the client with \
+         `providerfs run`, which links to the mirror",
+        mirror.display()
+    )]
+    UnreadableMirror { mirror: PathBuf, error: std::io::Error },
     #[error(
         "the cache holds {id} with other contents ({difference}); if the new ones are right, run `providerfs remove {}` \
          and install again; `providerfs verify` tells if the cached ones are damaged",
@@ -80,6 +111,12 @@ impl Reason {
         match self {
             Self::ReadOnlyMount
             | Self::NotAnInstaller(_)
+            | Self::ByHand
+            | Self::ProviderCacheServer
+            | Self::FixedPermissions
+            | Self::FlatLayout
+            | Self::NotEmpty
+            | Self::UnreadableMirror { .. }
             | Self::Uid(_)
             | Self::Invisible
             | Self::Immutable
@@ -94,6 +131,14 @@ impl Reason {
             Self::Limit(..) | Self::Unidentified(_) => libc::EMFILE,
             Self::Store(error) => error.lack_of_space().unwrap_or(libc::EIO),
             Self::Interrupted | Self::Unreadable { .. } => libc::EIO,
+        }
+    }
+
+    /// For a file above the packages.
+    pub fn misplaced(path: &str) -> Self {
+        match path.split_once('/') {
+            Some((platform, name)) if platform.parse::<Platform>().is_ok() && !name.contains('/') => Self::FlatLayout,
+            _ => Self::NotAPackage,
         }
     }
 

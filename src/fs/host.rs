@@ -4,12 +4,13 @@ mod linux;
 
 use std::fs::File;
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
 
 use super::ids::{BackingId, InodeNo, ProcessId, ThreadId};
+use crate::mirror_reader::Reader;
 
 pub use linux::Linux;
 
@@ -62,6 +63,8 @@ pub trait Host: Send + Sync {
     /// Unlike `identify`, this never waits for the thread.
     fn process_of(&self, blocking: Blocking, thread: ThreadId) -> io::Result<Option<ProcessId>>;
     fn executable(&self, blocking: Blocking, process: ProcessId) -> Option<PathBuf>;
+    /// Reads an unpacked mirror's package with this process's view and rights.
+    fn read_mirror(&self, blocking: Blocking, process: ProcessId, uid: u32, package: &Path) -> io::Result<Reader>;
     fn is_alive(&self, blocking: Blocking, process: ProcessId) -> bool;
     /// Whether the thread is running, or in a wait that no signal ends.
     fn is_busy(&self, blocking: Blocking, thread: ThreadId) -> bool;

@@ -26,8 +26,10 @@ pub enum Target {
     File(PublishedFile),
     /// A file of an install, by its path inside the package.
     Draft(Arc<Install>, String),
-    /// One of OpenTofu's lock files.
+    /// An empty file beside the packages, such as one of OpenTofu's lock files.
     Lock(String),
+    /// The answer to a `symlink` inside a copy of a mirror. No lookup finds it again.
+    Link,
     Status,
     Inbox,
     /// The file that describes a provider to the wrapper.
@@ -100,7 +102,9 @@ impl Inodes {
             Target::Directory(path) => self.numbers.of_path(path),
             Target::Lock(path) => self.numbers.of_path(path),
             Target::File(file) => self.numbers.of_kind(self.numbers.of_file(file), inode.kind),
-            Target::Draft(..) | Target::Status | Target::Inbox | Target::Record(_) => self.numbers.next_private(),
+            Target::Draft(..) | Target::Link | Target::Status | Target::Inbox | Target::Record(_) => {
+                self.numbers.next_private()
+            }
         };
         self.state.lock().count_lookup(number, inode);
         number

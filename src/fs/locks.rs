@@ -1,4 +1,5 @@
-//! OpenTofu's `OS_ARCH.lock` files, and the `fcntl` locks on them.
+//! The empty files beside the packages, such as OpenTofu's `OS_ARCH.lock`, and the `fcntl` locks on them. The kernel keeps
+//! any `flock` by itself.
 //!
 //! OpenTofu unlocks after it has unzipped, but before the read-back that publishes the package. With the kernel's own
 //! locks, the next waiter would find nothing and download it again. So the server keeps these locks itself, and holds
@@ -13,9 +14,11 @@ use parking_lot::Mutex;
 use super::ids::{Caller, HandleId, LockOwner, ProcessId, RequestId};
 use super::install::Install;
 use super::journal::{Journal, Record};
+use super::quota::{Quota, Ticket};
 
 /// The longest that a lock is held back for an install that does not end.
 const HELD_BACK_FOR: Duration = Duration::from_secs(15);
+const MAX_FILES_FOR_EACH_UID: usize = 1024;
 
 #[derive(Clone, Copy)]
 pub struct Holder {
@@ -30,6 +33,9 @@ pub type Reply = Box<dyn FnOnce(Result<(), i32>) + Send>;
 #[derive(Default)]
 struct LockFile {
     handles: usize,
+    /// With this it stays when nobody has it open.
+    ticket: Option<Ticket>,
+    is_unlinked: bool,
     holder: Option<Holder>,
     /// The holder has unlocked at this time, and this is its install.
     held_back: Option<(Instant, Arc<Install>)>,
@@ -37,18 +43,31 @@ struct LockFile {
 }
 
 pub struct Locks {
+    pub quota: Quota,
     journal: Arc<Journal>,
     files: Mutex<HashMap<String, LockFile>>,
 }
 
 impl Locks {
     pub fn new(journal: Arc<Journal>) -> Self {
-        Self { journal, files: Mutex::default() }
+        Self { quota: Quota::new(MAX_FILES_FOR_EACH_UID, "lock files"), journal, files: Mutex::default() }
     }
 
-    /// A lock file exists for as long as somebody has it open or locked.
     pub fn exists(&self, path: &str) -> bool {
-        self.files.lock().contains_key(path)
+        self.files.lock().get(path).is_some_and(|file| !file.is_unlinked)
+    }
+
+    /// Gives an open file its name. Without a ticket, that lasts for as long as somebody has it open or locked.
+    pub fn link(&self, path: &str, ticket: Option<Ticket>) {
+        if let Some(file) = self.files.lock().get_mut(path) {
+            (file.ticket, file.is_unlinked) = (ticket, false);
+        }
+    }
+
+    pub fn unlink(&self, path: &str) {
+        if let Some(file) = self.files.lock().get_mut(path) {
+            (file.ticket, file.is_unlinked) = (None, true);
+        }
     }
 
     pub fn any_is_held(&self) -> bool {
@@ -115,7 +134,7 @@ impl Locks {
             {
                 granted.extend(self.grant_next(path, file));
             }
-            file.handles > 0 || file.holder.is_some()
+            file.handles > 0 || file.holder.is_some() || file.ticket.is_some()
         });
         for reply in granted {
             reply(Ok(()));

@@ -2,6 +2,7 @@
 
 mod attributes;
 mod changes;
+mod copying;
 mod directories;
 mod files;
 mod installing;
@@ -11,7 +12,8 @@ mod open;
 mod resolve;
 
 pub use attributes::{Attributes, Entry, access, getattr, statfs};
-pub use changes::{Changes, create, mkdir, refuse_name, rmdir, setattr, symlink, unlink};
+pub use changes::{Changes, create, mkdir, refuse_name, rmdir, setattr, unlink};
+pub use copying::symlink;
 pub use directories::{opendir, readdir};
 pub use files::{flush, read, release, write};
 pub use installing::{Io, OpenFile, refuse_change};

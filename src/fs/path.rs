@@ -27,6 +27,15 @@ pub fn locked_package(path: &str) -> Option<PackageId> {
     path.strip_suffix(".lock")?.parse().ok().filter(PackageId::is_provider)
 }
 
+/// Whether an empty file may be made here: beside the packages or above them, and under no plugin's name or name of ours.
+pub fn may_be_lock_file(path: &str) -> bool {
+    let name: &str = path.rsplit('/').next().unwrap_or_default();
+    let is_taken: bool = ["terraform-provider-", package::RULESET_PREFIX].iter().any(|prefix| name.starts_with(prefix))
+        || name.contains(".providerfs")
+        || path.parse::<PackageId>().is_ok();
+    in_package(path).is_none_or(|place| place.inner.is_empty()) && !is_taken && name.len() <= 255
+}
+
 /// The directories above a path, nearest first and the root last.
 pub fn ancestors(path: &str) -> impl Iterator<Item = &str> {
     std::iter::successors(package::parent(path), |path| package::parent(path))

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::choice::{self, Stale};
-use super::client::Client;
+use super::client::{Client, Program};
 use super::error::{BAD_HANDLE, FsError, Reason};
 use super::handle::Handle;
 use super::host::{Blocking, Lane};
@@ -78,8 +78,11 @@ impl<'a> Request<'a> {
     pub(super) fn installer(&self) -> Result<Result<&Arc<Client>, Reason>, FsError> {
         let blocking: Blocking = self.block_in(Lane::Process)?;
         let Some(client) = self.client()? else { return Ok(Err(Reason::Invisible)) };
-        let executable = || self.parts.host.executable(blocking, client.pid);
-        Ok(self.parts.policy.admit(self.caller.uid, &client.name(), executable).map(|()| client))
+        Ok(self.parts.policy.admit(self.caller.uid, &client.name(), self.program(blocking, client)).map(|()| client))
+    }
+
+    pub(super) fn program(&self, blocking: Blocking, client: &Client) -> Program {
+        self.parts.policy.program(&client.name(), || self.parts.host.executable(blocking, client.pid))
     }
 
     pub(super) fn inode(&self, number: InodeNo) -> Result<Inode, FsError> {

@@ -105,7 +105,7 @@ impl Sim {
             kernel: link.clone(),
             store: self.store.clone(),
             info: Default::default(),
-            policy: Policy::new(&options, 0),
+            policy: Policy::new(&options, 0, 0),
             fixed_generation: None,
             seed: 7,
             epoch: self.epoch.get(),

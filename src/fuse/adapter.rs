@@ -3,7 +3,7 @@
 
 use std::ffi::{OsStr, OsString};
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::SystemTime;
@@ -98,10 +98,10 @@ impl Filesystem for Adapter {
         _kill_suid_gid: bool,
         reply: ReplyAttr,
     ) {
-        let changes = Changes { mode, size, owner: uid.is_some() || gid.is_some() };
+        let changes = Changes { mode, size, uid, gid };
         let name: &str = match changes {
             Changes { size: Some(_), .. } => "truncate",
-            Changes { owner: true, .. } => "chown",
+            Changes { uid: Some(_), .. } | Changes { gid: Some(_), .. } => "chown",
             Changes { mode: Some(_), .. } => "chmod",
             Changes { .. } => "touch",
         };
@@ -134,8 +134,11 @@ impl Filesystem for Adapter {
         self.run_on_name(request, ByPath("rmdir"), (parent, name), reply, operations::rmdir);
     }
 
-    fn symlink(&self, request: &Request, parent: INodeNo, name: &OsStr, _: &Path, _: Owner, reply: ReplyEntry) {
-        self.run_on_name(request, ByPath("symlink"), (parent, name), reply, operations::symlink);
+    fn symlink(&self, request: &Request, parent: INodeNo, name: &OsStr, target: &Path, _: Owner, reply: ReplyEntry) {
+        let target: PathBuf = target.to_owned();
+        let symlink =
+            move |core: &fs::Request, parent: InodeNo, name: &OsStr| operations::symlink(core, parent, name, &target);
+        self.run_on_name(request, ByPath("symlink"), (parent, name), reply, symlink);
     }
 
     fn rename(

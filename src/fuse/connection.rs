@@ -58,15 +58,17 @@ pub(super) fn negotiate(config: &mut KernelConfig) -> io::Result<()> {
 /// Answers `FUSE_INIT`, and nothing else.
 struct Initialiser {
     passthrough: bool,
+    stack_depth: u32,
     params: Sender<InitParams>,
 }
 
 impl Filesystem for Initialiser {
     fn init(&mut self, _: &Request, config: &mut KernelConfig) -> io::Result<()> {
         negotiate(config)?;
-        // A depth of 2 lets the store be on an overlay, as in a container.
-        let mut agree =
-            || config.add_capabilities(InitFlags::FUSE_PASSTHROUGH).is_ok() && config.set_max_stack_depth(2).is_ok();
+        let mut agree = || {
+            config.add_capabilities(InitFlags::FUSE_PASSTHROUGH).is_ok()
+                && config.set_max_stack_depth(self.stack_depth).is_ok()
+        };
         let reason: Option<&str> = match self.passthrough {
             false => Some("--no-passthrough is set"),
             true => (!agree()).then_some("this kernel has no FUSE passthrough, which came with Linux 6.9"),
@@ -96,8 +98,11 @@ impl Connection {
         ];
         config.acl = if options.allow_other { SessionACL::All } else { SessionACL::Owner };
         let (params, agreed) = channel::<InitParams>();
-        let session: Session<Initialiser> =
-            Session::new(Initialiser { passthrough: options.passthrough, params }, point, &config)?;
+        let session: Session<Initialiser> = Session::new(
+            Initialiser { passthrough: options.passthrough, stack_depth: stack_depth(store), params },
+            point,
+            &config,
+        )?;
         let device: File = session.as_fd().try_clone_to_owned()?.into();
         let mut params: InitParams = agreed.try_recv().map_err(io::Error::other)?;
         // Dropping a session would unmount whatever is at its path by then, so the session is leaked. Its descriptor
@@ -117,6 +122,13 @@ impl Connection {
             Err(_) => sys::fuse::clone_device(&self.device),
         }
     }
+}
+
+/// The kernel stacks at most two filesystems on another. Passthrough takes one, which leaves room for an overlay on top of the
+/// mount unless the store is on one itself, as in a container.
+fn stack_depth(store: &Store) -> u32 {
+    let kind: String = sys::filesystem_of(store.root()).map(|found| found.kind).unwrap_or_default();
+    if ["overlay", "ecryptfs", "shiftfs", "fuse"].iter().any(|stacked| kind.starts_with(stacked)) { 2 } else { 1 }
 }
 
 /// The kernel negotiates passthrough with anybody, and refuses only at the first registration.

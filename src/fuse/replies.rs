@@ -69,7 +69,7 @@ fn attr(inode: InodeNo, attributes: &Attributes) -> FileAttr {
         mtime: time,
         ctime: time,
         crtime: time,
-        kind: file_type(attributes.is_directory),
+        kind: if attributes.is_symlink { FileType::Symlink } else { file_type(attributes.is_directory) },
         perm: attributes.mode,
         // For a directory, 1 tells `find` that the count of subdirectories is unknown.
         nlink: 1,

@@ -63,7 +63,7 @@ pub fn serve(plan: &Plan, serving: impl FnOnce()) -> Result<()> {
         kernel: Arc::new(fuse::Link::new(device.try_clone()?, &handover.params)),
         store: plan.store.clone(),
         info,
-        policy: Policy::new(&plan.options, sys::user::uid()),
+        policy: Policy::new(&plan.options, sys::user::uid(), sys::user::gid()),
         fixed_generation: plan.options.generation,
         seed: handover.seed,
         epoch: handover.epoch,

@@ -97,6 +97,13 @@ impl Generation {
         blobs.collect::<std::collections::HashMap<_, u64>>().values().sum()
     }
 
+    /// `directory` is above the packages.
+    pub fn packages_under(&self, directory: &str) -> impl Iterator<Item = &Arc<Package>> {
+        let prefix: String = if directory.is_empty() { String::new() } else { format!("{directory}/") };
+        let rest = self.packages.range::<str, _>((Bound::Included(prefix.as_str()), Bound::Unbounded));
+        rest.take_while(move |(id, _)| id.path().starts_with(&prefix)).map(|(_, package)| package)
+    }
+
     /// The names in a directory above packages, each with whether it is a directory itself.
     pub fn entries(&self, directory: &str) -> impl Iterator<Item = (&str, bool)> {
         let prefix: String = if directory.is_empty() { String::new() } else { format!("{directory}/") };

@@ -36,6 +36,8 @@ pub struct Plan {
     pub left: Vec<(Address, SupplyError)>,
     /// Whether the modules have been upgraded already, so that `init` need not do it again.
     pub has_upgraded_modules: bool,
+    /// Some provider comes from an unpacked mirror. In a cache of its own, the client links to that, and so runs each rebuild.
+    pub has_unpacked: bool,
 }
 
 impl Plan {
@@ -50,7 +52,8 @@ impl Plan {
         if is_left_for(|error| matches!(error, SupplyError::Inbox(InboxError::Conflict(_)))) {
             return is_trusting;
         }
-        self.ready.iter().any(|ready| !ready.is_locked)
+        self.has_unpacked
+            || self.ready.iter().any(|ready| !ready.is_locked)
             || is_left_for(|error| matches!(error, SupplyError::Inbox(InboxError::Full)))
             || (is_trusting && is_left_for(|error| matches!(error, SupplyError::ReadOnlyLock)))
     }
@@ -84,7 +87,7 @@ impl Planner<'_> {
         for (demand, outcome) in demands.iter().zip(parallel::map(&demands, |demand| self.prepare(demand))) {
             match outcome {
                 Ok(ready) => plan.ready.extend(ready),
-                Err(SupplyError::Unpacked) => {}
+                Err(SupplyError::Unpacked) => plan.has_unpacked = true,
                 Err(error) => plan.left.push((demand.address.clone(), error)),
             }
         }

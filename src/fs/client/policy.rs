@@ -11,30 +11,56 @@ const CLIENTS: [&str; 3] = ["terraform", "tofu", "tflint"];
 /// Cut to the 15 bytes that the kernel keeps of a name.
 const PLUGINS: [&str; 2] = ["terraform-provi", "tflint-ruleset-"];
 
+/// Tools that people use on a cache, and that would not install as the clients do even if they were let.
+const EVERYDAY_TOOLS: [&str; 14] =
+    ["bash", "cp", "dash", "gtar", "install", "ln", "mkdir", "mv", "rsync", "sh", "tar", "touch", "unzip", "zsh"];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Program {
+    /// Terraform, OpenTofu, TFLint, or what `--installer` names.
+    Client,
+    /// It may run TFLint inside its own process, so it may install TFLint's plugins.
+    Terragrunt,
+    Other,
+}
+
 pub struct Policy {
     pub read_only: bool,
     pub owner: u32,
+    pub group: u32,
     uids: Vec<Installers>,
     programs: Vec<GlobMatcher>,
 }
 
 impl Policy {
-    pub fn new(options: &MountOptions, owner: u32) -> Self {
+    pub fn new(options: &MountOptions, owner: u32, group: u32) -> Self {
         Self {
             read_only: options.is_read_only(),
             owner,
+            group,
             uids: options.allow_install.clone(),
             programs: options.installer.iter().map(Glob::compile_matcher).collect(),
         }
     }
 
     /// The path of the executable is asked for only if the process's name does not decide.
-    pub fn admit(&self, uid: u32, name: &str, executable: impl FnOnce() -> Option<PathBuf>) -> Result<(), Reason> {
-        if !self.read_only && !self.is_installer(name) && !executable().is_some_and(|path| self.is_installer_path(path))
-        {
-            return Err(Reason::NotAnInstaller(name.to_owned()));
+    pub fn program(&self, name: &str, executable: impl FnOnce() -> Option<PathBuf>) -> Program {
+        if self.is_installer(name) || executable().is_some_and(|path| self.is_installer_path(path)) {
+            Program::Client
+        } else if name.starts_with("terragrunt") {
+            Program::Terragrunt
+        } else {
+            Program::Other
         }
-        self.admit_uid(uid)
+    }
+
+    pub fn admit(&self, uid: u32, name: &str, program: Program) -> Result<(), Reason> {
+        match program {
+            Program::Other if self.read_only => Err(Reason::ReadOnlyMount),
+            Program::Other if EVERYDAY_TOOLS.contains(&name) => Err(Reason::ByHand),
+            Program::Other => Err(Reason::NotAnInstaller(name.to_owned())),
+            Program::Client | Program::Terragrunt => self.admit_uid(uid),
+        }
     }
 
     pub fn admit_uid(&self, uid: u32) -> Result<(), Reason> {
@@ -65,7 +91,7 @@ mod tests {
     #[test]
     fn clients_install_and_their_plugins_do_not() {
         let programs = vec![globset::Glob::new("/opt/*/tf").unwrap().compile_matcher()];
-        let policy = Policy { read_only: false, owner: 0, uids: vec![], programs };
+        let policy = Policy { read_only: false, owner: 0, group: 0, uids: vec![], programs };
         for name in ["terraform", "terraform1.5.7", "terraform_1.9", "tofu", "tflint"] {
             assert!(policy.is_installer(name), "{name}");
         }

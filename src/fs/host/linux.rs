@@ -1,7 +1,7 @@
 //! The real host.
 
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -9,6 +9,7 @@ use jiff::Timestamp;
 
 use super::{Blocking, Host, Job, Lane, Process};
 use crate::fs::ids::{ProcessId, ThreadId};
+use crate::mirror_reader::Reader;
 use crate::sys::process::{self, Process as Proc};
 use crate::workers::Workers;
 
@@ -59,6 +60,10 @@ impl Host for Linux {
 
     fn executable(&self, _: Blocking, process: ProcessId) -> Option<PathBuf> {
         Proc::open(process.0).ok()?.executable()
+    }
+
+    fn read_mirror(&self, _: Blocking, process: ProcessId, uid: u32, package: &Path) -> io::Result<Reader> {
+        Reader::start(process.0, uid, package)
     }
 
     fn is_alive(&self, _: Blocking, process: ProcessId) -> bool {

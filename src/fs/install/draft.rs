@@ -5,11 +5,12 @@
 //! still alive.
 
 use std::collections::HashSet;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Instant;
 
 use crate::fs::error::Reason;
-use crate::package::{self, FileEntry, Package, PackageId, Tree};
+use crate::package::{self, FileEntry, Flaw, MAX_ENTRIES, Package, PackageId, Tree};
 
 /// Each costs the server a descriptor. The clients write one file at a time.
 const MAX_OPEN_FILES: usize = 16;
@@ -35,6 +36,10 @@ pub struct Draft {
     pub bytes: u64,
     /// The installer is copying an unpacked mirror, and not unzipping.
     pub is_copy: bool,
+    /// That mirror's directory, until the files that the installer leaves out have been added from it.
+    pub mirror: Option<PathBuf>,
+    /// The symlinks of the copy whose files have not been added yet.
+    pub links: HashSet<String>,
     files_created: u64,
     /// The files that the installer has not closed since it last wrote to them.
     open: HashSet<String>,
@@ -102,6 +107,14 @@ impl Draft {
         is_sure && self.append(writer, offset, length).is_ok()
     }
 
+    pub fn note_link(&mut self, path: &str) -> Result<(), Reason> {
+        if self.links.len() >= MAX_ENTRIES {
+            return Err(Flaw::TooManyEntries.into());
+        }
+        self.links.insert(path.to_owned());
+        Ok(())
+    }
+
     pub fn mark_staged(&mut self, writer: &Writer) {
         if let Some(file) = self.file_of(writer) {
             file.is_staged = true;
@@ -126,6 +139,7 @@ impl Draft {
         matches!(self.phase, Phase::Writing)
             && id.is_provider()
             && self.open.is_empty()
+            && self.links.is_empty()
             && self.read_back.len() == self.tree.files.len()
             && self.tree.files.values().all(|file| file.has_final_mode)
             && self.tree.files.keys().any(|path| id.is_executable(path))

@@ -16,16 +16,19 @@ use crate::fs::ids::InodeNo;
 use crate::fs::inode::{Inode, Target};
 use crate::fs::path::{in_package, is_published};
 use crate::fs::request::Request;
+use crate::store::Generation;
 use crate::sys::files::{self, Space};
 
 pub const FOR_EVER: Duration = Duration::from_secs(365 * 24 * 3600);
 /// This bounds the effect of an answer that was on its way while a swap invalidated the one before.
 const DIRECTORY_TTL: Duration = Duration::from_secs(30);
+const DAY: Duration = Duration::from_secs(24 * 3600);
 
 pub struct Attributes {
     /// What `stat` reports, which for a file is not always the number that the kernel uses.
     pub inode: InodeNo,
     pub is_directory: bool,
+    pub is_symlink: bool,
     pub size: u64,
     pub mode: u16,
     pub modified: Timestamp,
@@ -60,23 +63,32 @@ pub fn entry(request: &Request, number: InodeNo, inode: &Inode) -> Entry {
 
 pub fn attributes(request: &Request, number: InodeNo, inode: &Inode) -> Attributes {
     let (numbers, now) = (&request.parts.inodes.numbers, request.parts.host.wall_clock());
-    let empty =
-        Attributes { inode: number, is_directory: false, size: 0, mode: 0o444, modified: now, ttl: Duration::ZERO };
+    let empty = Attributes {
+        inode: number,
+        is_directory: false,
+        is_symlink: false,
+        size: 0,
+        mode: 0o444,
+        modified: now,
+        ttl: Duration::ZERO,
+    };
     match &inode.target {
         Target::Directory(path) => {
             // Inside a package, a replacement could put a file where the directory was.
             let is_lasting: bool =
                 in_package(path).is_none_or(|place| place.inner.is_empty()) && is_published(&request.generation, path);
-            // Coder deletes packages whose newest time is 30 days old, and fails the build if it cannot.
-            let today: Timestamp = now - SignedDuration::new(now.as_second() % 86400, now.subsec_nanosecond());
-            let modified: Timestamp = today.max(request.generation.created);
-            let ttl: Duration = if is_lasting { DIRECTORY_TTL } else { Duration::ZERO };
+            // Coder deletes packages whose newest time is 30 days old, and fails the build if it cannot. Otherwise the time
+            // changes only with the contents, or `tar` would complain.
+            let into_day = SignedDuration::new(now.as_second() % DAY.as_secs() as i64, now.subsec_nanosecond());
+            let modified: Timestamp = (now - into_day).max(last_addition(&request.generation, path));
+            let rest_of_day: Duration = DAY.saturating_sub(into_day.unsigned_abs());
+            let ttl: Duration = if is_lasting { DIRECTORY_TTL.min(rest_of_day) } else { Duration::ZERO };
             Attributes { is_directory: true, size: 4096, mode: 0o755, modified, ttl, ..empty }
         }
         Target::File(file) => Attributes {
             inode: numbers.of_file(file),
             size: file.entry.size,
-            mode: if file.package.is_runnable(&file.entry) { 0o555 } else { 0o444 },
+            mode: if file.package.is_runnable(&file.entry) { 0o755 } else { 0o644 },
             modified: file.package.added,
             ttl: if inode.kind == Kind::Shared { FOR_EVER } else { Duration::ZERO },
             ..empty
@@ -92,8 +104,18 @@ pub fn attributes(request: &Request, number: InodeNo, inode: &Inode) -> Attribut
             }
         }
         Target::Lock(_) | Target::Inbox => Attributes { mode: 0o644, ..empty },
+        Target::Link => Attributes { is_symlink: true, mode: 0o777, ..empty },
         Target::Status | Target::Record(_) => empty,
     }
+}
+
+/// When the newest package at, above or below this directory was added.
+fn last_addition(generation: &Generation, directory: &str) -> Timestamp {
+    let newest: Option<Timestamp> = match in_package(directory) {
+        Some(place) => generation.packages.get(place.package).map(|package| package.added),
+        None => generation.packages_under(directory).map(|package| package.added).max(),
+    };
+    newest.unwrap_or_default()
 }
 
 /// A directory's inode is shared, but the directory may not exist for this caller.
@@ -114,7 +136,7 @@ pub fn getattr(request: &Request, number: InodeNo) -> Result<Attributes, FsError
 
 pub fn access(request: &Request, number: InodeNo, mask: i32) -> Result<(), FsError> {
     let attributes: Attributes = getattr(request, number)?;
-    if mask & libc::W_OK != 0 && request.installer()?.is_err() {
+    if mask & libc::W_OK != 0 && request.parts.policy.admit_uid(request.caller.uid).is_err() {
         return Err(FsError::Errno(libc::EROFS));
     }
     if mask & libc::X_OK != 0 && attributes.mode & 0o111 == 0 {

@@ -3,13 +3,14 @@
 use std::ffi::OsStr;
 
 use super::attributes::{Attributes, Entry, attributes, new_entry};
-use super::installing::{OpenFile, begin, own_draft, refuse_change, start_file};
-use super::locking::open_lock;
+use super::installing::{OpenFile, begin, own_draft, path_of, refuse_change, start_file};
+use super::locking::create_lock;
+use crate::fs::client::Policy;
 use crate::fs::error::{FsError, NOT_FOUND, Reason};
 use crate::fs::host::Lane;
 use crate::fs::ids::InodeNo;
 use crate::fs::inode::Target;
-use crate::fs::path::{in_package, is_package, locked_package};
+use crate::fs::path::{in_package, is_package, may_be_lock_file};
 use crate::fs::request::Request;
 use crate::package::{self, Flaw};
 use crate::text;
@@ -19,10 +20,11 @@ use crate::text;
 pub struct Changes {
     pub mode: Option<u32>,
     pub size: Option<u64>,
-    pub owner: bool,
+    pub uid: Option<u32>,
+    pub gid: Option<u32>,
 }
 
-fn child_path(request: &Request, parent: InodeNo, name: &OsStr) -> Result<String, FsError> {
+pub fn child_path(request: &Request, parent: InodeNo, name: &OsStr) -> Result<String, FsError> {
     let path: String = package::join(&request.directory(parent)?, &name.to_string_lossy());
     match name.to_str() {
         Some(_) => Ok(path),
@@ -31,7 +33,7 @@ fn child_path(request: &Request, parent: InodeNo, name: &OsStr) -> Result<String
 }
 
 /// Inside the caller's own draft, a refusal fails the install, which would otherwise be published without that file.
-fn refuse<T>(request: &Request, path: &str, reason: Reason) -> Result<T, FsError> {
+pub fn refuse<T>(request: &Request, path: &str, reason: Reason) -> Result<T, FsError> {
     match own_draft(request, path)? {
         Some((install, inner)) => install.lock(request.block_in(Lane::Install)?).refuse(inner, reason),
         None => Err(Reason::Immutable.at(path)),
@@ -66,8 +68,8 @@ pub fn mkdir(request: &Request, parent: InodeNo, name: &OsStr) -> Result<Entry, 
 
 pub fn create(request: &Request, parent: InodeNo, name: &OsStr, mode: u32) -> Result<(Entry, OpenFile), FsError> {
     let path: String = child_path(request, parent, name)?;
-    let (target, file) = if locked_package(&path).is_some() {
-        (Target::Lock(path.clone()), open_lock(request, path, true)?)
+    let (target, file) = if may_be_lock_file(&path) {
+        (Target::Lock(path.clone()), create_lock(request, path)?)
     } else {
         start_file(request, &path, mode & 0o111 != 0)?
     };
@@ -76,11 +78,20 @@ pub fn create(request: &Request, parent: InodeNo, name: &OsStr, mode: u32) -> Re
 
 pub fn setattr(request: &Request, number: InodeNo, changes: Changes) -> Result<Attributes, FsError> {
     let inode = request.inode(number)?;
+    let (before, policy): (Attributes, &Policy) = (attributes(request, number, &inode), &request.parts.policy);
+    let keeps_owner: bool =
+        changes.uid.is_none_or(|uid| uid == policy.owner) && changes.gid.is_none_or(|gid| gid == policy.group);
+    let keeps_mode: bool = changes.mode.is_none_or(|mode| mode & 0o7777 == u32::from(before.mode));
+    let is_about_permissions: bool = changes.mode.or(changes.uid).or(changes.gid).is_some() && changes.size.is_none();
     match &inode.target {
-        _ if changes.owner => return refuse_change(request, number),
+        // A lock file keeps nothing, and takes whatever leaves it empty.
+        Target::Lock(path) if changes.size.is_none_or(|size| size == 0) => {
+            policy.admit_uid(request.caller.uid).map_err(|reason| reason.at(path))?;
+        }
+        target if !keeps_owner => return Err(Reason::FixedPermissions.at(path_of(target))),
         Target::Draft(install, path) if request.client()?.is_some_and(|client| client.pid == install.pid) => {
             let mut locked = install.lock(request.block_in(Lane::Install)?);
-            if changes.size.is_some_and(|size| size != attributes(request, number, &inode).size) {
+            if changes.size.is_some_and(|size| size != before.size) {
                 return locked.refuse(path, Reason::Unsupported);
             }
             if let Some(mode) = changes.mode {
@@ -89,6 +100,8 @@ pub fn setattr(request: &Request, number: InodeNo, changes: Changes) -> Result<A
         }
         // Directories keep no mode.
         Target::Directory(path) if own_draft(request, path)?.is_some() => {}
+        _ if is_about_permissions && keeps_mode => {}
+        target if is_about_permissions => return Err(Reason::FixedPermissions.at(path_of(target))),
         _ => return refuse_change(request, number),
     }
     Ok(attributes(request, number, &inode))
@@ -96,6 +109,11 @@ pub fn setattr(request: &Request, number: InodeNo, changes: Changes) -> Result<A
 
 pub fn unlink(request: &Request, parent: InodeNo, name: &OsStr) -> Result<(), FsError> {
     let path: String = child_path(request, parent, name)?;
+    if may_be_lock_file(&path) {
+        request.parts.policy.admit_uid(request.caller.uid).map_err(|reason| reason.at(&path))?;
+        request.parts.locks.unlink(&path);
+        return Ok(());
+    }
     match own_draft(request, &path)? {
         Some((install, inner)) => install.lock(request.block_in(Lane::Install)?).unlink(inner),
         None => Err(Reason::Immutable.at(path)),
@@ -120,15 +138,4 @@ pub fn rmdir(request: &Request, parent: InodeNo, name: &OsStr) -> Result<(), FsE
     // Older kernels keep the dentry after this answer.
     request.parts.kernel.invalidate_attributes(request.parts.inodes.numbers.of_path(&path));
     Err(NOT_FOUND)
-}
-
-/// A client whose link to an unpacked mirror is refused makes a copy instead, which is an install.
-pub fn symlink(request: &Request, parent: InodeNo, name: &OsStr) -> Result<Entry, FsError> {
-    let path: String = child_path(request, parent, name)?;
-    if !is_package(&path) {
-        return refuse(request, &path, Reason::Unsupported);
-    }
-    let (install, _) = begin(request, &path, false)?;
-    install.draft().is_copy = true;
-    Err(FsError::Errno(libc::EROFS))
 }

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::attributes::require_directory;
+use super::copying::complete_copy;
 use super::resolve::{generation_listed, in_generation, in_install};
 use crate::fs::error::{BAD_HANDLE, FsError};
 use crate::fs::handle::{Caching, DirEntry, Handle, Listing};
@@ -20,6 +21,7 @@ type Names = BTreeMap<String, bool>;
 
 pub fn opendir(request: &Request, number: InodeNo) -> Result<(HandleId, Caching), FsError> {
     let path: Arc<str> = request.directory(number)?;
+    complete_copy(request, &path)?;
     let ticket = request.ticket(&request.parts.handles.quota, &path)?;
     let directory = request.parts.handles.listings.open(number, list(request, number, path)?);
     let caching: Caching = directory.caching;

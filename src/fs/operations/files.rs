@@ -62,7 +62,11 @@ pub fn write(request: &Request, handle: HandleId, offset: u64, data: &[u8]) -> R
             request.block_in(Lane::Install)?;
             session.write(offset, data).map_err(FsError::Errno)
         }
-        Some(Handle::Lock(path)) => Err(Reason::Immutable.at(path)),
+        // It was meant as a file with contents, and an empty one would mislead.
+        Some(Handle::Lock(path)) => {
+            request.parts.locks.unlink(path);
+            Err(Reason::NotEmpty.at(path))
+        }
         Some(_) => Err(BAD_HANDLE),
         // An earlier server opened it.
         None => Err(FsError::Errno(libc::EIO)),

@@ -5,7 +5,7 @@ use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
 use super::resolve::own_install;
-use crate::fs::client::Client;
+use crate::fs::client::{Client, Program};
 use crate::fs::error::{FsError, Reason};
 use crate::fs::handle::Handle;
 use crate::fs::host::{Blocking, Lane};
@@ -47,12 +47,15 @@ pub fn own_draft<'a>(request: &Request, path: &'a str) -> Result<Option<(Arc<Ins
 pub fn begin<'a>(request: &Request, path: &'a str, is_file: bool) -> Result<(Arc<Install>, &'a str), FsError> {
     let (blocking, parts) = (request.block_in(Lane::Install)?, request.parts);
     let client: &Client = request.installer()?.map_err(|reason| reason.at(path))?;
-    let place = in_package(path).ok_or_else(|| Reason::NotAPackage.at(path))?;
+    let place = in_package(path).ok_or_else(|| Reason::misplaced(path).at(path))?;
     let id: PackageId = place.package.parse().map_err(|_| Reason::NotAPackage.at(path))?;
     // A provider is a directory, and a TFLint plugin is a file under a version.
     let fits = if id.is_provider() { !(is_file && place.inner.is_empty()) } else { is_file && id.version().is_some() };
     if !fits {
         return Err(Reason::NotAPackage.at(path));
+    }
+    if id.is_provider() && request.program(blocking, client) == Program::Terragrunt {
+        return Err(Reason::ProviderCacheServer.at(path));
     }
     client.forget_misses(place.package);
     match client.install(place.package) {
@@ -77,26 +80,25 @@ pub fn begin<'a>(request: &Request, path: &'a str, is_file: bool) -> Result<(Arc
 pub fn start_file(request: &Request, path: &str, executable: bool) -> Result<(Target, OpenFile), FsError> {
     let (blocking, parts) = (request.block_in(Lane::Install)?, request.parts);
     let (install, inner) = begin(request, path, true)?;
-    let open_sink = || -> Result<Sink, Reason> {
-        let Some(package) = request.generation.packages.get(&install.id) else {
-            return Ok(Sink::Stage(parts.staging.shared_writer(path)?));
-        };
-        let gives_way: bool = parts.store.gives_way(package, &install.origin(), false)?;
-        match PublishedFile::find(package, inner) {
-            Some(file) => {
-                Ok(Sink::Compare(parts.blobs.open(blocking, file)?, gives_way.then(|| parts.staging.clone())))
-            }
-            None if gives_way => Ok(Sink::Stage(parts.staging.shared_writer(path)?)),
-            None => Err(Reason::Differs { id: install.id.clone(), difference: format!("{inner:?} is a new file") }),
-        }
-    };
     let ticket = match request.ticket(&parts.handles.quota, path) {
         Err(FsError::Refused(refused)) => return install.lock(blocking).refuse(inner, refused.reason),
         ticket => ticket?,
     };
-    let writer = install.lock(blocking).create(inner, executable, open_sink)?;
+    let writer = install.lock(blocking).create(inner, executable, || open_sink(request, blocking, &install, inner))?;
     let handle: HandleId = request.add_handle(Handle::Writer(Arc::clone(&install), writer), ticket);
     Ok((Target::Draft(install, inner.to_owned()), OpenFile { handle, io: Io::Direct }))
+}
+
+pub fn open_sink(request: &Request, blocking: Blocking, install: &Install, inner: &str) -> Result<Sink, Reason> {
+    let parts = request.parts;
+    let stage = || Ok(Sink::Stage(parts.staging.shared_writer(&install.full_path(inner))?));
+    let Some(package) = request.generation.packages.get(&install.id) else { return stage() };
+    let gives_way: bool = parts.store.gives_way(package, &install.origin(), false)?;
+    match PublishedFile::find(package, inner) {
+        Some(file) => Ok(Sink::Compare(parts.blobs.open(blocking, file)?, gives_way.then(|| parts.staging.clone()))),
+        None if gives_way => stage(),
+        None => Err(Reason::Differs { id: install.id.clone(), difference: format!("{inner:?} is a new file") }),
+    }
 }
 
 /// Refuses to change an inode.
@@ -110,6 +112,7 @@ pub fn path_of(target: &Target) -> String {
         Target::File(file) => file.path(),
         Target::Draft(install, path) => install.full_path(path),
         Target::Lock(path) => path.clone(),
+        Target::Link => String::new(),
         Target::Status => STATUS_FILE.to_owned(),
         Target::Inbox => inbox::FILE_NAME.to_owned(),
         Target::Record(package) => inbox::record_path(&package.id),

@@ -1,4 +1,5 @@
-//! The operations on OpenTofu's lock files. A lock on any other file is granted at once, since that file never changes.
+//! The operations on lock files: OpenTofu's, and any other empty file beside the packages.
+//! A lock on any other file is granted at once, since that file never changes.
 
 use std::sync::Arc;
 
@@ -12,9 +13,19 @@ use crate::fs::install::Install;
 use crate::fs::path::locked_package;
 use crate::fs::request::Request;
 
+/// OpenTofu leaves a lock file for each package, so those last only while they are open. Any other stays until it is deleted.
+pub fn create_lock(request: &Request, path: String) -> Result<OpenFile, FsError> {
+    let locks = &request.parts.locks;
+    let ticket = locked_package(&path).is_none().then(|| locks.quota.take(request.caller.uid)).transpose();
+    let ticket = ticket.map_err(|reason| reason.at(&path))?;
+    let file: OpenFile = open_lock(request, path.clone(), true)?;
+    locks.link(&path, ticket);
+    Ok(file)
+}
+
 pub fn open_lock(request: &Request, path: String, is_for_writing: bool) -> Result<OpenFile, FsError> {
     if is_for_writing {
-        request.installer()?.map_err(|reason| reason.at(&path))?;
+        request.parts.policy.admit_uid(request.caller.uid).map_err(|reason| reason.at(&path))?;
     }
     let ticket = request.ticket(&request.parts.handles.quota, &path)?;
     let handle: HandleId = request.add_handle(Handle::Lock(path.clone()), ticket);

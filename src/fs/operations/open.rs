@@ -53,6 +53,7 @@ pub fn open(request: &Request, number: InodeNo, flags: i32) -> Result<OpenFile, 
             }
         },
         (_, true) => refuse_change(request, number),
+        (Target::Link, false) => Err(NOT_FOUND),
         (Target::Directory(_), false) => Err(FsError::Errno(libc::EISDIR)),
         (Target::Status, false) => direct(Handle::Bytes(serde_json::to_vec(&parts.status()).unwrap_or_default())),
         (Target::Inbox, false) => direct(Handle::Bytes(Vec::new())),

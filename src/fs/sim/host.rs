@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
@@ -138,6 +138,10 @@ impl Host for FakeHost {
 
     fn executable(&self, _: Blocking, process: ProcessId) -> Option<PathBuf> {
         self.read_proc(process.0, |entry| format!("/bin/{}", entry.name).into())
+    }
+
+    fn read_mirror(&self, _: Blocking, _: ProcessId, _: u32, _: &Path) -> io::Result<crate::mirror_reader::Reader> {
+        Err(io::ErrorKind::NotFound.into())
     }
 
     fn is_alive(&self, _: Blocking, process: ProcessId) -> bool {

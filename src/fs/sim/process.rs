@@ -280,7 +280,10 @@ impl Process {
     }
 
     pub async fn symlink(&self, path: &str) -> Outcome<()> {
-        self.make(path, "symlink", operations::symlink).await
+        self.make(path, "symlink", |request, parent, name| {
+            operations::symlink(request, parent, name, "/mirror".as_ref())
+        })
+        .await
     }
 
     pub async fn rmdir(&self, path: &str) -> Outcome<()> {

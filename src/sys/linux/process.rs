@@ -191,6 +191,29 @@ impl Process {
     }
 }
 
+/// Makes this whole process see and be allowed what another is, for good. `uid` is the one that the kernel has reported for it.
+pub fn impersonate(pid: u32, uid: u32) -> io::Result<()> {
+    let (other, own): (Process, Process) = (Process::open(pid)?, Process::open(std::process::id())?);
+    let status: String = other.read("status")?;
+    let ids = |name: &str| -> Vec<u32> {
+        field(&status, name).unwrap_or_default().split_whitespace().filter_map(|id| id.parse().ok()).collect()
+    };
+    // The fourth id is the one that counts for files.
+    let (Some(true), Some(gid)) = (ids("Uid").get(3).map(|found| *found == uid), ids("Gid").get(3).copied()) else {
+        return Err(io::Error::other("the client has changed its uid"));
+    };
+    if ["ns/mnt", "root"].iter().any(|name| other.link(name) != own.link(name)) {
+        nix::unistd::chroot(&super::daemon::short_path(&other.directory, "root"))?;
+        std::env::set_current_dir("/")?;
+    }
+    if uid != nix::unistd::geteuid().as_raw() {
+        nix::unistd::setgroups(&ids("Groups").into_iter().map(Into::into).collect::<Vec<nix::unistd::Gid>>())?;
+        nix::unistd::setgid(gid.into())?;
+        nix::unistd::setuid(uid.into())?;
+    }
+    Ok(())
+}
+
 /// A clock that never steps, and that is the same for every process.
 pub fn time_since_boot() -> Duration {
     clock_gettime(ClockId::CLOCK_BOOTTIME).map(Duration::from).unwrap_or_default()

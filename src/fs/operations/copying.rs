@@ -1,0 +1,86 @@
+//! A client's copy of an unpacked mirror.
+//!
+//! On a plain directory the client links the package to the mirror. Here that link is refused, because a mirror can change,
+//! and the client copies the package instead. Its copy leaves out dot-files, and repeats symlinks as symlinks. So the server
+//! adds those files itself when the client first lists its copy.
+
+use std::ffi::OsStr;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use super::attributes::{Entry, new_entry};
+use super::changes::{child_path, refuse};
+use super::installing::{begin, open_sink, own_draft};
+use crate::fs::error::{FsError, Reason};
+use crate::fs::host::{Blocking, Lane};
+use crate::fs::ids::InodeNo;
+use crate::fs::inode::Target;
+use crate::fs::install::{Locked, Phase, Writer};
+use crate::fs::path::is_package;
+use crate::fs::request::Request;
+use crate::mirror_reader::{Reader, SkippedFile};
+
+const CHUNK: u64 = 256 << 10;
+
+pub fn symlink(request: &Request, parent: InodeNo, name: &OsStr, target: &Path) -> Result<Entry, FsError> {
+    let path: String = child_path(request, parent, name)?;
+    if is_package(&path) {
+        let (install, _) = begin(request, &path, false)?;
+        let mut draft = install.draft();
+        (draft.is_copy, draft.mirror) = (true, Some(target.to_owned()));
+        return Err(FsError::Errno(libc::EROFS));
+    }
+    match own_draft(request, &path)? {
+        Some((install, inner)) if install.draft().mirror.is_some() => {
+            let noted: Result<(), Reason> = install.draft().note_link(inner);
+            noted.map_err(|reason| reason.at(&path))?;
+            Ok(new_entry(request, Target::Link.into()))
+        }
+        _ => refuse(request, &path, Reason::Unsupported),
+    }
+}
+
+/// Adds what the client has left out, if this directory is in a copy that the caller has made and not yet listed.
+pub fn complete_copy(request: &Request, directory: &str) -> Result<(), FsError> {
+    let Some((install, _)) = own_draft(request, directory)? else { return Ok(()) };
+    let mirror: Option<PathBuf> = {
+        let draft = install.draft();
+        draft.mirror.clone().filter(|_| matches!(draft.phase, Phase::Writing))
+    };
+    let Some(mirror) = mirror else { return Ok(()) };
+    let blocking: Blocking = request.block_in(Lane::Install)?;
+    let mut locked: Locked = install.lock(blocking);
+    if install.draft().mirror.take().is_none() {
+        return Ok(());
+    }
+    let unreadable = |error: io::Error| Reason::UnreadableMirror { mirror: mirror.clone(), error };
+    let mut reader: Reader = match request.parts.host.read_mirror(blocking, install.pid, install.uid, &mirror) {
+        Ok(reader) => reader,
+        // Most mirrors have nothing that the client leaves out, so its copy stands unless it has made a link.
+        Err(error) if install.draft().links.is_empty() => {
+            tracing::warn!(
+                "the copy of {} has no dot-files, because {} cannot be read: {error}",
+                install.id,
+                mirror.display()
+            );
+            return Ok(());
+        }
+        Err(error) => return locked.refuse("", unreadable(error)),
+    };
+    while let Some(file) = reader.next_file().or_else(|error| locked.refuse("", unreadable(error)))? {
+        let SkippedFile { path, size, executable } = file;
+        let writer: Writer = locked.create(&path, executable, || open_sink(request, blocking, &install, &path))?;
+        for offset in (0..size).step_by(CHUNK as usize) {
+            let mut bytes: Vec<u8> = vec![0; (size - offset).min(CHUNK) as usize];
+            reader.read_exact(&mut bytes).or_else(|error| locked.refuse(&path, unreadable(error)))?;
+            locked.write(&request.parts.blobs, &writer, offset, &bytes)?;
+        }
+        locked.chmod(&path, executable)?;
+        locked.close_descriptor(&writer);
+        let mut draft = install.draft();
+        draft.close(&writer);
+        draft.links.remove(&path);
+    }
+    let is_whole: bool = install.draft().links.is_empty();
+    if is_whole { Ok(()) } else { locked.refuse("", Reason::Unsupported) }
+}
