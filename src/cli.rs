@@ -23,6 +23,7 @@ mod pin;
 mod places;
 mod progress;
 mod remove;
+mod users;
 mod variables;
 mod verify;
 mod withdrawal;
@@ -74,6 +75,7 @@ enum Command {
     Fetch(fetch::Fetch),
     Lock(lock::Lock),
     List(list::List),
+    Users(users::Users),
     Generations(history::Generations),
     Diff(history::Diff),
     Rollback(history::Rollback),
@@ -130,6 +132,7 @@ fn dispatch(store: &StorePlace, command: Command) -> Result<()> {
         Command::Fetch(command) => command.run(store),
         Command::Lock(command) => command.run(store),
         Command::List(command) => command.run(store),
+        Command::Users(command) => command.run(store),
         Command::Remove(command) => command.run(store),
         Command::Generations(command) => command.run(store),
         Command::Diff(command) => command.run(store),

@@ -64,7 +64,7 @@ use std::time::Duration;
 
 use crate::inbox::Inbox;
 use crate::status::{MountInfo, Status};
-use crate::store::{Store, StoreError};
+use crate::store::{Generation, Store, StoreError};
 
 pub use client::Policy;
 pub use dispatch::{Operation, Reply, Work};
@@ -187,6 +187,10 @@ impl Fs {
         parts.installs().iter().any(|install| install.draft().is_pending())
             || parts.locks.any_is_held()
             || parts.inbox.is_busy()
+    }
+
+    pub fn generation(&self) -> Arc<Generation> {
+        self.0.parts.view.current()
     }
 
     pub fn open_files(&self) -> usize {

@@ -16,23 +16,22 @@ mod leases;
 mod live;
 mod pins;
 mod publish;
+mod reserve;
 mod staging;
+mod usage;
 mod verify;
 
 use std::collections::HashMap;
 use std::fs::{DirBuilder, File, OpenOptions, Permissions};
-use std::hash::{BuildHasher, RandomState};
 use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
-use std::time::{Duration, SystemTime};
-
-use jiff::Timestamp;
+use std::time::Duration;
 
 use crate::address::Platform;
 use crate::digest::Digest;
 use crate::executable::Target;
-use crate::package::{Package, PackageId};
+use crate::package::Package;
 use crate::sys;
 
 pub use adoptions::Adoptions;
@@ -48,13 +47,12 @@ pub use leases::{Claims, Lease, Leases};
 pub use live::Doorbell;
 pub use publish::Candidate;
 pub use staging::{BlobWriter, StagedBlob, Staging};
+pub use usage::{Usage, User};
 pub use verify::Verdict;
 
 const FORMAT: u32 = 1;
 const FORMAT_PREFIX: &str = "providerfs store format ";
 const DIRECTORIES: [&str; 7] = ["adopted", "blobs", "generations", "logs", "mounts", "staging", "used"];
-/// Room for the manifest of a removal, which a full disk could otherwise never make.
-const RESERVE: usize = 256 << 10;
 const LOCK_TIMEOUT: Duration = Duration::from_secs(300);
 
 #[derive(Clone, Debug)]
@@ -155,29 +153,6 @@ impl Store {
         }
     }
 
-    /// Best effort, and only ever a whole one.
-    fn set_reserve_aside(&self, _lock: &StoreLock) {
-        let path: PathBuf = self.root.join("reserve");
-        if !path.metadata().is_ok_and(|reserve| reserve.len() == RESERVE as u64) {
-            // A compressing filesystem would set nothing aside for zeros.
-            let noise = (0..RESERVE / 8).flat_map(|index| RandomState::new().hash_one(index).to_ne_bytes());
-            let written = private_file().open(&path).and_then(|mut file| file.write_all(&noise.collect::<Vec<u8>>()));
-            let _ = written.inspect_err(|_| drop(std::fs::remove_file(&path)));
-        }
-    }
-
-    /// Runs a small write again with the reserve's room, if the disk is full.
-    fn with_reserve<T>(&self, _lock: &StoreLock, write: impl Fn() -> Result<T, StoreError>) -> Result<T, StoreError> {
-        match write() {
-            Err(error)
-                if error.lack_of_space().is_some() && std::fs::remove_file(self.root.join("reserve")).is_ok() =>
-            {
-                write()
-            }
-            outcome => outcome,
-        }
-    }
-
     /// The size of each blob on the disk.
     fn blobs(&self) -> Result<HashMap<Digest, u64>, StoreError> {
         let path: PathBuf = self.root.join("blobs");
@@ -233,20 +208,6 @@ impl Store {
     /// Where the mount at this point logs when it runs in the background.
     pub fn log_path(&self, mountpoint: &Path) -> PathBuf {
         self.root.join(format!("logs/{}.log", mount_key(mountpoint)))
-    }
-
-    fn use_path(&self, id: &PackageId) -> PathBuf {
-        self.root.join(format!("used/{}", Digest::of(id.path().as_bytes())))
-    }
-
-    pub fn record_use(&self, id: &PackageId) -> Result<(), StoreError> {
-        let path: PathBuf = self.use_path(id);
-        private_file().open(&path).and_then(|file| file.set_modified(SystemTime::now())).context("update", &path)
-    }
-
-    /// When a file of the package was last opened or closed through a mount, or the wrapper used its copy.
-    pub fn last_use(&self, package: &Package) -> Option<Timestamp> {
-        self.use_path(&package.id).metadata().ok()?.modified().ok()?.try_into().ok()
     }
 }
 

@@ -97,7 +97,7 @@ fn run_init(
     }
     let cache: Result<Cache> = match setting {
         Setting::Mount(mount) => Cache::on_mount(mount),
-        Setting::NoMount | Setting::Plain(_) => Copies::open(store).map(Cache::Copies),
+        Setting::NoMount | Setting::Plain(_) => Copies::open(store, init.directory()).map(Cache::Copies),
         Setting::NoCache => {
             Err(anyhow!("{CACHE_VARIABLE} is not set; set it to the mount, or set {NO_MOUNT_VARIABLE}=1"))
         }

@@ -55,8 +55,16 @@ impl Constraint {
         Some(version).filter(|version| self.allows(version))
     }
 
+    /// Whether a client could choose this version. It takes a prerelease only if a term names it.
     pub fn allows(&self, version: &Version) -> bool {
         let is_named = || self.0.iter().any(|(_, operator)| *operator == Operator::Exactly);
+        // The clients use 0.0.0 for "no version".
+        let is_unset: bool = version.numbers == [0; 3] && version.prerelease.is_empty() && version.metadata.is_empty();
+        !is_unset && (version.prerelease.is_empty() || is_named()) && self.covers(version)
+    }
+
+    /// Whether every term holds.
+    pub fn covers(&self, version: &Version) -> bool {
         let holds = |(bound, operator): &(Version, Operator)| {
             let order: Ordering = version.precedence(bound);
             // A prerelease of the next version is still below it.
@@ -75,9 +83,7 @@ impl Constraint {
                 Operator::Not => version != bound,
             }
         };
-        // The clients use 0.0.0 for "no version".
-        let is_unset: bool = version.numbers == [0; 3] && version.prerelease.is_empty() && version.metadata.is_empty();
-        !is_unset && (version.prerelease.is_empty() || is_named()) && self.0.iter().all(holds)
+        self.0.iter().all(holds)
     }
 
     pub fn pick<'a>(&self, versions: impl IntoIterator<Item = &'a Version>) -> Option<&'a Version> {

@@ -16,7 +16,7 @@ use crate::text;
 /// List the packages in the store
 #[derive(clap::Args)]
 pub struct List {
-    /// Only these: [HOST/]NAMESPACE/TYPE[@VERSION]
+    /// Only these: [HOST/]NAMESPACE/TYPE[@CONSTRAINT], with * for any name
     #[arg(value_name = "PACKAGE")]
     packages: Vec<Selector>,
 

@@ -9,7 +9,7 @@ use crate::package::{PackageId, Selector};
 /// Keep packages from `gc`, `remove` and `rollback`
 #[derive(clap::Args)]
 pub struct Pin {
-    /// [HOST/]NAMESPACE/TYPE[@VERSION]; what is left out matches everything that is there now
+    /// [HOST/]NAMESPACE/TYPE[@CONSTRAINT], with * for any name; what is left out matches everything that is there now
     #[arg(required = true, value_name = "PACKAGE")]
     packages: Vec<Selector>,
 }
@@ -28,7 +28,7 @@ impl Pin {
 /// Let pinned packages be collected again
 #[derive(clap::Args)]
 pub struct Unpin {
-    /// [HOST/]NAMESPACE/TYPE[@VERSION]; what is left out matches everything
+    /// [HOST/]NAMESPACE/TYPE[@CONSTRAINT], with * for any name; what is left out matches everything
     #[arg(required = true, value_name = "PACKAGE")]
     packages: Vec<Selector>,
 }

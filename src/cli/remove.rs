@@ -15,14 +15,24 @@ use crate::store::{Cause, Generation, Store};
 /// `init`. The bytes stay in the store, for `rollback`, until `gc` takes them.
 #[derive(clap::Args)]
 pub struct Remove {
-    /// [HOST/]NAMESPACE/TYPE[@VERSION]; what is left out matches everything
+    /// [HOST/]NAMESPACE/TYPE[@CONSTRAINT], with * for any name; what is left out matches everything
     #[arg(required = true, value_name = "PACKAGE")]
     packages: Vec<Selector>,
+
+    /// Say what would go, and change nothing
+    #[arg(long)]
+    dry_run: bool,
 }
 
 impl Remove {
     pub fn run(self, store: &StorePlace) -> Result<()> {
         let store: Store = store.open()?;
+        if self.dry_run {
+            let chosen: Vec<Arc<Package>> = self.choose(&*store.current()?)?;
+            store.require_unpinned(chosen.iter().map(|package| &package.id))?;
+            withdrawal::announce_as(&store, &chosen, "would remove");
+            return Ok(());
+        }
         let typed: Vec<String> = self.packages.iter().map(Selector::to_string).collect();
         let (_, removed) = store
             .withdraw(Cause::command(format!("remove {}", typed.join(" "))), |generation| self.choose(generation))?;

@@ -8,6 +8,7 @@ use anyhow::{Result, bail};
 use super::output;
 use crate::package::{Package, PackageId, Selector};
 use crate::store::Store;
+use crate::text;
 
 /// A saved plan is seldom applied later than this.
 const RECENT: Duration = Duration::from_secs(7 * 24 * 3600);
@@ -26,16 +27,24 @@ pub fn select<'a>(
 }
 
 pub fn announce(store: &Store, packages: &[Arc<Package>]) {
+    announce_as(store, packages, "removed");
+}
+
+pub fn announce_as(store: &Store, packages: &[Arc<Package>], verb: &str) {
     let leases = store.leases().ok();
     for package in packages {
-        tracing::info!("removed {}", package.id);
+        tracing::info!("{verb} {}", package.id);
         let is_open: bool = leases.as_ref().is_some_and(|leases| leases.runs(package).unwrap_or(false));
         let recently = store.last_use(package).filter(|used| *used + RECENT > jiff::Timestamp::now());
         let usage: Option<String> = is_open
             .then(|| "is in use now".to_owned())
             .or(recently.map(|used| format!("was used {}", output::ago(used))));
         if let Some(usage) = usage {
-            tracing::warn!("{} {usage}; the working directories that link to it need a new `init`", package.id);
+            let (id, word) = (&package.id, text::shell_word(&package.id.selector()));
+            tracing::warn!(
+                "{id} {usage}; the working directories that link to it need a new `init`, and `providerfs users {word}` \
+                 lists them"
+            );
         }
     }
 }

@@ -16,7 +16,7 @@ use super::host::{Blocking, Host, Lane};
 use super::path::PublishedFile;
 use crate::digest::Digest;
 use crate::package::{FileEntry, Package, PackageId};
-use crate::store::{Lease, Leases, Store};
+use crate::store::{Lease, Leases, Store, User};
 use crate::sys;
 
 const DESCRIPTORS: NonZeroUsize = NonZeroUsize::new(64).unwrap();
@@ -27,6 +27,8 @@ const USE_PRECISION: Duration = Duration::from_secs(1);
 pub struct OpenBlob {
     pub file: PublishedFile,
     lease: Arc<Lease>,
+    /// Whoever has opened it is using the package, and not only copying it.
+    is_use: bool,
 }
 
 pub struct Blobs {
@@ -34,7 +36,7 @@ pub struct Blobs {
     store: Store,
     leases: Arc<Leases>,
     descriptors: Mutex<LruCache<Digest, Arc<File>>>,
-    uses: Mutex<LruCache<PackageId, Instant>>,
+    uses: Mutex<LruCache<(PackageId, Option<User>), Instant>>,
     /// The blobs that the server has read, each with its size and whether that was since the last sweep.
     reads: Mutex<HashMap<Digest, (u64, bool)>>,
 }
@@ -50,10 +52,9 @@ impl Blobs {
     }
 
     pub fn open(&self, blocking: Blocking, file: PublishedFile) -> Result<OpenBlob, Reason> {
-        let blob = OpenBlob { lease: Arc::new(self.leases.hold_blob(file.entry.blob)?), file };
+        let blob = OpenBlob { lease: Arc::new(self.leases.hold_blob(file.entry.blob)?), file, is_use: false };
         // A cached descriptor would not prove that the blob still existed when the lease was taken.
         self.open_descriptor(blocking, &blob.file)?;
-        self.record_use(&blob);
         Ok(blob)
     }
 
@@ -101,19 +102,33 @@ impl Blobs {
         Some(bytes)
     }
 
+    pub fn begin_use(&self, blob: &mut OpenBlob, user: Option<User>) {
+        blob.is_use = true;
+        self.record_use(blob, user);
+    }
+
+    /// A provider that has run for a day was in use until now.
+    pub fn end_use(&self, blob: &OpenBlob) {
+        if blob.is_use {
+            self.record_use(blob, None);
+        }
+    }
+
     /// The record is written in the background, and the lease stands in for it until then.
-    pub fn record_use(&self, blob: &OpenBlob) {
-        let (id, now) = (blob.file.package.id.clone(), self.host.now());
+    fn record_use(&self, blob: &OpenBlob, user: Option<User>) {
+        let (key, now) = ((blob.file.package.id.clone(), user), self.host.now());
         let mut uses = self.uses.lock();
-        if uses.get(&id).is_some_and(|last| now - *last < USE_PRECISION) {
+        if uses.get(&key).is_some_and(|last| now - *last < USE_PRECISION) {
             return;
         }
-        uses.put(id.clone(), now);
+        uses.put(key.clone(), now);
+        let (id, user) = key;
+        uses.put((id.clone(), None), now);
         drop(uses);
         let (store, lease) = (self.store.clone(), Arc::clone(&blob.lease));
         let record = move |_: Blocking| {
             // A full or read-only store must still serve.
-            if let Err(error) = store.record_use(&id) {
+            if let Err(error) = store.record_use(&id, user.as_ref()) {
                 tracing::debug!("the use of {id} was not recorded: {error}");
             }
             drop(lease);

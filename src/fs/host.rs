@@ -63,6 +63,7 @@ pub trait Host: Send + Sync {
     /// Unlike `identify`, this never waits for the thread.
     fn process_of(&self, blocking: Blocking, thread: ThreadId) -> io::Result<Option<ProcessId>>;
     fn executable(&self, blocking: Blocking, process: ProcessId) -> Option<PathBuf>;
+    fn working_directory(&self, blocking: Blocking, process: ProcessId) -> Option<PathBuf>;
     /// Reads an unpacked mirror's package with this process's view and rights.
     fn read_mirror(&self, blocking: Blocking, process: ProcessId, uid: u32, package: &Path) -> io::Result<Reader>;
     fn is_alive(&self, blocking: Blocking, process: ProcessId) -> bool;

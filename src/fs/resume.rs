@@ -55,7 +55,10 @@ fn restore(parts: &Parts, blocking: Blocking, record: Record) {
             let backing = backing.and_then(|id| parts.handles.backings.of(node, || Ok(id)).ok());
             let ticket = uid.and_then(|uid| parts.handles.quota.take(uid).ok());
             let open = match parts.blobs.open(blocking, file) {
-                Ok(blob) => Handle::Blob { blob, _backing: backing },
+                Ok(mut blob) => {
+                    parts.blobs.begin_use(&mut blob, None);
+                    Handle::Blob { blob, _backing: backing }
+                }
                 Err(reason) => {
                     tracing::warn!("an open file was lost with the last server: {reason}");
                     Handle::Lost { _backing: backing }

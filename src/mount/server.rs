@@ -113,6 +113,7 @@ pub fn serve(plan: &Plan, serving: impl FnOnce()) -> Result<()> {
 fn follow_store(store: &Store, fs: &Fs) {
     let blocking = Blocking::not_a_request_thread();
     let _ = store.sweep_staging();
+    let _ = store.make_missing_use_records(&fs.generation());
     let mut swept: Instant = Instant::now();
     loop {
         std::thread::sleep(TICK);

@@ -135,7 +135,18 @@ impl Store {
             return Ok(base);
         }
         let ids: Vec<PackageId> = plan.withdrawn.iter().map(|package| package.id.clone()).collect();
-        let base: Arc<Generation> = self.commit_keeping_copies(lock, &base, Vec::new(), ids, cause.clone())?;
+        let commit = || self.commit_keeping_copies(lock, &base, Vec::new(), ids.clone(), cause.clone());
+        let base: Arc<Generation> = match commit() {
+            // An earlier removal may have used up the reserve. What only history needs can make room instead.
+            Err(error) if error.lack_of_space().is_some() && self.current_number()? == base.number => {
+                let needed: HashSet<Digest> = base.blobs().collect();
+                for blob in plan.blobs.iter().filter(|blob| !needed.contains(blob)) {
+                    self.delete_idle_blob(lock, *blob)?;
+                }
+                commit()?
+            }
+            outcome => outcome?,
+        };
         self.notify_mounts();
         let running: BTreeSet<PackageId> = self.running_copies();
         let is_wanted = |package: &mut Arc<Package>| {
@@ -153,13 +164,13 @@ impl Store {
 
     /// What killed publishers left, and the records of the use of packages that have gone.
     fn clear_leftovers(&self, lock: &StoreLock, base: &Generation) -> Result<(), StoreError> {
-        let in_use: HashSet<PathBuf> = base.packages.keys().map(|id| self.use_path(id)).collect();
+        self.forget_old_use(base)?;
         let unfinished: PathBuf = self.manifest_path(base.number + 1);
-        for name in ["", "generations", "adopted", "used"] {
+        for name in ["", "generations", "adopted"] {
             let directory: PathBuf = self.root.join(name);
             for path in std::fs::read_dir(&directory).context("list", &directory)?.flatten().map(|entry| entry.path()) {
                 let is_temporary: bool = path.extension().is_some_and(|end| end == "new");
-                if is_temporary || path == unfinished || (name == "used" && !in_use.contains(&path)) {
+                if is_temporary || path == unfinished {
                     std::fs::remove_file(&path).context("delete", &path)?;
                 }
             }
@@ -168,6 +179,6 @@ impl Store {
         if !base.packages.is_empty() {
             self.set_reserve_aside(lock);
         }
-        Ok(())
+        self.make_missing_use_records(base)
     }
 }

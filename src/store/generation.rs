@@ -268,6 +268,7 @@ impl Store {
             }
             self.make_current(lock, &manifest)?;
             self.set_reserve_aside(lock);
+            manifest.added.iter().for_each(|package| self.make_use_record(&package.id));
         }
         let mut next: Generation = base.clone();
         next.apply(manifest);

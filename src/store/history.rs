@@ -88,7 +88,7 @@ impl Store {
         let is_replacement = |new: &&Arc<Package>| base.packages.get(&new.id).is_some_and(|old| old.files != new.files);
         self.require_unpinned(removed.iter().chain(added.iter().filter(is_replacement).map(|package| &package.id)))?;
         // What was asked back must not be the first to be collected.
-        added.iter().for_each(|package| drop(self.record_use(&package.id)));
+        added.iter().for_each(|package| drop(self.record_use(&package.id, None)));
         self.commit(lock, base, added, removed, Cause::command(format!("rollback to {}", target.number)))
     }
 

@@ -33,7 +33,7 @@ impl Store {
         Ok(outcome)
     }
 
-    pub(super) fn require_unpinned<'a>(&self, ids: impl Iterator<Item = &'a PackageId>) -> Result<(), StoreError> {
+    pub fn require_unpinned<'a>(&self, ids: impl Iterator<Item = &'a PackageId>) -> Result<(), StoreError> {
         let pins: BTreeSet<PackageId> = self.pins()?;
         let packages: String = text::some_of(ids.filter(|id| pins.contains(*id)), 5);
         if packages.is_empty() { Ok(()) } else { Err(StoreError::Pinned { packages }) }

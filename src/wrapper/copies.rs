@@ -12,11 +12,13 @@ use crate::inbox::{Connection, Inbox, InboxError, Record};
 use crate::lockfile::{self, LockFile, Locked};
 use crate::package::{Origin, Package, PackageId};
 use crate::progress::Silent;
-use crate::store::{Candidate, Cause, Check, Existing, Generation, Lease, Leases, Store, StoreError};
+use crate::store::{Candidate, Cause, Check, Existing, Generation, Lease, Leases, Store, StoreError, User};
+use crate::sys;
 
 pub struct Copies {
     store: Store,
     root: PathBuf,
+    user: User,
     /// The latest generation that has been read, from which the next is cheap to load.
     known: Mutex<Arc<Generation>>,
     leases: Arc<Leases>,
@@ -28,11 +30,12 @@ fn entry_of<'a>(lock: &'a LockFile, id: &PackageId) -> Option<&'a Locked> {
 }
 
 impl Copies {
-    pub fn open(store: Option<&Path>) -> Result<Self> {
+    pub fn open(store: Option<&Path>, project: &Path) -> Result<Self> {
         let store: Store = Store::open(store.context("there is no home directory for a store; set PROVIDERFS_STORE")?)?;
         store.require_owner()?;
         let (root, leases): (PathBuf, Arc<Leases>) = (store.copies_directory(), store.leases()?);
-        Ok(Self { store, root, known: Mutex::default(), leases, held: Mutex::default() })
+        let user: User = User::new(sys::user::uid(), project.canonicalize().ok().as_deref());
+        Ok(Self { store, root, user, known: Mutex::default(), leases, held: Mutex::default() })
     }
 
     pub fn store(&self) -> &Store {
@@ -72,7 +75,7 @@ impl Copies {
         }
         self.held.lock().extend(lease);
         // A store on a full or read-only disk can still be used.
-        let _ = self.store.record_use(id);
+        let _ = self.store.record_use(id, Some(&self.user));
         self.ensure_copy(&package, Check::Quick)?;
         self.store.require_runnable(&package)?;
         Ok(self.store.copy_of(id).map(|_| package.h1.clone()))

@@ -26,7 +26,7 @@ pub fn hold_linked(program: &Program, project: &Path, store: &Path, progress: &d
     let workdir: Workdir = Workdir::of(project).ok()?;
     let store: PathBuf = sys::files::resolve(store).ok()?;
     workdir.link_targets().iter().find(|target| target.starts_with(&store))?;
-    let copies: Copies = Copies::open(Some(&store)).inspect_err(|error| tracing::warn!("{error:#}")).ok()?;
+    let copies: Copies = Copies::open(Some(&store), project).inspect_err(|error| tracing::warn!("{error:#}")).ok()?;
     let missing: Vec<PackageId> = copies.hold_linked(&workdir, project);
     let lock = (!missing.is_empty()).then(|| lockfile::read(project.join(lockfile::FILE_NAME)).ok()).flatten();
     for demand in lock.into_iter().flat_map(Demand::all_of) {

@@ -62,6 +62,10 @@ impl Host for Linux {
         Proc::open(process.0).ok()?.executable()
     }
 
+    fn working_directory(&self, _: Blocking, process: ProcessId) -> Option<PathBuf> {
+        Proc::open(process.0).ok()?.working_directory()
+    }
+
     fn read_mirror(&self, _: Blocking, process: ProcessId, uid: u32, package: &Path) -> io::Result<Reader> {
         Reader::start(process.0, uid, package)
     }

@@ -113,8 +113,7 @@ pub fn release(request: &Request, id: HandleId, was_delivered: bool) -> Result<(
     let parts = request.parts;
     let Some(handle) = parts.handles.get(id) else { return Ok(()) };
     match &*handle {
-        // A provider that has run for a day was in use until now.
-        Handle::Blob { blob, .. } => parts.blobs.record_use(blob),
+        Handle::Blob { blob, .. } => parts.blobs.end_use(blob),
         Handle::Writer(install, writer) => install.draft().close(writer),
         Handle::Lock(path) => {
             if let Some(holder) = parts.locks.holder(path).filter(|holder| holder.handle == id) {

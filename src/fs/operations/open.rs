@@ -8,6 +8,7 @@ use super::installing::{Io, OpenFile, lane_to_complete, path_of, publish, refuse
 use super::locking::open_lock;
 use super::resolve::own_install;
 use crate::fs::choice::{self, Access, Action, Kind, Open};
+use crate::fs::client::Program;
 use crate::fs::error::{FsError, NOT_FOUND, Reason};
 use crate::fs::handle::Handle;
 use crate::fs::host::{Blocking, Lane};
@@ -18,6 +19,7 @@ use crate::fs::journal::Record;
 use crate::fs::path::PublishedFile;
 use crate::fs::request::Request;
 use crate::inbox::{self, Sender};
+use crate::store::User;
 
 /// The flag that the kernel adds to the open that an exec makes. It calls this `__FMODE_EXEC`.
 const EXEC_FLAG: i32 = 0x20;
@@ -45,11 +47,11 @@ pub fn open(request: &Request, number: InodeNo, flags: i32) -> Result<OpenFile, 
             Written::Staged(blob) => direct(Handle::Staged(blob)),
             // Until the install is published, a retry would only find the draft again.
             Written::Published(file) if install.published().is_none() => {
-                serve(request, request.block_in(Lane::Install)?, number, file)
+                serve(request, request.block_in(Lane::Install)?, number, file, reading)
             }
             Written::Published(file) => {
                 let action: Action = choose(request, Kind::Private, &file, reading, false);
-                act(request, request.block_in(Lane::Install)?, number, Kind::Private, file, action)
+                act(request, request.block_in(Lane::Install)?, number, Kind::Private, file, reading, action)
             }
         },
         (_, true) => refuse_change(request, number),
@@ -75,7 +77,7 @@ fn open_published(
         return Err(request.redirect(stale, Some(request.parts.inodes.numbers.of_file(file))));
     }
     let blocking: Blocking = request.block_in(if access == Access::Write { Lane::Install } else { Lane::Read })?;
-    act(request, blocking, number, kind, file.clone(), action)
+    act(request, blocking, number, kind, file.clone(), access, action)
 }
 
 /// An installer keeps what it has just installed.
@@ -97,6 +99,7 @@ fn act(
     number: InodeNo,
     kind: Kind,
     file: PublishedFile,
+    access: Access,
     action: Action,
 ) -> Result<OpenFile, FsError> {
     let inodes = &request.parts.inodes;
@@ -113,7 +116,7 @@ fn act(
         Action::NotFound => return Err(NOT_FOUND),
         Action::Refuse => return refuse_change(request, number),
     }
-    serve(request, blocking, number, file)
+    serve(request, blocking, number, file, access)
 }
 
 /// Any other thread that has got this inode from a lookup may be about to open it for writing, which the kernel would
@@ -131,14 +134,23 @@ fn wait_for_possible_writers(request: &Request, blocking: Blocking, number: Inod
     if is_safe { Ok(()) } else { Err(FsError::Errno(libc::ETXTBSY)) }
 }
 
-fn serve(request: &Request, blocking: Blocking, number: InodeNo, file: PublishedFile) -> Result<OpenFile, FsError> {
+fn serve(
+    request: &Request,
+    blocking: Blocking,
+    number: InodeNo,
+    file: PublishedFile,
+    access: Access,
+) -> Result<OpenFile, FsError> {
     let (parts, path) = (request.parts, file.path());
     // The blob of a file that has been withdrawn or replaced may have been collected, which is no damage.
     let is_gone: bool = !file.is_in(&request.generation);
     let explain = |reason: Reason| if is_gone { NOT_FOUND } else { reason.at(&path) };
     let ticket = request.ticket(&parts.handles.quota, &path)?;
     let record = (&file).into();
-    let blob = parts.blobs.open(blocking, file).map_err(explain)?;
+    let mut blob = parts.blobs.open(blocking, file).map_err(explain)?;
+    if let Some(user) = user(request, blocking, access) {
+        parts.blobs.begin_use(&mut blob, Some(user));
+    }
     let mut backing = None;
     if parts.has_passthrough() {
         let descriptor = parts.blobs.descriptor(blocking, &blob).map_err(explain)?;
@@ -156,6 +168,17 @@ fn serve(request: &Request, blocking: Blocking, number: InodeNo, file: Published
     }
     parts.report.count(|counters| counters.opens += 1);
     Ok(OpenFile { handle, io: backing_id.map_or(Io::Cached, Io::Passthrough) })
+}
+
+/// The caller, if this open is a use of the package: a start, or a client's read. So a backup is none. A caller that the
+/// server cannot see may be a client.
+fn user(request: &Request, blocking: Blocking, access: Access) -> Option<User> {
+    let (parts, uid) = (request.parts, request.caller.uid);
+    // The lookup has just identified it.
+    let client = parts.clients.recall(request.caller, request.now).or_else(|| Some(request.client().ok()?.cloned()));
+    let Some(client) = client.flatten() else { return Some(User::new(uid, None)) };
+    let is_use: bool = access == Access::Run || request.program(blocking, &client) != Program::Other;
+    is_use.then(|| User::new(uid, parts.host.working_directory(blocking, client.pid).as_deref()))
 }
 
 /// Lets a private inode stand for a new file of the caller's install.

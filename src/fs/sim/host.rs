@@ -140,6 +140,10 @@ impl Host for FakeHost {
         self.read_proc(process.0, |entry| format!("/bin/{}", entry.name).into())
     }
 
+    fn working_directory(&self, _: Blocking, process: ProcessId) -> Option<PathBuf> {
+        self.read_proc(process.0, |_| "/project".into())
+    }
+
     fn read_mirror(&self, _: Blocking, _: ProcessId, _: u32, _: &Path) -> io::Result<crate::mirror_reader::Reader> {
         Err(io::ErrorKind::NotFound.into())
     }

@@ -108,6 +108,10 @@ impl Process {
         self.link("exe")
     }
 
+    pub fn working_directory(&self) -> Option<PathBuf> {
+        self.link("cwd")
+    }
+
     /// Whether the thread is being torn down. When that cannot be read, it is.
     pub fn is_exiting(&self, thread: u32) -> bool {
         let flags = || -> Option<u64> {

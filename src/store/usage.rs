@@ -1,0 +1,124 @@
+//! When each package was last used, and by whom.
+//!
+//! A package's record is one file in `used`. Its time is the last use, so that can be noted on a full disk. It is made when
+//! the package is published, with a time that means never, so that a use needs no free inode either.
+
+use std::collections::HashSet;
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::{Context, Generation, Store, StoreError, private_file};
+use crate::digest::Digest;
+use crate::package::{Package, PackageId};
+use crate::sys;
+
+const MAX_USERS: usize = 128;
+const MAX_DIRECTORY: usize = 1024;
+/// How long a package's users are remembered after it has left the store.
+const KEPT_FOR: Duration = Duration::from_secs(30 * 24 * 3600);
+/// Any time before 2001 means never, because a zip of the store cannot keep one before 1980.
+const NEVER: Duration = Duration::from_secs(978_307_200);
+/// A writer that holds a record for longer is taken to be stopped.
+const PATIENCE: Duration = Duration::from_millis(200);
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct User {
+    pub uid: u32,
+    /// The client's working directory, as the client sees it. `None` if that could not be read.
+    pub directory: Option<String>,
+}
+
+impl User {
+    pub fn new(uid: u32, directory: Option<&Path>) -> Self {
+        let directory = directory.map(|path| path.to_string_lossy().chars().take(MAX_DIRECTORY).collect());
+        Self { uid, directory }
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Usage {
+    pub package: PackageId,
+    /// Each with its last use, the latest first.
+    pub users: Vec<(Timestamp, User)>,
+}
+
+/// Leaves the file locked. One that cannot be read counts as empty.
+fn read_usage(mut file: &File) -> io::Result<Option<Usage>> {
+    let mut bytes: Vec<u8> = Vec::new();
+    sys::files::lock_within(file, PATIENCE, || {})?;
+    file.read_to_end(&mut bytes)?;
+    Ok(serde_json::from_slice(&bytes).ok())
+}
+
+fn add_user(file: &File, id: &PackageId, user: &User) -> io::Result<()> {
+    let mut users: Vec<(Timestamp, User)> = read_usage(file)?.map(|usage| usage.users).unwrap_or_default();
+    users.retain(|(_, other)| other != user);
+    users.truncate(MAX_USERS - 1);
+    users.insert(0, (Timestamp::now(), user.clone()));
+    let bytes: Vec<u8> = serde_json::to_vec(&Usage { package: id.clone(), users })?;
+    file.write_all_at(&bytes, 0)?;
+    file.set_len(bytes.len() as u64)
+}
+
+impl Store {
+    pub(super) fn use_path(&self, id: &PackageId) -> PathBuf {
+        self.root.join(format!("used/{}", Digest::of(id.path().as_bytes())))
+    }
+
+    pub fn record_use(&self, id: &PackageId, user: Option<&User>) -> Result<(), StoreError> {
+        let path: PathBuf = self.use_path(id);
+        let file: File = private_file().open(&path).context("update", &path)?;
+        file.set_modified(SystemTime::now()).context("update", &path)?;
+        user.map_or(Ok(()), |user| add_user(&file, id, user)).context("update", &path)
+    }
+
+    /// When a client last opened or ran a file of the package through a mount, or the wrapper used its copy.
+    pub fn last_use(&self, package: &Package) -> Option<Timestamp> {
+        let time: SystemTime = self.use_path(&package.id).metadata().ok()?.modified().ok()?;
+        Timestamp::try_from(time).ok().filter(|_| time > SystemTime::UNIX_EPOCH + NEVER)
+    }
+
+    fn use_records(&self) -> Result<impl Iterator<Item = PathBuf>, StoreError> {
+        let path: PathBuf = self.root.join("used");
+        Ok(std::fs::read_dir(&path).context("list", &path)?.flatten().map(|entry| entry.path()))
+    }
+
+    /// The users of the packages that `is_wanted` picks, also of those that have lately left the store.
+    pub fn usage(&self, is_wanted: impl Fn(&PackageId) -> bool) -> Result<Vec<Usage>, StoreError> {
+        let all = self.use_records()?.filter_map(|path| read_usage(&File::open(path).ok()?).ok()?);
+        Ok(all.filter(|usage| is_wanted(&usage.package)).collect())
+    }
+
+    /// Best effort: a record that is missing is made at the first use.
+    pub(super) fn make_use_record(&self, id: &PackageId) {
+        let made: io::Result<File> = private_file().create_new(true).open(self.use_path(id));
+        let _ = made.and_then(|file| file.set_modified(SystemTime::UNIX_EPOCH));
+    }
+
+    /// For the packages that an earlier release has published.
+    pub fn make_missing_use_records(&self, generation: &Generation) -> Result<(), StoreError> {
+        let present: HashSet<PathBuf> = self.use_records()?.collect();
+        for id in generation.packages.keys().filter(|id| !present.contains(&self.use_path(id))) {
+            self.make_use_record(id);
+        }
+        Ok(())
+    }
+
+    /// Deletes the records of the packages that have gone, unless those name recent users.
+    pub(super) fn forget_old_use(&self, generation: &Generation) -> Result<(), StoreError> {
+        let current: HashSet<PathBuf> = generation.packages.keys().map(|id| self.use_path(id)).collect();
+        for path in self.use_records()?.filter(|path| !current.contains(path)) {
+            let age = path.metadata().ok().filter(|file| file.len() > 0).and_then(|file| file.modified().ok());
+            if age.is_none_or(|used| used.elapsed().is_ok_and(|age| age > KEPT_FOR)) {
+                std::fs::remove_file(&path).context("delete", &path)?;
+            }
+        }
+        Ok(())
+    }
+}
