@@ -45,7 +45,7 @@ use places::StorePlace;
 #[derive(Parser)]
 #[command(name = "providerfs", version, max_term_width = 110)]
 struct Arguments {
-    /// Where packages are kept [default: $PROVIDERFS_STORE, else providerfs in the XDG data directory]
+    /// Where packages are kept [default: $PROVIDERFS_STORE, else the mount's, else providerfs in the XDG data directory]
     #[arg(long, global = true, value_name = "DIR", help_heading = "Global options")]
     store: Option<PathBuf>,
 
@@ -111,7 +111,10 @@ pub fn main() -> ExitCode {
             _ => log::Style::Command,
         },
     );
-    match dispatch(&StorePlace::new(store), command) {
+    let store: StorePlace = StorePlace::new(store);
+    let outcome: Result<()> = dispatch(&store, command);
+    store.refresh_mounts();
+    match outcome {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             if !error.is::<Reported>() {

@@ -26,8 +26,8 @@
 //!
 //! 1. One install's `sinks`, or one inbox session. It is held while the disk is written and the package is published.
 //! 2. The store's lock and the locks inside `store`. They are released before the next.
-//! 3. The view's `swapping`, which is held while the kernel is told of a new generation.
-//! 4. **One** of the other locks: a client's, a draft's, a table's, the inbox's tables' or the worker pool's. None of
+//! 3. The view's `swapping`, which is held while the next generation is read and the kernel is told of it.
+//! 4. **One** of the other locks: a client's, a draft's, a table's, the inbox's tables', the leases' or the worker pool's. None of
 //!    these is held while the disk is waited for.
 //! 5. The journal's, which writes to a file in memory.
 //!
@@ -100,12 +100,13 @@ pub struct Fs(Arc<dispatch::Dispatcher>);
 impl Fs {
     pub fn new(blocking: Blocking, setup: Setup) -> Result<Self, StoreError> {
         let Setup { host, kernel, store, info, policy, fixed_generation, seed, epoch, mounted, journal } = setup;
-        let view = view::View::new(&store, fixed_generation)?;
+        let leases = store.leases()?;
+        let view = view::View::new(store.clone(), Arc::clone(&leases), fixed_generation)?;
         let (journal, records) = journal::Journal::open(journal);
         let journal = Arc::new(journal);
         let parts = parts::Parts {
             view,
-            blobs: blobs::Blobs::new(Arc::clone(&host), store.clone(), store.leases()?),
+            blobs: blobs::Blobs::new(Arc::clone(&host), store.clone(), leases),
             clients: client::Clients::new(mounted),
             install_quota: quota::Quota::new(MAX_INSTALLS_FOR_EACH_UID, "installs in progress"),
             inodes: inode::Inodes::new(
@@ -161,7 +162,7 @@ impl Fs {
     /// Catches up with the store.
     pub fn refresh(&self, blocking: Blocking) {
         let parts = &self.0.parts;
-        parts.swap_to(blocking, parts.view.latest(blocking, &parts.store));
+        parts.catch_up(blocking, &parts.view.current());
     }
 
     /// Call this a few times a second.

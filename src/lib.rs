@@ -13,7 +13,7 @@
 //! 6 holders relock status wrapper
 //! 5 export fetch inbox
 //! 4 import remote
-//! 3 project store
+//! 3 live_mount project store
 //! 2 config lockfile package
 //! 1 address mirror_reader mount_options
 //! 0 digest executable log_queue parallel progress sys text units workers
@@ -44,6 +44,7 @@ pub mod fuzz;
 mod holders;
 mod import;
 mod inbox;
+mod live_mount;
 mod lockfile;
 mod log_queue;
 #[cfg(target_os = "linux")]

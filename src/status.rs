@@ -8,8 +8,6 @@ use serde::{Deserialize, Serialize};
 
 use crate::inbox::Savings;
 
-pub const STATUS_FILE: &str = ".providerfs-status";
-
 /// What stays the same for the life of a mount.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -34,6 +32,10 @@ pub struct MountInfo {
 pub struct Status {
     #[serde(flatten)]
     pub mount: MountInfo,
+    /// It tells the store from another at the same path, such as a restored copy or another container's.
+    pub store_id: Option<String>,
+    /// Why the store cannot be served since it was deleted, moved or replaced, and the remedy.
+    pub store_problem: Option<String>,
     pub generation: u64,
     pub packages: usize,
     pub size: u64,

@@ -10,6 +10,7 @@ mod error;
 mod generation;
 mod hashes;
 mod history;
+mod identity;
 mod judge;
 mod leases;
 #[cfg(target_os = "linux")]
@@ -78,7 +79,7 @@ impl Store {
         match text.strip_prefix(FORMAT_PREFIX).and_then(|number| number.trim().parse::<u32>().ok()) {
             Some(FORMAT) => {
                 let store: Self = Self { owner: format.metadata().context("read", &format)?.uid(), root };
-                store.restore_empty_directories();
+                store.restore_empty_names();
                 Ok(store)
             }
             Some(found) if found > FORMAT => Err(StoreError::NewerFormat { root, found, supported: FORMAT }),
@@ -86,12 +87,16 @@ impl Store {
         }
     }
 
-    /// Some ways of keeping a store between CI jobs drop them. If this fails, whoever needs one reports it.
-    fn restore_empty_directories(&self) {
+    /// Some ways of keeping a store between CI jobs drop empty directories and files. If this fails, whoever needs one reports it.
+    fn restore_empty_names(&self) {
         for path in DIRECTORIES.map(|name| self.root.join(name)) {
             if !path.exists() && self.require_owner().is_ok() {
                 let _ = make_private_directory(&path);
             }
+        }
+        let leases: PathBuf = self.root.join("leases");
+        if !leases.exists() && self.require_owner().is_ok() {
+            let _ = private_file().open(leases);
         }
     }
 

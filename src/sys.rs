@@ -17,5 +17,7 @@ use linux as os;
 pub use linux::{daemon, fuse, mounts, process};
 #[cfg(target_os = "macos")]
 use macos as os;
-pub use os::{die_with_this_process, filesystem_of, running_programs, start_write_back, use_built_in_name_services};
+pub use os::{
+    die_with_this_process, filesystem_of, mounts_of, running_programs, start_write_back, use_built_in_name_services,
+};
 pub use unix::{child, files, user};

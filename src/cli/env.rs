@@ -64,7 +64,7 @@ impl Run {
             }
         }
         if self.prefetch {
-            super::fetch::prefetch(&served.map_or_else(|| store.path(), Ok)?, program.as_ref());
+            super::fetch::prefetch(&served.map_or_else(|| store.own_path(), Ok)?, program.as_ref());
         }
         let error = sys::child::become_command(Command::new(program).args(arguments).envs(variables));
         Err(anyhow!("cannot run {}: {error}; check its name, its permissions and PATH", program.display()))

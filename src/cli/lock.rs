@@ -62,7 +62,8 @@ fn mirror(text: &str) -> Result<Location, String> {
 
 impl Lock {
     pub fn run(mut self, store: &StorePlace) -> Result<()> {
-        let store: Store = store.open()?;
+        // Any store will do to remember the hashes in.
+        let store: Store = store.open_at(&store.path().or_else(|_| store.own_path())?)?;
         if self.platform.is_empty() {
             self.platform.push(Platform::native());
         }

@@ -97,7 +97,7 @@ pub fn pass_on(format: log::Format) {
 pub fn provide(store: &StorePlace, dir: Option<PathBuf>, options: &MountOptions) -> Result<(PathBuf, PathBuf)> {
     let point: MountPoint = point(dir)?;
     let earlier = mount::ensure(store, &point, options, false)?;
-    Ok((point.path().to_owned(), earlier.map_or_else(|| store.path(), |status| Ok(status.mount.store.into()))?))
+    Ok((point.path().to_owned(), earlier.map_or_else(|| store.own_path(), |status| Ok(status.mount.store.into()))?))
 }
 
 /// The mount point, and why it does not serve now. The error is [`Impossible`] if it never could.

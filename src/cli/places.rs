@@ -1,39 +1,85 @@
 //! Where the store and the mount point are when the command line does not say.
 
-use std::path::PathBuf;
+use std::cell::OnceCell;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
-use crate::config::{CACHE_VARIABLE, home, path_variable};
+use crate::config::{self, CACHE_VARIABLE, home, path_variable};
+use crate::live_mount::{self, Summary};
 use crate::store::Store;
+use crate::sys;
 
 pub const STORE_VARIABLE: &str = "PROVIDERFS_STORE";
 
-pub struct StorePlace(Option<PathBuf>);
+pub struct StorePlace {
+    chosen: Option<PathBuf>,
+    opened: OnceCell<PathBuf>,
+}
 
 impl StorePlace {
     pub fn new(flag: Option<PathBuf>) -> Self {
-        Self(flag.or_else(|| path_variable(STORE_VARIABLE)))
+        Self { chosen: flag.or_else(|| path_variable(STORE_VARIABLE)), opened: OnceCell::new() }
     }
 
     /// Whether the user has chosen it.
     pub fn is_explicit(&self) -> bool {
-        self.0.is_some()
+        self.chosen.is_some()
     }
 
-    pub fn path(&self) -> Result<PathBuf> {
-        let data = || {
-            path_variable("XDG_DATA_HOME")
-                .filter(|data| data.is_absolute())
-                .or_else(|| Some(home()?.join(".local/share")))
-        };
-        let path: Option<PathBuf> = self.0.clone().or_else(|| Some(data()?.join("providerfs")));
+    /// The chosen store, or else this user's default one.
+    pub fn own_path(&self) -> Result<PathBuf> {
+        let path: Option<PathBuf> = self.chosen.clone().or_else(default_store);
         path.context("there is no home directory for the default store; set PROVIDERFS_STORE or give --store")
     }
 
-    pub fn open(&self) -> Result<Store> {
-        Ok(Store::open(&self.path()?)?)
+    /// The chosen store, or else the one that the clients' cache is mounted from, or else the default one.
+    pub fn path(&self) -> Result<PathBuf> {
+        let point: Option<PathBuf> = mount_point(None).ok().and_then(|point| sys::files::resolve(&point).ok());
+        let Some(point) = point.filter(|_| !self.is_explicit() && !config::wants_no_mount()) else {
+            return self.own_path();
+        };
+        let Some(store) = sys::filesystem_of(&point).and_then(|found| found.served_store) else {
+            return self.own_path();
+        };
+        let is_in_reach: bool = match live_mount::refresh(&point).unwrap_or_default() {
+            Summary { store_problem: Some(_), .. } => true,
+            Summary { store_id: Some(id), .. } => Store::id_at(&store) == Some(id),
+            Summary { .. } => Store::id_at(&store).is_some(),
+        };
+        ensure!(
+            is_in_reach,
+            "{} is mounted from the store {}, which belongs to another user or container; run this as that user and \
+             where the mount was made, or choose another store with --store",
+            point.display(),
+            store.display()
+        );
+        Ok(store)
     }
+
+    pub fn open(&self) -> Result<Store> {
+        self.open_at(&self.path()?)
+    }
+
+    /// If the store is new or restored, its mounts must move their leases to it before anything is collected.
+    pub fn open_at(&self, path: &Path) -> Result<Store> {
+        let store: Store = Store::open(path)?;
+        let _ = self.opened.set(store.root().to_owned());
+        self.refresh_mounts();
+        Ok(store)
+    }
+
+    /// Has each mount of the store that was opened show what it holds now.
+    pub fn refresh_mounts(&self) {
+        for mount in self.opened.get().into_iter().flat_map(|store| sys::mounts_of(store)) {
+            live_mount::refresh(&mount);
+        }
+    }
+}
+
+fn default_store() -> Option<PathBuf> {
+    let data: Option<PathBuf> = path_variable("XDG_DATA_HOME").filter(|data| data.is_absolute());
+    Some(data.or_else(|| Some(home()?.join(".local/share")))?.join("providerfs"))
 }
 
 #[derive(clap::Args)]

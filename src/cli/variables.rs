@@ -34,7 +34,7 @@ fn own_store(place: &StorePlace) -> Result<Store> {
         store.require_owner()?;
         Ok(store)
     };
-    match open(place.path()) {
+    match open(place.own_path()) {
         Err(cause) if !place.is_explicit() => {
             let store: Store = open(wrapper::scratch_directory().map(|scratch| scratch.join("store")))?;
             tracing::warn!("using the store {} in place of the default one: {cause:#}", store.root().display());

@@ -67,7 +67,7 @@ pub fn act_as_client() -> Option<ExitCode> {
     }
     let format = config::variable("PROVIDERFS_LOG_FORMAT").and_then(|name| log::Format::from_str(&name, true).ok());
     log::start(format.unwrap_or(log::Format::Text), log::Style::Wrapper);
-    let store: Option<PathBuf> = StorePlace::new(None).path().ok();
+    let store: Option<PathBuf> = StorePlace::new(None).own_path().ok();
     let Err(error) = wrapper::run(invoked_as, arguments, store.as_deref(), &Bars);
     tracing::error!("{error:#}");
     Some(ExitCode::from(NOT_FOUND))

@@ -1,11 +1,11 @@
-//! Access to published bytes. An open file holds a lease, which keeps its blob in the store. It holds no descriptor:
-//! those come from a small cache, so their number does not grow with the open files.
+//! Access to published bytes. An open file holds a lease, which keeps its blob in the store. Descriptors come from a
+//! small cache, so their number does not grow with the open files.
 
 use std::collections::{HashMap, HashSet};
 use std::fs::File;
 use std::num::NonZeroUsize;
 use std::os::unix::fs::FileExt;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use lru::LruCache;
@@ -29,6 +29,8 @@ pub struct OpenBlob {
     lease: Arc<Lease>,
     /// Whoever has opened it is using the package, and not only copying it.
     is_use: bool,
+    /// For an executable. It lets a running provider outlive even the deletion of the whole store.
+    spare: Option<Arc<File>>,
 }
 
 pub struct Blobs {
@@ -36,6 +38,7 @@ pub struct Blobs {
     store: Store,
     leases: Arc<Leases>,
     descriptors: Mutex<LruCache<Digest, Arc<File>>>,
+    spares: Mutex<HashMap<Digest, Weak<File>>>,
     uses: Mutex<LruCache<(PackageId, Option<User>), Instant>>,
     /// The blobs that the server has read, each with its size and whether that was since the last sweep.
     reads: Mutex<HashMap<Digest, (u64, bool)>>,
@@ -48,14 +51,29 @@ fn buffer_for(entry: &FileEntry, offset: u64, size: usize) -> Vec<u8> {
 impl Blobs {
     pub fn new(host: Arc<dyn Host>, store: Store, leases: Arc<Leases>) -> Self {
         let (descriptors, uses) = (Mutex::new(LruCache::new(DESCRIPTORS)), Mutex::new(LruCache::new(RECENT_USES)));
-        Self { host, store, leases, descriptors, uses, reads: Mutex::default() }
+        Self { host, store, leases, descriptors, spares: Mutex::default(), uses, reads: Mutex::default() }
     }
 
     pub fn open(&self, blocking: Blocking, file: PublishedFile) -> Result<OpenBlob, Reason> {
-        let blob = OpenBlob { lease: Arc::new(self.leases.hold_blob(file.entry.blob)?), file, is_use: false };
+        let mut blob =
+            OpenBlob { lease: Arc::new(self.leases.hold_blob(file.entry.blob)?), file, is_use: false, spare: None };
         // A cached descriptor would not prove that the blob still existed when the lease was taken.
-        self.open_descriptor(blocking, &blob.file)?;
+        let descriptor: Arc<File> = self.open_descriptor(blocking, &blob.file)?;
+        blob.spare = self.spare_for(&blob.file, descriptor);
         Ok(blob)
+    }
+
+    /// All opens of one executable share a descriptor, and only so many executables get one.
+    fn spare_for(&self, PublishedFile { package, entry }: &PublishedFile, descriptor: Arc<File>) -> Option<Arc<File>> {
+        if !package.id.is_executable(&entry.path) {
+            return None;
+        }
+        let mut spares = self.spares.lock();
+        spares.retain(|_, spare| spare.strong_count() > 0);
+        if spares.len() < DESCRIPTORS.get() {
+            spares.entry(entry.blob).or_insert_with(|| Arc::downgrade(&descriptor));
+        }
+        spares.get(&entry.blob)?.upgrade()
     }
 
     /// Keeps a package's blobs in the store, except any that a collection is deleting at this moment.
@@ -66,7 +84,10 @@ impl Blobs {
 
     pub fn descriptor(&self, blocking: Blocking, blob: &OpenBlob) -> Result<Arc<File>, Reason> {
         let cached: Option<Arc<File>> = self.descriptors.lock().get(&blob.file.entry.blob).cloned();
-        cached.map_or_else(|| self.open_descriptor(blocking, &blob.file), Ok)
+        cached.map_or_else(
+            || self.open_descriptor(blocking, &blob.file).or_else(|error| blob.spare.clone().ok_or(error)),
+            Ok,
+        )
     }
 
     fn open_descriptor(

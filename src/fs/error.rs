@@ -102,6 +102,8 @@ pub enum Reason {
     Unidentified(std::io::Error),
     #[error(transparent)]
     Store(#[from] StoreError),
+    #[error("{0}")]
+    StoreLost(String),
     #[error("{id} cannot be served: {error}; run `providerfs verify --repair` and install it again")]
     Unreadable { id: PackageId, error: String },
 }
@@ -130,7 +132,7 @@ impl Reason {
             Self::Flawed(Flaw::NoExecutable(_) | Flaw::Truncated { .. }) => libc::ENOEXEC,
             Self::Limit(..) | Self::Unidentified(_) => libc::EMFILE,
             Self::Store(error) => error.lack_of_space().unwrap_or(libc::EIO),
-            Self::Interrupted | Self::Unreadable { .. } => libc::EIO,
+            Self::Interrupted | Self::StoreLost(_) | Self::Unreadable { .. } => libc::EIO,
         }
     }
 

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use super::blobs::Blobs;
 use super::client::{Client, Clients, Policy};
+use super::error::Reason;
 use super::handle::Handles;
 use super::host::{Blocking, Host, Kernel, Lane};
 use super::inode::Inodes;
@@ -42,17 +43,22 @@ impl Parts {
         self.kernel.fallback_reason().is_none()
     }
 
-    /// Shows this generation if it is later than the current one, and has the kernel ask again about what differs.
-    pub fn swap_to(&self, blocking: Blocking, next: Arc<Generation>) {
+    /// Shows the store's current generation, and has the kernel ask again about what differs. `known` may spare reading it.
+    pub fn catch_up(&self, blocking: Blocking, known: &Arc<Generation>) {
         let invalidate = |directory: &str| {
             let inode = self.inodes.numbers.of_path(directory);
             if self.inodes.get(inode).is_some() {
                 self.kernel.invalidate_attributes(inode);
             }
         };
-        if self.view.swap(blocking, next, self.host.now(), invalidate) {
+        if self.view.swap(blocking, known, self.host.now(), invalidate) {
             self.blobs.close_descriptors(blocking);
         }
+    }
+
+    /// Fails while the store at this mount's path cannot be served.
+    pub fn require_store(&self) -> Result<(), Reason> {
+        self.view.follower.problem().map_or(Ok(()), |problem| Err(Reason::StoreLost(problem)))
     }
 
     pub fn notify_other_mounts(&self) {
@@ -93,6 +99,8 @@ impl Parts {
         let (counters, refusals) = self.report.read();
         Status {
             mount: self.info.clone(),
+            store_id: Some(self.view.follower.store_id()),
+            store_problem: self.view.follower.problem(),
             generation: generation.number,
             packages: generation.packages.len(),
             size: generation.size(),

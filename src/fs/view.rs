@@ -1,19 +1,20 @@
 //! What the mount shows to everybody: the current generation, and the empty directories beside it.
 
 mod empty_dirs;
+mod follow;
 
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, RwLock};
 
 use super::host::Blocking;
 use super::path::{ancestors, is_published};
-use crate::store::{Generation, Lease, Store, StoreError};
+use crate::store::{Generation, Leases, Store, StoreError};
 
 pub use empty_dirs::{EmptyDirs, Visibility};
+use follow::Follower;
 
 /// How long a name goes on resolving for a process that has listed it, although it has been withdrawn.
 pub const LISTING_GRACE: Duration = Duration::from_secs(60);
@@ -21,53 +22,35 @@ const OUTSIDER_GENERATIONS: usize = 32;
 
 pub struct View {
     pub empty_dirs: EmptyDirs,
+    pub follower: Follower,
     current: RwLock<Arc<Generation>>,
-    /// Held for a whole swap, so that a second one does not return before the kernel has heard of the first.
+    /// Held for a whole swap, so that generations are shown in the order in which they were read, and a second swap does
+    /// not return before the kernel has heard of the first.
     swapping: Mutex<()>,
     /// The generations that have lately lost a package. Callers in another PID namespace cannot be told apart, so
     /// each of them is taken to have listed all of these.
     replaced: Mutex<VecDeque<(Instant, Arc<Generation>)>>,
-    /// Held by a mount of one fixed generation.
-    fixed_generation: Option<Lease>,
-    is_failing: AtomicBool,
 }
 
 impl View {
-    pub fn new(store: &Store, fixed: Option<u64>) -> Result<Self, StoreError> {
-        let fixed_generation = fixed.map(|number| store.leases()?.hold_generation(number)).transpose()?;
-        Ok(Self {
-            empty_dirs: EmptyDirs::default(),
-            current: RwLock::new(fixed.map_or_else(|| store.current(), |number| store.generation(number))?),
-            swapping: Mutex::default(),
-            replaced: Mutex::default(),
-            fixed_generation,
-            is_failing: AtomicBool::new(false),
-        })
+    pub fn new(store: Store, leases: Arc<Leases>, fixed: Option<u64>) -> Result<Self, StoreError> {
+        let (follower, first) = Follower::new(store, leases, fixed)?;
+        let (empty_dirs, swapping, replaced) = Default::default();
+        Ok(Self { empty_dirs, follower, current: RwLock::new(first), swapping, replaced })
     }
 
     pub fn current(&self) -> Arc<Generation> {
         Arc::clone(&self.current.read())
     }
 
-    /// The generation that this mount should show. If that cannot be read, the last good one goes on being served.
-    pub fn latest(&self, _: Blocking, store: &Store) -> Arc<Generation> {
-        let current: Arc<Generation> = self.current();
-        if self.fixed_generation.is_some() {
-            return current;
-        }
-        let outcome = store.advance(&current);
-        let was_failing: bool = self.is_failing.swap(outcome.is_err(), Ordering::Relaxed);
-        if let (Err(error), false) = (&outcome, was_failing) {
-            tracing::error!("still serving generation {}: {error}", current.number);
-        }
-        outcome.unwrap_or(current)
-    }
-
-    /// Shows `next` if it is later, and then calls `changed` with each directory that differs. Returns whether it was.
-    pub fn swap(&self, _: Blocking, next: Arc<Generation>, now: Instant, changed: impl FnMut(&str)) -> bool {
+    /// Shows the store's current generation, and then calls `changed` with each directory that differs. Returns whether
+    /// that is another. `known` is any generation, the later the cheaper.
+    pub fn swap(&self, blocking: Blocking, known: &Arc<Generation>, now: Instant, changed: impl FnMut(&str)) -> bool {
         let _swapping = self.swapping.lock();
         let old: Arc<Generation> = self.current();
-        if next.number <= old.number {
+        let next: Arc<Generation> =
+            self.follower.next(blocking, &old, if known.number > old.number { known } else { &old });
+        if Arc::ptr_eq(&next, &old) {
             return false;
         }
         if old.not_in(&next).next().is_some() {

@@ -14,6 +14,7 @@ use anyhow::{Context, Result, anyhow};
 
 use super::MountPoint;
 use crate::mount_options::{Impossible, MountOptions};
+use crate::status::Status;
 use crate::store::Store;
 use crate::sys;
 use crate::sys::process::Process;
@@ -102,6 +103,11 @@ pub fn launch(
         .and_then(Result::err)
         .unwrap_or_else(|| format!("the {} did not start serving ({status}){log}", role.name()));
     Err(if status.code() == Some(CANNOT_MOUNT) { Impossible(message).into() } else { anyhow!(message) })
+}
+
+/// The server that has given this status, if this process can see it.
+pub fn server(point: &MountPoint, status: &Status) -> Option<Process> {
+    processes(point).into_iter().find(|process| process.pid == status.mount.pid)
 }
 
 /// The supervisor and the server of the mount at this point, as far as this process can see them.

@@ -8,10 +8,12 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 
-use crate::status::{STATUS_FILE, Status};
-use crate::sys;
+use crate::live_mount::REFRESH_FILE;
+use crate::status::Status;
 use crate::sys::mounts::MountEntry;
+use crate::{live_mount, sys};
 
+const REFRESH_TIMEOUT: Duration = Duration::from_millis(200);
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
 /// Long enough for another `mount` to import a large cache.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(900);
@@ -43,17 +45,6 @@ impl Drop for MountLock {
     }
 }
 
-/// A read fails if the server is replaced in the middle of it. That says nothing about the mount, so it is repeated.
-fn read_status(path: &Path) -> io::Result<Vec<u8>> {
-    for _ in 0..3 {
-        match std::fs::read(path) {
-            Err(error) if matches!(error.raw_os_error(), Some(libc::EBADF | libc::ESTALE | libc::ECONNABORTED)) => {}
-            outcome => return outcome,
-        }
-    }
-    std::fs::read(path)
-}
-
 impl MountPoint {
     pub fn new(path: &Path) -> Result<Self> {
         sys::files::resolve(path).map(Self).with_context(|| format!("cannot resolve {}", path.display()))
@@ -78,16 +69,17 @@ impl MountPoint {
         if self.entry()?.is_none() {
             return Ok(State::Unmounted);
         }
+        // The server would notice by itself within moments that its store has gone. A stalled disk must not fail the probe.
+        let path: PathBuf = self.0.join(REFRESH_FILE);
+        live_mount::within(REFRESH_TIMEOUT.min(timeout), move || path.exists());
         // The status file is never cached, unlike the directory's attributes. The read may never return.
-        let (sender, answer) = std::sync::mpsc::channel::<io::Result<Vec<u8>>>();
-        let path: PathBuf = self.0.join(STATUS_FILE);
-        std::thread::Builder::new().spawn(move || sender.send(read_status(&path))).context("cannot start a thread")?;
-        let error: io::Error = match answer.recv_timeout(timeout) {
-            Ok(Ok(bytes)) => {
+        let path: PathBuf = self.0.clone();
+        let error: io::Error = match live_mount::within(timeout, move || live_mount::read_status(&path)) {
+            Some(Ok(bytes)) => {
                 return Ok(State::Serving(serde_json::from_slice(&bytes).context("cannot read the mount's status")?));
             }
-            Ok(Err(error)) => error,
-            Err(_) => return Ok(State::Hung),
+            Some(Err(error)) => error,
+            None => return Ok(State::Hung),
         };
         match error.raw_os_error() {
             Some(libc::ENOTCONN | libc::ECONNABORTED | libc::ECONNREFUSED) => Ok(State::Dead),
@@ -140,7 +132,7 @@ impl MountPoint {
     pub fn problem(&self, state: &State) -> Option<String> {
         let word: String = crate::text::shell_path(&self.0);
         Some(match state {
-            State::Serving(_) => return None,
+            State::Serving(status) => format!("the mount on {self} cannot serve: {}", status.store_problem.as_ref()?),
             State::Unmounted => format!("providerfs is not mounted on {self}; run `providerfs mount {word}`"),
             State::Dead => format!("the mount on {self} is dead: its server has gone; run `providerfs mount {word}`"),
             State::Hung => format!(

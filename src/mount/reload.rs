@@ -19,8 +19,7 @@ pub fn reload(point: &MountPoint) -> Result<(Box<Status>, bool)> {
     };
     let before: Box<Status> = serving()?;
     let is_supervised = |server: &Process| server.parent().is_some_and(|parent| parent.name().contains("providerfs"));
-    let server = launch::processes(point).into_iter().find(|process| process.pid == before.mount.pid);
-    let server: Process = server.filter(is_supervised).with_context(|| {
+    let server: Process = launch::server(point, &before).filter(is_supervised).with_context(|| {
         format!(
             "the server and the supervisor of {point} are not both to be seen here; run this in their container, or \
              mount again"

@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
 use jiff::Timestamp;
+use parking_lot::Mutex;
 
 use super::handover::{Handover, MADE_WAY, RELOAD_SIGNAL};
 use super::launch::Plan;
@@ -28,6 +29,8 @@ const STOP_GRACE: Duration = Duration::from_secs(5);
 
 /// The longest that a reload waits for the installs in progress.
 const RELOAD_GRACE: Duration = Duration::from_secs(30);
+
+type SharedDoorbell = Arc<Mutex<Option<Arc<Doorbell>>>>;
 
 enum Event {
     Stop,
@@ -87,17 +90,18 @@ pub fn serve(plan: &Plan, serving: impl FnOnce()) -> Result<()> {
             let _ = sender.send(if signal == RELOAD_SIGNAL { Event::Reload } else { Event::Stop });
         }
     })?;
-    let doorbell: Option<Arc<Doorbell>> = listen(plan, fs)?;
+    let warn = |error: &anyhow::Error| tracing::warn!("changes to the store will show a moment late: {error}");
+    let doorbell: SharedDoorbell = Arc::new(Mutex::new(listen(&plan.store, fs).inspect_err(warn).ok()));
     start_extras(plan, fs, metrics)?;
-    let store: Store = plan.store.clone();
-    spawn("store", move || follow_store(&store, fs))?;
+    let (store, shared): (Store, SharedDoorbell) = (plan.store.clone(), Arc::clone(&doorbell));
+    spawn("store", move || follow_store(&store, fs, &shared))?;
     log_start(&fs.status());
     serving();
     spawn("session", move || drop(ended.send(Event::Ended(session.serve()))))?;
 
     let outcome: Result<Ending> = MainLoop { plan, fs, device: handover.device, lookups }.run(&events);
     fs.abandon_installs(blocking);
-    if let Some(doorbell) = doorbell {
+    if let Some(doorbell) = doorbell.lock().take() {
         doorbell.remove();
     }
     if outcome? == Ending::MadeWay {
@@ -110,7 +114,7 @@ pub fn serve(plan: &Plan, serving: impl FnOnce()) -> Result<()> {
 
 /// Polls the store, in case a command dies before it rings the doorbell, and sweeps. This has a thread of its own
 /// because the store's disk may stall.
-fn follow_store(store: &Store, fs: &Fs) {
+fn follow_store(store: &Store, fs: &'static Fs, doorbell: &SharedDoorbell) {
     let blocking = Blocking::not_a_request_thread();
     let _ = store.sweep_staging();
     let _ = store.make_missing_use_records(&fs.generation());
@@ -121,25 +125,32 @@ fn follow_store(store: &Store, fs: &Fs) {
         if swept.elapsed() >= SWEEP_EVERY {
             swept = Instant::now();
             fs.sweep(blocking);
+            renew_doorbell(store, fs, doorbell);
             sys::daemon::release_free_memory();
         }
     }
 }
 
-fn listen(plan: &Plan, fs: &'static Fs) -> Result<Option<Arc<Doorbell>>> {
-    let doorbell: Arc<Doorbell> = match plan.store.doorbell() {
-        Ok(doorbell) => Arc::new(doorbell),
-        Err(error) => {
-            tracing::warn!("changes to the store will show a moment late: {error}");
-            return Ok(None);
-        }
-    };
+/// A store that has taken the first one's place has no socket of this mount.
+fn renew_doorbell(store: &Store, fs: &'static Fs, doorbell: &SharedDoorbell) {
+    let Some(old) = doorbell.lock().clone() else { return };
+    if !old.is_in_place()
+        && store.reopen().is_ok()
+        && let Ok(new) = listen(store, fs)
+    {
+        old.remove();
+        *doorbell.lock() = Some(new);
+    }
+}
+
+fn listen(store: &Store, fs: &'static Fs) -> Result<Arc<Doorbell>> {
+    let doorbell: Arc<Doorbell> = Arc::new(store.doorbell()?);
     let refresh = move || fs.refresh(Blocking::not_a_request_thread());
     let listener: Arc<Doorbell> = Arc::clone(&doorbell);
     spawn("doorbell", move || listener.answer(refresh))?;
     // Something may have been published before the socket existed.
     refresh();
-    Ok(Some(doorbell))
+    Ok(doorbell)
 }
 
 fn start_extras(plan: &Plan, fs: &'static Fs, listener: Option<TcpListener>) -> Result<()> {

@@ -14,7 +14,7 @@ use crate::mount_options::{Impossible, MountOptions};
 use crate::progress::Progress;
 use crate::status::Status;
 use crate::store::Store;
-use crate::{config, sys};
+use crate::{config, live_mount, sys};
 
 pub enum Started {
     Already(Box<Status>),
@@ -32,7 +32,7 @@ pub fn start(
     progress: &dyn Progress,
 ) -> Result<Started> {
     if let State::Serving(status) = point.state()? {
-        return Ok(Started::Already(status));
+        return with_store(point, status).map(Started::Already);
     }
     check_machine(options)?;
     check_apart(store, point)?;
@@ -75,6 +75,21 @@ pub fn start(
     )?;
     match point.state()? {
         State::Serving(status) => Ok(Started::Background(status)),
+        state => Err(anyhow!(point.problem(&state).unwrap_or_default())),
+    }
+}
+
+/// Gives a mount whose store has gone an empty one, if the mount is this user's and this container's.
+fn with_store(point: &MountPoint, status: Box<Status>) -> Result<Box<Status>> {
+    if status.store_problem.is_none() {
+        return Ok(status);
+    }
+    if launch::server(point, &status).is_some_and(|server| server.uid() == Some(sys::user::uid())) {
+        Store::open(status.mount.store.as_ref())?;
+        live_mount::refresh(point.path());
+    }
+    match point.state()? {
+        State::Serving(status) if status.store_problem.is_none() => Ok(status),
         state => Err(anyhow!(point.problem(&state).unwrap_or_default())),
     }
 }

@@ -120,7 +120,6 @@ impl Supervisor<'_> {
         let (mut server, mut quick_deaths): (Result<Child>, u32) = (Ok(first), 0);
         // After a reload, servers are started from the installed program. If that fails, this program serves again.
         let mut upgraded: Option<PathBuf> = None;
-        let leases = self.plan.store.leases()?;
         loop {
             let started: Instant = Instant::now();
             let death: Option<String> = match server.and_then(|mut server| self.wait(&mut server)) {
@@ -134,7 +133,7 @@ impl Supervisor<'_> {
                 }
             };
             // Open files have lost their leases with the server, so nothing may be collected until the next has started.
-            let _everything = leases.hold_everything();
+            let _everything = self.plan.store.leases().and_then(|leases| leases.hold_everything());
             if let Some(death) = death {
                 quick_deaths = if started.elapsed() < QUICK_DEATH { quick_deaths + 1 } else { 0 };
                 if quick_deaths >= MAX_QUICK_DEATHS {

@@ -30,6 +30,28 @@ pub enum StoreError {
         root.display()
     )]
     NoExec { root: PathBuf },
+    #[error(
+        "the store {} has been deleted or moved; put it back, or run `providerfs mount` to go on with an empty one",
+        root.display()
+    )]
+    Vanished { root: PathBuf },
+    #[error(
+        "the store {} has been replaced by one of uid {owner}; run `chown -R {uid}` on it",
+        root.display()
+    )]
+    NewOwner { root: PathBuf, owner: u32, uid: u32 },
+    #[error(
+        "the store {} has been replaced by one that lacks the files of {package}; let the restore finish, or run \
+         `providerfs verify --repair`",
+        root.display()
+    )]
+    Incomplete { root: PathBuf, package: String },
+    #[error(
+        "the store {} has been replaced by one without the same generation {number}; put it back, or unmount and choose \
+         a generation again",
+        root.display()
+    )]
+    OtherHistory { root: PathBuf, number: u64 },
     #[error("{} is damaged: {cause}; {}", path.display(), remedy_for_damage(path))]
     Damaged { path: PathBuf, cause: String },
     #[error("the store has no generation {number}; the current one is {current}")]

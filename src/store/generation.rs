@@ -4,6 +4,7 @@
 //! a bounded chain while the history as a whole grows only linearly with the number of packages.
 
 use std::collections::BTreeMap;
+use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::ops::Bound;
 use std::path::PathBuf;
@@ -12,6 +13,7 @@ use std::sync::Arc;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use super::identity::Stamp;
 use super::{Context, Store, StoreError, StoreLock, replace_file};
 use crate::digest::Digest;
 use crate::package::{Package, PackageId};
@@ -44,9 +46,24 @@ pub(super) struct Manifest {
     /// The packages that this change left alone. Without it, they come from the manifest before.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub kept: Option<Vec<Arc<Package>>>,
+    /// A random name, and that of the manifest before. They keep the manifests of two stores from being read as one history.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub id: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub parent: Option<String>,
+    /// Of the file that it was read from.
+    #[serde(skip)]
+    pub stamp: Option<Stamp>,
 }
 
 impl Manifest {
+    /// One that changes nothing.
+    pub fn new(number: u64, cause: Cause) -> Self {
+        let id: Option<String> = Some(format!("{:016x}", RandomState::new().hash_one(number)));
+        let (added, removed, kept, parent, stamp) = Default::default();
+        Self { number, created: Timestamp::now(), cause, added, removed, kept, id, parent, stamp }
+    }
+
     /// Makes it stand alone, given the generation before or after it.
     pub fn list_the_rest(&mut self, neighbour: &Generation) {
         let mut kept: BTreeMap<PackageId, Arc<Package>> = neighbour.packages.clone();
@@ -65,6 +82,9 @@ pub struct Generation {
     pub packages: BTreeMap<PackageId, Arc<Package>>,
     /// Manifests since the last one with `kept`.
     chain: usize,
+    /// These two are its manifest's.
+    id: Option<String>,
+    pub(super) stamp: Option<Stamp>,
 }
 
 impl Generation {
@@ -79,6 +99,7 @@ impl Generation {
         }
         self.packages.extend(manifest.added.into_iter().map(|package| (package.id.clone(), package)));
         (self.number, self.created) = (manifest.number, manifest.created);
+        (self.id, self.stamp) = (manifest.id, manifest.stamp);
     }
 
     /// The packages that `other` lacks, or has in another form.
@@ -140,6 +161,8 @@ impl Store {
 
     pub(super) fn manifest(&self, number: u64) -> Result<Manifest, StoreError> {
         let path: PathBuf = self.manifest_path(number);
+        // The stamp comes first, so that a change during the read shows later.
+        let stamp: Option<Stamp> = path.metadata().ok().map(Stamp::from);
         let bytes: Vec<u8> = std::fs::read(&path).context("read", &path)?;
         let cause: String = match serde_json::from_slice::<Manifest>(&bytes) {
             Ok(manifest) if manifest.number == number => {
@@ -149,7 +172,7 @@ impl Store {
                     .chain(manifest.kept.iter().flatten())
                     .try_for_each(|package| package.check_shape())
                 {
-                    Ok(()) => return Ok(manifest),
+                    Ok(()) => return Ok(Manifest { stamp, ..manifest }),
                     Err(flaw) => flaw.to_string(),
                 }
             }
@@ -181,7 +204,14 @@ impl Store {
             }
         }
         let mut generation: Generation = base.clone();
-        chain.into_iter().rev().for_each(|manifest| generation.apply(manifest));
+        for manifest in chain.into_iter().rev() {
+            let ids = manifest.parent.as_ref().zip(generation.id.as_ref()).filter(|_| manifest.kept.is_none());
+            if ids.is_some_and(|(parent, id)| parent != id) {
+                let cause: String = "it comes from another store than the manifest before it".to_owned();
+                return Err(StoreError::Damaged { path: self.manifest_path(manifest.number), cause });
+            }
+            generation.apply(manifest);
+        }
         Ok(generation)
     }
 
@@ -193,14 +223,13 @@ impl Store {
     pub fn advance(&self, known: &Arc<Generation>) -> Result<Arc<Generation>, StoreError> {
         loop {
             let number: u64 = self.current_number()?;
-            if number == known.number {
+            // A store that has been restored or made anew owes nothing to what was known of it.
+            let is_descendant: bool = number >= known.number && !self.has_rewritten(known);
+            if is_descendant && number == known.number {
                 return Ok(Arc::clone(known));
             }
-            match if number > known.number {
-                self.load(known, number)
-            } else {
-                self.load(&Generation::default(), number)
-            } {
+            let empty: Generation = Generation::default();
+            match self.load(if is_descendant { known } else { &empty }, number) {
                 Err(error) if error.is_not_found() && self.current_number()? != number => {}
                 Err(StoreError::Io { path, error, .. }) if error.kind() == io::ErrorKind::NotFound => {
                     return Err(StoreError::Damaged { path, cause: "it is missing".to_owned() });
@@ -258,7 +287,7 @@ impl Store {
         cause: Cause,
     ) -> Result<Arc<Generation>, StoreError> {
         let mut manifest: Manifest =
-            Manifest { number: base.number + 1, created: Timestamp::now(), cause, added, removed, kept: None };
+            Manifest { added, removed, parent: base.id.clone(), ..Manifest::new(base.number + 1, cause) };
         // A removal stays small, because it must fit on a full disk.
         if manifest.added.is_empty() {
             self.with_reserve(lock, || self.make_current(lock, &manifest))?;
@@ -270,6 +299,7 @@ impl Store {
             self.set_reserve_aside(lock);
             manifest.added.iter().for_each(|package| self.make_use_record(&package.id));
         }
+        manifest.stamp = self.manifest_path(manifest.number).metadata().ok().map(Stamp::from);
         let mut next: Generation = base.clone();
         next.apply(manifest);
         Ok(Arc::new(next))

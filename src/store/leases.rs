@@ -5,11 +5,12 @@
 
 use std::collections::HashMap;
 use std::fs::File;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 
+use super::identity::id_of;
 use super::{Context, Store, StoreError, StoreLock};
 use crate::digest::Digest;
 use crate::package::{Package, PackageId};
@@ -26,8 +27,20 @@ const HANDOVER: i64 = CLAIMS - 1;
 
 pub struct Leases {
     path: PathBuf,
+    state: Mutex<State>,
+}
+
+struct State {
     file: File,
-    counts: Mutex<HashMap<i64, usize>>,
+    store_id: String,
+    counts: HashMap<i64, usize>,
+}
+
+impl State {
+    fn open(path: &Path) -> Result<Self, StoreError> {
+        let file: File = File::open(path).context("open", path)?;
+        Ok(Self { store_id: id_of(&file.metadata().context("read", path)?), file, counts: HashMap::new() })
+    }
 }
 
 pub struct Lease {
@@ -54,12 +67,35 @@ impl Store {
 
     pub fn leases(&self) -> Result<Arc<Leases>, StoreError> {
         let path: PathBuf = self.root.join("leases");
-        let file: File = File::open(&path).context("open", &path)?;
-        Ok(Arc::new(Leases { path, file, counts: Mutex::default() }))
+        Ok(Arc::new(Leases { state: Mutex::new(State::open(&path)?), path }))
     }
 }
 
 impl Leases {
+    /// Of the store that they are in. This never waits for the disk.
+    pub fn store_id(&self) -> String {
+        self.state.lock().store_id.clone()
+    }
+
+    /// Whether that store is still at its path.
+    pub fn is_in_place(&self) -> bool {
+        self.path.metadata().is_ok_and(|file| id_of(&file) == self.store_id())
+    }
+
+    /// Moves every lease to the store that is at the path now.
+    pub fn follow(&self) -> Result<(), StoreError> {
+        let mut new: State = State::open(&self.path)?;
+        let mut state = self.state.lock();
+        for offset in state.counts.keys() {
+            lock_byte(&new.file, *offset, ByteLock::Shared).context("lock", &self.path)?;
+        }
+        new.counts = std::mem::take(&mut state.counts);
+        // Closing a deleted file frees it, so that happens after the lock is released.
+        std::mem::swap(&mut *state, &mut new);
+        drop(state);
+        Ok(())
+    }
+
     pub fn hold_blob(self: &Arc<Self>, blob: Digest) -> Result<Lease, StoreError> {
         self.hold(blob_offset(blob))
     }
@@ -75,7 +111,7 @@ impl Leases {
 
     /// The leases then end with the command that this process becomes, and with whatever that has started.
     pub fn keep_across_exec(&self) -> Result<(), StoreError> {
-        sys::files::keep_across_exec(&self.file).context("pass on the locks on", &self.path)
+        sys::files::keep_across_exec(&self.state.lock().file).context("pass on the locks on", &self.path)
     }
 
     pub fn hold_generation(self: &Arc<Self>, number: u64) -> Result<Lease, StoreError> {
@@ -88,16 +124,20 @@ impl Leases {
     }
 
     fn hold(self: &Arc<Self>, offset: i64) -> Result<Lease, StoreError> {
-        let mut counts = self.counts.lock();
+        let State { file, counts, .. } = &mut *self.state.lock();
         if !counts.contains_key(&offset) {
-            lock_byte(&self.file, offset, ByteLock::Shared).context("lock", &self.path)?;
+            lock_byte(file, offset, ByteLock::Shared).context("lock", &self.path)?;
         }
         *counts.entry(offset).or_default() += 1;
         Ok(Lease { leases: Arc::clone(self), offset })
     }
 
     pub fn generation_is_held(&self, number: u64) -> Result<bool, StoreError> {
-        byte_is_locked(&self.file, generation_offset(number)).context("read the locks on", &self.path)
+        self.is_locked(generation_offset(number))
+    }
+
+    fn is_locked(&self, offset: i64) -> Result<bool, StoreError> {
+        byte_is_locked(&self.state.lock().file, offset).context("read the locks on", &self.path)
     }
 
     /// Whether its executable is open. Packages share small files such as a licence, which tell nothing.
@@ -107,19 +147,18 @@ impl Leases {
 
     /// Whether anybody but this set of leases holds the blob.
     pub fn blob_is_held(&self, blob: Digest) -> Result<bool, StoreError> {
-        let is_locked = |offset: i64| byte_is_locked(&self.file, offset).context("read the locks on", &self.path);
-        Ok(is_locked(HANDOVER)? || is_locked(blob_offset(blob))?)
+        Ok(self.is_locked(HANDOVER)? || self.is_locked(blob_offset(blob))?)
     }
 }
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        let mut counts = self.leases.counts.lock();
+        let State { file, counts, .. } = &mut *self.leases.state.lock();
         match counts.get_mut(&self.offset) {
             Some(count) if *count > 1 => *count -= 1,
             _ => {
                 counts.remove(&self.offset);
-                let _ = lock_byte(&self.leases.file, self.offset, ByteLock::Unlocked);
+                let _ = lock_byte(file, self.offset, ByteLock::Unlocked);
             }
         }
     }

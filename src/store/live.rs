@@ -5,10 +5,14 @@
 
 use std::fs::File;
 use std::io::{self, Read};
+use std::net::Shutdown;
+use std::os::fd::OwnedFd;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use super::identity::id_of;
 use super::{Context, Store, StoreError};
 use crate::sys::daemon::short_path;
 
@@ -17,20 +21,34 @@ const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
 pub struct Doorbell {
     listener: UnixListener,
     path: PathBuf,
+    id: String,
+    is_removed: AtomicBool,
 }
 
 impl Doorbell {
-    /// Runs `catch_up` for each ring, for ever.
+    /// Runs `catch_up` for each ring, until it is removed.
     pub fn answer(&self, catch_up: impl Fn()) {
         for connection in self.listener.incoming() {
             match connection {
                 Ok(_open_until_done) => catch_up(),
+                Err(_) if self.is_removed.load(Ordering::Relaxed) => return,
                 Err(_) => std::thread::sleep(Duration::from_millis(100)),
             }
         }
     }
 
+    /// It is not once the store has been replaced, or somebody has deleted the socket.
+    pub fn is_in_place(&self) -> bool {
+        self.path.metadata().is_ok_and(|socket| id_of(&socket) == self.id)
+    }
+
+    /// Also ends [`Self::answer`].
     pub fn remove(&self) {
+        self.is_removed.store(true, Ordering::Relaxed);
+        let _ = self
+            .listener
+            .try_clone()
+            .map(|listener| UnixStream::from(OwnedFd::from(listener)).shutdown(Shutdown::Both));
         let _ = std::fs::remove_file(&self.path);
     }
 }
@@ -45,7 +63,7 @@ impl Store {
             let listener: UnixListener = UnixListener::bind(short_path(&directory, &name))?;
             let path: PathBuf = mounts.join(&name).with_extension("sock");
             std::fs::rename(mounts.join(name), &path)?;
-            Ok(Doorbell { listener, path })
+            Ok(Doorbell { listener, id: id_of(&path.metadata()?), path, is_removed: AtomicBool::new(false) })
         };
         bind().context("listen in", &mounts)
     }

@@ -18,6 +18,7 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 use tempfile::TempDir;
 
+use super::identity::id_of;
 use super::{Context, Store, StoreError, private_file};
 use crate::digest::{Digest, Hasher};
 use crate::package::FileEntry;
@@ -35,7 +36,7 @@ pub struct Staging {
 
 struct Area {
     directory: TempDir,
-    _lock: File,
+    lock: File,
     names: AtomicU64,
 }
 
@@ -89,7 +90,7 @@ impl Store {
 impl Staging {
     fn area(&self) -> Result<Arc<Area>, StoreError> {
         let mut slot = self.area.lock();
-        if let Some(area) = slot.upgrade() {
+        if let Some(area) = slot.upgrade().filter(|area| area.is_in_place()) {
             return Ok(area);
         }
         self.store.sweep_staging()?;
@@ -112,10 +113,11 @@ impl Staging {
     pub fn shared_writer(&self, key: &str) -> Result<BlobWriter, StoreError> {
         let area: Arc<Area> = self.area()?;
         let mut shared = self.shared.lock();
-        let spool: Arc<Spool> = match shared.get(key).and_then(Weak::upgrade) {
-            Some(spool) => spool,
-            None => Spool::create(area)?,
-        };
+        let spool: Arc<Spool> =
+            match shared.get(key).and_then(Weak::upgrade).filter(|spool| Arc::ptr_eq(&spool.area, &area)) {
+                Some(spool) => spool,
+                None => Spool::create(area)?,
+            };
         if shared.len() == shared.capacity() {
             shared.retain(|_, spool| spool.strong_count() > 0);
         }
@@ -150,9 +152,15 @@ impl Area {
             let lock: io::Result<File> = File::open(directory.path()).and_then(|lock| lock.lock().map(|()| lock));
             // Until it was locked, a sweep could take it for a dead one.
             if directory.path().try_exists()? {
-                return Ok(Self { directory, _lock: lock?, names: AtomicU64::new(0) });
+                return Ok(Self { directory, lock: lock?, names: AtomicU64::new(0) });
             }
         }
+    }
+
+    /// It is not once the store has been deleted, moved or restored.
+    fn is_in_place(&self) -> bool {
+        let (named, open) = (self.directory.path().metadata().ok(), self.lock.metadata().ok());
+        named.as_ref().map(id_of) == open.as_ref().map(id_of)
     }
 
     fn new_path(&self) -> PathBuf {

@@ -5,8 +5,6 @@ use std::fs::File;
 use std::io;
 use std::sync::Arc;
 
-use jiff::Timestamp;
-
 use super::generation::Manifest;
 use super::{Cause, Check, Generation, Store, StoreError, StoreLock};
 use crate::digest::Digest;
@@ -84,7 +82,7 @@ impl Store {
     }
 
     /// If the current generation is damaged, makes a new one out of the manifests that can be read, and returns
-    /// whether it has. It is numbered above all others, or a live mount would not take it.
+    /// whether it has. It is numbered above all others, so that none is overwritten.
     pub fn repair_current(&self) -> Result<bool, StoreError> {
         let lock: StoreLock = self.lock()?;
         match self.current() {
@@ -99,14 +97,9 @@ impl Store {
                 manifest => rebuilt.apply(manifest?),
             }
         }
-        let manifest: Manifest = Manifest {
-            number: numbers.last().copied().max(named).unwrap_or(0).saturating_add(1),
-            created: Timestamp::now(),
-            cause: Cause::command("verify --repair"),
-            added: Vec::new(),
-            removed: Vec::new(),
-            kept: Some(rebuilt.packages.into_values().collect()),
-        };
+        let number: u64 = numbers.last().copied().max(named).unwrap_or(0).saturating_add(1);
+        let kept: Option<Vec<Arc<Package>>> = Some(rebuilt.packages.into_values().collect());
+        let manifest: Manifest = Manifest { kept, ..Manifest::new(number, Cause::command("verify --repair")) };
         self.with_reserve(&lock, || self.make_current(&lock, &manifest))?;
         self.notify_mounts();
         Ok(true)

@@ -5,6 +5,7 @@ pub mod fuse;
 pub mod mounts;
 pub mod process;
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::os::fd::AsRawFd;
 use std::os::unix::process::CommandExt;
@@ -26,6 +27,13 @@ pub fn filesystem_of(path: &Path) -> Option<Filesystem> {
     let mount: mounts::MountEntry = mounts::containing(path)?;
     let served_store: Option<PathBuf> = mount.is_providerfs().then_some(mount.source);
     Some(Filesystem { served_store, kind: mount.kind, mount_point: mount.point })
+}
+
+/// The root of each mount that serves this store, once for each server.
+pub fn mounts_of(store: &Path) -> Vec<PathBuf> {
+    let all = mounts::table().unwrap_or_default().into_iter();
+    let ours = all.filter(|mount| mount.is_providerfs() && mount.source == store && mount.root == Path::new("/"));
+    ours.map(|mount| (mount.device, mount.point)).collect::<BTreeMap<String, PathBuf>>().into_values().collect()
 }
 
 /// The executable of each process that this user may look at, in this container.

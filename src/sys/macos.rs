@@ -28,6 +28,11 @@ pub fn filesystem_of(path: &Path) -> Option<Filesystem> {
     }
 }
 
+/// Nothing can be mounted here.
+pub fn mounts_of(_store: &Path) -> Vec<PathBuf> {
+    Vec::new()
+}
+
 /// The executable of each process.
 pub fn running_programs() -> Vec<PathBuf> {
     // SAFETY: with no buffer, the call only returns a little more than the number of processes.

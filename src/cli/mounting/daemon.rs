@@ -8,6 +8,7 @@ use crate::cli::log::Style;
 use crate::cli::places::StorePlace;
 use crate::mount::{self, MountPoint, Plan, Role};
 use crate::mount_options::{Impossible, MountOptions};
+use crate::store::Store;
 use crate::sys;
 
 #[derive(clap::Args)]
@@ -41,8 +42,12 @@ impl Daemon {
             mount::report_start(Ok(()));
         };
         let run = || -> Result<()> {
-            let plan: Plan =
-                Plan { store: store.open()?, point: MountPoint::new(&self.dir)?, options: self.options, log: self.log };
+            let plan: Plan = Plan {
+                store: Store::open(&store.own_path()?)?,
+                point: MountPoint::new(&self.dir)?,
+                options: self.options,
+                log: self.log,
+            };
             match self.role {
                 Role::Supervisor => mount::supervise(&plan, serving),
                 Role::Server => mount::serve(&plan, serving),

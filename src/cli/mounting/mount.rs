@@ -49,7 +49,7 @@ pub fn ensure(
     options: &MountOptions,
     foreground: bool,
 ) -> Result<Option<Box<Status>>> {
-    match mount::start(&store.path()?, point, options, foreground, &Bars)? {
+    match mount::start(&store.own_path()?, point, options, foreground, &Bars)? {
         Started::Ended => Ok(None),
         Started::Background(status) => {
             let log: String = status.mount.log.unwrap_or_default();
@@ -63,7 +63,7 @@ pub fn ensure(
 /// A mount that is there will do, unless it lacks something that was asked for in so many words.
 fn check_match(store: &StorePlace, point: &MountPoint, options: &MountOptions, mount: &MountInfo) -> Result<()> {
     let remedy: String = format!("to change it, run `providerfs unmount {}` first", text::shell_path(point.path()));
-    let wanted: PathBuf = sys::files::resolve(&store.path()?)?;
+    let wanted: PathBuf = sys::files::resolve(&store.own_path()?)?;
     if store.is_explicit() && wanted.to_string_lossy() != mount.store {
         bail!("{point} is already mounted from the store {}, not {}; {remedy}", mount.store, wanted.display());
     }

@@ -52,6 +52,7 @@ impl Status {
 
 fn to_json(point: &MountPoint, state: &State) -> Result<Value> {
     let (name, mut report): (&str, Value) = match state {
+        State::Serving(status) if status.store_problem.is_some() => ("storeless", serde_json::to_value(status)?),
         State::Serving(status) => ("serving", serde_json::to_value(status)?),
         State::Unmounted => ("unmounted", json!({})),
         State::Dead => ("dead", json!({})),

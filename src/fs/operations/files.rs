@@ -35,7 +35,7 @@ pub fn read(request: &Request, handle: HandleId, offset: u64, size: usize) -> Re
             let blocking = request.block_in(Lane::Publish)?;
             let (mut answer, published) = session.answer(&request.generation);
             if let Some(generation) = published {
-                parts.swap_to(blocking, generation);
+                parts.catch_up(blocking, &generation);
                 parts.notify_other_mounts();
             }
             answer.truncate(size);

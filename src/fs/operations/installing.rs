@@ -16,8 +16,8 @@ use crate::fs::journal::{Key, Record};
 use crate::fs::path::{PublishedFile, in_package};
 use crate::fs::request::Request;
 use crate::inbox;
+use crate::live_mount::STATUS_FILE;
 use crate::package::{Package, PackageId, Rank};
-use crate::status::STATUS_FILE;
 use crate::store::{Candidate, Cause, Existing, Outcome};
 
 pub struct OpenFile {
@@ -57,6 +57,7 @@ pub fn begin<'a>(request: &Request, path: &'a str, is_file: bool) -> Result<(Arc
     if id.is_provider() && request.program(blocking, client) == Program::Terragrunt {
         return Err(Reason::ProviderCacheServer.at(path));
     }
+    parts.require_store().map_err(|reason| reason.at(path))?;
     client.forget_misses(place.package);
     match client.install(place.package) {
         Some(install) if install.published().is_none() => return Ok((install, place.inner)),
@@ -163,7 +164,11 @@ fn add_to_store(
         Err(error) if error.lack_of_space().is_some() && is_rewrite() => (Arc::clone(&request.generation), Vec::new()),
         outcome => outcome?,
     };
-    parts.swap_to(blocking, Arc::clone(&generation));
+    if !Arc::ptr_eq(&generation, &request.generation) {
+        parts.catch_up(blocking, &generation);
+    }
+    // An install must not pass unless the mount can show it.
+    parts.require_store()?;
     match outcomes.into_iter().next() {
         Some(Outcome::Conflict(difference)) => return Err(Reason::Differs { id: id.clone(), difference }),
         Some(outcome @ (Outcome::Added | Outcome::Replaced | Outcome::Superseded(_))) => {

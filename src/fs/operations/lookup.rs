@@ -13,7 +13,7 @@ use crate::fs::ids::InodeNo;
 use crate::fs::inode::{Inode, ROOT, Target};
 use crate::fs::path::{InPackage, PublishedFile, in_package};
 use crate::fs::request::Request;
-use crate::status::STATUS_FILE;
+use crate::live_mount::{REFRESH_FILE, STATUS_FILE};
 use crate::{inbox, package};
 
 const ALIAS_PREFIX: &str = ".providerfs-keep-";
@@ -26,6 +26,10 @@ pub fn lookup(request: &Request, parent: InodeNo, name: &OsStr) -> Result<Entry,
     let path: String = package::join(&request.directory(parent)?, name);
     let target: Option<Target> = match (path.as_str(), inbox::described_package(&path)) {
         (STATUS_FILE, _) => Some(Target::Status),
+        (REFRESH_FILE, _) => {
+            request.parts.catch_up(request.block_in(Lane::Read)?, &request.generation);
+            None
+        }
         (inbox::FILE_NAME, _) => Some(Target::Inbox),
         (_, Some(id)) => request.generation.packages.get(&id).cloned().map(Target::Record),
         (_, None) => resolve_with_misses(request, &path)?,

@@ -144,7 +144,8 @@ fn serve(
     let (parts, path) = (request.parts, file.path());
     // The blob of a file that has been withdrawn or replaced may have been collected, which is no damage.
     let is_gone: bool = !file.is_in(&request.generation);
-    let explain = |reason: Reason| if is_gone { NOT_FOUND } else { reason.at(&path) };
+    let explain =
+        |reason: Reason| if is_gone { NOT_FOUND } else { parts.require_store().err().unwrap_or(reason).at(&path) };
     let ticket = request.ticket(&parts.handles.quota, &path)?;
     let record = (&file).into();
     let mut blob = parts.blobs.open(blocking, file).map_err(explain)?;

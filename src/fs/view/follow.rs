@@ -1,0 +1,99 @@
+//! Which generation a mount should show, also when its store has been deleted, moved or restored from a backup.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use parking_lot::Mutex;
+
+use crate::fs::host::Blocking;
+use crate::store::{Generation, Lease, Leases, Store, StoreError};
+
+pub struct Follower {
+    store: Store,
+    leases: Arc<Leases>,
+    /// Held by a mount of one fixed generation.
+    fixed: Option<Lease>,
+    /// The store may be another than the one that is shown, and has not been found whole yet.
+    is_unproven: AtomicBool,
+    /// Why that store cannot be served. The probe reads this.
+    problem: Mutex<Option<String>>,
+    is_damaged: AtomicBool,
+}
+
+impl Follower {
+    /// Also returns the first generation to show.
+    pub fn new(store: Store, leases: Arc<Leases>, fixed: Option<u64>) -> Result<(Self, Arc<Generation>), StoreError> {
+        let lease: Option<Lease> = fixed.map(|number| leases.hold_generation(number)).transpose()?;
+        let first: Arc<Generation> = fixed.map_or_else(|| store.current(), |number| store.generation(number))?;
+        let (is_unproven, problem, is_damaged) = Default::default();
+        Ok((Self { store, leases, fixed: lease, is_unproven, problem, is_damaged }, first))
+    }
+
+    pub fn store_id(&self) -> String {
+        self.leases.store_id()
+    }
+
+    pub fn problem(&self) -> Option<String> {
+        self.problem.lock().clone()
+    }
+
+    /// The generation to show after `shown`, which is `shown` itself if no other can be read. `known` is any generation, the
+    /// later the cheaper. One thread at a time may call this.
+    pub fn next(&self, _: Blocking, shown: &Arc<Generation>, known: &Arc<Generation>) -> Arc<Generation> {
+        let is_replaced: bool = !self.leases.is_in_place();
+        if is_replaced || (self.fixed.is_none() && self.store.has_left(shown)) {
+            self.is_unproven.store(true, Ordering::Relaxed);
+        }
+        let outcome = match (self.is_unproven.load(Ordering::Relaxed), &self.fixed) {
+            (true, _) => self.prove(shown, is_replaced),
+            (false, None) => self.advance(known),
+            (false, Some(_)) => None,
+        };
+        outcome.unwrap_or_else(|| Arc::clone(shown))
+    }
+
+    /// Damage to the same store is no problem for the probe: what is shown can still be served.
+    fn advance(&self, known: &Arc<Generation>) -> Option<Arc<Generation>> {
+        let outcome = self.store.advance(known);
+        let was_damaged: bool = self.is_damaged.swap(outcome.is_err(), Ordering::Relaxed);
+        if let (Err(error), false) = (&outcome, was_damaged) {
+            tracing::error!("still serving generation {}: {error}", known.number);
+        }
+        outcome.ok()
+    }
+
+    fn prove(&self, shown: &Arc<Generation>, is_replaced: bool) -> Option<Arc<Generation>> {
+        let outcome = self.load_whole(shown, is_replaced);
+        let problem: Option<String> = outcome.as_ref().err().map(StoreError::to_string);
+        let earlier: Option<String> = std::mem::replace(&mut *self.problem.lock(), problem);
+        self.is_unproven.store(outcome.is_err(), Ordering::Relaxed);
+        match &outcome {
+            Err(error) if earlier.is_none() => tracing::error!("{error}"),
+            Ok(next) if is_replaced || earlier.is_some() || next.number < shown.number => {
+                let store = self.store.root().display();
+                tracing::warn!("serving generation {} of the store that is at {store} now", next.number);
+            }
+            _ => {}
+        }
+        outcome.ok()
+    }
+
+    fn load_whole(&self, shown: &Arc<Generation>, is_replaced: bool) -> Result<Arc<Generation>, StoreError> {
+        self.store.reopen()?;
+        if is_replaced {
+            self.leases.follow()?;
+        }
+        if self.fixed.is_some() {
+            return match self.store.generation(shown.number) {
+                Ok(same) if same.packages == shown.packages => self.store.require_blobs(shown).map(|()| same),
+                _ => Err(StoreError::OtherHistory { root: self.store.root().to_owned(), number: shown.number }),
+            };
+        }
+        let mut next: Arc<Generation> = self.store.current()?;
+        // A collection may have taken the blobs of a generation that was current a moment ago.
+        while let Err(error) = self.store.require_blobs(&next) {
+            next = Some(self.store.advance(&next)?).filter(|later| later.number != next.number).ok_or(error)?;
+        }
+        Ok(next)
+    }
+}

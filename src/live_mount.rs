@@ -1,0 +1,55 @@
+//! What any process can learn from a live mount, and ask of it, through unlisted names in its root.
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use serde::Deserialize;
+
+/// It holds what `status --json` prints.
+pub const STATUS_FILE: &str = ".providerfs-status";
+/// A lookup of this name finds nothing, but returns only once the mount has caught up with its store. Unlike the socket in
+/// the store, this also reaches a mount whose store has been replaced.
+pub const REFRESH_FILE: &str = ".providerfs-refresh";
+/// A mount that takes longer is passed over. It catches up by itself when it runs again.
+const PATIENCE: Duration = Duration::from_secs(1);
+
+/// The part of the status that is needed outside the commands for mounts. An older server lacks these fields.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Summary {
+    pub store_id: Option<String>,
+    pub store_problem: Option<String>,
+}
+
+/// Runs a call that a stopped server would never answer. Returns `None` if it has not ended in time.
+pub fn within<T: Send + 'static>(limit: Duration, call: impl FnOnce() -> T + Send + 'static) -> Option<T> {
+    let (sender, answer) = std::sync::mpsc::channel::<T>();
+    std::thread::Builder::new().spawn(move || sender.send(call())).ok()?;
+    answer.recv_timeout(limit).ok()
+}
+
+/// A read fails if the server is replaced in the middle of it. That says nothing about the mount, so it is repeated.
+pub fn read_status(mount: &Path) -> io::Result<Vec<u8>> {
+    let path: PathBuf = mount.join(STATUS_FILE);
+    for _ in 0..3 {
+        match std::fs::read(&path) {
+            Err(error) if matches!(error.raw_os_error(), Some(libc::EBADF | libc::ESTALE | libc::ECONNABORTED)) => {}
+            outcome => return outcome,
+        }
+    }
+    std::fs::read(path)
+}
+
+pub fn summary(mount: &Path) -> Option<Summary> {
+    serde_json::from_slice(&read_status(mount).ok()?).ok()
+}
+
+/// Has the mount catch up with its store, and returns what it says then.
+pub fn refresh(mount: &Path) -> Option<Summary> {
+    let mount: PathBuf = mount.to_owned();
+    within(PATIENCE, move || {
+        let _not_found = mount.join(REFRESH_FILE).symlink_metadata();
+        summary(&mount)
+    })?
+}
