@@ -3,6 +3,7 @@
 //! Exit status 0 is success, 1 failure and 2 misuse.
 
 mod arrival;
+mod block;
 mod doctor;
 mod env;
 mod export;
@@ -80,6 +81,8 @@ enum Command {
     Diff(history::Diff),
     Rollback(history::Rollback),
     Remove(remove::Remove),
+    Block(block::Block),
+    Unblock(block::Unblock),
     Pin(pin::Pin),
     Unpin(pin::Unpin),
     Gc(gc::Gc),
@@ -140,6 +143,8 @@ fn dispatch(store: &StorePlace, command: Command) -> Result<()> {
         Command::Generations(command) => command.run(store),
         Command::Diff(command) => command.run(store),
         Command::Rollback(command) => command.run(store),
+        Command::Block(command) => command.run(store),
+        Command::Unblock(command) => command.run(store),
         Command::Pin(command) => command.run(store),
         Command::Unpin(command) => command.run(store),
         Command::Gc(command) => command.run(store),

@@ -60,6 +60,7 @@ impl<'a> Export<'a> {
 
     /// Returns whether it had to be copied.
     pub fn add(&mut self, package: &Package, progress: &dyn Progress) -> Result<bool> {
+        self.store.blocks()?.check(&package.id)?;
         let target: PathBuf = self.root.join(package.id.path());
         let remedy: &str = "check the space and the permissions there";
         let failed = |error: io::Error| anyhow::anyhow!("cannot write {}: {error}; {remedy}", target.display());

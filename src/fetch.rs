@@ -13,6 +13,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use crate::address::{Platform, Version};
+use crate::blocks::Rules;
 use crate::package::{Package, PackageId, Rank};
 use crate::parallel;
 use crate::progress::Progress;
@@ -52,6 +53,10 @@ impl Fetch<'_> {
     pub fn run(&self, demands: &[Demand], platforms: &[Platform]) -> Result<Report, StoreError> {
         let mut report: Report = Report::default();
         let mut waiting: Vec<Wanted> = self.resolve(demands, platforms, &mut report);
+        let rules: Rules = self.store.blocks()?;
+        waiting.retain(|Wanted { id, .. }| {
+            rules.check(id).map_err(|blocked| report.failures.push((id.to_string(), blocked.into()))).is_ok()
+        });
         let mut generation: Arc<Generation> = self.store.current()?;
         let start: Instant = Instant::now();
         // Before any claim, so that a store that cannot be written still answers for what it has.
@@ -154,6 +159,7 @@ impl Fetch<'_> {
                         .failures
                         .push((wanted.id.to_string(), FetchError::Conflict { id: wanted.id.clone(), difference }));
                 }
+                Outcome::Blocked(blocked) => report.failures.push((wanted.id.to_string(), blocked.into())),
                 outcome => report.note(wanted, candidate.package, outcome),
             }
         }

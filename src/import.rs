@@ -110,6 +110,7 @@ fn attempt(
     let mut outcomes = outcomes.into_iter();
     let results = unpacked.into_iter().map(|result| match (result?, outcomes.next().unwrap_or(Outcome::Present)) {
         (_, Outcome::Conflict(difference)) => Err(ImportError::Conflict(difference)),
+        (_, Outcome::Blocked(blocked)) => Err(blocked.into()),
         published => Ok(published),
     });
     Ok(Report { generation, results: results.collect() })

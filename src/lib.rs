@@ -4,16 +4,17 @@
 //! `fs`, `fuse`, `holders`, `mirror_reader`, `mount`, `status` and `workers` are built only for Linux.
 //!
 //! ```text
-//! 12 fuzz
-//! 11 cli
-//! 10 doctor
-//! 9 mount
-//! 8 fuse
-//! 7 fs
-//! 6 holders relock status wrapper
-//! 5 export fetch inbox
-//! 4 import remote
-//! 3 live_mount project store
+//! 13 fuzz
+//! 12 cli
+//! 11 doctor
+//! 10 mount
+//! 9 fuse
+//! 8 fs
+//! 7 holders relock status wrapper
+//! 6 export fetch inbox
+//! 5 import remote
+//! 4 live_mount project store
+//! 3 blocks
 //! 2 config lockfile package
 //! 1 address mirror_reader mount_options
 //! 0 digest executable log_queue parallel progress sys text units workers
@@ -27,6 +28,7 @@
 )]
 
 mod address;
+mod blocks;
 mod cli;
 mod config;
 mod digest;

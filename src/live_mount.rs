@@ -6,6 +6,8 @@ use std::time::Duration;
 
 use serde::Deserialize;
 
+use crate::blocks::Rule;
+
 /// It holds what `status --json` prints.
 pub const STATUS_FILE: &str = ".providerfs-status";
 /// A lookup of this name finds nothing, but returns only once the mount has caught up with its store. Unlike the socket in
@@ -20,6 +22,7 @@ const PATIENCE: Duration = Duration::from_secs(1);
 pub struct Summary {
     pub store_id: Option<String>,
     pub store_problem: Option<String>,
+    pub blocks: Vec<Rule>,
 }
 
 /// Runs a call that a stopped server would never answer. Returns `None` if it has not ended in time.

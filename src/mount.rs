@@ -7,6 +7,7 @@
 //! With `--foreground` the command is the supervisor.
 
 mod adopt;
+mod blocker;
 mod collector;
 mod handover;
 mod launch;
@@ -22,6 +23,6 @@ pub use launch::{CANNOT_MOUNT, LOG_FORMAT, Plan, Role, report_start};
 pub use point::{MountPoint, State};
 pub use reload::reload;
 pub use server::serve;
-pub use start::{Started, check_device, check_helper, start};
+pub use start::{Manner, Started, check_device, check_helper, start};
 pub use supervisor::supervise;
 pub use unmount::unmount;

@@ -5,6 +5,7 @@
 use std::collections::BTreeSet;
 use std::fmt;
 use std::net::{SocketAddr, ToSocketAddrs};
+use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
@@ -60,9 +61,17 @@ pub struct MountOptions {
     #[arg(long, value_name = "DURATION", value_parser = units::duration, requires = "max_size")]
     pub min_idle: Option<Duration>,
 
+    /// Refuse the releases that this file names, one `PACKAGE[@CONSTRAINT] # REASON` to a line [default: $PROVIDERFS_BLOCK_FILE]
+    #[arg(long, value_name = "FILE", value_parser = absolute_path)]
+    pub block_file: Option<PathBuf>,
+
     /// Serve Prometheus metrics at http://ADDR/metrics, such as 127.0.0.1:9742 or :9742
     #[arg(long, value_name = "ADDR", value_parser = listening_address)]
     pub metrics: Option<SocketAddr>,
+}
+
+fn absolute_path(text: &str) -> std::io::Result<PathBuf> {
+    std::path::absolute(text)
 }
 
 fn listening_address(text: &str) -> Result<SocketAddr, String> {
@@ -94,6 +103,7 @@ impl MountOptions {
             .chain(self.installer.iter().map(|glob| format!("--installer={glob}")))
             .chain(self.max_size.map(|bytes| format!("--max-size={bytes}")))
             .chain(self.min_idle.map(|idle| format!("--min-idle={}s", idle.as_secs_f64())))
+            .chain(self.block_file.iter().map(|path| format!("--block-file={}", path.display())))
             .chain(self.metrics.map(|address| format!("--metrics={address}")))
             .collect()
     }

@@ -6,6 +6,7 @@
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use crate::blocks::Rule;
 use crate::inbox::Savings;
 
 /// What stays the same for the life of a mount.
@@ -49,6 +50,9 @@ pub struct Status {
     pub counters: Counters,
     pub savings: Savings,
     pub refusals: Vec<Refusal>,
+    pub blocks: Vec<Rule>,
+    /// What could not be read of `--block-file`.
+    pub block_faults: Vec<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

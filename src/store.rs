@@ -4,6 +4,7 @@
 //! Writers hold [`Store::lock`] for the swap alone, never while bytes arrive.
 
 mod adoptions;
+mod blocking;
 mod collect;
 mod copies;
 mod error;
@@ -27,9 +28,13 @@ use std::fs::{DirBuilder, File, OpenOptions, Permissions};
 use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
+
 use crate::address::Platform;
+use crate::blocks::Rules;
 use crate::digest::Digest;
 use crate::executable::Target;
 use crate::package::Package;
@@ -60,6 +65,7 @@ const LOCK_TIMEOUT: Duration = Duration::from_secs(300);
 pub struct Store {
     root: PathBuf,
     owner: u32,
+    outside_rules: Arc<Mutex<Rules>>,
 }
 
 /// Proof that the caller is the only writer.
@@ -73,12 +79,16 @@ impl Store {
         let root: PathBuf = sys::files::resolve(path).context("resolve", path)?;
         let format: PathBuf = root.join("format");
         if !format.try_exists().context("read", &format)? {
-            Self { root: root.clone(), owner: sys::user::uid() }.create()?;
+            Self { root: root.clone(), owner: sys::user::uid(), outside_rules: Arc::default() }.create()?;
         }
         let text: String = std::fs::read_to_string(&format).context("read", &format)?;
         match text.strip_prefix(FORMAT_PREFIX).and_then(|number| number.trim().parse::<u32>().ok()) {
             Some(FORMAT) => {
-                let store: Self = Self { owner: format.metadata().context("read", &format)?.uid(), root };
+                let store: Self = Self {
+                    owner: format.metadata().context("read", &format)?.uid(),
+                    root,
+                    outside_rules: Arc::default(),
+                };
                 store.restore_empty_names();
                 Ok(store)
             }

@@ -8,6 +8,7 @@
 //! `docs/wrapper.md` tells the steps and their reasons.
 
 mod arguments;
+mod blocked;
 mod cache;
 mod client;
 mod copies;
@@ -32,6 +33,7 @@ use std::process::{Command, ExitStatus};
 
 use anyhow::{Result, anyhow};
 
+use crate::blocks::{Blocked, Rules};
 use crate::config::{self, CACHE_VARIABLE, MAY_BREAK_VARIABLE, NO_MOUNT_VARIABLE};
 use crate::progress::Progress;
 use crate::{lockfile, sys};
@@ -58,7 +60,7 @@ pub fn run(
     // In each case, a wrapper further up may have taken this `init` on, and set everything for it.
     let error: std::io::Error = if program.is_tflint() {
         if let Some(directory) = tflint::init_directory(arguments).filter(|directory| program.take_on(directory)) {
-            exit_if_run(&program, tflint::init(&program, arguments, directory));
+            exit_if_run(&program, tflint::init(&program, arguments, directory, store));
         }
         sys::child::become_command(&mut program.command(arguments))
     } else {
@@ -76,7 +78,10 @@ fn exit_if_run(program: &Program, outcome: Result<Option<ExitStatus>>) {
     match outcome {
         Ok(Some(status)) => sys::child::exit_like(status),
         Ok(None) => {}
-        Err(cause) => tracing::warn!("leaving this init to {}: {cause:#}", program.name()),
+        Err(cause) => match cause.downcast_ref::<Blocked>() {
+            Some(blocked) => blocked::refuse(blocked),
+            None => tracing::warn!("leaving this init to {}: {cause:#}", program.name()),
+        },
     }
 }
 
@@ -88,6 +93,14 @@ fn run_init(
     progress: &dyn Progress,
 ) -> std::io::Error {
     let setting: Setting = cache::find_setting(program, init.directory());
+    let rules: Rules = blocked::rules(&setting, store);
+    // The client may have installed what the wrapper could not foresee.
+    let vet = |status: ExitStatus| -> Result<ExitStatus, Blocked> {
+        if status.success() {
+            blocked::check_lock_file(&rules, init.directory())?;
+        }
+        Ok(status)
+    };
     let is_alone: bool = matches!(setting, Setting::NoMount | Setting::Plain(_));
     if let Setting::Plain(cache) = &setting {
         tracing::warn!(
@@ -107,18 +120,26 @@ fn run_init(
         copies.hold_linked(&workdir, init.directory());
     }
     let found = cache.as_ref().map_err(|cause| anyhow!("{cause:#}"));
-    exit_if_run(program, found.and_then(|cache| init::run(program, init, arguments, cache, progress)));
+    let aided = found.and_then(|cache| init::run(program, init, arguments, cache, &rules, progress));
+    exit_if_run(program, aided.and_then(|status| Ok(status.map(vet).transpose()?)));
 
     let mut bare: Command = program.command(arguments);
     if is_alone && init.directory().is_dir() {
-        exit_if_run(program, unaided::run(program, init, arguments, copies).map(Some));
+        exit_if_run(program, unaided::run(program, init, arguments, copies).and_then(|status| Ok(Some(vet(status)?))));
         bare.env_remove(CACHE_VARIABLE);
     }
     // With this variable, a client fails on a cached provider whose `h1:` its lock file lacks.
     if init.directory().join(lockfile::FILE_NAME).exists() {
         bare.env_remove(MAY_BREAK_VARIABLE);
     }
-    sys::child::become_command(&mut bare)
+    if rules.rules.is_empty() {
+        return sys::child::become_command(&mut bare);
+    }
+    match relay::run_to_end(bare).map(vet) {
+        Ok(Ok(status)) => sys::child::exit_like(status),
+        Ok(Err(blocked)) => blocked::refuse(&blocked),
+        Err(error) => error,
+    }
 }
 
 /// No other command installs into the cache, once `providers lock` has lost its flag for that.
@@ -129,9 +150,16 @@ fn run_other(
     progress: &dyn Progress,
 ) -> std::io::Error {
     let project: Option<&Path> = arguments::project_in_use(arguments);
-    let is_alone = |project: &Path| !matches!(cache::find_setting(program, project), Setting::Mount(_));
     let mut words: Vec<OsString> = arguments.to_vec();
-    words.retain(|word| !(arguments::is_cache_flag(word) && project.is_some_and(is_alone)));
+    if let Some(project) = project {
+        let setting: Setting = cache::find_setting(program, project);
+        if !arguments::is_about_lock_file(arguments)
+            && let Err(blocked) = blocked::check_lock_file(&blocked::rules(&setting, store), project)
+        {
+            blocked::refuse(&blocked);
+        }
+        words.retain(|word| !arguments::is_cache_flag(word) || matches!(setting, Setting::Mount(_)));
+    }
     let mut command: Command = program.command(&words);
     if config::wants_no_mount() {
         command.env_remove(CACHE_VARIABLE);

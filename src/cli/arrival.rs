@@ -12,7 +12,7 @@ pub fn announce(store: &Store, package: &Package, outcome: &Outcome) -> Value {
     let word: &str = match outcome {
         Outcome::Added => "added",
         Outcome::Replaced | Outcome::Superseded(_) => "replaced",
-        Outcome::Present | Outcome::Conflict(_) => "present",
+        Outcome::Present | Outcome::Conflict(_) | Outcome::Blocked(_) => "present",
     };
     tracing::info!("{word} {}, {}, {}", package.id, text::size(package.size()), package.h1);
     if let Outcome::Superseded(what) = outcome {

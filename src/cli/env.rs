@@ -13,7 +13,7 @@ use super::variables::{self, Cache, Settings};
 use super::{mounting, output};
 use crate::mount_options::{Impossible, MountOptions};
 use crate::store::{Cause, Collection, Limits, Store};
-use crate::{sys, text};
+use crate::{blocks, sys, text};
 
 /// Mount if need be, put the wrapper in front of the clients, and become a command
 ///
@@ -52,7 +52,10 @@ impl Run {
             Ok(point)
         };
         let cache: Cache = self.settings.choose(store, self.options.is_read_only(), mount)?;
-        let variables: Vec<(&str, OsString)> = self.settings.variables(&cache);
+        let mut variables: Vec<(&str, OsString)> = self.settings.variables(&cache);
+        // The command may run its clients in other directories, so a relative path would not do.
+        let block_file: Option<PathBuf> = self.options.block_file.clone().or_else(blocks::file_of_environment);
+        variables.extend(block_file.map(|path| (blocks::FILE_VARIABLE, path.into())));
         if let Cache::Store(store) = &cache {
             served = Some(store.root().to_owned());
             if command == self.command && !variables.iter().any(|(name, _)| variables::leads_to_wrapper(name)) {
@@ -64,7 +67,7 @@ impl Run {
             }
         }
         if self.prefetch {
-            super::fetch::prefetch(&served.map_or_else(|| store.own_path(), Ok)?, program.as_ref());
+            super::fetch::prefetch(store.open_at(&served.map_or_else(|| store.own_path(), Ok)?), program.as_ref());
         }
         let error = sys::child::become_command(Command::new(program).args(arguments).envs(variables));
         Err(anyhow!("cannot run {}: {error}; check its name, its permissions and PATH", program.display()))

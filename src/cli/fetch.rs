@@ -157,11 +157,11 @@ pub fn read_lock_files(paths: &[PathBuf]) -> (Vec<LockFile>, Failures) {
 }
 
 /// Fetches for the lock files under the working directory. The client can still install what fails here.
-pub fn prefetch(store: &Path, program: &Path) {
+pub fn prefetch(store: Result<Store>, program: &Path) {
     let is_tofu: bool = program.file_name().is_some_and(|name| name.to_string_lossy().starts_with("tofu"));
     let fetch: Fetch =
         Fetch { lock: vec![".".into()], client: is_tofu.then_some(Client::OpenTofu), ..Fetch::default() };
-    match Store::open(store).map_err(Into::into).and_then(|store| anyhow::Ok((fetch.fetch(&store)?, store))) {
+    match store.and_then(|store| anyhow::Ok((fetch.fetch(&store)?, store))) {
         Ok(((report, failures), store)) => {
             report
                 .fetched

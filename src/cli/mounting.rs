@@ -15,7 +15,7 @@ use anyhow::Result;
 
 use super::places::{self, StorePlace};
 use super::{Arguments, log};
-use crate::mount::{MountPoint, State};
+use crate::mount::{Manner, MountPoint, State};
 use crate::mount_options::{Impossible, MountOptions};
 
 #[derive(clap::Subcommand)]
@@ -96,7 +96,7 @@ pub fn pass_on(format: log::Format) {
 /// Mounts if need be. Returns the mount point, and the store that is served there. The error may be [`Impossible`].
 pub fn provide(store: &StorePlace, dir: Option<PathBuf>, options: &MountOptions) -> Result<(PathBuf, PathBuf)> {
     let point: MountPoint = point(dir)?;
-    let earlier = mount::ensure(store, &point, options, false)?;
+    let earlier = mount::ensure(store, &point, options, Manner::Background)?;
     Ok((point.path().to_owned(), earlier.map_or_else(|| store.own_path(), |status| Ok(status.mount.store.into()))?))
 }
 

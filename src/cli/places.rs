@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
+use crate::blocks::Rules;
 use crate::config::{self, CACHE_VARIABLE, home, path_variable};
 use crate::live_mount::{self, Summary};
 use crate::store::Store;
@@ -65,15 +66,19 @@ impl StorePlace {
     pub fn open_at(&self, path: &Path) -> Result<Store> {
         let store: Store = Store::open(path)?;
         let _ = self.opened.set(store.root().to_owned());
-        self.refresh_mounts();
+        let mut rules: Rules = Rules::of_environment();
+        rules.faults.iter().for_each(|fault| tracing::warn!("{fault}"));
+        // A mount's block file holds for its store.
+        let of_mounts = self.refresh_mounts().into_iter().flat_map(|summary| summary.blocks);
+        rules.add(of_mounts.filter(|rule| rule.file.is_some()));
+        store.obey(rules);
         Ok(store)
     }
 
     /// Has each mount of the store that was opened show what it holds now.
-    pub fn refresh_mounts(&self) {
-        for mount in self.opened.get().into_iter().flat_map(|store| sys::mounts_of(store)) {
-            live_mount::refresh(&mount);
-        }
+    pub fn refresh_mounts(&self) -> Vec<Summary> {
+        let mounts = self.opened.get().into_iter().flat_map(|store| sys::mounts_of(store));
+        mounts.filter_map(|mount| live_mount::refresh(&mount)).collect()
     }
 }
 

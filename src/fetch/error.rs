@@ -1,6 +1,7 @@
 //! Why one package was not fetched. The caller names the package; these give the cause and remedy.
 
 use crate::address::{Invalid, Platform};
+use crate::blocks::Blocked;
 use crate::config::ConfigError;
 use crate::import::ImportError;
 use crate::package::PackageId;
@@ -35,6 +36,8 @@ pub enum FetchError {
         text::shell_word(&id.selector())
     )]
     Conflict { id: PackageId, difference: String },
+    #[error(transparent)]
+    Blocked(#[from] Blocked),
     #[error(transparent)]
     Name(#[from] Invalid),
     #[error(transparent)]

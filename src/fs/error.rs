@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use super::choice::Stale;
 use super::host::Lane;
 use crate::address::Platform;
+use crate::blocks::Blocked;
 use crate::package::{Flaw, PackageId};
 use crate::store::StoreError;
 use crate::text;
@@ -102,6 +103,8 @@ pub enum Reason {
     Unidentified(std::io::Error),
     #[error(transparent)]
     Store(#[from] StoreError),
+    #[error(transparent)]
+    Blocked(#[from] Blocked),
     #[error("{0}")]
     StoreLost(String),
     #[error("{id} cannot be served: {error}; run `providerfs verify --repair` and install it again")]
@@ -130,6 +133,7 @@ impl Reason {
             Self::Flawed(Flaw::TooDeep(_) | Flaw::NameTooLong) => libc::ENAMETOOLONG,
             Self::Flawed(Flaw::BadName(_) | Flaw::Escapes(_) | Flaw::FileAndDirectory(_)) => libc::EINVAL,
             Self::Flawed(Flaw::NoExecutable(_) | Flaw::Truncated { .. }) => libc::ENOEXEC,
+            Self::Blocked(_) => libc::EPERM,
             Self::Limit(..) | Self::Unidentified(_) => libc::EMFILE,
             Self::Store(error) => error.lack_of_space().unwrap_or(libc::EIO),
             Self::Interrupted | Self::StoreLost(_) | Self::Unreadable { .. } => libc::EIO,

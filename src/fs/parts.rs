@@ -16,6 +16,7 @@ use super::quota::Quota;
 use super::report::Report;
 use super::view::View;
 use crate::inbox::Inbox;
+use crate::package::PackageId;
 use crate::status::{InstallStatus, MountInfo, Status};
 use crate::store::{Generation, Staging, Store};
 
@@ -61,6 +62,10 @@ impl Parts {
         self.view.follower.problem().map_or(Ok(()), |problem| Err(Reason::StoreLost(problem)))
     }
 
+    pub fn require_unblocked(&self, id: &PackageId) -> Result<(), Reason> {
+        Ok(self.view.follower.rules().check(id)?)
+    }
+
     pub fn notify_other_mounts(&self) {
         let store: Store = self.store.clone();
         self.host.spawn(Lane::Background, 0, Box::new(move |_| store.notify_mounts()));
@@ -96,7 +101,7 @@ impl Parts {
             bytes: install.draft().bytes,
             started: install.started,
         });
-        let (counters, refusals) = self.report.read();
+        let ((counters, refusals), rules) = (self.report.read(), self.view.follower.rules());
         Status {
             mount: self.info.clone(),
             store_id: Some(self.view.follower.store_id()),
@@ -113,6 +118,8 @@ impl Parts {
             counters,
             savings: self.inbox.savings(),
             refusals,
+            blocks: rules.rules.clone(),
+            block_faults: rules.faults.clone(),
         }
     }
 }

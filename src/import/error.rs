@@ -4,6 +4,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use crate::address::Invalid;
+use crate::blocks::Blocked;
 use crate::package::Flaw;
 use crate::store::StoreError;
 
@@ -29,6 +30,8 @@ pub enum ImportError {
     Conflict(String),
     #[error("{0}")]
     Unnamed(&'static str),
+    #[error(transparent)]
+    Blocked(#[from] Blocked),
     #[error(transparent)]
     Name(#[from] Invalid),
     #[error(transparent)]

@@ -232,6 +232,7 @@ impl Session {
         let (generation, outcomes) = self.inbox.store.publish(known, &[candidate], Existing::Keep, cause)?;
         match outcomes.into_iter().next() {
             Some(Outcome::Conflict(difference)) => return Err(Reply::Conflict { difference }),
+            Some(Outcome::Blocked(blocked)) => return Err(Reply::Failed { cause: blocked.to_string() }),
             Some(Outcome::Added) => {
                 tracing::info!("generation {}: the wrapper (pid {pid}, uid {uid}) added {id}", generation.number);
             }

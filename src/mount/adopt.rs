@@ -3,6 +3,7 @@
 use anyhow::{Context, Result};
 
 use super::MountPoint;
+use crate::blocks::Rules;
 use crate::import::{self, ImportError, Manner, Source};
 use crate::progress::Progress;
 use crate::store::{Adoptions, Cause, Outcome, Store};
@@ -16,7 +17,8 @@ pub fn adopt(store: &Store, point: &MountPoint, progress: &dyn Progress) -> Resu
     let mut adoptions: Adoptions = store.adoptions(point.path());
     let (mut sources, mut fingerprints): (Vec<Source>, Vec<String>) = Default::default();
     let skip = |source: &Source, error: ImportError| tracing::warn!("not importing {}: {error}", source.path.display());
-    for source in found {
+    let rules: Rules = store.blocks()?;
+    for source in found.into_iter().filter(|source| rules.check(&source.id).is_ok()) {
         match import::fingerprint(&source.path) {
             Ok(fingerprint) if adoptions.get(&source.id) == Some(&fingerprint) => {}
             Ok(fingerprint) => {

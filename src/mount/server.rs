@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 
 use super::handover::{Handover, MADE_WAY, RELOAD_SIGNAL};
 use super::launch::Plan;
-use super::{collector, metrics};
+use super::{blocker, collector, metrics};
 use crate::fs::{Blocking, Fs, Linux, Policy, Setup};
 use crate::status::{MountInfo, Status};
 use crate::store::{Doorbell, Store};
@@ -59,6 +59,9 @@ pub fn serve(plan: &Plan, serving: impl FnOnce()) -> Result<()> {
         restarts: handover.epoch,
         version: env!("CARGO_PKG_VERSION").to_owned(),
     };
+    if let Some(file) = &plan.options.block_file {
+        blocker::read_file(&plan.store, file);
+    }
     let blocking = Blocking::not_a_request_thread();
     let device: File = io::stdin().as_fd().try_clone_to_owned()?.into();
     let setup = Setup {
@@ -158,6 +161,8 @@ fn start_extras(plan: &Plan, fs: &'static Fs, listener: Option<TcpListener>) -> 
         let store: Store = plan.store.clone();
         spawn("metrics", move || metrics::serve(&listener, fs, &store))?;
     }
+    let (store, file) = (plan.store.clone(), plan.options.block_file.clone());
+    spawn("blocker", move || blocker::keep_out(&store, fs, file.as_deref()))?;
     if let Some(max_size) = plan.options.max_size {
         let (store, min_idle) = (plan.store.clone(), plan.options.min_idle);
         spawn("collector", move || collector::keep_within(&store, fs, max_size, min_idle))?;

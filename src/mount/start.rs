@@ -9,12 +9,20 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 
 use super::launch::{self, Plan, Role, launch};
 use super::point::MountLock;
-use super::{MountPoint, State, adopt, supervise};
+use super::{MountPoint, State, adopt, blocker, supervise};
 use crate::mount_options::{Impossible, MountOptions};
 use crate::progress::Progress;
 use crate::status::Status;
 use crate::store::Store;
-use crate::{config, live_mount, sys};
+use crate::{blocks, config, live_mount, sys};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Manner {
+    Background,
+    Foreground,
+    /// In the background, as it was mounted before a reboot.
+    Again,
+}
 
 pub enum Started {
     Already(Box<Status>),
@@ -28,7 +36,7 @@ pub fn start(
     store: &Path,
     point: &MountPoint,
     options: &MountOptions,
-    foreground: bool,
+    manner: Manner,
     progress: &dyn Progress,
 ) -> Result<Started> {
     if let State::Serving(status) = point.state()? {
@@ -52,13 +60,21 @@ pub fn start(
 
     let store: Store = Store::open(store)?;
     store.require_owner()?;
+    let block_file: Option<PathBuf> = options.block_file.clone().or_else(blocks::file_of_environment);
+    if let Some(file) = &block_file {
+        blocker::read_file(&store, file);
+        // Nobody is there to mend the file for a service, or after a reboot, and the other rules still apply.
+        let is_sound: bool = store.outside_rules().faults.is_empty();
+        ensure!(is_sound || manner != Manner::Background, "nothing was mounted; mend {} first", file.display());
+    }
+    blocker::withdraw(&store);
     // A fixed generation would not show what is imported now.
     if options.generation.is_none() {
         adopt::adopt(&store, point, progress)?;
     }
-    let log: Option<PathBuf> = (!foreground).then(|| store.log_path(point.path()));
-    let plan: Plan = Plan { store, point: point.clone(), options: options.clone(), log };
-    if foreground {
+    let log: Option<PathBuf> = (manner != Manner::Foreground).then(|| store.log_path(point.path()));
+    let plan: Plan = Plan { store, point: point.clone(), options: MountOptions { block_file, ..options.clone() }, log };
+    if manner == Manner::Foreground {
         let serving = || {
             drop(lock);
             sys::daemon::report_ready();

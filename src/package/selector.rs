@@ -4,12 +4,14 @@ use std::fmt;
 use std::str::FromStr;
 
 use globset::{Glob, GlobMatcher};
+use serde::{Deserialize, Serialize};
 
 use super::PackageId;
 use crate::address::{Address, Constraint, Invalid};
 
 /// With no host it matches every host, and with no constraint every version. A `*` stands for any run of characters.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
 pub struct Selector {
     typed: String,
     /// The last parts of the address, in lower case.
@@ -80,6 +82,22 @@ impl Selector {
                 Versions::Text(pattern) => version.is_some_and(|text| pattern.matches(text)),
             }
     }
+
+    /// Fails if it has a space in a name, or a version such as `v1.2.3` or `1.x`, which no provider has.
+    pub fn require_possible(&self) -> Result<(), Invalid> {
+        let address: &str = self.typed.split('@').next().unwrap_or_default().trim();
+        if address.contains(|character: char| character.is_whitespace() || "\"'".contains(character)) {
+            return Err(Invalid::new(
+                "package",
+                &self.typed,
+                "write [HOST/]NAMESPACE/TYPE[@CONSTRAINT], without quotes",
+            ));
+        }
+        match &self.versions {
+            Versions::Text(Pattern::Exact(text)) => text.parse::<Constraint>().map(drop),
+            _ => Ok(()),
+        }
+    }
 }
 
 /// Two selectors are equal if they differ only in how they are typed.
@@ -117,6 +135,20 @@ impl FromStr for Selector {
         let mut parts: Vec<Pattern> = normal.split('/').map(Pattern::new).collect();
         parts.drain(..parts.len().saturating_sub(depth));
         Ok(Self { typed: typed.trim().to_owned(), parts, versions: version.map_or(Ok(Versions::Any), versions)? })
+    }
+}
+
+impl TryFrom<String> for Selector {
+    type Error = Invalid;
+
+    fn try_from(typed: String) -> Result<Self, Invalid> {
+        typed.parse()
+    }
+}
+
+impl From<Selector> for String {
+    fn from(selector: Selector) -> Self {
+        selector.typed
     }
 }
 

@@ -3,6 +3,8 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
+use crate::blocks::Blocked;
+
 #[derive(Debug, thiserror::Error)]
 pub enum StoreError {
     #[error("cannot {action} {}: {error}{}", path.display(), remedy(error))]
@@ -65,6 +67,8 @@ pub enum StoreError {
     Gone { number: u64, packages: String },
     #[error("{packages} is pinned, so nothing was changed; run `providerfs unpin` on it first")]
     Pinned { packages: String },
+    #[error("generation {number} was not brought back, because {blocked}")]
+    Blocked { number: u64, blocked: Blocked },
     #[error("{} stayed locked for minutes; resume or end the stopped providerfs process that holds it", path.display())]
     Locked { path: PathBuf },
 }
@@ -87,6 +91,7 @@ fn remedy(error: &io::Error) -> &'static str {
 fn remedy_for_damage(path: &Path) -> &'static str {
     match path.file_name().and_then(|name| name.to_str()) {
         Some("format") => "restore it from a backup, or start a new store with --store",
+        Some("blocks.json") => "delete it, and run `providerfs block` again for what must stay out",
         Some("pins.json") => "delete it, and run `providerfs pin` again for what must stay",
         _ => "run `providerfs verify --repair`",
     }

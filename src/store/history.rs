@@ -85,6 +85,9 @@ impl Store {
         if added.is_empty() && removed.is_empty() {
             return Ok(Arc::clone(base));
         }
+        let (rules, number) = (self.blocks()?, target.number);
+        let allowed = added.iter().try_for_each(|package| rules.check(&package.id));
+        allowed.map_err(|blocked| StoreError::Blocked { number, blocked })?;
         let is_replacement = |new: &&Arc<Package>| base.packages.get(&new.id).is_some_and(|old| old.files != new.files);
         self.require_unpinned(removed.iter().chain(added.iter().filter(is_replacement).map(|package| &package.id)))?;
         // What was asked back must not be the first to be collected.

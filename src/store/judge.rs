@@ -5,6 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::{Candidate, Generation, Store, StoreError};
+use crate::blocks::{Blocked, Rules};
 use crate::package::{Origin, Package, PackageId, Rank, Voucher};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -18,6 +19,7 @@ pub enum Outcome {
     Present,
     /// The store has other contents under this name, in the way described, and keeps them.
     Conflict(String),
+    Blocked(Blocked),
 }
 
 /// What to do when the store has a package of the same name.
@@ -60,9 +62,14 @@ impl Store {
     ) -> Result<(Vec<Outcome>, Vec<Candidate>), StoreError> {
         let mut fresh: BTreeMap<&PackageId, Candidate> = BTreeMap::new();
         let mut outcomes: Vec<Outcome> = Vec::with_capacity(candidates.len());
+        let rules: Rules = self.blocks()?;
         for candidate in candidates {
             let new: &Package = &candidate.package;
             let old: Option<&Arc<Package>> = base.packages.get(&new.id);
+            if let Err(blocked) = rules.check(&new.id) {
+                outcomes.push(Outcome::Blocked(blocked));
+                continue;
+            }
             if let Some(first) = fresh.get(&new.id) {
                 outcomes.push(first.package.difference(new).map_or(Outcome::Present, Outcome::Conflict));
                 continue;

@@ -39,6 +39,12 @@ pub fn project_in_use(arguments: &[OsString]) -> Option<&Path> {
     (!is_idle).then(|| Path::new(chdir.unwrap_or(".")))
 }
 
+/// Whether it is `providers lock`, which may be the way to leave a blocked version.
+pub fn is_about_lock_file(arguments: &[OsString]) -> bool {
+    let rest: Option<&[OsString]> = command_position(arguments).and_then(|position| arguments.get(position..));
+    rest.is_some_and(|rest| rest.starts_with(&["providers".into(), "lock".into()]))
+}
+
 /// The flag that makes `providers lock` install into the cache, as only `init` does otherwise.
 pub fn is_cache_flag(word: &OsString) -> bool {
     word.to_str()

@@ -7,6 +7,7 @@ use anyhow::{Context, Result};
 use parking_lot::Mutex;
 
 use super::workdir::Workdir;
+use crate::blocks::Rules;
 use crate::import::{self, Source};
 use crate::inbox::{Connection, Inbox, InboxError, Record};
 use crate::lockfile::{self, LockFile, Locked};
@@ -33,6 +34,11 @@ impl Copies {
     pub fn open(store: Option<&Path>, project: &Path) -> Result<Self> {
         let store: Store = Store::open(store.context("there is no home directory for a store; set PROVIDERFS_STORE")?)?;
         store.require_owner()?;
+        store.obey(Rules::of_environment());
+        // A client that misses the wrapper could still run a blocked package's copy.
+        if let Err(error) = store.withdraw_blocked() {
+            tracing::warn!("cannot withdraw what is blocked: {error}");
+        }
         let (root, leases): (PathBuf, Arc<Leases>) = (store.copies_directory(), store.leases()?);
         let user: User = User::new(sys::user::uid(), project.canonicalize().ok().as_deref());
         Ok(Self { store, root, user, known: Mutex::default(), leases, held: Mutex::default() })

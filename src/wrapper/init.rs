@@ -19,6 +19,7 @@ use super::release::Release;
 use super::supply::Supplier;
 use super::workdir::{self, Workdir};
 use crate::address::Address;
+use crate::blocks::Rules;
 use crate::config::{self, CACHE_VARIABLE, Config, Location, MAY_BREAK_VARIABLE};
 use crate::fetch::{FetchError, Sources};
 use crate::lockfile::{self, Locked};
@@ -53,10 +54,11 @@ pub fn run(
     init: &Init,
     arguments: &[OsString],
     cache: &Cache,
+    rules: &Rules,
     progress: &dyn Progress,
 ) -> Result<Option<ExitStatus>> {
     // Not even a bug in the preparation may fail an `init` that the client can do.
-    let prepared = panic::catch_unwind(AssertUnwindSafe(|| prepare(program, init, cache, progress)));
+    let prepared = panic::catch_unwind(AssertUnwindSafe(|| prepare(program, init, cache, rules, progress)));
     let Some(mut prepared) = prepared.map_err(|_| anyhow!("the wrapper met a bug; please report it"))?? else {
         return Ok(None);
     };
@@ -77,6 +79,7 @@ fn prepare<'a>(
     program: &'a Program,
     init: &'a Init,
     cache: &'a Cache,
+    rules: &Rules,
     progress: &dyn Progress,
 ) -> Result<Option<Prepared<'a>>> {
     if let Some(obstacle) = &init.obstacle {
@@ -118,6 +121,7 @@ fn prepare<'a>(
         workdir: &workdir,
         locked: &lock.entries,
         overridden: &overridden,
+        rules,
         supplier,
     };
     let plan: Plan = planner.plan()?;

@@ -11,6 +11,7 @@ use super::release::{self, Release};
 use super::supply::{Supplied, Supplier, SupplyError};
 use super::workdir::Workdir;
 use crate::address::{Address, Constraint, DEFAULT_HOST, DEFAULT_NAMESPACE, Version};
+use crate::blocks::Rules;
 use crate::config::Client;
 use crate::fetch::{Demand, FetchError, Wanted};
 use crate::inbox::InboxError;
@@ -66,6 +67,7 @@ pub struct Planner<'a> {
     pub workdir: &'a Workdir,
     pub locked: &'a [Locked],
     pub overridden: &'a [Address],
+    pub rules: &'a Rules,
     pub supplier: Supplier<'a>,
 }
 
@@ -88,6 +90,11 @@ impl Planner<'_> {
             match outcome {
                 Ok(ready) => plan.ready.extend(ready),
                 Err(SupplyError::Unpacked) => plan.has_unpacked = true,
+                Err(SupplyError::Blocked(blocked)) if requirements.providers.contains_key(&demand.address) => {
+                    return Err(blocked.into());
+                }
+                // The client may be about to drop this entry from the lock file.
+                Err(SupplyError::Blocked(_)) => {}
                 Err(error) => plan.left.push((demand.address.clone(), error)),
             }
         }
@@ -163,6 +170,7 @@ impl Planner<'_> {
     fn prepare(&self, demand: &Demand) -> Result<Option<Ready>, SupplyError> {
         let version: Version = self.supplier.sources.choose(demand)?;
         let wanted = Wanted::new(&demand.address, &version, &self.release().platform).map_err(FetchError::from)?;
+        self.rules.check(&wanted.id)?;
         let entry: Option<&Locked> = self.entry(&demand.address).filter(|locked| locked.version == version);
         let hashes: &[String] = entry.map_or(&[], |locked| &locked.hashes);
         let is_stored: bool = self.supplier.cache.record(&wanted.id)?.is_some();

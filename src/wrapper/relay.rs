@@ -56,6 +56,11 @@ pub fn run(mut command: Command, forwarder: &Forwarder, verified: &[String]) -> 
     }
 }
 
+/// The same for a client whose output needs no correction.
+pub fn run_to_end(command: Command) -> io::Result<ExitStatus> {
+    Ok(run(command, &Forwarder::start()?, &[])?.print_the_rest(&[]))
+}
+
 /// Returns whether anything arrived within the limit.
 fn pass_on(streams: &mut [Stream], limit: Duration) -> io::Result<bool> {
     let open: Vec<&File> = streams.iter().filter_map(|stream| stream.from.as_ref()).collect();

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use super::cache::Cache;
 use super::release::Release;
+use crate::blocks::Blocked;
 use crate::digest::Digest;
 use crate::fetch::{FetchError, Found, Place, Sources, Wanted};
 use crate::import::Form;
@@ -30,6 +31,8 @@ pub enum SupplyError {
     Fetch(#[from] FetchError),
     #[error(transparent)]
     Inbox(#[from] InboxError),
+    #[error(transparent)]
+    Blocked(#[from] Blocked),
     #[error("it matches none of the hashes in the lock file")]
     NotLocked,
     #[error("-lockfile=readonly forbids adding this platform's hash; run `providerfs lock`, and commit the result")]

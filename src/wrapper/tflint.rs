@@ -14,11 +14,13 @@ use anyhow::{Context, Result};
 use tempfile::{TempDir, TempPath};
 use walkdir::WalkDir;
 
+use super::cache::{self, Setting};
 use super::client::Program;
-use super::{cache, relay, scratch};
+use super::{blocked, relay, scratch};
+use crate::blocks::Rules;
 use crate::config::{self, TFLINT_VARIABLE};
 use crate::package::{PACKAGE_DEPTH, RULESET_PREFIX};
-use crate::sys::{self, child::Forwarder};
+use crate::sys;
 
 const PRIVATE_PREFIX: &str = ".providerfs-init-";
 const OWN_PLUGINS: &str = ".tflint.d/plugins";
@@ -39,11 +41,16 @@ pub fn init_directory(arguments: &[OsString]) -> Option<&Path> {
 }
 
 /// Returns `None` on a mount, where TFLint needs no help. With that or an error, it is still to be run.
-pub fn init(program: &Program, arguments: &[OsString], directory: &Path) -> Result<Option<ExitStatus>> {
+pub fn init(
+    program: &Program,
+    arguments: &[OsString],
+    directory: &Path,
+    store: Option<&Path>,
+) -> Result<Option<ExitStatus>> {
     let mut command: Command = program.command(arguments);
     let Some(root) = plugin_directory(directory, arguments.iter().any(|word| word == "--recursive")) else {
         let _turn: Option<File> = take_turn(&scratch::directory()?);
-        return run(command).map(Some);
+        return relay::run_to_end(command).map(Some).context("cannot run it");
     };
     let root: PathBuf = sys::files::resolve(&root)?;
     if cache::is_mount(&root) {
@@ -56,9 +63,13 @@ pub fn init(program: &Program, arguments: &[OsString], directory: &Path) -> Resu
     }
     let private: TempDir = make_private(&root).with_context(|| format!("cannot write to {}", root.display()))?;
     command.env(TFLINT_VARIABLE, private.path());
-    let status: ExitStatus = run(command)?;
+    let status: ExitStatus = relay::run_to_end(command).context("cannot run it")?;
     if status.success() {
+        let rules: Rules = blocked::rules(&Setting::NoMount, store);
         for name in plugins(private.path()).iter().filter(|name| !private.path().join(name).is_symlink()) {
+            if let Some(Ok(id)) = name.to_str().map(str::parse) {
+                rules.check(&id)?;
+            }
             let target: PathBuf = root.join(name);
             publish(&private.path().join(name), &target)
                 .with_context(|| format!("cannot write {}", target.display()))?;
@@ -137,9 +148,4 @@ fn publish(plugin: &Path, target: &Path) -> io::Result<()> {
         }
         outcome => outcome,
     }
-}
-
-fn run(command: Command) -> Result<ExitStatus> {
-    let forwarder: Forwarder = Forwarder::start().context("cannot forward signals")?;
-    Ok(relay::run(command, &forwarder, &[]).context("cannot run it")?.print_the_rest(&[]))
 }

@@ -14,6 +14,10 @@ minIdle: 24h
 allowInstall: any
 extraArgs: []
 
+# Releases to withdraw and refuse, such as {package: "hashicorp/aws@6.1.0", reason: "deletes buckets"}.
+# A change reaches the running pods within about a minute, and restarts nothing.
+block: []
+
 # Fetched each time the pod starts. A failure only warns.
 fetch:
   # Such as "hashicorp/aws@~> 6.0"

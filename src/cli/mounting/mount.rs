@@ -7,7 +7,7 @@ use anyhow::{Result, anyhow, bail};
 
 use crate::cli::places::{Directory, StorePlace};
 use crate::cli::progress::Bars;
-use crate::mount::{self, MountPoint, Started};
+use crate::mount::{self, Manner, MountPoint, Started};
 use crate::mount_options::{ALTERNATIVE, Impossible, MountOptions};
 use crate::status::{MountInfo, Status};
 use crate::{sys, text, units};
@@ -34,7 +34,8 @@ impl Mount {
         let point: MountPoint = MountPoint::new(&self.directory.path()?)?;
         let with_alternative =
             |error: anyhow::Error| if error.is::<Impossible>() { anyhow!("{error}; {ALTERNATIVE}") } else { error };
-        if let Some(status) = ensure(store, &point, &self.options, self.foreground).map_err(with_alternative)? {
+        let manner: Manner = if self.foreground { Manner::Foreground } else { Manner::Background };
+        if let Some(status) = ensure(store, &point, &self.options, manner).map_err(with_alternative)? {
             let flags: String = status.mount.options.iter().map(|flag| format!(" {flag}")).collect();
             tracing::info!("{point} is already mounted{}{flags}", if flags.is_empty() { "" } else { " with" });
         }
@@ -47,9 +48,9 @@ pub fn ensure(
     store: &StorePlace,
     point: &MountPoint,
     options: &MountOptions,
-    foreground: bool,
+    manner: Manner,
 ) -> Result<Option<Box<Status>>> {
-    match mount::start(&store.own_path()?, point, options, foreground, &Bars)? {
+    match mount::start(&store.own_path()?, point, options, manner, &Bars)? {
         Started::Ended => Ok(None),
         Started::Background(status) => {
             let log: String = status.mount.log.unwrap_or_default();

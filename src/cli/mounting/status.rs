@@ -121,6 +121,8 @@ fn describe(point: &MountPoint, status: &status::Status) -> Vec<(&'static str, S
         let lines: String = text::count(counters.dropped_log_lines as usize, "line");
         rows.push(("Dropped", format!("{lines} of the log, while nothing read it or its disk had stalled")));
     }
+    rows.extend(status.blocks.iter().map(|rule| ("Blocked", format!("{}: {}", rule.package, rule.reason))));
+    rows.extend(status.block_faults.iter().map(|fault| ("Block file", fault.clone())));
     rows.push(("Refusals", counters.refusals.to_string()));
     rows.extend(status.refusals.iter().map(|refusal| {
         (

@@ -57,7 +57,7 @@ pub fn begin<'a>(request: &Request, path: &'a str, is_file: bool) -> Result<(Arc
     if id.is_provider() && request.program(blocking, client) == Program::Terragrunt {
         return Err(Reason::ProviderCacheServer.at(path));
     }
-    parts.require_store().map_err(|reason| reason.at(path))?;
+    parts.require_store().and_then(|()| parts.require_unblocked(&id)).map_err(|reason| reason.at(path))?;
     client.forget_misses(place.package);
     match client.install(place.package) {
         Some(install) if install.published().is_none() => return Ok((install, place.inner)),
@@ -171,6 +171,7 @@ fn add_to_store(
     parts.require_store()?;
     match outcomes.into_iter().next() {
         Some(Outcome::Conflict(difference)) => return Err(Reason::Differs { id: id.clone(), difference }),
+        Some(Outcome::Blocked(blocked)) => return Err(blocked.into()),
         Some(outcome @ (Outcome::Added | Outcome::Replaced | Outcome::Superseded(_))) => {
             let event: String = format!("generation {}: {program} (pid {}) installed {id}", generation.number, pid.0);
             match outcome {

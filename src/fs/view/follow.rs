@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::Mutex;
 
+use crate::blocks::Rules;
 use crate::fs::host::Blocking;
 use crate::store::{Generation, Lease, Leases, Store, StoreError};
 
@@ -18,6 +19,7 @@ pub struct Follower {
     /// Why that store cannot be served. The probe reads this.
     problem: Mutex<Option<String>>,
     is_damaged: AtomicBool,
+    rules: Mutex<Arc<Rules>>,
 }
 
 impl Follower {
@@ -25,8 +27,9 @@ impl Follower {
     pub fn new(store: Store, leases: Arc<Leases>, fixed: Option<u64>) -> Result<(Self, Arc<Generation>), StoreError> {
         let lease: Option<Lease> = fixed.map(|number| leases.hold_generation(number)).transpose()?;
         let first: Arc<Generation> = fixed.map_or_else(|| store.current(), |number| store.generation(number))?;
+        let rules = Mutex::new(Arc::new(store.blocks().unwrap_or_else(|_| store.outside_rules())));
         let (is_unproven, problem, is_damaged) = Default::default();
-        Ok((Self { store, leases, fixed: lease, is_unproven, problem, is_damaged }, first))
+        Ok((Self { store, leases, fixed: lease, is_unproven, problem, is_damaged, rules }, first))
     }
 
     pub fn store_id(&self) -> String {
@@ -37,9 +40,18 @@ impl Follower {
         self.problem.lock().clone()
     }
 
+    /// What is blocked, as of the last look at the store.
+    pub fn rules(&self) -> Arc<Rules> {
+        Arc::clone(&self.rules.lock())
+    }
+
     /// The generation to show after `shown`, which is `shown` itself if no other can be read. `known` is any generation, the
     /// later the cheaper. One thread at a time may call this.
     pub fn next(&self, _: Blocking, shown: &Arc<Generation>, known: &Arc<Generation>) -> Arc<Generation> {
+        // If the rules cannot be read, the last ones stand.
+        if let Ok(rules) = self.store.blocks() {
+            *self.rules.lock() = Arc::new(rules);
+        }
         let is_replaced: bool = !self.leases.is_in_place();
         if is_replaced || (self.fixed.is_none() && self.store.has_left(shown)) {
             self.is_unproven.store(true, Ordering::Relaxed);

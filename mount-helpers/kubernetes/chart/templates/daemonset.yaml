@@ -76,6 +76,7 @@ spec:
             {{- end }}
           env:
             - {name: TF_PLUGIN_CACHE_DIR, value: /providerfs/cache}
+            - {name: PROVIDERFS_BLOCK_FILE, value: /etc/providerfs/blocks}
           {{- if .Values.metrics.enabled }}
           ports:
             - {name: metrics, containerPort: {{ .Values.metrics.port }}}
@@ -98,6 +99,7 @@ spec:
           volumeMounts:
             - {name: store, mountPath: /store}
             - {name: shared, mountPath: /providerfs, mountPropagation: Bidirectional}
+            - {name: config, mountPath: /etc/providerfs, readOnly: true}
       volumes:
         - {name: store, hostPath: {path: {{ printf "%s/store" .Values.hostPath | quote }}, type: DirectoryOrCreate}}
         - {name: shared, hostPath: {path: {{ printf "%s/shared" .Values.hostPath | quote }}, type: DirectoryOrCreate}}

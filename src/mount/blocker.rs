@@ -1,0 +1,49 @@
+//! Keeps a mount's store free of what is blocked, as `--block-file` changes and as other programs publish.
+
+use std::path::Path;
+use std::time::Duration;
+
+use crate::blocks::{Rule, Rules};
+use crate::fs::{Blocking, Fs};
+use crate::store::Store;
+
+const POLL: Duration = Duration::from_secs(1);
+
+/// Has the store obey the file as it is now. While that has a mistake, no earlier rule is lifted.
+pub fn read_file(store: &Store, file: &Path) {
+    let (earlier, mut rules): (Rules, Rules) = (store.outside_rules(), Rules::of_file(file));
+    if !rules.faults.is_empty() {
+        let is_missing = |old: &&Rule| rules.rules.iter().all(|new| new.package != old.package);
+        let kept: Vec<Rule> = earlier.rules.iter().filter(is_missing).cloned().collect();
+        rules.add(kept);
+    }
+    for fault in rules.faults.iter().filter(|fault| !earlier.faults.contains(fault)) {
+        tracing::error!("{fault}");
+    }
+    store.obey(rules);
+}
+
+/// The mount refuses to open a blocked package anyway, so a failure only warns.
+pub fn withdraw(store: &Store) {
+    match store.withdraw_blocked() {
+        Ok(packages) => packages.iter().for_each(|package| tracing::info!("removed {}, which is blocked", package.id)),
+        Err(error) => tracing::warn!("cannot withdraw what is blocked: {error}"),
+    }
+}
+
+/// Runs for ever.
+pub fn keep_out(store: &Store, fs: &Fs, file: Option<&Path>) {
+    let mut seen: Option<(u64, Rules)> = None;
+    loop {
+        std::thread::sleep(POLL);
+        if let Some(file) = file {
+            read_file(store, file);
+        }
+        let now: Option<(u64, Rules)> = store.current_number().ok().zip(store.blocks().ok());
+        if now != seen && now.as_ref().is_some_and(|(_, rules)| !rules.rules.is_empty()) {
+            withdraw(store);
+            fs.refresh(Blocking::not_a_request_thread());
+        }
+        seen = now;
+    }
+}
