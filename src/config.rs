@@ -14,13 +14,15 @@ use crate::text;
 use syntax::Value;
 
 pub use credentials::{Credentials, Secret, netrc_login};
-pub use environment::{home, is_program, path_variable, program_on_path, search_path, variable};
+pub use environment::{home, is_program, named_file, path_variable, program_on_path, search_path, variable};
 pub use method::{Location, Method};
 
 pub const CACHE_VARIABLE: &str = "TF_PLUGIN_CACHE_DIR";
 /// With this set, a client links to a cached provider that its lock file does not name.
 pub const MAY_BREAK_VARIABLE: &str = "TF_PLUGIN_CACHE_MAY_BREAK_DEPENDENCY_LOCK_FILE";
 pub const TFLINT_VARIABLE: &str = "TFLINT_PLUGIN_DIR";
+/// Without that variable, TFLint looks for this in the working directory and then in the home directory.
+pub const TFLINT_PLUGINS: &str = ".tflint.d/plugins";
 /// With this set, the wrapper works alone, and `run` and `env` try no mount.
 pub const NO_MOUNT_VARIABLE: &str = "PROVIDERFS_NO_MOUNT";
 const MAX_SIZE: u64 = 1 << 20;
@@ -52,6 +54,19 @@ impl Client {
             Self::OpenTofu => OPENTOFU_HOST,
         }
     }
+}
+
+/// The value and the name of one of Terragrunt's variables, under its present or its former prefix.
+pub fn terragrunt_variable(name: &str) -> Option<(String, String)> {
+    ["TG", "TERRAGRUNT"]
+        .into_iter()
+        .map(|prefix| format!("{prefix}_{name}"))
+        .find_map(|name| Some((variable(&name)?, name)))
+}
+
+/// As Go reads a switch.
+pub fn is_true(value: &str) -> bool {
+    matches!(value.to_lowercase().as_str(), "1" | "t" | "true")
 }
 
 pub fn wants_no_mount() -> bool {

@@ -1,14 +1,14 @@
 //! Writes packages as a plain unpacked mirror or cache, for clients that providerfs does not reach.
 
 use std::fs::{File, Permissions};
-use std::io;
+use std::io::{self, Write};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use tempfile::TempDir;
+use tempfile::{NamedTempFile, TempDir};
 
-use crate::import::{self, Form, Source};
+use crate::import::{self, Form, Source, ZipRecord};
 use crate::package::Package;
 use crate::progress::Progress;
 use crate::store::{Store, StoreError};
@@ -19,6 +19,8 @@ const WORKSHOP_PREFIX: &str = ".providerfs-export-";
 pub struct Export<'a> {
     store: &'a Store,
     root: PathBuf,
+    /// It is the cache that a mount has hidden, so the store knows better than what is there.
+    is_hidden_cache: bool,
     /// Where packages are put together, with the lock that says that it is in use.
     workshop: Option<(TempDir, File)>,
 }
@@ -36,7 +38,14 @@ impl<'a> Export<'a> {
         std::fs::create_dir_all(&root)
             .with_context(|| format!("cannot export to {}; give a directory that you may write to", root.display()))?;
         [root.parent(), Some(&root)].into_iter().flatten().for_each(sweep);
-        Ok(Self { store, root, workshop: None })
+        Ok(Self { store, root, is_hidden_cache: false, workshop: None })
+    }
+
+    /// For a directory that a mount hides or has hidden. Its path is used as it is given.
+    pub fn over_cache(store: &'a Store, root: &Path) -> Result<Self> {
+        std::fs::create_dir_all(root).with_context(|| format!("cannot make {}", root.display()))?;
+        sweep(root);
+        Ok(Self { store, root: root.to_owned(), is_hidden_cache: true, workshop: None })
     }
 
     /// Beside the target if possible: a name that vanishes inside it would void a client's scan.
@@ -64,28 +73,60 @@ impl<'a> Export<'a> {
         let target: PathBuf = self.root.join(package.id.path());
         let remedy: &str = "check the space and the permissions there";
         let failed = |error: io::Error| anyhow::anyhow!("cannot write {}: {error}; {remedy}", target.display());
-        if target.symlink_metadata().is_err() {
+        let is_there: bool = target.symlink_metadata().is_ok();
+        let mut is_copied: bool = false;
+        if !is_there || (self.is_hidden_cache && self.difference(package, &target, progress).is_some()) {
             let bench: TempDir = self.workshop().and_then(tempfile::tempdir_in).map_err(failed)?;
             let draft: PathBuf = bench.path().join("package");
             self.copy(package, &draft, progress)
                 .map_err(|error| error.downcast().map_or_else(|other| other, failed))?;
+            if is_there {
+                std::fs::rename(&target, bench.path().join("earlier")).map_err(failed)?;
+            }
             let parent: &Path = target.parent().unwrap_or(&self.root);
             match std::fs::create_dir_all(parent).and_then(|()| std::fs::rename(&draft, &target)) {
                 // Another export was quicker.
                 Err(_) if target.exists() => {}
                 outcome => {
-                    return outcome.and_then(|()| sys::files::sync_directory(parent)).map(|()| true).map_err(failed);
+                    is_copied =
+                        outcome.and_then(|()| sys::files::sync_directory(parent)).map(|()| true).map_err(failed)?
                 }
             }
         }
-        let source: Source = Source { id: package.id.clone(), path: target.clone(), form: Form::Unpacked };
-        let found = import::unpack(&source, package.origin.clone(), None, progress);
-        if let Some(difference) =
-            found.map_or(Some("it is no whole package".to_owned()), |found| package.difference(&found.package))
-        {
+        if self.is_hidden_cache {
+            return Ok(is_copied);
+        }
+        if let Some(difference) = (!is_copied).then(|| self.difference(package, &target, progress)).flatten() {
             bail!("{} is there with other contents ({difference}); delete it and export again", target.display());
         }
-        Ok(false)
+        self.record_zip(package, &target).map_err(failed)?;
+        Ok(is_copied)
+    }
+
+    fn difference(&self, package: &Package, target: &Path, progress: &dyn Progress) -> Option<String> {
+        let source: Source = Source { id: package.id.clone(), path: target.to_owned(), form: Form::Unpacked };
+        let Ok(found) = import::unpack(&source, package.origin.clone(), None, progress) else {
+            return Some("it is no whole package".to_owned());
+        };
+        let mut files = package.files.iter().zip(&found.package.files);
+        let has_lost_mode: bool = files.any(|(ours, theirs)| package.is_runnable(ours) && !theirs.executable);
+        package
+            .difference(&found.package)
+            .or_else(|| (self.is_hidden_cache && has_lost_mode).then(|| "a mode is lost".to_owned()))
+    }
+
+    fn record_zip(&mut self, package: &Package, target: &Path) -> io::Result<()> {
+        let Some(record) = ZipRecord::of(package, self.store.rank(package)) else { return Ok(()) };
+        let (path, bytes): (PathBuf, Vec<u8>) = (ZipRecord::path(target), serde_json::to_vec_pretty(&record)?);
+        if std::fs::read(&path).is_ok_and(|found| found == bytes) {
+            return Ok(());
+        }
+        let mut file: NamedTempFile = NamedTempFile::new_in(self.workshop()?)?;
+        file.write_all(&bytes)?;
+        file.as_file().set_permissions(Permissions::from_mode(0o644))?;
+        file.as_file().sync_all()?;
+        file.persist(path)?;
+        Ok(())
     }
 
     fn copy(&self, package: &Package, draft: &Path, progress: &dyn Progress) -> Result<()> {

@@ -6,6 +6,7 @@ mod assembly;
 mod directory;
 mod discover;
 mod error;
+mod zip_record;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -19,6 +20,7 @@ use assembly::Assembly;
 pub use directory::fingerprint;
 pub use discover::{Given, Naming, discover, scan_cache, scan_mirror};
 pub use error::ImportError;
+pub use zip_record::ZipRecord;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Form {
@@ -101,7 +103,10 @@ fn attempt(
             (_, Form::Zip(_)) => Rank::Verified,
         };
         let origin = Origin { rank: Some(rank), ..Origin::new("import", path.to_string_lossy()) };
-        let candidate = unpack(source, origin, staging, progress);
+        let mut candidate = unpack(source, origin, staging, progress);
+        if let (Ok(Candidate { package, .. }), Rank::Imported) = (&mut candidate, rank) {
+            ZipRecord::apply(&source.path, Arc::make_mut(package));
+        }
         unpacked.push(candidate.map(|candidate| Arc::clone(&candidates.push_mut(candidate).package)));
     }
     let existing: Existing = if manner == Manner::Replace { Existing::Replace } else { Existing::Keep };

@@ -13,7 +13,7 @@
 //! 7 holders relock status wrapper
 //! 6 export fetch inbox
 //! 5 import remote
-//! 4 live_mount project store
+//! 4 live_mount project remembered store
 //! 3 blocks
 //! 2 config lockfile package
 //! 1 address mirror_reader mount_options
@@ -59,6 +59,7 @@ mod parallel;
 mod progress;
 mod project;
 mod relock;
+mod remembered;
 mod remote;
 #[cfg(target_os = "linux")]
 mod status;

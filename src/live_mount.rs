@@ -7,6 +7,7 @@ use std::time::Duration;
 use serde::Deserialize;
 
 use crate::blocks::Rule;
+use crate::sys;
 
 /// It holds what `status --json` prints.
 pub const STATUS_FILE: &str = ".providerfs-status";
@@ -42,6 +43,24 @@ pub fn read_status(mount: &Path) -> io::Result<Vec<u8>> {
         }
     }
     std::fs::read(path)
+}
+
+/// Why the kernel keeps this process out of the providerfs mount at this resolved path, and the remedy.
+pub fn why_private(mount: &Path) -> Option<String> {
+    let (uid, gid): (u32, u32) = sys::filesystem_of(mount).filter(|found| found.served_store.is_some())?.private_to?;
+    let (own_uid, own_gid, mount) = (sys::user::uid(), sys::user::gid(), mount.display());
+    if own_uid != uid {
+        return Some(format!(
+            "the mount on {mount} belongs to another user, uid {uid}, and FUSE keeps everybody else out, root and containers \
+             too; have that user mount with --allow-other or --allow-install {own_uid}, or use another directory"
+        ));
+    }
+    (own_gid != gid).then(|| {
+        format!(
+            "the mount on {mount} was made with group {gid}, and FUSE keeps you out while your group is {own_gid}, as after \
+             newgrp; go back to group {gid}, or mount with --allow-other"
+        )
+    })
 }
 
 pub fn summary(mount: &Path) -> Option<Summary> {

@@ -7,11 +7,15 @@
 //! With `--foreground` the command is the supervisor.
 
 mod adopt;
+pub mod apparmor;
 mod blocker;
 mod collector;
 mod handover;
 mod launch;
+mod leave;
+mod machine;
 mod metrics;
+mod originals;
 mod point;
 mod reload;
 mod server;
@@ -19,10 +23,14 @@ mod start;
 mod supervisor;
 mod unmount;
 
+pub use adopt::adopt_plugins;
 pub use launch::{CANNOT_MOUNT, LOG_FORMAT, Plan, Role, report_start};
+pub use leave::leave;
+pub use machine::{check_device, check_helper};
+pub use originals::{Original, Underneath};
 pub use point::{MountPoint, State};
 pub use reload::reload;
 pub use server::serve;
-pub use start::{Manner, Started, check_device, check_helper, start};
+pub use start::{Manner, Started, start};
 pub use supervisor::supervise;
 pub use unmount::unmount;

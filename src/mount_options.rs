@@ -89,6 +89,13 @@ impl MountOptions {
         self.allow_other || !self.allow_install.is_empty()
     }
 
+    /// The reverse of [`Self::arguments`].
+    pub fn from_arguments(flags: &[String]) -> Result<Self, clap::Error> {
+        let command: clap::Command =
+            <Self as clap::Args>::augment_args(clap::Command::new("mount").no_binary_name(true));
+        clap::FromArgMatches::from_arg_matches(&command.try_get_matches_from(flags)?)
+    }
+
     /// The flags again, with the implied ones spelt out.
     pub fn arguments(&self) -> Vec<String> {
         let switches = [
@@ -107,6 +114,17 @@ impl MountOptions {
             .chain(self.metrics.map(|address| format!("--metrics={address}")))
             .collect()
     }
+}
+
+/// One of [`MountOptions::arguments`] as a person would write it.
+pub fn readable(flag: &str) -> String {
+    let (name, value): (&str, &str) = flag.split_once('=').unwrap_or_default();
+    let value: Option<String> = match name {
+        "--max-size" => units::size(value).ok().map(units::write_size),
+        "--min-idle" => units::duration(value).ok().map(units::write_duration),
+        _ => None,
+    };
+    value.map_or_else(|| flag.to_owned(), |value| format!("{name}={value}"))
 }
 
 /// The uids that may install, besides root and the mount's owner.

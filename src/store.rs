@@ -221,8 +221,8 @@ impl Store {
     pub fn notify_mounts(&self) {}
 
     /// Where the mount at this point logs when it runs in the background.
-    pub fn log_path(&self, mountpoint: &Path) -> PathBuf {
-        self.root.join(format!("logs/{}.log", mount_key(mountpoint)))
+    pub fn log_path(root: &Path, mountpoint: &Path) -> PathBuf {
+        root.join(format!("logs/{}.log", mount_key(mountpoint)))
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 use std::io::{self, Read};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 /// Escapes whatever could start a new line, drive a terminal or reorder the text around it.
 pub fn printable(text: &str) -> Cow<'_, str> {
@@ -86,6 +86,12 @@ pub fn some_of(items: impl IntoIterator<Item = impl ToString>, most: usize) -> S
         0 => named.join(", "),
         more => format!("{} and {more} more", named.join(", ")),
     }
+}
+
+/// The kernel keeps only 15 bytes of a program's name. This gives the whole name, if the path has it.
+pub fn uncut_name(name: String, path: impl FnOnce() -> Option<PathBuf>) -> String {
+    let whole = || Some(path()?.file_name()?.to_str()?.to_owned()).filter(|whole| whole.starts_with(&name));
+    (name.len() == 15).then(whole).flatten().unwrap_or(name)
 }
 
 /// `1 package`, `2 packages`.

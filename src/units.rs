@@ -21,6 +21,26 @@ pub fn size(text: &str) -> Result<u64, String> {
     size.filter(|size| *size < u64::MAX).ok_or_else(|| "write a size such as 500M, 5G, 5Gi or 5 GiB".to_owned())
 }
 
+/// The shortest text that [`size`] reads as this.
+pub fn write_size(bytes: u64) -> String {
+    let decimal = ["k", "M", "G", "T"].into_iter().zip(1..).map(|(unit, power)| (unit, 1000u64.pow(power)));
+    let binary = ["Ki", "Mi", "Gi", "Ti"].into_iter().zip(1..).map(|(unit, power)| (unit, 1024u64.pow(power)));
+    in_largest_unit(bytes, decimal.chain(binary)).unwrap_or_else(|| bytes.to_string())
+}
+
+pub fn write_duration(duration: Duration) -> String {
+    let units: [(&str, u64); 4] = [("s", 1), ("m", 60), ("h", 3600), ("d", 86400)];
+    let whole: Option<String> =
+        in_largest_unit(duration.as_secs(), units.into_iter()).filter(|_| duration.subsec_nanos() == 0);
+    whole.unwrap_or_else(|| format!("{}s", duration.as_secs_f64()))
+}
+
+fn in_largest_unit(value: u64, units: impl Iterator<Item = (&'static str, u64)>) -> Option<String> {
+    let (unit, size) =
+        units.filter(|(_, size)| value > 0 && value.is_multiple_of(*size)).max_by_key(|(_, size)| *size)?;
+    Some(format!("{}{unit}", value / size))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -34,6 +54,16 @@ mod tests {
         }
         for typed in ["", "-1", "G", "5 apples", "1,5G", "50%", "99999999999999 PiB"] {
             assert!(size(typed).is_err(), "{typed}");
+        }
+    }
+
+    #[test]
+    fn quantities_are_written_as_they_were_typed() {
+        for typed in ["0", "999", "5G", "5Gi", "1500M", "20Ki"] {
+            assert_eq!(write_size(size(typed).unwrap()), typed);
+        }
+        for typed in ["0s", "0.5s", "90s", "90m", "12h", "30d"] {
+            assert_eq!(write_duration(duration(typed).unwrap()), typed);
         }
     }
 

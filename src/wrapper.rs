@@ -36,7 +36,7 @@ use anyhow::{Result, anyhow};
 use crate::blocks::{Blocked, Rules};
 use crate::config::{self, CACHE_VARIABLE, MAY_BREAK_VARIABLE, NO_MOUNT_VARIABLE};
 use crate::progress::Progress;
-use crate::{lockfile, sys};
+use crate::{live_mount, lockfile, sys};
 use arguments::Init;
 use cache::{Cache, Setting};
 use client::Program;
@@ -103,10 +103,13 @@ fn run_init(
     };
     let is_alone: bool = matches!(setting, Setting::NoMount | Setting::Plain(_));
     if let Setting::Plain(cache) = &setting {
-        tracing::warn!(
-            "no mount serves {}, so this init does without; run `providerfs mount`, or set {NO_MOUNT_VARIABLE}=1",
-            cache.display()
-        );
+        match sys::files::resolve(&init.directory().join(cache)).ok().and_then(|path| live_mount::why_private(&path)) {
+            Some(cause) => tracing::warn!("this init does without a mount, because {cause}"),
+            None => tracing::warn!(
+                "no mount serves {}, so this init does without; run `providerfs mount`, or set {NO_MOUNT_VARIABLE}=1",
+                cache.display()
+            ),
+        }
     }
     let cache: Result<Cache> = match setting {
         Setting::Mount(mount) => Cache::on_mount(mount),

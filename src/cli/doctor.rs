@@ -26,7 +26,7 @@ impl Doctor {
     pub fn run(self, store: &StorePlace) -> Result<()> {
         let point: PathBuf = sys::files::resolve(&self.directory.path()?)?;
         let mounted: Option<PathBuf> = doctor::store_at(&point)?.filter(|_| !store.is_explicit());
-        let store: PathBuf = sys::files::resolve(&mounted.map_or_else(|| store.own_path(), Ok)?)?;
+        let store: PathBuf = sys::files::resolve(&mounted.map_or_else(|| store.path_to_mount(&point), Ok)?)?;
         let findings: Vec<Finding> = doctor::examine(&store, &point)?;
         let problems: usize = findings.iter().filter(|finding| finding.level == Level::Problem).count();
         if self.json {

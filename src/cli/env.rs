@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
@@ -11,9 +11,10 @@ use anyhow::{Context, Result, anyhow, bail};
 use super::places::{Directory, StorePlace};
 use super::variables::{self, Cache, Settings};
 use super::{mounting, output};
+use crate::config::{TFLINT_PLUGINS, TFLINT_VARIABLE};
 use crate::mount_options::{Impossible, MountOptions};
 use crate::store::{Cause, Collection, Limits, Store};
-use crate::{blocks, sys, text};
+use crate::{blocks, config, sys, text, units};
 
 /// Mount if need be, put the wrapper in front of the clients, and become a command
 ///
@@ -22,7 +23,7 @@ use crate::{blocks, sys, text};
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("fixed").args(["read_only", "generation"]).multiple(true).conflicts_with("no_mount"))]
 pub struct Run {
-    /// The mount point [default: $TF_PLUGIN_CACHE_DIR, else ~/.terraform.d/plugin-cache]
+    /// The mount point [default: $TF_PLUGIN_CACHE_DIR, else plugin_cache_dir, else ~/.terraform.d/plugin-cache]
     #[arg(long)]
     dir: Option<PathBuf>,
 
@@ -53,6 +54,10 @@ impl Run {
         };
         let cache: Cache = self.settings.choose(store, self.options.is_read_only(), mount)?;
         let mut variables: Vec<(&str, OsString)> = self.settings.variables(&cache);
+        // A project's own plugins come first for TFLint, unless the variable is set.
+        if Path::new(TFLINT_PLUGINS).is_dir() && std::env::current_dir().ok() != config::home() {
+            variables.retain(|(name, _)| *name != TFLINT_VARIABLE);
+        }
         // The command may run its clients in other directories, so a relative path would not do.
         let block_file: Option<PathBuf> = self.options.block_file.clone().or_else(blocks::file_of_environment);
         variables.extend(block_file.map(|path| (blocks::FILE_VARIABLE, path.into())));
@@ -66,6 +71,12 @@ impl Run {
                 tracing::warn!("nothing was collected: {error:#}");
             }
         }
+        if uses_provider_cache_server(&self.command) {
+            tracing::warn!(
+                "Terragrunt's provider cache server blanks TF_PLUGIN_CACHE_DIR, and so bypasses providerfs, which replaces it; \
+                 leave out --provider-cache and TG_PROVIDER_CACHE"
+            );
+        }
         if self.prefetch {
             super::fetch::prefetch(store.open_at(&served.map_or_else(|| store.own_path(), Ok)?), program.as_ref());
         }
@@ -74,10 +85,21 @@ impl Run {
     }
 }
 
+fn uses_provider_cache_server(command: &[OsString]) -> bool {
+    // The words of `sh -c '…'` count too.
+    let words: Vec<&str> = command.iter().filter_map(|word| word.to_str()).flat_map(str::split_whitespace).collect();
+    let is_flag = |word: &&str| {
+        let (name, value): (&str, &str) = word.split_once('=').unwrap_or((word, "true"));
+        ["--provider-cache", "--terragrunt-provider-cache"].contains(&name) && config::is_true(value)
+    };
+    words.iter().any(is_flag)
+        || config::terragrunt_variable("PROVIDER_CACHE").is_some_and(|(value, _)| config::is_true(&value))
+}
+
 /// With no server to keep the store within its size, each `run` does so before it starts.
 fn keep_within(store: &Store, max_size: u64, min_idle: Option<Duration>) -> Result<()> {
     if store.size()? > max_size {
-        let cause: Cause = Cause::command(format!("run --max-size {}", text::size(max_size)));
+        let cause: Cause = Cause::command(format!("run --max-size {}", units::write_size(max_size)));
         let collection: Collection = store.collect(&Limits::of_size(max_size, min_idle), false, cause)?;
         collection.withdrawn.iter().for_each(|package| tracing::info!("collected {}", package.id));
         collection.shortfall(max_size).inspect(|message| tracing::warn!("{message}"));
@@ -112,6 +134,7 @@ pub struct Env {
 
 impl Env {
     fn find_mount(&self) -> Result<PathBuf> {
+        mounting::mount_again(self.directory.dir.clone());
         let (point, problem): (PathBuf, Option<String>) = match mounting::find(self.directory.dir.clone()) {
             // Another container may still mount there.
             Err(cause) if self.settings.no_wrapper && cause.is::<Impossible>() => (

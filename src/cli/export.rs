@@ -21,9 +21,11 @@ use crate::{export, text};
 /// Each package appears whole, and a second run copies only what is missing. The files are copies or
 /// reflinks, so writing to them cannot harm the store.
 #[derive(clap::Args)]
+#[command(override_usage = "providerfs export [OPTIONS] <DIR>")]
 pub struct Export {
     /// Made if it does not exist
-    dir: PathBuf,
+    #[arg(required_unless_present = "lock")]
+    dir: Option<PathBuf>,
 
     /// Only what these lock files name; a directory is searched for .terraform.lock.hcl
     #[arg(long, value_name = "PATH", num_args = 1..)]
@@ -43,7 +45,12 @@ pub struct Export {
 }
 
 impl Export {
-    pub fn run(self, store: &StorePlace) -> Result<()> {
+    pub fn run(mut self, store: &StorePlace) -> Result<()> {
+        // `--lock` takes every word that follows, and so also the directory.
+        let Some(dir) = self.dir.take().or_else(|| (self.lock.len() > 1).then(|| self.lock.pop()).flatten()) else {
+            let message: &str = "<DIR> is missing; write `providerfs export --lock PATH DIR`\n";
+            clap::Error::raw(clap::error::ErrorKind::MissingRequiredArgument, message).exit();
+        };
         let store: Store = store.open()?;
         let number: u64 = self.generation.map_or_else(|| store.current_number(), Ok)?;
         let _kept_from_gc = store.keep_generation(number)?;
@@ -53,7 +60,7 @@ impl Export {
             tracing::error!("{message}");
             errors.push(json!({ "source": source, "error": message }));
         };
-        let mut target: export::Export<'_> = export::Export::new(&store, &self.dir)?;
+        let mut target: export::Export<'_> = export::Export::new(&store, &dir)?;
         let mut packages: Vec<Value> = Vec::new();
         let mut copied: usize = 0;
         for package in self.choose(&generation, &mut fail) {
@@ -66,7 +73,7 @@ impl Export {
             }
         }
         let present: usize = packages.len() - copied;
-        tracing::info!("copied {} to {}; {present} there already", text::count(copied, "package"), self.dir.display());
+        tracing::info!("copied {} to {}; {present} there already", text::count(copied, "package"), dir.display());
         if self.json {
             output::json(&json!({ "generation": number, "packages": packages, "errors": errors }))?;
         }

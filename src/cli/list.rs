@@ -118,7 +118,7 @@ impl List {
             return Ok(());
         }
         output::table(
-            ["PACKAGE", "VERSION", "PLATFORM", ">SIZE", "LAST USED", "RANK", "ADDED", "SIGNED BY", "ORIGIN"],
+            ["PACKAGE", "VERSION", "PLATFORM", ">SIZE", "LAST USED", "RANK?", "ADDED?", "SIGNED BY?", "ORIGIN?"],
             rows.iter().map(Row::cells),
         )
     }

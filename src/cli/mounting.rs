@@ -5,18 +5,25 @@
 mod daemon;
 mod fstab;
 mod mount;
+mod originals;
 mod ps;
 mod status;
 
 use std::ffi::OsString;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
 use super::places::{self, StorePlace};
+use super::progress::Bars;
 use super::{Arguments, log};
+use crate::config::{self, TFLINT_PLUGINS};
+use crate::live_mount::{self, STATUS_FILE};
 use crate::mount::{Manner, MountPoint, State};
 use crate::mount_options::{Impossible, MountOptions};
+use crate::remembered::Remembered;
+use crate::store::Store;
+use crate::{sys, text};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -25,6 +32,7 @@ pub enum Command {
     Reload(mount::Reload),
     Status(status::Status),
     Ps(ps::Ps),
+    Originals(originals::Originals),
     #[command(hide = true)]
     Daemon(daemon::Daemon),
     #[command(hide = true)]
@@ -50,7 +58,8 @@ impl Command {
     pub fn run(self, store: &StorePlace) -> Result<()> {
         match self {
             Self::Mount(command) => command.run(store),
-            Self::Unmount(command) => command.run(),
+            Self::Unmount(command) => command.run(store),
+            Self::Originals(command) => command.run(store),
             Self::Reload(command) => command.run(),
             Self::Status(command) => command.run(),
             Self::Ps(command) => command.run(store),
@@ -96,8 +105,51 @@ pub fn pass_on(format: log::Format) {
 /// Mounts if need be. Returns the mount point, and the store that is served there. The error may be [`Impossible`].
 pub fn provide(store: &StorePlace, dir: Option<PathBuf>, options: &MountOptions) -> Result<(PathBuf, PathBuf)> {
     let point: MountPoint = point(dir)?;
-    let earlier = mount::ensure(store, &point, options, Manner::Background)?;
-    Ok((point.path().to_owned(), earlier.map_or_else(|| store.own_path(), |status| Ok(status.mount.store.into()))?))
+    // With no flags of its own, it makes the mount that was there before a reboot.
+    let before = Remembered::at(point.path()).filter(|_| options.arguments().is_empty() && !is_live(point.path()));
+    let earlier = match before.and_then(|before| MountOptions::from_arguments(&before.options).ok()) {
+        Some(options) => mount::ensure(store, &point, &options, Manner::Again)?,
+        None => mount::ensure(store, &point, options, Manner::Background)?,
+    };
+    let served: PathBuf =
+        earlier.map_or_else(|| store.path_to_mount(point.path()), |status| Ok(status.mount.store.into()))?;
+    Ok((point.path().to_owned(), served))
+}
+
+fn is_live(point: &Path) -> bool {
+    point.join(STATUS_FILE).exists()
+}
+
+/// Makes a mount again that this user had until a reboot or a crash. The clients work without one, so a failure only warns.
+pub fn mount_again(dir: Option<PathBuf>) {
+    let Ok(point) = point(dir) else { return };
+    let Some(Remembered { store, options, .. }) = Remembered::at(point.path()).filter(|_| !is_live(point.path()))
+    else {
+        return;
+    };
+    let store: StorePlace = StorePlace::new(Some(store));
+    let options = MountOptions::from_arguments(&options).map_err(anyhow::Error::from);
+    if let Err(error) = options.and_then(|options| mount::ensure(&store, &point, &options, Manner::Again)) {
+        let word: String = text::shell_path(point.path());
+        tracing::warn!("cannot mount {point} again (`providerfs unmount {word}` ends these attempts): {error:#}");
+    }
+}
+
+/// Imports TFLint's own plugins into the store that is mounted here, if that is this user's.
+pub fn adopt_plugins(point: &Path) {
+    let Some(plugins) = config::home().map(|home| home.join(TFLINT_PLUGINS)).filter(|path| path.is_dir()) else {
+        return;
+    };
+    let store: Option<PathBuf> = sys::filesystem_of(point).and_then(|found| found.served_store);
+    let is_in_reach =
+        |store: &PathBuf| Store::id_at(store) == live_mount::summary(point).and_then(|mount| mount.store_id);
+    let Some(store) = store.filter(|store| Store::id_at(store).is_some() && is_in_reach(store)) else { return };
+    let Some(store) = StorePlace::new(None).open_at(&store).ok().filter(|store| store.require_owner().is_ok()) else {
+        return;
+    };
+    if let Err(error) = crate::mount::adopt_plugins(&store, &plugins, &Bars) {
+        tracing::warn!("cannot import the plugins in {}: {error:#}", plugins.display());
+    }
 }
 
 /// The mount point, and why it does not serve now. The error is [`Impossible`] if it never could.

@@ -1,7 +1,7 @@
 //! What takes the place of `mounting.rs` where there is no mount to be had: on every system but Linux.
 
 use std::ffi::OsString;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 
@@ -30,6 +30,8 @@ pub enum Command {
     Status(Anything),
     /// Needs Linux; `list` shows what is open
     Ps(Anything),
+    /// Needs Linux
+    Originals(Anything),
 }
 
 impl Command {
@@ -40,7 +42,9 @@ impl Command {
     pub fn run(self, _store: &StorePlace) -> Result<()> {
         match self {
             Self::Mount(_) => bail!("{CAUSE}; {ALTERNATIVE}"),
-            Self::Unmount(_) | Self::Reload(_) => bail!("{CAUSE}, so nothing is mounted; {ALTERNATIVE}"),
+            Self::Unmount(_) | Self::Reload(_) | Self::Originals(_) => {
+                bail!("{CAUSE}, so nothing is mounted; {ALTERNATIVE}")
+            }
             Self::Status(_) | Self::Ps(_) => {
                 bail!("{CAUSE}, and so does this command; `providerfs list` shows what is stored and what is open")
             }
@@ -57,6 +61,10 @@ pub fn pass_on(_format: log::Format) {}
 pub fn provide(_store: &StorePlace, _dir: Option<PathBuf>, _options: &MountOptions) -> Result<(PathBuf, PathBuf)> {
     Err(Impossible(CAUSE.to_owned()).into())
 }
+
+pub fn mount_again(_dir: Option<PathBuf>) {}
+
+pub fn adopt_plugins(_point: &Path) {}
 
 pub fn find(_dir: Option<PathBuf>) -> Result<(PathBuf, Option<String>)> {
     Err(Impossible(CAUSE.to_owned()).into())

@@ -11,6 +11,10 @@ use unicode_width::UnicodeWidthStr;
 use crate::package::Package;
 use crate::text;
 
+const GAP: &str = "  ";
+/// The last column is not wrapped to less than this.
+const NARROWEST: usize = 16;
+
 /// A reader that has left, such as `head`, is no failure.
 pub fn print(bytes: impl AsRef<[u8]>) -> Result<()> {
     let mut stdout = io::stdout().lock();
@@ -36,15 +40,22 @@ pub fn package_with(of: &Package, name: &str, value: impl Into<Value>) -> Value 
     fields
 }
 
-pub fn ago(time: Timestamp) -> String {
-    format!("{} ago", text::span(Timestamp::now().duration_since(time).as_secs().max(0) as u64))
+pub fn age(time: Timestamp) -> String {
+    text::span(Timestamp::now().duration_since(time).as_secs().max(0) as u64)
 }
 
-/// Aligned columns. A heading that starts with `>` marks a column that is aligned to the right.
+pub fn ago(time: Timestamp) -> String {
+    match age(time).as_str() {
+        "0s" => "just now".to_owned(),
+        age => format!("{age} ago"),
+    }
+}
+
+/// Aligned columns. A heading that starts with `>` marks a column that is aligned to the right, and one that ends with `?` a
+/// column that a narrow terminal does without.
 pub fn table<const N: usize>(headings: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> Result<()> {
-    let titles: [String; N] = headings.map(|heading| heading.trim_start_matches('>').to_owned());
-    let lines: Vec<String> =
-        align(std::iter::once(titles).chain(rows), headings.map(|heading| heading.starts_with('>')));
+    let titles: [String; N] = headings.map(|heading| heading.trim_matches(['>', '?']).to_owned());
+    let lines: Vec<String> = lay_out(headings, std::iter::once(titles).chain(rows));
     let bold: bool = io::stdout().is_terminal() && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
     let style = |(index, line): (usize, &String)| {
         if index == 0 && bold { format!("\x1b[1m{line}\x1b[0m\n") } else { format!("{line}\n") }
@@ -54,21 +65,40 @@ pub fn table<const N: usize>(headings: [&str; N], rows: impl IntoIterator<Item =
 
 /// One name and value to a line.
 pub fn fields(rows: impl IntoIterator<Item = (&'static str, String)>) -> Result<()> {
-    let lines: Vec<String> = align(rows.into_iter().map(|(name, value)| [name.to_owned(), value]), [false; 2]);
+    let lines: Vec<String> = lay_out([""; 2], rows.into_iter().map(|(name, value)| [name.to_owned(), value]));
     print(lines.join("\n") + "\n")
 }
 
-fn align<const N: usize>(rows: impl Iterator<Item = [String; N]>, right: [bool; N]) -> Vec<String> {
+/// On a terminal, optional columns go from the right until the rest fits, and then the last one is wrapped between words.
+fn lay_out<const N: usize>(headings: [&str; N], rows: impl Iterator<Item = [String; N]>) -> Vec<String> {
     let rows: Vec<[String; N]> = rows.map(|row| row.map(|cell| text::printable(&cell).into_owned())).collect();
-    let widths: [usize; N] = std::array::from_fn(|column| {
-        rows.iter().filter_map(|row| row.get(column)).map(|cell| cell.width()).max().unwrap_or(0)
-    });
+    let width_of = |index: usize| rows.iter().filter_map(|row| row.get(index)).map(|cell| cell.width()).max();
+    let mut columns: Vec<(usize, &str, usize)> = headings
+        .into_iter()
+        .enumerate()
+        .map(|(index, heading)| (index, heading, width_of(index).unwrap_or(0)))
+        .collect();
+    let room: usize = terminal_size::terminal_size_of(io::stdout()).map_or(usize::MAX, |(width, _)| width.0.into());
+    while columns.iter().map(|(.., width)| width + GAP.len()).sum::<usize>() - GAP.len() > room
+        && let Some(optional) = columns.iter().rposition(|(_, heading, _)| heading.ends_with('?'))
+    {
+        columns.remove(optional);
+    }
+    let indent: usize = columns.iter().rev().skip(1).map(|(.., width)| width + GAP.len()).sum();
+    let wrapping = textwrap::Options::new(room.saturating_sub(indent).max(NARROWEST))
+        .break_words(false)
+        .word_splitter(textwrap::WordSplitter::NoHyphenation);
     let line = |row: &[String; N]| {
-        let cells = row.iter().zip(widths).zip(right).map(|((cell, width), right)| {
+        let cells = columns.iter().enumerate().filter_map(|(position, (index, heading, width))| {
+            let cell: &String = row.get(*index)?;
             let padding: String = " ".repeat(width - cell.width());
-            if right { padding + cell } else { format!("{cell}{padding}") }
+            Some(match heading.starts_with('>') {
+                true => padding + cell,
+                false if position + 1 < columns.len() => format!("{cell}{padding}"),
+                false => textwrap::wrap(cell, &wrapping).join(&format!("\n{}", " ".repeat(indent))),
+            })
         });
-        cells.collect::<Vec<String>>().join("  ").trim_end().to_owned()
+        cells.collect::<Vec<String>>().join(GAP).trim_end().to_owned()
     };
     rows.iter().map(line).collect()
 }

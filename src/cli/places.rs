@@ -6,8 +6,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 
 use crate::blocks::Rules;
-use crate::config::{self, CACHE_VARIABLE, home, path_variable};
+use crate::config::{self, CACHE_VARIABLE, Client, Config, home, path_variable};
 use crate::live_mount::{self, Summary};
+use crate::remembered::Remembered;
 use crate::store::Store;
 use crate::sys;
 
@@ -41,7 +42,7 @@ impl StorePlace {
             return self.own_path();
         };
         let Some(store) = sys::filesystem_of(&point).and_then(|found| found.served_store) else {
-            return self.own_path();
+            return self.path_to_mount(&point);
         };
         let is_in_reach: bool = match live_mount::refresh(&point).unwrap_or_default() {
             Summary { store_problem: Some(_), .. } => true,
@@ -56,6 +57,12 @@ impl StorePlace {
             store.display()
         );
         Ok(store)
+    }
+
+    /// The chosen store, or else the one that was mounted here before a reboot, or else the default one.
+    pub fn path_to_mount(&self, point: &Path) -> Result<PathBuf> {
+        let earlier: Option<Remembered> = Remembered::at(point).filter(|_| !self.is_explicit());
+        earlier.map_or_else(|| self.own_path(), |earlier| Ok(earlier.store))
     }
 
     pub fn open(&self) -> Result<Store> {
@@ -89,7 +96,7 @@ fn default_store() -> Option<PathBuf> {
 
 #[derive(clap::Args)]
 pub struct Directory {
-    /// The mount point [default: $TF_PLUGIN_CACHE_DIR, else ~/.terraform.d/plugin-cache]
+    /// The mount point [default: $TF_PLUGIN_CACHE_DIR, else plugin_cache_dir, else ~/.terraform.d/plugin-cache]
     pub dir: Option<PathBuf>,
 }
 
@@ -100,7 +107,25 @@ impl Directory {
 }
 
 pub fn mount_point(given: Option<PathBuf>) -> Result<PathBuf> {
-    let path: Option<PathBuf> =
-        given.or_else(|| path_variable(CACHE_VARIABLE)).or_else(|| Some(home()?.join(".terraform.d/plugin-cache")));
+    let usual: Option<PathBuf> = home().map(|home| home.join(".terraform.d/plugin-cache"));
+    let configured = || {
+        // Most commands need nothing else from that file, so they do not warn of its absence.
+        if config::named_file().is_some_and(|file| !file.exists()) {
+            return None;
+        }
+        let cache: PathBuf =
+            Config::load(Client::installed()).ok()?.plugin_cache_dir.filter(|path| path.is_absolute())?;
+        // The first release passed this setting over, and its users' working directories link to the usual place.
+        let was_usual: bool = usual.as_deref().is_some_and(has_been_mounted) && !has_been_mounted(&cache);
+        (!was_usual).then_some(cache)
+    };
+    let path: Option<PathBuf> = given.or_else(|| path_variable(CACHE_VARIABLE)).or_else(configured).or(usual);
     path.context("there is no home directory for the default mount point; set TF_PLUGIN_CACHE_DIR")
+}
+
+fn has_been_mounted(point: &Path) -> bool {
+    let Ok(point) = sys::files::resolve(point) else { return false };
+    let store: Option<PathBuf> = path_variable(STORE_VARIABLE).or_else(default_store);
+    sys::filesystem_of(&point).is_some_and(|found| found.served_store.is_some())
+        || store.is_some_and(|store| Store::log_path(&store, &point).exists())
 }

@@ -10,6 +10,8 @@ use crate::progress::{Progress, Task};
 use crate::text;
 
 const BETWEEN_LINES: Duration = Duration::from_secs(10);
+/// Of all that the template draws after the label.
+const BAR_WIDTH: usize = 47;
 
 static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
 
@@ -22,14 +24,22 @@ pub struct Bars;
 
 struct Bar(ProgressBar);
 
+/// A label ends with the version and the platform, so it is its start that gives way to the bar.
+fn fit(label: &str) -> String {
+    let label: Vec<char> = text::printable(label).chars().collect();
+    let width: usize = terminal_size::terminal_size_of(std::io::stderr()).map_or(80, |(width, _)| width.0.into());
+    match label.len().checked_sub(width.saturating_sub(BAR_WIDTH)) {
+        None | Some(0) => label.into_iter().collect(),
+        Some(excess) => std::iter::once('…').chain(label.into_iter().skip(excess + 1)).collect(),
+    }
+}
+
 impl Progress for Bars {
     fn begin(&self, label: &str, bytes: u64) -> Box<dyn Task> {
-        let style: ProgressStyle = ProgressStyle::with_template("{wide_msg} [{bar:20}] {bytes:>10}/{total_bytes:<10}")
+        let style: ProgressStyle = ProgressStyle::with_template("{wide_msg} [{bar:20}] {bytes:>11}/{total_bytes:<11}")
             .unwrap_or_else(|_| ProgressStyle::default_bar())
             .progress_chars("=> ");
-        Box::new(Bar(
-            BARS.add(ProgressBar::new(bytes).with_style(style).with_message(text::printable(label).into_owned()))
-        ))
+        Box::new(Bar(BARS.add(ProgressBar::new(bytes).with_style(style).with_message(fit(label)))))
     }
 
     fn download(&self, label: &str, bytes: Option<u64>) -> Box<dyn Task> {

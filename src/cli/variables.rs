@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow};
 
+use super::mounting;
 use super::places::{STORE_VARIABLE, StorePlace};
 use crate::config::{self, CACHE_VARIABLE, MAY_BREAK_VARIABLE, NO_MOUNT_VARIABLE, TFLINT_VARIABLE};
 use crate::mount_options::Impossible;
@@ -84,7 +85,12 @@ impl Settings {
         let is_needed: bool = is_needed || self.require_mount || self.no_wrapper;
         if is_needed || !(self.no_mount || config::wants_no_mount()) {
             match mount() {
-                Ok(point) => return Ok(Cache::Mount(point)),
+                Ok(point) => {
+                    if config::path_variable(TFLINT_VARIABLE).is_none_or(|directory| directory == point) {
+                        mounting::adopt_plugins(&point);
+                    }
+                    return Ok(Cache::Mount(point));
+                }
                 Err(cause) if !cause.is::<Impossible>() => return Err(cause),
                 Err(cause) if is_needed => return Err(anyhow!("the flags given need a mount: {cause}")),
                 Err(cause) => tracing::info!("going on with the wrapper alone (--no-mount hides this line): {cause}"),

@@ -8,9 +8,9 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::ValueEnum;
 
-use super::log;
 use super::places::StorePlace;
 use super::progress::Bars;
+use super::{log, mounting};
 use crate::{config, text, wrapper};
 
 /// What a shell answers for a command that it cannot find.
@@ -67,6 +67,9 @@ pub fn act_as_client() -> Option<ExitCode> {
     }
     let format = config::variable("PROVIDERFS_LOG_FORMAT").and_then(|name| log::Format::from_str(&name, true).ok());
     log::start(format.unwrap_or(log::Format::Text), log::Style::Wrapper);
+    if !config::wants_no_mount() {
+        mounting::mount_again(None);
+    }
     let store: Option<PathBuf> = StorePlace::new(None).own_path().ok();
     let Err(error) = wrapper::run(invoked_as, arguments, store.as_deref(), &Bars);
     tracing::error!("{error:#}");

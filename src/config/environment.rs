@@ -2,6 +2,7 @@
 
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
+use std::sync::Once;
 
 use super::Client;
 
@@ -53,11 +54,19 @@ fn directory(client: Client) -> Option<PathBuf> {
     usual.clone().filter(|usual| usual.exists()).or(opentofu_directory(client, "XDG_CONFIG_HOME")).or(usual)
 }
 
+/// The CLI configuration that a variable names, in place of all others.
+pub fn named_file() -> Option<PathBuf> {
+    path_variable("TF_CLI_CONFIG_FILE").or_else(|| path_variable("TERRAFORM_CONFIG"))
+}
+
 /// In the order of reading. Some may not exist.
 pub(super) fn files(client: Client) -> Vec<PathBuf> {
-    if let Some(only) = path_variable("TF_CLI_CONFIG_FILE").or_else(|| path_variable("TERRAFORM_CONFIG")) {
+    if let Some(only) = named_file() {
+        static WARNING: Once = Once::new();
         if !only.exists() {
-            tracing::warn!("the CLI configuration {} does not exist; check TF_CLI_CONFIG_FILE", only.display());
+            let message: String =
+                format!("the CLI configuration {} does not exist; check TF_CLI_CONFIG_FILE", only.display());
+            WARNING.call_once(|| tracing::warn!("{message}"));
         }
         return vec![only];
     }

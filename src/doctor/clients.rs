@@ -6,9 +6,12 @@ use std::path::{Path, PathBuf};
 
 use super::{Level, Verdict, fine, or_fine};
 use crate::address::Platform;
-use crate::config::{self, Client, Config, Location};
+use crate::config::{self, Client, Config, Location, MAY_BREAK_VARIABLE};
 use crate::executable::Target;
-use crate::{sys, wrapper};
+use crate::import::{self, Form};
+use crate::progress::Silent;
+use crate::store::Store;
+use crate::{sys, text, wrapper};
 
 fn resolved(path: &Path) -> PathBuf {
     sys::files::resolve(path).unwrap_or_else(|_| path.to_owned())
@@ -48,6 +51,42 @@ pub fn wrappers() -> Verdict {
     }
 }
 
+fn filesystem_mirrors(client: Client, config: &Config) -> Vec<PathBuf> {
+    let Some(methods) = &config.methods else { return config::implicit_mirrors(client, [Path::new(".")].into_iter()) };
+    let paths = methods.iter().filter_map(|method| match &method.location {
+        Location::Directory(path) => Some(path.clone()),
+        _ => None,
+    });
+    paths.collect()
+}
+
+/// A plain cache links to an unpacked mirror, while the store has a copy. So a client that trusts its cache misses a rebuild.
+pub fn rebuilt_providers(store: &Path) -> Vec<Verdict> {
+    let Some(generation) = Store::id_at(store).and_then(|_| Store::open(store).ok()?.current().ok()) else {
+        return Vec::new();
+    };
+    let of_client = |client: Client| Config::load(client).map(|config| filesystem_mirrors(client, &config));
+    let mirrors: BTreeSet<PathBuf> =
+        [Client::Terraform, Client::OpenTofu].into_iter().flat_map(of_client).flatten().collect();
+    let plain = mirrors
+        .iter()
+        .filter(|mirror| sys::filesystem_of(&resolved(mirror)).is_none_or(|found| found.served_store.is_none()));
+    let sources =
+        plain.flat_map(|mirror| import::scan_mirror(mirror)).flatten().filter(|source| source.form == Form::Unpacked);
+    let rebuilt = sources.filter_map(|source| {
+        let stored = generation.packages.get(&source.id)?;
+        let difference: String = stored.difference(&import::unpack(&source, stored.origin.clone(), None, &Silent).ok()?.package)?;
+        let message: String = format!(
+            "the store has another build of {} than its mirror ({difference}), which a bare client runs with no word if it is \
+             Terraform before 1.4 or has {MAY_BREAK_VARIABLE}; use the wrapper, or run `providerfs import --replace {}`",
+            source.id,
+            text::shell_path(&source.path)
+        );
+        Some((Level::Warning, message))
+    });
+    rebuilt.collect()
+}
+
 pub fn mirrors(point: &Path) -> Vec<Verdict> {
     let mut faults: BTreeSet<String> = BTreeSet::new();
     let store_of = |path: &Path| sys::filesystem_of(path)?.served_store;
@@ -60,14 +99,7 @@ pub fn mirrors(point: &Path) -> Vec<Verdict> {
             }
         };
         let Some((cache, setting)) = cache(Some(&config)) else { continue };
-        let listed = config.methods.map(|methods| {
-            let paths = methods.into_iter().filter_map(|method| match method.location {
-                Location::Directory(path) => Some(path),
-                _ => None,
-            });
-            paths.collect::<Vec<PathBuf>>()
-        });
-        for mirror in listed.unwrap_or_else(|| config::implicit_mirrors(client, [Path::new(".")].into_iter())) {
+        for mirror in filesystem_mirrors(client, &config) {
             if resolved(&mirror) == cache
                 || store_of(&cache).is_some_and(|store| store_of(&resolved(&mirror)) == Some(store))
             {
@@ -86,18 +118,14 @@ pub fn mirrors(point: &Path) -> Vec<Verdict> {
 }
 
 pub fn terragrunt(point: &Path) -> Verdict {
-    let setting = |name: &str| {
-        ["TG", "TERRAGRUNT"].into_iter().find_map(|prefix| {
-            let name: String = format!("{prefix}_{name}");
-            Some((config::variable(&name)?, name))
-        })
-    };
-    let is_on = |(value, _): &(String, String)| matches!(value.to_lowercase().as_str(), "1" | "t" | "true");
-    let Some((_, switch)) = setting("PROVIDER_CACHE").filter(is_on) else {
+    let Some((_, switch)) = config::terragrunt_variable("PROVIDER_CACHE").filter(|(value, _)| config::is_true(value))
+    else {
         return fine("its provider cache server is off");
     };
     let remedy: String = format!("unset {switch}: providerfs replaces that server");
-    match setting("PROVIDER_CACHE_DIR").filter(|(path, _)| resolved(Path::new(path)).starts_with(point)) {
+    match config::terragrunt_variable("PROVIDER_CACHE_DIR")
+        .filter(|(path, _)| resolved(Path::new(path)).starts_with(point))
+    {
         Some((_, name)) => (
             Level::Problem,
             format!("{name} points into the mount, where Terragrunt's cache server may not write; {remedy}"),

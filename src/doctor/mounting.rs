@@ -8,11 +8,11 @@ use anyhow::Result;
 
 use super::clients::cache;
 use super::{Level, Mounting, Verdict, fine};
-use crate::config::{self, Client, Config, NO_MOUNT_VARIABLE};
+use crate::config::{self, Client, Config, NO_MOUNT_VARIABLE, TFLINT_PLUGINS, TFLINT_VARIABLE};
 use crate::mount::{self, MountPoint, State};
 use crate::mount_options::Impossible;
 use crate::sys::mounts::MountEntry;
-use crate::{sys, text};
+use crate::{import, sys, text};
 
 /// The store that is mounted at this point.
 pub fn store_at(point: &Path) -> Result<Option<PathBuf>> {
@@ -29,22 +29,29 @@ pub(super) fn examine(point: &Path) -> Result<Mounting> {
     let (device, helper) = (mount::check_device(), mount::check_helper());
     let is_alone: bool = matches!(state, State::Unmounted) && (device.is_err() || helper.is_err());
     let mount: Verdict = match (&state, point.problem(&state)) {
-        _ if is_alone => (Level::Warning, "none can be made, so `run` and `env` use the wrapper alone".to_owned()),
+        _ if is_alone => fine("none can be made, so `run` and `env` use the wrapper alone"),
         (State::Unmounted, Some(message)) => (Level::Warning, message),
         (_, Some(message)) => (Level::Problem, message),
         (_, None) => fine(format!("{point} serves")),
     };
-    let describe = |helper: Option<PathBuf>| {
-        fine(helper.map_or("not needed, with CAP_SYS_ADMIN".to_owned(), |path| path.display().to_string()))
+    let fusermount: Verdict = match (helper, mount::apparmor::obstacle(point.path())) {
+        _ if device.is_err() => fine("it does not matter without /dev/fuse"),
+        (Err(cause), _) => cannot_mount(cause),
+        (Ok(_), Some(obstacle)) if !matches!(state, State::Serving(_)) => (Level::Warning, obstacle),
+        (Ok(helper), _) => {
+            fine(helper.map_or("not needed, with CAP_SYS_ADMIN".to_owned(), |path| path.display().to_string()))
+        }
     };
     let mut checks: Vec<(&'static str, Verdict)> = vec![
         ("device", device.map_or_else(cannot_mount, |()| fine("/dev/fuse can be opened"))),
-        ("fusermount", helper.map_or_else(cannot_mount, describe)),
+        ("fusermount", fusermount),
         ("allow-other", allow_other()),
         ("passthrough", passthrough(&state)),
         ("mount", mount),
     ];
     checks.extend((!is_alone).then(|| ("cache-dir", cache_directory(&point))));
+    checks
+        .extend(missing_plugins(&point).filter(|_| matches!(state, State::Serving(_))).map(|fault| ("tflint", fault)));
     Ok(Mounting { is_alone, checks })
 }
 
@@ -60,8 +67,7 @@ fn allow_other() -> Verdict {
     {
         return fine("a mount may be shared with other users");
     }
-    let message: &str = "--allow-other and --allow-install will be refused; to share a mount, add the line user_allow_other to /etc/fuse.conf";
-    (Level::Warning, message.to_owned())
+    fine("a mount is private to you; to share one, add the line user_allow_other to /etc/fuse.conf")
 }
 
 fn passthrough(state: &State) -> Verdict {
@@ -74,8 +80,22 @@ fn passthrough(state: &State) -> Verdict {
         "that is safe, and a little slower; to have it, mount as root on Linux 6.9 or later, without --no-passthrough";
     reason.map_or_else(
         || fine("the kernel can read blobs itself"),
-        |reason| (Level::Warning, format!("off, because {reason}; {remedy}")),
+        |reason| fine(format!("off, because {reason}; {remedy}")),
     )
+}
+
+/// Only the store's owner can have TFLint's own plugins adopted.
+fn missing_plugins(point: &MountPoint) -> Option<Verdict> {
+    let own: PathBuf = config::home()?.join(TFLINT_PLUGINS);
+    config::path_variable(TFLINT_VARIABLE).filter(|directory| directory == point.path())?;
+    let plugins = import::scan_cache(&own).ok()?.into_iter().map(|source| source.id);
+    let missing: String =
+        text::some_of(plugins.filter(|id| id.version().is_none() && !point.path().join(id.path()).exists()), 3);
+    let own: String = text::shell_path(&own);
+    let remedy: String =
+        format!("have the store's owner run `providerfs import {own}`, or set {TFLINT_VARIABLE} to {own}");
+    (!missing.is_empty())
+        .then(|| (Level::Warning, format!("the mount lacks {missing}, so TFLint will not find it; {remedy}")))
 }
 
 fn cache_directory(point: &MountPoint) -> Verdict {

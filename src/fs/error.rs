@@ -83,8 +83,8 @@ pub enum Reason {
     )]
     UnreadableMirror { mirror: PathBuf, error: std::io::Error },
     #[error(
-        "the cache holds {id} with other contents ({difference}); if the new ones are right, run `providerfs remove {}` \
-         and install again; `providerfs verify` tells if the cached ones are damaged",
+        "the cache holds {id} with other contents ({difference}); if the new ones are right, run `providerfs remove {}`, \
+         after `unpin` if it is pinned, and install again; `providerfs verify` tells if the cached ones are damaged",
         text::shell_word(&id.selector())
     )]
     Differs { id: PackageId, difference: String },

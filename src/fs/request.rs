@@ -20,6 +20,7 @@ use super::parts::Parts;
 use super::path::is_published;
 use super::quota::{Quota, Ticket};
 use crate::store::Generation;
+use crate::text;
 
 const WAIT_FOR_RELEASES: Duration = Duration::from_secs(1);
 
@@ -79,6 +80,10 @@ impl<'a> Request<'a> {
         let blocking: Blocking = self.block_in(Lane::Process)?;
         let Some(client) = self.client()? else { return Ok(Err(Reason::Invisible)) };
         Ok(self.parts.policy.admit(self.caller.uid, &client.name(), self.program(blocking, client)).map(|()| client))
+    }
+
+    pub(super) fn name_of(&self, blocking: Blocking, client: &Client) -> String {
+        text::uncut_name(client.name(), || self.parts.host.executable(blocking, client.pid))
     }
 
     pub(super) fn program(&self, blocking: Blocking, client: &Client) -> Program {

@@ -26,7 +26,7 @@ use tempfile::TempDir;
 
 use super::{Blocking, Fs, Policy, Setup};
 use crate::mount_options::MountOptions;
-use crate::package::{FileEntry, Origin, Package};
+use crate::package::{FileEntry, Origin, Package, Rank};
 use crate::store::{Candidate, Cause, Existing, Store, StoreError};
 use host::{FakeHost, FakeLink};
 use kernel::Kernel;
@@ -187,8 +187,12 @@ impl Sim {
         self.fs().sweep(blocking());
     }
 
-    /// `providerfs import --replace`.
+    /// `providerfs import --replace`, of a zip.
     pub fn import(&self, build: Build) {
+        self.add(build, Rank::Verified);
+    }
+
+    pub fn add(&self, build: Build, rank: Rank) {
         let (mut files, mut blobs) = (Vec::new(), Vec::new());
         for (path, bytes) in build.files() {
             let mut writer = self.store.staging().writer().unwrap();
@@ -196,7 +200,8 @@ impl Sim {
             let blob = blobs.push_mut(writer.finish().unwrap()).digest;
             files.push(FileEntry { path: path.to_owned(), size: bytes.len() as u64, blob, executable: true });
         }
-        let package = Package::new(build.id(), files, BTreeSet::new(), Origin::new("import", "test"));
+        let origin = Origin { rank: Some(rank), ..Origin::new("import", "test") };
+        let package = Package::new(build.id(), files, BTreeSet::new(), origin);
         let candidates = [Candidate { package: Arc::new(package), blobs }];
         self.store
             .publish(&self.store.current().unwrap(), &candidates, Existing::Replace, Cause::command("import"))

@@ -1,20 +1,48 @@
-//! Imports the cache that a mount is about to hide, because working directories link into it.
+//! Imports what the clients would lose to the mount: the cache that it is about to hide, and TFLint's own plugins.
+
+use std::path::Path;
 
 use anyhow::{Context, Result};
 
-use super::MountPoint;
+use super::{MountPoint, originals};
 use crate::blocks::Rules;
 use crate::import::{self, ImportError, Manner, Source};
 use crate::progress::Progress;
 use crate::store::{Adoptions, Cause, Outcome, Store};
 use crate::text;
 
-/// Only reads the directory. A bad package is skipped, as it was of no use before either; a store
-/// that cannot take a good one fails the mount.
+/// Working directories link into the cache, so a store that cannot take a good package fails the mount.
 pub fn adopt(store: &Store, point: &MountPoint, progress: &dyn Progress) -> Result<()> {
     let context = || format!("cannot import the cache that is in {point}");
     let found: Vec<Source> = import::scan_cache(point.path()).with_context(context)?;
-    let mut adoptions: Adoptions = store.adoptions(point.path());
+    let size: u64 = found.iter().map(|source| originals::size_of(&source.path)).sum();
+    let added: usize = import_once(store, point.path(), found, progress).with_context(context)?;
+    if added > 0 {
+        tracing::info!(
+            "imported {} from {point}; the originals stay underneath the mount and hold {}, which `providerfs originals \
+             --delete` frees",
+            text::count(added, "package"),
+            text::size(size)
+        );
+    }
+    Ok(())
+}
+
+/// For the directory in which TFLint would look if it were not pointed at the mount.
+pub fn adopt_plugins(store: &Store, directory: &Path, progress: &dyn Progress) -> Result<()> {
+    let mut found: Vec<Source> = import::scan_cache(directory)?;
+    found.retain(|source| !source.id.is_provider());
+    let added: usize = import_once(store, directory, found, progress)?;
+    if added > 0 {
+        tracing::info!("imported {} from {}", text::count(added, "TFLint plugin"), directory.display());
+    }
+    Ok(())
+}
+
+/// Imports those that are new or have changed, and returns their number. It only reads the directory. A bad package is
+/// skipped, as it was of no use before either.
+fn import_once(store: &Store, directory: &Path, found: Vec<Source>, progress: &dyn Progress) -> Result<usize> {
+    let mut adoptions: Adoptions = store.adoptions(directory);
     let (mut sources, mut fingerprints): (Vec<Source>, Vec<String>) = Default::default();
     let skip = |source: &Source, error: ImportError| tracing::warn!("not importing {}: {error}", source.path.display());
     let rules: Rules = store.blocks()?;
@@ -29,17 +57,16 @@ pub fn adopt(store: &Store, point: &MountPoint, progress: &dyn Progress) -> Resu
         }
     }
     if sources.is_empty() {
-        return Ok(());
+        return Ok(0);
     }
 
-    let cause: Cause = Cause::command(format!("import the cache under {point}"));
-    let report: import::Report =
-        import::import(store, &sources, Manner::Adopt, cause, progress).with_context(context)?;
+    let cause: Cause = Cause::command(format!("import the cache under {}", directory.display()));
+    let report: import::Report = import::import(store, &sources, Manner::Adopt, cause, progress)?;
     let mut added: usize = 0;
     for ((source, fingerprint), result) in sources.iter().zip(fingerprints).zip(report.results) {
         match result {
             Ok((_, outcome)) => added += usize::from(outcome != Outcome::Present),
-            Err(ImportError::Store(error)) => return Err(error).with_context(context),
+            Err(ImportError::Store(error)) => return Err(error.into()),
             // A permission can be mended without changing the fingerprint.
             Err(error @ ImportError::Read { .. }) => {
                 skip(source, error);
@@ -49,12 +76,6 @@ pub fn adopt(store: &Store, point: &MountPoint, progress: &dyn Progress) -> Resu
         }
         adoptions.insert(source.id.clone(), fingerprint);
     }
-    store.record_adoptions(point.path(), &adoptions)?;
-    if added > 0 {
-        tracing::info!(
-            "imported {} from {point}; the originals stay underneath the mount",
-            text::count(added, "package")
-        );
-    }
-    Ok(())
+    store.record_adoptions(directory, &adoptions)?;
+    Ok(added)
 }

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use crate::fs::Fs;
 use crate::store::{Cause, Collection, Limits, Store, StoreError};
-use crate::text;
+use crate::{text, units};
 
 const POLL: Duration = Duration::from_secs(1);
 
@@ -38,7 +38,7 @@ pub fn keep_within(store: &Store, fs: &Fs, max_size: u64, min_idle: Option<Durat
 /// Returns what holds the space, if the limit is not met.
 fn collect(store: &Store, fs: &Fs, limits: &Limits, max_size: u64) -> Result<Option<String>, StoreError> {
     let collection: Collection =
-        store.collect(limits, false, Cause::command(format!("mount --max-size {}", text::size(max_size))))?;
+        store.collect(limits, false, Cause::command(format!("mount --max-size {}", units::write_size(max_size))))?;
     for package in &collection.withdrawn {
         tracing::info!("collected {}, {}", package.id, text::size(package.size()));
     }

@@ -29,7 +29,7 @@ pub enum State {
     /// Its server has gone, and every call gives ENOTCONN.
     Dead,
     Hung,
-    /// Another user has mounted it without `--allow-other`.
+    /// Another user, or this one under another group, has mounted it without `--allow-other`.
     Private,
 }
 
@@ -139,11 +139,11 @@ impl MountPoint {
                 "the mount on {self} does not answer; resume its server if that is stopped, or run `providerfs unmount \
                  --lazy {word}` and mount again"
             ),
-            State::Private => {
+            State::Private => live_mount::why_private(&self.0).unwrap_or_else(|| {
                 format!(
-                    "the mount on {self} belongs to another user; have them mount with --allow-other, or use another directory"
+                    "the mount on {self} keeps this process out; mount with --allow-other, or use another directory"
                 )
-            }
+            }),
         })
     }
 }

@@ -1,20 +1,17 @@
 //! The `mount` command's part: everything that can fail is tried here, where the user sees it.
 
-use std::fs::File;
-use std::io;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
 use super::launch::{self, Plan, Role, launch};
 use super::point::MountLock;
-use super::{MountPoint, State, adopt, blocker, supervise};
-use crate::mount_options::{Impossible, MountOptions};
+use super::{MountPoint, State, adopt, blocker, machine, supervise};
+use crate::mount_options::MountOptions;
 use crate::progress::Progress;
 use crate::status::Status;
 use crate::store::Store;
-use crate::{blocks, config, live_mount, sys};
+use crate::{blocks, live_mount, sys};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Manner {
@@ -31,7 +28,7 @@ pub enum Started {
     Ended,
 }
 
-/// Mounts unless providerfs serves there already. The error may be [`Impossible`].
+/// Mounts unless providerfs serves there already. The error may be `Impossible`.
 pub fn start(
     store: &Path,
     point: &MountPoint,
@@ -39,10 +36,12 @@ pub fn start(
     manner: Manner,
     progress: &dyn Progress,
 ) -> Result<Started> {
-    if let State::Serving(status) = point.state()? {
-        return with_store(point, status).map(Started::Already);
+    match point.state()? {
+        State::Serving(status) => return with_store(point, status).map(Started::Already),
+        State::Private => bail!(point.problem(&State::Private).unwrap_or_default()),
+        _ => {}
     }
-    check_machine(options)?;
+    machine::check(options)?;
     check_apart(store, point)?;
     let create = |path: &Path| {
         std::fs::create_dir_all(path)
@@ -72,7 +71,7 @@ pub fn start(
     if options.generation.is_none() {
         adopt::adopt(&store, point, progress)?;
     }
-    let log: Option<PathBuf> = (manner != Manner::Foreground).then(|| store.log_path(point.path()));
+    let log: Option<PathBuf> = (manner != Manner::Foreground).then(|| Store::log_path(store.root(), point.path()));
     let plan: Plan = Plan { store, point: point.clone(), options: MountOptions { block_file, ..options.clone() }, log };
     if manner == Manner::Foreground {
         let serving = || {
@@ -121,54 +120,6 @@ fn check_apart(store: &Path, point: &MountPoint) -> Result<()> {
         !point.path().starts_with(&store),
         "the mount point {point} is inside the store {}; mount elsewhere",
         store.display()
-    );
-    Ok(())
-}
-
-pub fn check_device() -> Result<(), Impossible> {
-    let device: &str = sys::mounts::FUSE_DEVICE;
-    if let Err(error) = File::options().read(true).write(true).open(device) {
-        let remedy: &str = match error.kind() {
-            io::ErrorKind::PermissionDenied => "give it mode 0666, as the fuse3 package does, or run as root",
-            _ => "load the fuse module with `modprobe fuse`",
-        };
-        return Err(Impossible(format!(
-            "cannot open {device}: {error}; {remedy} (a container needs --device {device} and --cap-add SYS_ADMIN)"
-        )));
-    }
-    Ok(())
-}
-
-/// Whether this process has the privilege to mount, or else the helper that has it. Only an attempt is sure to tell.
-pub fn check_helper() -> Result<Option<PathBuf>, Impossible> {
-    if sys::process::is_admin() {
-        return Ok(None);
-    }
-    let on_path = || ["fusermount3", "fusermount"].into_iter().find_map(config::program_on_path);
-    let helper: PathBuf = config::path_variable("FUSERMOUNT_PATH").or_else(on_path).ok_or_else(|| {
-        Impossible(
-            "mounting without CAP_SYS_ADMIN needs fusermount3, which is not on PATH; install the fuse3 package"
-                .to_owned(),
-        )
-    })?;
-    if helper.metadata().is_ok_and(|file| file.uid() == 0 && file.mode() & libc::S_ISUID != 0) {
-        return Ok(Some(helper));
-    }
-    Err(Impossible(format!(
-        "{} is not setuid root, so it cannot mount; install the fuse3 package again",
-        helper.display()
-    )))
-}
-
-fn check_machine(options: &MountOptions) -> Result<()> {
-    check_device()?;
-    ensure!(
-        options.is_read_only() || sys::process::proc_is_ours(),
-        Impossible(
-            "/proc belongs to another PID namespace, so installers cannot be recognised; mount this namespace's own \
-             /proc, or use --read-only"
-                .to_owned()
-        )
     );
     Ok(())
 }

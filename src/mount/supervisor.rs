@@ -11,9 +11,9 @@ use anyhow::{Context, Result, anyhow};
 use jiff::Timestamp;
 use signal_hook::iterator::Signals;
 
-use super::State;
 use super::handover::{self, Handover, MADE_WAY, RELOAD_SIGNAL};
 use super::launch::{self, Plan, Role, launch};
+use super::{State, apparmor, machine};
 use crate::fuse::{self, Connection, Pinner};
 use crate::mount_options::Impossible;
 use crate::sys;
@@ -44,6 +44,8 @@ pub fn supervise(plan: &Plan, serving: impl FnOnce()) -> Result<()> {
     let signals: Signals = sys::daemon::stop_signals()?;
     [libc::SIGCHLD, RELOAD_SIGNAL].into_iter().try_for_each(|signal| signals.add_signal(signal))?;
     let pinner: Pinner = Pinner::start(plan.point.path())?;
+    // Commands reach what the mount hides through this descriptor.
+    let _underneath: Option<File> = File::open(plan.point.path()).ok();
     // The server keeps a fixed generation from collection too, but cannot while it is being replaced.
     let _lease = plan.options.generation.map(|number| plan.store.keep_generation(number)).transpose()?;
     let mut supervisor: Supervisor<'_> =
@@ -169,6 +171,12 @@ fn explain(plan: &Plan, error: &io::Error) -> anyhow::Error {
     if cause.contains("user_allow_other") {
         let remedy: &str = "add that line to the file, or mount without --allow-other and --allow-install";
         return anyhow!("cannot mount on {}: {cause}; {remedy}", plan.point);
+    }
+    if let Some(obstacle) = apparmor::obstacle(plan.point.path()).filter(|_| error.kind() != io::ErrorKind::NotFound) {
+        return Impossible(format!("cannot mount on {}: {cause}; {obstacle}", plan.point)).into();
+    }
+    if let Err(obstacle) = machine::check_privileges() {
+        return Impossible(format!("cannot mount on {}: {obstacle}", plan.point)).into();
     }
     let remedy: &str = if error.kind() == io::ErrorKind::NotFound {
         "mounting without CAP_SYS_ADMIN needs fusermount3, from the fuse3 package"

@@ -50,11 +50,14 @@ pub fn unmount(point: &MountPoint, timeout: Duration, lazy: bool) -> Result<bool
 }
 
 fn busy(point: &MountPoint) -> anyhow::Error {
+    // The supervisor holds the directory underneath, which has the same path.
+    let own: Vec<u32> = launch::processes(point).iter().map(|process| process.pid).collect();
     let describe = |process: Process| {
         let held = process.holds().into_iter().find(|path| path.starts_with(point.path()))?;
-        Some(format!("{} (pid {}) holds {}", process.name(), process.pid, held.display()))
+        let name: String = text::uncut_name(process.name(), || process.executable());
+        Some(format!("{name} (pid {}) holds {}", process.pid, held.display()))
     };
-    let mut holders: Vec<String> = Process::all().filter_map(describe).collect();
+    let mut holders: Vec<String> = Process::all().filter(|one| !own.contains(&one.pid)).filter_map(describe).collect();
     if holders.is_empty() {
         holders.push("it is held by a process of another user or container, or by a mount inside it".to_owned());
     }

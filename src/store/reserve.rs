@@ -33,7 +33,10 @@ impl Store {
     ) -> Result<T, StoreError> {
         let give_up_reserve = || FILES.map(|name| std::fs::remove_file(self.root.join(name)).is_ok()).contains(&true);
         match write() {
-            Err(error) if error.lack_of_space().is_some() && give_up_reserve() => write(),
+            Err(error) if error.lack_of_space().is_some() && give_up_reserve() => {
+                // The file that was replaced has freed an inode, which the next removal will need.
+                write().inspect(|_| drop(private_file().open(self.root.join(FILES[1]))))
+            }
             outcome => outcome,
         }
     }

@@ -10,7 +10,7 @@
 use std::collections::HashMap;
 use std::fs::{File, Permissions};
 use std::io::{self, Read};
-use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, FileExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
@@ -93,6 +93,8 @@ impl Staging {
         if let Some(area) = slot.upgrade().filter(|area| area.is_in_place()) {
             return Ok(area);
         }
+        // A cleaner of empty directories may have taken it. If the whole store has gone, this fails too.
+        let _ = std::fs::DirBuilder::new().mode(0o700).create(self.store.root.join("staging"));
         self.store.sweep_staging()?;
         let staging: PathBuf = self.store.root.join("staging");
         let area: Arc<Area> = Arc::new(Area::create(&staging).context("stage in", &staging)?);

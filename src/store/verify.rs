@@ -35,7 +35,7 @@ impl Store {
         }
     }
 
-    pub(super) fn is_sound(&self, package: &Package) -> bool {
+    pub fn is_sound(&self, package: &Package) -> bool {
         package.files.iter().all(|file| self.examine(file.blob, |_| {}).is_none())
     }
 

@@ -26,7 +26,7 @@ pub fn start_write_back(file: &File) {
 pub fn filesystem_of(path: &Path) -> Option<Filesystem> {
     let mount: mounts::MountEntry = mounts::containing(path)?;
     let served_store: Option<PathBuf> = mount.is_providerfs().then_some(mount.source);
-    Some(Filesystem { served_store, kind: mount.kind, mount_point: mount.point })
+    Some(Filesystem { served_store, kind: mount.kind, mount_point: mount.point, private_to: mount.private_to })
 }
 
 /// The root of each mount that serves this store, once for each server.

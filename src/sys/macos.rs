@@ -24,6 +24,7 @@ pub fn filesystem_of(path: &Path) -> Option<Filesystem> {
             kind: CStr::from_ptr(found.f_fstypename.as_ptr()).to_string_lossy().into_owned(),
             mount_point: OsStr::from_bytes(CStr::from_ptr(found.f_mntonname.as_ptr()).to_bytes()).into(),
             served_store: None,
+            private_to: None,
         })
     }
 }

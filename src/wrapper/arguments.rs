@@ -119,7 +119,7 @@ impl Init {
                 word.strip_prefix("--").or(word.strip_prefix('-')).ok_or("it has an argument that is no flag")?;
             let (name, inline): (&str, Option<&str>) =
                 flag.split_once('=').map_or((flag, None), |(name, value)| (name, Some(value)));
-            let is_on: bool = inline.is_none_or(|value| ["1", "t", "true"].contains(&value.to_lowercase().as_str()));
+            let is_on: bool = inline.is_none_or(config::is_true);
             let mut value = || inline.or_else(|| words.next().map(String::as_str)).unwrap_or_default();
             match name {
                 "upgrade" => self.upgrade = is_on,

@@ -18,12 +18,11 @@ use super::cache::{self, Setting};
 use super::client::Program;
 use super::{blocked, relay, scratch};
 use crate::blocks::Rules;
-use crate::config::{self, TFLINT_VARIABLE};
+use crate::config::{self, TFLINT_PLUGINS, TFLINT_VARIABLE};
 use crate::package::{PACKAGE_DEPTH, RULESET_PREFIX};
 use crate::sys;
 
 const PRIVATE_PREFIX: &str = ".providerfs-init-";
-const OWN_PLUGINS: &str = ".tflint.d/plugins";
 const LONGEST_TURN: Duration = Duration::from_secs(300);
 
 /// The directory that TFLint starts in, if this is an `--init`.
@@ -87,7 +86,7 @@ fn plugin_directory(directory: &Path, is_recursive: bool) -> Option<PathBuf> {
         let named: PathBuf = named.strip_prefix("~").map_or(Some(named.clone()), |rest| Some(home?.join(rest)))?;
         return (named.is_absolute() || !is_recursive).then(|| directory.join(named));
     }
-    let has_own = |directory: &Path| directory.join(OWN_PLUGINS).exists();
+    let has_own = |directory: &Path| directory.join(TFLINT_PLUGINS).exists();
     let is_searched = |entry: &walkdir::DirEntry| {
         entry.file_type().is_dir() && (entry.depth() == 0 || !entry.file_name().as_encoded_bytes().starts_with(b"."))
     };
@@ -95,7 +94,7 @@ fn plugin_directory(directory: &Path, is_recursive: bool) -> Option<PathBuf> {
     if is_recursive && below.any(|entry| has_own(entry.path())) {
         return None;
     }
-    Some(if has_own(directory) { directory.join(OWN_PLUGINS) } else { home?.join(OWN_PLUGINS) })
+    Some(if has_own(directory) { directory.join(TFLINT_PLUGINS) } else { home?.join(TFLINT_PLUGINS) })
 }
 
 /// Returns `None` after the limit, or where a directory cannot be locked. The renames still keep each plugin whole.

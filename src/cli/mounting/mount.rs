@@ -8,8 +8,10 @@ use anyhow::{Result, anyhow, bail};
 use crate::cli::places::{Directory, StorePlace};
 use crate::cli::progress::Bars;
 use crate::mount::{self, Manner, MountPoint, Started};
-use crate::mount_options::{ALTERNATIVE, Impossible, MountOptions};
+use crate::mount_options::{ALTERNATIVE, Impossible, MountOptions, readable};
+use crate::remembered::Remembered;
 use crate::status::{MountInfo, Status};
+use crate::store::Store;
 use crate::{sys, text, units};
 
 /// Mount the cache, and return once it serves
@@ -36,7 +38,7 @@ impl Mount {
             |error: anyhow::Error| if error.is::<Impossible>() { anyhow!("{error}; {ALTERNATIVE}") } else { error };
         let manner: Manner = if self.foreground { Manner::Foreground } else { Manner::Background };
         if let Some(status) = ensure(store, &point, &self.options, manner).map_err(with_alternative)? {
-            let flags: String = status.mount.options.iter().map(|flag| format!(" {flag}")).collect();
+            let flags: String = status.mount.options.iter().map(|flag| format!(" {}", readable(flag))).collect();
             tracing::info!("{point} is already mounted{}{flags}", if flags.is_empty() { "" } else { " with" });
         }
         Ok(())
@@ -50,9 +52,18 @@ pub fn ensure(
     options: &MountOptions,
     manner: Manner,
 ) -> Result<Option<Box<Status>>> {
-    match mount::start(&store.own_path()?, point, options, manner, &Bars)? {
+    let path: PathBuf = store.path_to_mount(point.path())?;
+    if manner == Manner::Foreground && point.entry()?.is_none() {
+        // From now on, whatever runs this command sees to the mount.
+        Remembered::forget(point.path());
+    }
+    match mount::start(&path, point, options, manner, &Bars)? {
         Started::Ended => Ok(None),
         Started::Background(status) => {
+            let MountInfo { mountpoint, store, options, .. } = status.mount.clone();
+            if let Err(error) = (Remembered { mountpoint, store: store.into(), options }).save(point.path()) {
+                tracing::debug!("the mount will not be made again after a reboot: {error}");
+            }
             let log: String = status.mount.log.unwrap_or_default();
             tracing::info!("mounted {point} with {}; the log is {log}", text::count(status.packages, "package"));
             Ok(None)
@@ -69,7 +80,7 @@ fn check_match(store: &StorePlace, point: &MountPoint, options: &MountOptions, m
         bail!("{point} is already mounted from the store {}, not {}; {remedy}", mount.store, wanted.display());
     }
     if let Some(missing) = options.arguments().iter().find(|flag| !mount.options.contains(flag)) {
-        bail!("{point} is already mounted without {missing}; {remedy}");
+        bail!("{point} is already mounted without {}; {remedy}", readable(missing));
     }
     Ok(())
 }
@@ -87,14 +98,41 @@ pub struct Unmount {
     /// Detach at once; what is open or running is served until it ends
     #[arg(long)]
     lazy: bool,
+
+    /// Leave the packages at the same path as a plain cache, so that working directories need no new `init`
+    #[arg(long)]
+    keep_packages: bool,
 }
 
 impl Unmount {
-    pub fn run(self) -> Result<()> {
+    pub fn run(self, store: &StorePlace) -> Result<()> {
         let point: MountPoint = MountPoint::new(&self.directory.path()?)?;
-        if !mount::unmount(&point, self.timeout, self.lazy)? {
+        if self.keep_packages {
+            self.move_out(store, &point)?;
+        } else if !mount::unmount(&point, self.timeout, self.lazy)? {
             tracing::info!("providerfs is not mounted on {point}");
         }
+        Remembered::forget(point.path());
+        Ok(())
+    }
+
+    fn move_out(&self, store: &StorePlace, point: &MountPoint) -> Result<()> {
+        let path: PathBuf =
+            point.entry()?.map_or_else(|| store.path_to_mount(point.path()), |mount| Ok(mount.source))?;
+        anyhow::ensure!(
+            Store::id_at(&path).is_some(),
+            "the store {} is missing or out of reach, so nothing was changed; run this as its owner, or unmount without \
+             --keep-packages",
+            path.display()
+        );
+        let store: Store = store.open_at(&path)?;
+        let packages: usize = mount::leave(&store, point, self.timeout, self.lazy, &Bars)?;
+        tracing::info!(
+            "{point} is a plain cache with the store's {}; stop using `providerfs run` and `providerfs env`, keep \
+             TF_PLUGIN_CACHE_DIR and TFLINT_PLUGIN_DIR pointed there, and then you may delete {}",
+            text::count(packages, "package"),
+            path.display()
+        );
         Ok(())
     }
 }

@@ -50,7 +50,7 @@ impl<'a> Row<'a> {
             pid: process.pid,
             uid,
             user: uid.map(sys::user::name).unwrap_or_default(),
-            program: process.name(),
+            program: text::uncut_name(process.name(), || process.executable()),
             address: package.address(),
             version: package.version(),
             path: package.path(),
@@ -83,7 +83,7 @@ impl Ps {
         } else if rows.is_empty() {
             tracing::info!("no {} a plugin", if self.orphans { "orphan runs" } else { "process runs or holds" });
         } else {
-            output::table([">PID", "USER", "PROGRAM", "PACKAGE", ">AGE", "STATE"], rows.into_iter().map(Row::cells))?;
+            output::table([">PID", "USER", "PROGRAM?", "PACKAGE", ">AGE", "STATE"], rows.into_iter().map(Row::cells))?;
         }
         let mut doomed: Vec<&Process> = holders.iter().filter(|_| self.kill).map(|holder| &holder.process).collect();
         doomed.dedup_by_key(|process| process.pid);

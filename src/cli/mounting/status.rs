@@ -9,6 +9,7 @@ use crate::cli::output;
 use crate::cli::places::Directory;
 use crate::config::{self, NO_MOUNT_VARIABLE};
 use crate::mount::{MountPoint, State};
+use crate::mount_options::readable;
 use crate::{status, text, units};
 
 /// Show whether a mount serves, and what it has been doing
@@ -68,12 +69,15 @@ fn to_json(point: &MountPoint, state: &State) -> Result<Value> {
 fn describe(point: &MountPoint, status: &status::Status) -> Vec<(&'static str, String)> {
     let status::Status { mount, counters, savings, .. } = status;
     let mut rows: Vec<(&'static str, String)> = vec![
-        ("Mount", format!("{point} {}", mount.options.join(" "))),
+        (
+            "Mount",
+            format!("{point} {}", mount.options.iter().map(|flag| readable(flag)).collect::<Vec<String>>().join(" ")),
+        ),
         (
             "State",
             format!(
-                "serving since {}, pid {}, version {}, {}",
-                output::ago(mount.started),
+                "serving for {}, pid {}, version {}, {}",
+                output::age(mount.started),
                 mount.pid,
                 mount.version,
                 text::count(mount.restarts as usize, "restart")
@@ -94,8 +98,10 @@ fn describe(point: &MountPoint, status: &status::Status) -> Vec<(&'static str, S
         (
             "Installs",
             format!(
-                "{} published, {} rewrites, {} discarded",
-                counters.published, counters.rewrites, counters.discarded
+                "{} published, {}, {} discarded",
+                counters.published,
+                text::count(counters.rewrites as usize, "rewrite"),
+                counters.discarded
             ),
         ),
         (
@@ -110,11 +116,8 @@ fn describe(point: &MountPoint, status: &status::Status) -> Vec<(&'static str, S
         ),
     ];
     rows.extend(status.installs.iter().map(|install| {
-        let (size, started) = (text::size(install.bytes), output::ago(install.started));
-        (
-            "Installing",
-            format!("{} by {} (pid {}), {size} since {started}", install.package, install.program, install.pid),
-        )
+        let (size, started) = (text::size(install.bytes), output::age(install.started));
+        ("Installing", format!("{} by {} (pid {}), {size} in {started}", install.package, install.program, install.pid))
     }));
     rows.extend((counters.collected > 0).then(|| ("Collected", text::count(counters.collected as usize, "package"))));
     if counters.dropped_log_lines > 0 {

@@ -73,7 +73,7 @@ pub fn begin<'a>(request: &Request, path: &'a str, is_file: bool) -> Result<(Arc
     if !parts.journal.put(&Record::Install { pid, uid, package: id.clone() }) {
         return Err(FsError::Errno(libc::ENOMEM));
     }
-    let install = Install::new(id, pid, uid, client.name(), parts.host.wall_clock(), ticket);
+    let install = Install::new(id, pid, uid, request.name_of(blocking, client), parts.host.wall_clock(), ticket);
     Ok((client.add_install(install), place.inner))
 }
 

@@ -15,6 +15,7 @@ use super::process::{CREATE, KERNEL_ETXTBSY, Process, READ, RUN};
 use super::programs::Build;
 use super::{Mode, Sim, blocking, pause};
 use crate::digest::Digest;
+use crate::package::Rank;
 
 const EPISODES: u64 = 40;
 const STEPS: usize = 2500;
@@ -47,6 +48,8 @@ pub enum Step {
     WaitMillis(u64),
     Restart,
     Import(Build),
+    /// The package is found in a plain cache.
+    Adopt(Build),
     Remove(Build),
     RollBack,
     Collect,
@@ -71,6 +74,8 @@ struct Model {
     withdrawals: RefCell<[Option<Moment>; 3]>,
     successes: RefCell<BTreeMap<Program, usize>>,
     generation: Cell<u64>,
+    /// The ranks in that generation.
+    ranks: Cell<[Option<Rank>; 3]>,
 }
 
 #[derive(Clone, Copy)]
@@ -111,6 +116,7 @@ impl Model {
     fn stored_view(&self) -> View {
         let generation = self.sim.store.current().unwrap();
         self.generation.set(generation.number);
+        self.ranks.set([0, 1, 2].map(|package| generation.packages.get(Build(package, 0).path())?.origin.rank));
         [0, 1, 2].map(|package| {
             let stored = generation.packages.get(Build(package, 0).path())?;
             let files: Vec<_> = stored.files.iter().map(|file| (file.path.as_str(), file.blob)).collect();
@@ -125,16 +131,20 @@ impl Model {
         })
     }
 
-    /// Without a command, the only change is that a complete install fills a gap.
+    /// Without a command, the only change is that a complete install fills a gap, or supersedes what gives way to it.
     fn note_publications(&self) {
         if self.sim.store.current_number().unwrap() == self.generation.get() {
             return;
         }
-        let (before, after) = (self.view(), self.stored_view());
+        let (ranks, before, after) = (self.ranks.get(), self.view(), self.stored_view());
         for package in (0..3).filter(|package| before[*package] != after[*package]) {
             let is_due =
                 self.complete.borrow().iter().any(|(_, build)| after[package] == Some(build.1) && build.0 == package);
-            assert!(before[package].is_none() && is_due, "{before:?} became {after:?}");
+            let gives_way = matches!(
+                (ranks[package], self.ranks.get()[package]),
+                (None | Some(Rank::Adopted), _) | (Some(Rank::Copied), Some(Rank::Copied))
+            );
+            assert!(gives_way && is_due, "{before:?} became {after:?}");
         }
         self.views.borrow_mut().push(after);
     }
@@ -161,8 +171,8 @@ impl Model {
             Step::Restart => return sim.restart(),
             Step::DropCaches => return sim.kernel.drop_caches(),
             Step::WaitMillis(millis) => sim.wait(Duration::from_millis(millis)),
-            Step::Import(build) => {
-                sim.import(build);
+            Step::Import(build) | Step::Adopt(build) => {
+                sim.add(build, if matches!(step, Step::Adopt(_)) { Rank::Adopted } else { Rank::Verified });
                 expected[build.0] = Some(build.1);
             }
             Step::Remove(build) => {
@@ -379,6 +389,7 @@ pub fn replay(mode: Mode, steps: &[Step]) -> BTreeMap<Program, usize> {
             withdrawals: RefCell::default(),
             successes: counts,
             generation,
+            ranks: Cell::default(),
         });
         steps.iter().for_each(|step| model.step(*step));
         model.wind_down();
@@ -421,7 +432,8 @@ fn random_steps(seed: u64) -> Vec<Step> {
                 steps.push(Step::WaitMillis(millis[random.usize(..waits).min(random.usize(..waits))]));
             }
             27..35 if has_restarts => steps.push(Step::Restart),
-            35..38 => steps.push(Step::Import(build)),
+            35..37 => steps.push(Step::Import(build)),
+            37 => steps.push(Step::Adopt(Build(build.0, random.usize(..2)))),
             38..41 => steps.push(Step::Remove(build)),
             41 => steps.push(Step::RollBack),
             42 => steps.push(Step::Collect),

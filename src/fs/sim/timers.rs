@@ -206,7 +206,7 @@ fn a_start_without_a_path_waits_a_second_for_those_who_may_write_its_inode() {
 fn a_use_is_recorded_once_a_second() {
     Sim::run(Mode::Passthrough, |sim| {
         sim.import(PROVIDER);
-        let (reader, used) = (Process::start(sim, "cat"), sim.store.root().join("used"));
+        let (reader, used) = (Process::start(sim, "terraform"), sim.store.root().join("used"));
         for (waited, records) in [(0, 1), (999, 0), (1, 1)] {
             sim.wait(Duration::from_millis(waited));
             reader.call(async |reader| reader.read_file(&PROVIDER.executable()).await).unwrap();

@@ -26,6 +26,8 @@ pub struct MountEntry {
     pub point: PathBuf,
     pub kind: String,
     pub source: PathBuf,
+    /// The only uid and gid that a FUSE mount without `allow_other` lets in.
+    pub private_to: Option<(u32, u32)>,
 }
 
 impl MountEntry {
@@ -55,7 +57,11 @@ fn parse_line(line: &[u8]) -> Option<MountEntry> {
     let (root, point): (PathBuf, PathBuf) = (unescape(fields.next()?), unescape(fields.next()?));
     fields.find(|field| *field == b"-")?;
     let kind: String = String::from_utf8_lossy(fields.next()?).into_owned();
-    Some(MountEntry { device, root, point, kind, source: unescape(fields.next()?) })
+    let source: PathBuf = unescape(fields.next()?);
+    let options = String::from_utf8_lossy(fields.next().unwrap_or_default());
+    let number = |name: &str| options.split(',').find_map(|option| option.strip_prefix(name)?.parse::<u32>().ok());
+    let private_to = number("user_id=").zip(number("group_id=")).filter(|_| !options.contains("allow_other"));
+    Some(MountEntry { device, root, point, kind, source, private_to })
 }
 
 /// The kernel writes white space and backslashes as `\ooo`.

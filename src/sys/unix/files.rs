@@ -101,6 +101,8 @@ pub struct Filesystem {
     pub mount_point: PathBuf,
     /// The store, if this is a providerfs mount.
     pub served_store: Option<PathBuf>,
+    /// The only uid and gid that it lets in, if it is a private FUSE mount.
+    pub private_to: Option<(u32, u32)>,
 }
 
 #[derive(Clone, Copy, Debug)]

@@ -1,0 +1,51 @@
+//! Moving out: unmounting, and leaving the store's packages as a plain cache at the same path.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+
+use super::{MountPoint, Underneath, unmount};
+use crate::export::Export;
+use crate::progress::Progress;
+use crate::store::{Adoptions, Generation, Store};
+
+/// Returns how many packages the plain cache then has from the store.
+///
+/// They are written under the mount while it still serves. So no working directory is ever without its providers, and a failure
+/// leaves the mount as it was. Only where that directory is out of reach are they written after the unmount.
+pub fn leave(
+    store: &Store,
+    point: &MountPoint,
+    timeout: Duration,
+    lazy: bool,
+    progress: &dyn Progress,
+) -> Result<usize> {
+    store.require_owner()?;
+    let mut written: Arc<Generation> = Arc::default();
+    if let Ok(underneath) = Underneath::open(point) {
+        let outcome = write(store, &underneath.path(), &written, progress).map_err(|error| underneath.explain(error));
+        written = outcome.with_context(|| format!("{point} is still mounted"))?;
+    }
+    unmount(point, timeout, lazy)?;
+    // Something may have been installed meanwhile.
+    written = write(store, point.path(), &written, progress)
+        .with_context(|| format!("{point} is unmounted, but lacks some packages until this command has passed"))?;
+    // A later mount must adopt all that is there, whatever the store has lost by then.
+    store.record_adoptions(point.path(), &Adoptions::new())?;
+    Ok(written.packages.len())
+}
+
+/// Writes the packages of the current generation that are not in `written`, and returns that generation.
+fn write(store: &Store, directory: &Path, written: &Generation, progress: &dyn Progress) -> Result<Arc<Generation>> {
+    store.withdraw_blocked()?;
+    let number: u64 = store.current_number()?;
+    let _kept_from_gc = store.keep_generation(number)?;
+    let generation: Arc<Generation> = store.generation(number)?;
+    let mut cache: Export<'_> = Export::over_cache(store, directory)?;
+    for package in generation.not_in(written).filter_map(|id| generation.packages.get(id)) {
+        cache.add(package, progress)?;
+    }
+    Ok(generation)
+}

@@ -1,0 +1,101 @@
+//! The plain directory that a mount hides, and the packages in it, which are called the *originals*.
+//!
+//! The supervisor opens that directory before it mounts. Its descriptor still leads there, also for a user who is not root.
+
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, Result, anyhow};
+use walkdir::WalkDir;
+
+use super::{MountPoint, State, launch};
+use crate::import::{self, Source};
+use crate::package::{Origin, PACKAGE_DEPTH};
+use crate::progress::Progress;
+use crate::store::{Generation, Store};
+use crate::{sys, text};
+
+const TRASH: &str = ".providerfs-trash";
+
+pub struct Underneath {
+    directory: File,
+    point: MountPoint,
+}
+
+pub struct Original {
+    pub source: Source,
+    /// A link to a mirror has none.
+    pub size: u64,
+}
+
+/// The bytes of the files at and under a path. It follows no link.
+pub fn size_of(path: &Path) -> u64 {
+    let entries = WalkDir::new(path).follow_root_links(false).into_iter().flatten();
+    entries.filter(|entry| entry.file_type().is_file()).flat_map(|entry| entry.metadata()).map(|file| file.len()).sum()
+}
+
+impl Underneath {
+    pub fn open(point: &MountPoint) -> Result<Self> {
+        let status = match point.state()? {
+            State::Serving(status) => status,
+            state => return Err(anyhow!(point.problem(&state).unwrap_or_default())),
+        };
+        let supervisor = launch::server(point, &status).and_then(|server| server.parent());
+        let directory: File = supervisor.and_then(|process| process.reopen_descriptor(point.path())).with_context(|| {
+            let word: String = text::shell_path(point.path());
+            format!(
+                "the directory under {point} is out of reach; run this as the user who mounted it and in the same container, \
+                 or if an earlier release mounted it, run `providerfs unmount {word}` and mount again first"
+            )
+        })?;
+        Ok(Self { directory, point: point.clone() })
+    }
+
+    /// It works only in this process, and must not be resolved.
+    pub fn path(&self) -> PathBuf {
+        sys::daemon::short_path(&self.directory, "")
+    }
+
+    /// Puts the path that people know into a message.
+    pub fn explain(&self, error: impl Into<anyhow::Error>) -> anyhow::Error {
+        anyhow!(format!("{:#}", error.into()).replace(&*self.path().to_string_lossy(), &format!("{}/", self.point)))
+    }
+
+    pub fn originals(&self) -> Result<Vec<Original>> {
+        let sources: Vec<Source> = import::scan_cache(&self.path()).map_err(|error| self.explain(error))?;
+        let originals = sources.into_iter().map(|source| Original { size: size_of(&source.path), source });
+        Ok(originals.filter(|original| original.size > 0).collect())
+    }
+
+    /// Deletes an original if the store has sound files with the same bytes. Otherwise it returns why that stays.
+    pub fn free(
+        &self,
+        store: &Store,
+        generation: &Arc<Generation>,
+        source: &Source,
+        progress: &dyn Progress,
+    ) -> Result<Option<&'static str>> {
+        let Some(stored) = generation.packages.get(&source.id) else { return Ok(Some("the store does not have it")) };
+        let found = import::unpack(source, Origin::new("import", ""), None, progress);
+        if !found.is_ok_and(|found| found.package.h1 == stored.h1) {
+            return Ok(Some("the store has other contents"));
+        }
+        if !store.is_sound(stored) {
+            return Ok(Some("the store's copy is damaged"));
+        }
+        // It goes in one rename, or the next mount could adopt what a kill has left of it.
+        let trash: PathBuf = self.path().join(TRASH);
+        let delete = || -> std::io::Result<()> {
+            let _left_by_a_kill = std::fs::remove_dir_all(&trash);
+            std::fs::create_dir(&trash)?;
+            std::fs::rename(&source.path, trash.join("package"))?;
+            std::fs::remove_dir_all(&trash)
+        };
+        delete().with_context(|| format!("cannot delete the original of {}; check its permissions", source.id))?;
+        let parents =
+            source.path.ancestors().skip(1).take(source.id.path().matches('/').count().min(PACKAGE_DEPTH - 1));
+        let _still_in_use = parents.take_while(|parent| *parent != self.path()).try_for_each(std::fs::remove_dir);
+        Ok(None)
+    }
+}

@@ -1,0 +1,48 @@
+//! The background mounts that this user has made and not unmounted, so that they can be made again after a reboot.
+
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+use tempfile::NamedTempFile;
+
+use crate::config;
+use crate::digest::Digest;
+
+#[derive(Serialize, Deserialize)]
+pub struct Remembered {
+    /// Only for whoever reads the file.
+    pub mountpoint: String,
+    pub store: PathBuf,
+    /// The flags of `mount`.
+    pub options: Vec<String>,
+}
+
+/// The mount point must be resolved.
+fn path(point: &Path) -> Option<PathBuf> {
+    let state: Option<PathBuf> = config::path_variable("XDG_STATE_HOME").filter(|state| state.is_absolute());
+    let state: PathBuf = state.or_else(|| Some(config::home()?.join(".local/state")))?;
+    Some(state.join(format!("providerfs/{:016x}.json", Digest::of(point.as_os_str().as_encoded_bytes()).prefix())))
+}
+
+impl Remembered {
+    /// A record that cannot be read counts as none.
+    pub fn at(point: &Path) -> Option<Self> {
+        serde_json::from_slice(&std::fs::read(path(point)?).ok()?).ok()
+    }
+
+    pub fn save(&self, point: &Path) -> io::Result<()> {
+        let path: PathBuf = path(point).ok_or(io::ErrorKind::NotFound)?;
+        let directory: &Path = path.parent().unwrap_or(&path);
+        std::fs::create_dir_all(directory)?;
+        let mut file: NamedTempFile = NamedTempFile::new_in(directory)?;
+        file.write_all(&serde_json::to_vec_pretty(self)?)?;
+        file.as_file().sync_all()?;
+        file.persist(&path)?;
+        Ok(())
+    }
+
+    pub fn forget(point: &Path) {
+        let _none_is_there = path(point).map(std::fs::remove_file);
+    }
+}
