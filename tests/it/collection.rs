@@ -14,6 +14,7 @@ tests![
     leftovers_go_but_live_staging_stays: ANY,
     a_mounted_generation_outlasts_its_history: ANY,
     a_full_store_still_serves_and_collects: BOTH,
+    with_no_free_inode_a_use_is_recorded_and_gc_makes_room: ANY,
 ];
 
 const SIZE: usize = 100_000;
@@ -63,7 +64,7 @@ fn forty_versions_shrink_while_the_oldest_runs() {
     mount("");
     let mut running = Puppet::run(&Package::small("demo", "0.1.0").executable()).unwrap();
     (1..40).for_each(|version| drop(sized(version).import()));
-    fs::read(sized(5).executable()).unwrap();
+    Puppet::named("terraform").read_back(&sized(5)).unwrap();
     gc(&format!("--min-idle 0 --max-size {}", program("").len() + SIZE * 7 / 2));
     assert_eq!(majors(), [0, 5, 38, 39]);
     running.must(&["ping"]);
@@ -109,7 +110,7 @@ fn age_counts_from_the_last_use_and_a_scan_is_none() {
     backdate(40);
     sized(4).import();
     mount("");
-    fs::read(sized(2).executable()).unwrap();
+    Puppet::named("terraform").read_back(&sized(2)).unwrap();
     install_from_directory("/tmp/imported");
     project_of("p", &[&sized(4)]);
     sh(init(terraform(), "p")).ok();
@@ -169,5 +170,21 @@ fn a_full_store_still_serves_and_collects() {
         sh(format!("providerfs gc --min-idle 0 --max-size {}", SIZE * left + 100)).says(&["collected"]);
         assert_eq!(majors().len(), left);
     }
+    sh("providerfs verify").ok();
+}
+
+fn with_no_free_inode_a_use_is_recorded_and_gc_makes_room() {
+    small_store("8m,nr_inodes=80");
+    (1..=4).for_each(|version| drop(sized(version).import()));
+    backdate(9);
+    mount("");
+    let fill = || sh("for n in $(seq 80); do mktemp -p store || exit 1; done").fails(&["No space left"]);
+    fill();
+    Puppet::named("terraform").read_back(&sized(1)).unwrap();
+    wait_until("it is closed", || list().iter().all(|row| row["open"] == false));
+    sh("providerfs remove demo@4").ok();
+    fill();
+    sh("providerfs gc --max-size 0").says(&["collected"]);
+    assert_eq!(majors(), [1]);
     sh("providerfs verify").ok();
 }

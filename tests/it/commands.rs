@@ -10,6 +10,10 @@ tests![
     remove_takes_what_matches_or_nothing: ANY,
     misuse_exits_2_and_a_closed_pipe_is_no_failure: ANY,
     names_from_outside_cannot_forge_a_line: ANY,
+    every_selection_takes_constraints_and_stars: ANY,
+    tables_and_bars_fit_a_terminal: ANY,
+    messages_read_as_a_person_would_write_them: ANY,
+    run_warns_of_terragrunts_cache_server: ANY,
 ];
 
 fn run_mounts_and_becomes_the_command() {
@@ -95,4 +99,66 @@ fn names_from_outside_cannot_forge_a_line() {
     for text in [read(status()["log"].as_str().unwrap()), sh("providerfs status").ok(), import] {
         assert!(text.contains("forged") && !text.contains('\x1b') && !text.contains("\n2030"), "{text}");
     }
+}
+
+fn every_selection_takes_constraints_and_stars() {
+    for (name, version) in [("a", "1.0.0"), ("a", "2.0.0"), ("b", "1.5.0-rc1")] {
+        Package::small(name, version).import();
+    }
+    let count = |selector: &str| sh(format!("providerfs list --json '{selector}'")).json().as_array().unwrap().len();
+    assert_eq!(["acme/a@< 2.0", "acme/*", "*@~> 1.0", "*/b", "other/*"].map(count), [1, 3, 2, 1, 0]);
+    assert_has(&sh("providerfs list 'acme/a@< two'").exits(2).err, &["version constraint"]);
+    sh("providerfs pin '*@>= 1.2' && providerfs unpin 'acme/b*'").ok();
+    sh("providerfs remove --dry-run 'acme/*'").fails(&["acme/a@2.0.0", "is pinned"]);
+    sh("providerfs remove 'acme/*@< 2'").ok();
+    assert_eq!(published(), [Package::small("a", "2.0.0").path()]);
+}
+
+fn on_terminal(columns: usize, command: &str) -> String {
+    let output =
+        sh(format!("NO_COLOR=1 TERM=xterm script -qec 'stty cols {columns} rows 50; {command}' /dev/null")).out;
+    output.replace('\r', "")
+}
+
+fn tables_and_bars_fit_a_terminal() {
+    let package = Package::new("a-provider-with-a-long-name", "10.20.30", noise(1, 2 << 20));
+    let bar = on_terminal(80, &format!("providerfs import {}", package.pack_into("zips")));
+    assert_has(&bar, &[&format!("@10.20.30 ({PLATFORM}) [")]);
+    mount("");
+    sh("rm -r cache/*").fails(&["Read-only"]);
+    for command in ["list", "doctor", "generations", "status"] {
+        let table = on_terminal(100, &format!("providerfs {command}"));
+        // Only a single word, such as a path, may be too long.
+        let fits =
+            |line: &str| line.chars().count() <= 100 || line.trim().split(' ').count() == 1 || command == "generations";
+        assert!(table.lines().count() > 1 && table.lines().all(fits), "{table}");
+    }
+    let words = |text: String| {
+        text.split_whitespace().filter(|word| word.contains(char::is_alphabetic)).map(str::to_owned).collect::<Vec<_>>()
+    };
+    assert_eq!(words(on_terminal(100, "providerfs doctor")), words(sh("providerfs doctor").ok()));
+    assert_has(&on_terminal(300, "providerfs list"), &["ORIGIN"]);
+}
+
+fn messages_read_as_a_person_would_write_them() {
+    let package = Package::new("demo", "1.0.0", program("")).import();
+    mount("--max-size 5G --min-idle 2h");
+    Puppet::named("terraform").install(&package).unwrap();
+    assert_has(&sh("providerfs status").ok(), &["--max-size=5G --min-idle=2h", "serving for", "1 rewrite,"]);
+    assert_eq!(status()["options"][0], "--max-size=5000000000");
+    sh("providerfs mount --max-size 6Gi").fails(&["without --max-size=6Gi"]);
+    let mut running = Puppet::run(&package.executable()).unwrap();
+    assert_eq!(running.call(&["mkdir", "cache/new"]), Err(libc::EROFS));
+    for command in ["ps", "status", "unmount --timeout 0 2>&1 | sed 's/holds [^ ]*//g'"] {
+        assert_has(&sh(format!("providerfs {command}")).out, &[" terraform-provider-demo"]);
+    }
+}
+
+fn run_warns_of_terragrunts_cache_server() {
+    need_fuse();
+    let warns = |script: &str| sh(script).exits(0).err.contains("bypasses providerfs");
+    assert!(warns("providerfs run -- true run --all --provider-cache plan"));
+    assert!(warns("providerfs run -- sh -c 'true --terragrunt-provider-cache'"));
+    assert!(warns("TG_PROVIDER_CACHE=1 providerfs run -- true"));
+    assert!(!warns("providerfs run -- true --provider-cache=false --provider-cache-dir x"));
 }

@@ -7,7 +7,11 @@ use crate::support::*;
 
 tests![
     a_healthy_machine_has_no_findings: PASSTHROUGH,
+    nor_has_a_private_laptop: ROOTLESS,
     a_missing_device: ANY,
+    each_cause_is_true_and_told_once: ANY,
+    apparmor_is_named_where_it_is_in_the_way: ANY,
+    a_plugin_that_the_mount_could_not_adopt: ANY,
     what_a_user_without_root_lacks: ANY,
     why_passthrough_is_off: ANY,
     a_dead_mount: ANY,
@@ -46,6 +50,62 @@ fn a_healthy_machine_has_no_findings() {
     assert_eq!(table.lines().filter(|line| line.split_whitespace().nth(1) == Some("ok")).count(), 12, "{table}");
 }
 
+fn faults(script: &str) -> Vec<String> {
+    let findings: Vec<Value> =
+        serde_json::from_str(&sh(script.replace("doctor", "providerfs doctor --json")).out).unwrap();
+    let faults = findings.iter().filter(|one| one["level"] != "ok" && one["check"] != "disk");
+    faults.map(|one| one["check"].as_str().unwrap().to_owned()).collect()
+}
+
+fn nor_has_a_private_laptop() {
+    mount("");
+    assert_eq!(faults("doctor"), [""; 0]);
+}
+
+fn each_cause_is_true_and_told_once() {
+    need_root();
+    open_fuse_to_everybody();
+    let sandboxed = |script: &str| as_user(NOBODY, &format!("TF_PLUGIN_CACHE_DIR= setpriv --no-new-privs {script} "));
+    finds(&sandboxed("doctor"), "fusermount", "warning", &["no_new_privs"]);
+    assert_eq!(faults(&sandboxed("doctor")), ["fusermount"]);
+    sh(sandboxed("providerfs mount cache")).fails(&["no_new_privs", "--no-mount"]);
+    let said = sh("TF_CLI_CONFIG_FILE=missing providerfs doctor 2>&1").out;
+    assert_eq!(said.matches("missing does not exist").count(), 1, "{said}");
+    sh("cp /bin/true bin/fusermount3").ok();
+    hide_fuse();
+    assert_eq!(faults(&as_user(NOBODY, "TF_PLUGIN_CACHE_DIR= doctor ")), ["device"]);
+}
+
+/// This machine has no such profile, so its files are made up, and the refusal is fusermount3's own of a directory of root's.
+fn apparmor_is_named_where_it_is_in_the_way() {
+    need_root();
+    open_fuse_to_everybody();
+    write("module/apparmor/parameters/enabled", "Y\n");
+    write("etc/apparmor.d/fusermount3", "");
+    sh("mkdir work && mount --bind module /sys/module && mount -t tmpfs -o mode=755 none /srv && mkdir /srv/cache")
+        .ok();
+    sh("cp -a /etc/passwd /etc/group etc && mount --bind etc /etc").ok();
+    finds(
+        &as_user(NOBODY, "doctor /srv/cache"),
+        "fusermount",
+        "warning",
+        &["AppArmor", "/run/user", "local/fusermount3"],
+    );
+    sh(as_user(NOBODY, "providerfs mount /srv/cache")).fails(&["AppArmor's profile", "mount in one of those"]);
+    finds(&as_user(NOBODY, "doctor "), "fusermount", "ok", &[]);
+    sh(as_user(NOBODY, "providerfs mount")).ok();
+}
+
+fn a_plugin_that_the_mount_could_not_adopt() {
+    need_root();
+    write("home/.tflint.d/plugins/tflint-ruleset-own", "#!/bin/sh\n");
+    mount("--allow-other");
+    let script = as_user(NOBODY, "TFLINT_PLUGIN_DIR=/tmp/cache doctor ");
+    finds(&script, "tflint", "warning", &["lacks tflint-ruleset-own", "providerfs import /tmp/home/.tflint.d/plugins"]);
+    sh("providerfs import home/.tflint.d/plugins").ok();
+    assert!(!faults(&script).contains(&"tflint".to_owned()));
+}
+
 fn a_missing_device() {
     finds("mount -t tmpfs none /dev; doctor", "device", "warning", &["/dev/fuse", "modprobe fuse"]);
 }
@@ -55,19 +115,19 @@ fn what_a_user_without_root_lacks() {
     open_fuse_to_everybody();
     sh("echo '#user_allow_other' >conf && mount --bind conf /etc/fuse.conf").ok();
     let user = |script| as_user(NOBODY, &format!("{script} "));
-    finds(&user("doctor"), "allow-other", "warning", &["user_allow_other", "/etc/fuse.conf"]);
+    finds(&user("doctor"), "allow-other", "ok", &["user_allow_other", "/etc/fuse.conf"]);
     finds(&user("doctor"), "fusermount", "ok", &["fusermount3"]);
-    finds(&user("doctor"), "passthrough", "warning", &["mount as root"]);
+    finds(&user("doctor"), "passthrough", "ok", &["mount as root"]);
     finds(&user("PATH=/tmp/bin doctor"), "fusermount", "warning", &["fuse3 package"]);
     sh("cp /bin/true bin/fusermount3 && echo user_allow_other >>conf").ok();
     finds(&user("doctor"), "fusermount", "warning", &["not setuid root"]);
-    finds(&user("doctor"), "allow-other", "ok", &[]);
+    finds(&user("doctor"), "allow-other", "ok", &["may be shared"]);
 }
 
 fn why_passthrough_is_off() {
-    finds("setarch --uname-2.6 doctor", "passthrough", "warning", &["older than Linux 6.9"]);
+    finds("setarch --uname-2.6 doctor", "passthrough", "ok", &["older than Linux 6.9"]);
     mount("--no-passthrough");
-    finds("doctor", "passthrough", "warning", &["--no-passthrough is set"]);
+    finds("doctor", "passthrough", "ok", &["--no-passthrough is set"]);
 }
 
 fn a_dead_mount() {

@@ -10,6 +10,11 @@ tests![
     a_package_appears_whole_or_not_at_all: ANY,
 ];
 
+/// Without the records of their zips.
+fn packages_in(export: &str) -> String {
+    tree(export).lines().filter(|line| !line.ends_with(".providerfs-zip")).collect::<Vec<_>>().join("\n")
+}
+
 fn an_export_is_a_mirror_and_a_cache_for_real_clients() {
     let upstream = Upstream::mirror(&[NULL, RANDOM]);
     sh("providerfs fetch null random && providerfs export cache && providerfs export mirror").ok();
@@ -35,7 +40,7 @@ fn a_second_export_copies_only_what_is_missing() {
     sh("providerfs export out").says(&["copied 1 package to out; 2 there already"]);
     assert!(inodes.lines().all(|line| sh("find out -type f -printf '%i %p\n'").ok().contains(line)));
     mount("");
-    assert_eq!(tree("out"), tree("cache"));
+    assert_eq!(packages_in("out"), tree("cache"));
     assert_eq!(sh("providerfs export --generation 1 --json first").json()["packages"].as_array().unwrap().len(), 1);
 
     write(format!("out/{}/LICENSE", odd.path()), "mine");
@@ -50,9 +55,10 @@ fn lock_files_narrow_an_export() {
     let [wanted, _] = ["1.0.0", "2.0.0"].map(|version| Package::small("demo", version).import());
     sh(format!("providerfs import {} --platform darwin_arm64", wanted.pack_into("zips"))).ok();
     write(format!("repo/a/{LOCK_FILE}"), lock_text(&wanted, &[]));
-    sh(format!("providerfs export out --lock repo --platform {PLATFORM}")).ok();
+    assert_has(&sh("providerfs export --lock repo").exits(2).err, &["<DIR>"]);
+    sh(format!("providerfs export --platform {PLATFORM} --lock repo out")).ok();
     wanted.unpack_into("plain");
-    assert_eq!(tree("out"), tree("plain"));
+    assert_eq!(packages_in("out"), tree("plain"));
     write(format!("repo/b/{LOCK_FILE}"), lock_text(&Package::small("absent", "1.0.0"), &[]));
     sh("providerfs export out --lock repo").fails(&["lacks", "acme/absent@1.0.0", "fetch --lock", "copied 1 package"]);
 }
@@ -88,5 +94,5 @@ fn a_package_appears_whole_or_not_at_all() {
     sh("mount -o remount,size=64m out").ok();
     all_pass(in_parallel(8, vec!["providerfs export out".to_owned(); 8]));
     package.unpack_into("plain");
-    assert_eq!(tree("out"), tree("plain"));
+    assert_eq!(packages_in("out"), tree("plain"));
 }

@@ -31,7 +31,7 @@ fn generations_say_when_by_whom_and_why() {
     assert_eq!(all[0]["removed"][0], Package::small("a", "1.0.0").path());
     let table = sh("providerfs generations -n 3").ok();
     assert_eq!(table.lines().count(), 4);
-    assert_has(&table, &["ago +0 -1 root providerfs remove acme/a", "tofu install registry.terraform.io/acme/b@1.0.0"]);
+    assert_has(&table, &[" +0 -1 root providerfs remove acme/a", "tofu install registry.terraform.io/acme/b@1.0.0"]);
     assert_has(
         &sh("providerfs diff 2").ok(),
         &["removed registry.terraform.io/acme/a@1.0.0", "replaced registry.terraform.io/acme/b"],

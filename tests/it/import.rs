@@ -128,7 +128,7 @@ fn a_bad_package_is_named_and_publishes_nothing() {
 fn the_rest_arrives_beside_a_bad_package() {
     let good = Package::small("good", "1.0.0");
     good.unpack_into("old");
-    sh(format!("mkdir -p old/{HOST}/acme/gone/1.0.0 && ln -s /gone old/{HOST}/acme/gone/1.0.0/{PLATFORM}")).ok();
+    sh(format!("mkdir -p old/{HOST}/acme/gone/1.0.0 && ln -s /tmp/gone old/{HOST}/acme/gone/1.0.0/{PLATFORM}")).ok();
     sh("providerfs import old").says(&["warning", "dangling symlink"]);
     assert_eq!(published(), [good.path()]);
     let later = Package::small("later", "1.0.0");

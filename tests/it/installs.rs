@@ -248,16 +248,17 @@ fn tflint_publishes_by_closing_while_alive() {
 
 fn installers_are_known_by_name() {
     mount("--installer 'my-*'");
-    let names = ["terraform", "terraform_1.9.0", "tofu", "my-tool", "terragrunt", "terraform-provider-x", "cp"];
+    let names = ["terraform", "terraform_1.9.0", "tofu", "my-tool", "atlantis", "terraform-provider-x", "cp"];
     for (index, name) in names.into_iter().enumerate() {
         let outcome = Puppet::named(name).install(&Package::small("demo", &format!("{index}.0.0")));
         assert_eq!(outcome.err(), (index >= 4).then_some(EROFS), "{name}");
     }
-    assert_logged(&["--installer terragrunt"]);
+    assert_logged(&["--installer atlantis"]);
     let mut installer = Puppet::named("terraform");
     for path in ["cache/terraform_1.9.0.zip", "cache/registry.terraform.io/acme/demo/0.0.0/notes"] {
-        assert_eq!(installer.call(&["create", path, "420"]), Err(EROFS));
+        assert_eq!((installer.extract(path, 0o644, b"text"), fs::exists(path).unwrap()), (Err(EROFS), false));
     }
+    assert_eq!(installer.call(&["mkdir", "cache/registry.terraform.io/acme/demo/0.0.0/docs"]), Err(EROFS));
     assert_logged(&["not where a provider or a TFLint plugin goes"]);
 }
 

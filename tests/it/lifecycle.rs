@@ -92,7 +92,7 @@ fn an_existing_cache_is_imported_once_and_left_alone() {
     let linked = Package::small("linked", "1.0.0");
     let link = format!("cache/{}", linked.path());
     sh(format!("mkdir -p $(dirname {link}) && ln -s {} {link}", linked.unpack_into("/tmp/mirror"))).ok();
-    sh(format!("ln -s /gone cache/{HOST}/acme/linked/1.0.0/darwin_arm64")).ok();
+    sh(format!("ln -s /tmp/gone cache/{HOST}/acme/linked/1.0.0/darwin_arm64")).ok();
     let before = tree("cache");
     need_fuse();
     sh("providerfs mount").says(&["imported 3 packages", "dangling symlink", "is truncated"]);

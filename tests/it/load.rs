@@ -61,7 +61,7 @@ fn a_log_that_nobody_reads_loses_lines_and_counts_them() {
     wait_until("it serves", || sh("providerfs status").code == 0);
     let name = format!("cache/{}", "x".repeat(250));
     wait_until("lines are dropped", || {
-        assert!((0..200).all(|_| fs::write(&name, "").is_err()));
+        assert!((0..200).all(|_| fs::create_dir(&name).is_err()));
         counter("dropped_log_lines") > 0
     });
     Puppet::named("terraform").install(&Package::small("demo", "1.0.0")).unwrap();
@@ -69,7 +69,7 @@ fn a_log_that_nobody_reads_loses_lines_and_counts_them() {
 
     let log = BufReader::new(mounting.stderr.take().unwrap());
     let reader =
-        thread::spawn(|| log.lines().map(Result::unwrap).filter(|line| line.contains("refused create")).count());
+        thread::spawn(|| log.lines().map(Result::unwrap).filter(|line| line.contains("refused mkdir")).count());
     unmount();
     assert!(mounting.wait().unwrap().success() && reader.join().unwrap() > 0);
 }

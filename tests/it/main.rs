@@ -10,6 +10,7 @@
 mod support;
 
 mod alone;
+mod blocking;
 mod clients;
 mod collection;
 mod commands;
@@ -17,13 +18,16 @@ mod compatibility;
 mod crashes;
 mod doctor;
 mod endurance;
+mod everyday;
 mod export;
 mod fetch;
 mod fetch_config;
 mod fetch_faults;
 mod fetch_locks;
+mod healing;
 mod history;
 mod hosts;
+mod identity;
 mod immutability;
 mod import;
 mod installs;
@@ -31,9 +35,11 @@ mod layers;
 mod lifecycle;
 mod limits;
 mod load;
+mod local_builds;
 mod lock;
 mod model;
 mod monitoring;
+mod moving;
 mod reading;
 mod recovery;
 mod scans;
@@ -48,6 +54,7 @@ fn main() -> std::process::ExitCode {
         alone::copies::TESTS,
         alone::faults::TESTS,
         alone::tflint::TESTS,
+        blocking::TESTS,
         clients::TESTS,
         collection::TESTS,
         commands::TESTS,
@@ -55,13 +62,16 @@ fn main() -> std::process::ExitCode {
         crashes::TESTS,
         doctor::TESTS,
         endurance::TESTS,
+        everyday::TESTS,
         export::TESTS,
         fetch::TESTS,
         fetch_config::TESTS,
         fetch_faults::TESTS,
         fetch_locks::TESTS,
+        healing::TESTS,
         history::TESTS,
         hosts::TESTS,
+        identity::TESTS,
         immutability::TESTS,
         import::TESTS,
         installs::TESTS,
@@ -69,9 +79,11 @@ fn main() -> std::process::ExitCode {
         lifecycle::TESTS,
         limits::TESTS,
         load::TESTS,
+        local_builds::TESTS,
         lock::TESTS,
         model::TESTS,
         monitoring::TESTS,
+        moving::TESTS,
         reading::TESTS,
         recovery::TESTS,
         scans::TESTS,

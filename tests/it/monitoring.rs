@@ -75,7 +75,7 @@ fn metrics_count_and_escape() {
     sh("mkdir 'a\"b\nc' && ln -s a?b?c cache").ok();
     mount("--metrics :9742");
     Puppet::named("terraform").install(&Package::small("demo", "1.0.0")).unwrap();
-    sh("touch cache/x").fails(&[]);
+    sh("mkdir cache/x").fails(&[]);
     let _silent = TcpStream::connect("127.0.0.1:9742").unwrap();
     let reply = ask_metrics_port("/metrics");
     let series = ["providerfs_published_total 1 ", "providerfs_refusals_total 1 ", "providerfs_store_bytes 38 "];
@@ -91,13 +91,13 @@ fn metrics_count_and_escape() {
 
 fn the_log_can_be_json() {
     mount("--log-format json");
-    sh("touch 'cache/a\"\nb'").fails(&[]);
+    sh("mkdir 'cache/a\"\nb'").fails(&[]);
     let log = read(status()["log"].as_str().unwrap());
     let lines: Vec<Value> = log.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
     assert_eq!((&lines[0]["level"], &lines[1]["level"]), (&"info".into(), &"warn".into()));
     assert_eq!(
         (&lines[1]["path"], &lines[1]["program"], &lines[1]["uid"]),
-        (&"a\"\nb".into(), &"touch".into(), &0.into())
+        (&"a\"\nb".into(), &"mkdir".into(), &0.into())
     );
     let said = sh("PROVIDERFS_LOG_FORMAT=json providerfs remove a/b").exits(1).err;
     assert_eq!(serde_json::from_str::<Value>(&said).unwrap()["level"], "error");

@@ -29,8 +29,7 @@ fn ordinary_tools_see_an_ordinary_tree() {
     assert_eq!(sh(package.executable()).ok(), "demo 1.0.0");
     let inode = || fs::metadata(package.executable()).unwrap().ino();
     assert_eq!(fs::File::open(package.executable()).unwrap().metadata().unwrap().ino(), inode());
-    sh(format!("test -x {0} && ! test -w {0} && ! test -x {1}/LICENSE", package.executable(), package.directory()))
-        .ok();
+    sh(format!("test -x {0} && test -w {0} && ! test -x {1}/LICENSE", package.executable(), package.directory())).ok();
     // Coder deletes what is older than 30 days.
     assert_eq!(sh("find cache -type d -mtime +1").ok(), "");
 }

@@ -155,7 +155,7 @@ fn doctor_checks_what_matters_without_a_mount() {
     let table = sh("providerfs doctor").ok();
     assert_has(
         &table,
-        &["mount warning none can be made", "share unsafely; unset it", "not in front of /tmp/bin/terraform"],
+        &["mount ok none can be made", "share unsafely; unset it", "not in front of /tmp/bin/terraform"],
     );
     let table = sh("eval \"$(providerfs env)\"; providerfs doctor").ok();
     assert!(table.lines().skip(1).all(|line| line.split_whitespace().nth(1) == Some("ok")), "{table}");

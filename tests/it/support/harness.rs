@@ -36,6 +36,7 @@ pub const BOTH: &[Mode] = &[Mode::Passthrough, Mode::Fallback];
 pub const ALL: &[Mode] = &[Mode::Passthrough, Mode::Fallback, Mode::Rootless];
 pub const MOUNTED_AND_ALONE: &[Mode] = &[Mode::Any, Mode::Alone];
 pub const PASSTHROUGH: &[Mode] = &[Mode::Passthrough];
+pub const ROOTLESS: &[Mode] = &[Mode::Rootless];
 pub const FALLBACK: &[Mode] = &[Mode::Fallback];
 
 pub struct Test {

@@ -196,7 +196,7 @@ fn perform(file: &mut Option<File>, held: &mut Option<File>, call: &[&str]) -> i
         ["seek", offset] => drop(open(file).seek(SeekFrom::Start(number(offset).into()))?),
         ["close"] => *file = None,
         ["chmod", path, mode] => fs::set_permissions(path, Permissions::from_mode(number(mode)))?,
-        ["chown", path] => std::os::unix::fs::chown(path, Some(0), None)?,
+        ["chown", path] => std::os::unix::fs::chown(path, Some(7), None)?,
         ["truncate", path] => nix::unistd::truncate(path, 1)?,
         ["unlink", path] => fs::remove_file(path)?,
         ["rmdir", path] => fs::remove_dir(path)?,
