@@ -61,7 +61,7 @@ impl Rules {
                 .push(format!("cannot read the block file {}: {error}; mend it, or name another", path.display()));
             String::new()
         });
-        for (index, line) in text.lines().enumerate() {
+        for (index, line) in text.replace("\r\n", "\n").split(['\n', '\r']).enumerate() {
             let (package, reason): (&str, &str) = line.split_once('#').unwrap_or((line, ""));
             let place: String = format!("{}:{}", path.display(), index + 1);
             let reason: &str = if reason.trim().is_empty() { "no reason is given" } else { reason.trim() };
