@@ -72,6 +72,7 @@ pub use error::FsError;
 pub use handle::{Caching, Listing};
 pub use host::{Blocking, Host, Kernel, Linux};
 pub use ids::{BackingId, Caller, HandleId, InodeNo, LockOwner, ProcessId, RequestId, ThreadId};
+pub use journal::{VERSION as JOURNAL_VERSION, last_server, unfinished_installs};
 pub use locks::Holder;
 pub use request::Request;
 
@@ -84,7 +85,9 @@ pub struct Setup {
     pub store: Store,
     pub info: MountInfo,
     pub policy: Policy,
-    pub fixed_generation: Option<u64>,
+    /// From [`first_generation`].
+    pub first: Arc<Generation>,
+    pub is_fixed: bool,
     /// The key of the hashed inode numbers, which is the same for every server of a mount.
     pub seed: u64,
     /// How many servers the mount has had before this one.
@@ -92,6 +95,15 @@ pub struct Setup {
     /// When it was mounted, counted from the machine's start.
     pub mounted: Duration,
     pub journal: File,
+    /// The open file on which the mount's servers hold their leases.
+    pub leases: Option<File>,
+}
+
+/// The generation that a server starts from. That is the last server's, so that the kernel hears of every change since.
+/// This may be called while that server still runs.
+pub fn first_generation(store: &Store, fixed: Option<u64>, journal: &File) -> Result<Arc<Generation>, StoreError> {
+    let shown = || store.generation_once_current(last_server(journal)?.generation).ok();
+    fixed.map_or_else(|| shown().map_or_else(|| store.current(), Ok), |number| store.generation(number))
 }
 
 #[derive(Clone)]
@@ -99,15 +111,20 @@ pub struct Fs(Arc<dispatch::Dispatcher>);
 
 impl Fs {
     pub fn new(blocking: Blocking, setup: Setup) -> Result<Self, StoreError> {
-        let Setup { host, kernel, store, info, policy, fixed_generation, seed, epoch, mounted, journal } = setup;
+        let Setup { host, kernel, store, info, policy, seed, epoch, mounted, .. } = setup;
         let leases = store.leases()?;
-        let view = view::View::new(store.clone(), Arc::clone(&leases), fixed_generation)?;
-        let (journal, records) = journal::Journal::open(journal);
+        let (journal, records) = journal::Journal::open(setup.journal);
         let journal = Arc::new(journal);
         let parts = parts::Parts {
-            view,
-            blobs: blobs::Blobs::new(Arc::clone(&host), store.clone(), leases),
-            clients: client::Clients::new(mounted),
+            view: view::View::new(
+                store.clone(),
+                Arc::clone(&leases),
+                setup.first,
+                setup.is_fixed,
+                Arc::clone(&journal),
+            )?,
+            blobs: blobs::Blobs::new(Arc::clone(&host), store.clone(), Arc::clone(&leases)),
+            clients: client::Clients::new(mounted, Arc::clone(&journal)),
             install_quota: quota::Quota::new(MAX_INSTALLS_FOR_EACH_UID, "installs in progress"),
             inodes: inode::Inodes::new(
                 seed,
@@ -117,17 +134,22 @@ impl Fs {
             handles: handle::Handles::new(epoch, handle::Backings::new(Arc::clone(&kernel))),
             locks: locks::Locks::new(Arc::clone(&journal)),
             report: report::Report::default(),
-            staging: Arc::new(store.staging()),
+            staging: Arc::new(store.leased_staging(Arc::clone(&leases))),
             inbox: Inbox::new(store.clone()),
             host,
             kernel,
             info,
+            epoch,
             policy,
             store,
             journal,
         };
+        parts.record_server();
         if epoch > 0 {
             resume::resume(&parts, blocking, records);
+        }
+        if let Some(Err(error)) = setup.leases.map(|file| leases.take_over(file)) {
+            tracing::warn!("the leases will end with this server: {error}");
         }
         Ok(Self(Arc::new(dispatch::Dispatcher::new(parts))))
     }
@@ -175,7 +197,7 @@ impl Fs {
         upkeep::sweep(&self.0.parts, blocking);
     }
 
-    /// Gives back the space of unfinished installs before the server exits. They stay in the journal, and so count as failed.
+    /// Gives back the space of unfinished installs, once the mount has gone.
     pub fn abandon_installs(&self, blocking: Blocking) {
         for install in self.0.parts.installs() {
             install.abandon();
@@ -184,10 +206,26 @@ impl Fs {
     }
 
     pub fn is_installing(&self) -> bool {
-        let parts = &self.0.parts;
-        parts.installs().iter().any(|install| install.draft().is_pending())
-            || parts.locks.any_is_held()
-            || parts.inbox.is_busy()
+        self.0.parts.installs().iter().any(|install| install.draft().is_pending())
+    }
+
+    /// Whether a wrapper is handing in a zip. It would have to download that again for the next server.
+    pub fn is_downloading(&self) -> bool {
+        self.0.parts.inbox.is_busy()
+    }
+
+    pub fn has_lock_waiters(&self) -> bool {
+        !self.0.parts.locks.waiters().is_empty()
+    }
+
+    /// For a server that is making way on a kernel that cannot send their requests again.
+    pub fn let_installers_through(&self) {
+        self.0.parts.locks.let_installers_through();
+    }
+
+    /// Whether a request that has been taken is still being worked on. A wait for a lock does not count.
+    pub fn is_working(&self) -> bool {
+        self.0.is_working()
     }
 
     pub fn generation(&self) -> Arc<Generation> {

@@ -1,7 +1,8 @@
-//! The bridge to the kernel. The supervisor holds the [`Connection`], and lends it to one server at a time.
+//! The bridge to the kernel. A supervisor makes a [`Connection`], and one server after another joins it in a [`Session`].
 
 mod adapter;
 mod connection;
+mod gate;
 mod link;
 mod pinner;
 mod replies;
@@ -11,7 +12,6 @@ use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixDatagram;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 
 use fuser::{Config, SessionACL};
 
@@ -20,31 +20,39 @@ use crate::sys;
 use adapter::Adapter;
 
 pub use connection::{Connection, InitParams, Options};
+pub use gate::Gate;
 pub use link::Link;
 pub use pinner::Pinner;
 
 /// The server's end of the connection. It answers nothing until [`Session::serve`] is called.
 pub struct Session {
     inner: fuser::Session<Adapter>,
-    /// Counts lookups, to tell whether anybody still uses a detached mount.
-    pub lookups: Arc<AtomicU64>,
+    pub gate: Arc<Gate>,
+    /// Whether the requests that this server leaves unanswered will be sent to the next.
+    pub can_resend: bool,
 }
 
 impl Session {
     /// Joins a connection that is initialised already. `fuser` starts every session by reading `FUSE_INIT`, which the
     /// kernel sends only once. So it is given a socket with a copy of that request, and its descriptor is then
     /// pointed at the device.
-    pub fn join(fs: Fs, device: File, params: &InitParams) -> io::Result<Self> {
+    ///
+    /// The last server must have ended. The kernel is told to send again the requests that it left unanswered. Before Linux 6.9 it
+    /// cannot do that. There each server reads a clone of the device, and the kernel fails those requests when the clone is closed.
+    pub fn join(fs: Fs, device: &File, params: &InitParams) -> io::Result<Self> {
         let (kernel, socket) = UnixDatagram::pair()?;
         kernel.send(&params.init_request())?;
         let mut config = Config::default();
-        config.n_threads = Some(std::thread::available_parallelism().map_or(4, |cores| (2 * cores.get()).clamp(4, 12)));
-        let lookups: Arc<AtomicU64> = Arc::default();
-        let adapter = Adapter { fs, lookups: Arc::clone(&lookups) };
+        let threads: usize = std::thread::available_parallelism().map_or(4, |cores| (2 * cores.get()).clamp(4, 12));
+        config.n_threads = Some(threads);
+        let gate: Arc<Gate> = Arc::new(Gate::new(threads));
+        let adapter = Adapter { fs, gate: Arc::clone(&gate) };
         // The kernel keeps other users out by itself.
         let inner = fuser::Session::from_fd(adapter, socket.into(), SessionACL::All, config)?;
-        sys::fuse::redirect(inner.as_fd(), device)?;
-        Ok(Self { inner, lookups })
+        let can_resend: bool = sys::fuse::resend(device).is_ok();
+        let own: File = if can_resend { device.try_clone()? } else { sys::fuse::clone_device(device)? };
+        sys::fuse::redirect(inner.as_fd(), own)?;
+        Ok(Self { inner, gate, can_resend })
     }
 
     /// Answers requests until the connection ends.

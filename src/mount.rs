@@ -4,15 +4,18 @@
 //! - the supervisor ([`supervisor`]) holds the mount, and starts a server whenever there is none;
 //! - the server ([`server`]) answers the kernel.
 //!
-//! With `--foreground` the command is the supervisor.
+//! With `--foreground` the command is the supervisor. They pass the mount to each other as a [`Handover`], which a fourth
+//! process can keep for them ([`hold`]).
 
 mod adopt;
 pub mod apparmor;
 mod blocker;
 mod collector;
 mod handover;
+mod hold;
 mod launch;
 mod leave;
+mod listener;
 mod machine;
 mod metrics;
 mod originals;
@@ -21,9 +24,12 @@ mod reload;
 mod server;
 mod start;
 mod supervisor;
+mod takeover;
 mod unmount;
 
 pub use adopt::adopt_plugins;
+pub use handover::Handover;
+pub use hold::hold;
 pub use launch::{CANNOT_MOUNT, LOG_FORMAT, Plan, Role, report_start};
 pub use leave::leave;
 pub use machine::{check_device, check_helper};

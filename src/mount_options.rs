@@ -16,6 +16,9 @@ use crate::units;
 /// The remedy that every [`Impossible`] has.
 pub const ALTERNATIVE: &str = "to do without a mount, use `providerfs run --no-mount -- CMD`";
 
+/// How long clients wait for a server by default. The kubelet's first four restarts of a container fit in this.
+pub const TAKEOVER_TIMEOUT: Duration = Duration::from_secs(120);
+
 /// Why this machine gives no mount, and what would change that.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
@@ -68,6 +71,10 @@ pub struct MountOptions {
     /// Serve Prometheus metrics at http://ADDR/metrics, such as 127.0.0.1:9742 or :9742
     #[arg(long, value_name = "ADDR", value_parser = listening_address)]
     pub metrics: Option<SocketAddr>,
+
+    /// How long clients wait while no server can be started, before the cache is unmounted [default: 2m]
+    #[arg(long, value_name = "DURATION", value_parser = units::duration)]
+    pub takeover_timeout: Option<Duration>,
 }
 
 fn absolute_path(text: &str) -> std::io::Result<PathBuf> {
@@ -96,22 +103,32 @@ impl MountOptions {
         clap::FromArgMatches::from_arg_matches(&command.try_get_matches_from(flags)?)
     }
 
-    /// The flags again, with the implied ones spelt out.
-    pub fn arguments(&self) -> Vec<String> {
+    pub fn takeover_timeout(&self) -> Duration {
+        self.takeover_timeout.unwrap_or(TAKEOVER_TIMEOUT)
+    }
+
+    /// The flags that cannot change while the cache stays mounted.
+    pub fn lasting_arguments(&self) -> Vec<String> {
         let switches = [
             ("--read-only", self.is_read_only()),
             ("--allow-other", self.is_shared()),
             ("--no-passthrough", self.no_passthrough),
         ];
         let switches = switches.into_iter().filter(|(_, set)| *set).map(|(flag, _)| flag.to_owned());
-        switches
-            .chain(self.generation.map(|number| format!("--generation={number}")))
+        switches.chain(self.generation.map(|number| format!("--generation={number}"))).collect()
+    }
+
+    /// The flags again, with the implied ones spelt out.
+    pub fn arguments(&self) -> Vec<String> {
+        self.lasting_arguments()
+            .into_iter()
             .chain(self.allow_install.iter().map(|uids| format!("--allow-install={uids}")))
             .chain(self.installer.iter().map(|glob| format!("--installer={glob}")))
             .chain(self.max_size.map(|bytes| format!("--max-size={bytes}")))
             .chain(self.min_idle.map(|idle| format!("--min-idle={}s", idle.as_secs_f64())))
             .chain(self.block_file.iter().map(|path| format!("--block-file={}", path.display())))
             .chain(self.metrics.map(|address| format!("--metrics={address}")))
+            .chain(self.takeover_timeout.map(|time| format!("--takeover-timeout={}s", time.as_secs_f64())))
             .collect()
     }
 }
@@ -121,7 +138,7 @@ pub fn readable(flag: &str) -> String {
     let (name, value): (&str, &str) = flag.split_once('=').unwrap_or_default();
     let value: Option<String> = match name {
         "--max-size" => units::size(value).ok().map(units::write_size),
-        "--min-idle" => units::duration(value).ok().map(units::write_duration),
+        "--min-idle" | "--takeover-timeout" => units::duration(value).ok().map(units::write_duration),
         _ => None,
     };
     value.map_or_else(|| flag.to_owned(), |value| format!("{name}={value}"))

@@ -40,7 +40,7 @@ use crate::executable::Target;
 use crate::package::Package;
 use crate::sys;
 
-pub use adoptions::Adoptions;
+pub use adoptions::{Adoptions, CutInstalls};
 pub use collect::{Collection, Limits};
 pub use copies::Check;
 use error::Context;
@@ -50,9 +50,9 @@ pub use history::Change;
 pub use judge::{Existing, Outcome};
 pub use leases::{Claims, Lease, Leases};
 #[cfg(target_os = "linux")]
-pub use live::Doorbell;
+pub use live::{Socket, Sockets};
 pub use publish::Candidate;
-pub use staging::{BlobWriter, StagedBlob, Staging};
+pub use staging::{BlobWriter, Salvage, Spooled, StagedBlob, Staging};
 pub use usage::{Usage, User};
 pub use verify::Verdict;
 

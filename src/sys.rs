@@ -14,7 +14,7 @@ mod unix;
 #[cfg(target_os = "linux")]
 use linux as os;
 #[cfg(target_os = "linux")]
-pub use linux::{daemon, fuse, mounts, process};
+pub use linux::{daemon, fuse, mounts, passing, process};
 #[cfg(target_os = "macos")]
 use macos as os;
 pub use os::{

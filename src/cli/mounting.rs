@@ -4,6 +4,7 @@
 
 mod daemon;
 mod fstab;
+mod hold;
 mod mount;
 mod originals;
 mod ps;
@@ -30,6 +31,7 @@ pub enum Command {
     Mount(mount::Mount),
     Unmount(mount::Unmount),
     Reload(mount::Reload),
+    Hold(hold::Hold),
     Status(status::Status),
     Ps(ps::Ps),
     Originals(originals::Originals),
@@ -51,6 +53,7 @@ impl Command {
         match self {
             Self::Daemon(daemon) => daemon.log_style(),
             Self::Mount(mount) if mount.foreground => log::Style::Mount(None),
+            Self::Hold(_) => log::Style::Mount(None),
             _ => log::Style::Command,
         }
     }
@@ -61,6 +64,7 @@ impl Command {
             Self::Unmount(command) => command.run(store),
             Self::Originals(command) => command.run(store),
             Self::Reload(command) => command.run(),
+            Self::Hold(command) => command.run(),
             Self::Status(command) => command.run(),
             Self::Ps(command) => command.run(store),
             Self::Daemon(command) => command.run(store),

@@ -26,6 +26,8 @@ pub enum Command {
     Unmount(Anything),
     /// Needs Linux
     Reload(Anything),
+    /// Needs Linux
+    Hold(Anything),
     /// Needs Linux; `list` and `doctor` show the store
     Status(Anything),
     /// Needs Linux; `list` shows what is open

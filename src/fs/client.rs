@@ -14,6 +14,7 @@ use parking_lot::Mutex;
 
 use super::ids::ProcessId;
 use super::install::Install;
+use super::journal::{ClientRecord, Journal, Key, Record};
 use super::path::{is_above, is_published};
 use super::view::LISTING_GRACE;
 use crate::package::{self, PackageId};
@@ -24,9 +25,14 @@ pub use table::Clients;
 
 const MISS_LASTS: Duration = Duration::from_secs(10);
 const MAX_MISSES: usize = 256;
+/// A client installs one package at a time, so only its latest misses matter to the next server.
+const RECORDED_MISSES: usize = 4;
 
 pub struct Client {
     pub pid: ProcessId,
+    /// Counted from the machine's start.
+    pub started: Duration,
+    journal: Arc<Journal>,
     /// It may have written the first files of a package somewhere else: under the mount, or to an earlier one.
     predates_mount: bool,
     state: Mutex<State>,
@@ -72,11 +78,34 @@ impl Client {
         Arc::clone(self.state.lock().installs.entry(install.id.clone()).or_insert_with(|| Arc::new(install)))
     }
 
-    /// Returns whether it was still there.
+    /// Takes it out of the journal too. Returns whether it was still there.
     pub fn remove_install(&self, install: &Arc<Install>) -> bool {
-        let installs = &mut self.state.lock().installs;
-        let is_there: bool = installs.get(&install.id).is_some_and(|own| Arc::ptr_eq(own, install));
-        is_there && installs.remove(&install.id).is_some()
+        let is_there = |state: &State| state.installs.get(&install.id).is_some_and(|own| Arc::ptr_eq(own, install));
+        // The journal comes first, because the process's next install of this package has the same key there.
+        if is_there(&self.state.lock()) {
+            install.forget();
+        }
+        let mut state = self.state.lock();
+        is_there(&state) && state.installs.remove(&install.id).is_some()
+    }
+
+    /// Writes all but the installs to the journal.
+    fn record(&self, state: &State) {
+        if !self.is_worth_keeping(state) {
+            return self.journal.remove(&Key::Client(self.pid, self.started));
+        }
+        self.journal.put(&Record::Client(ClientRecord {
+            pid: self.pid,
+            started: self.started,
+            name: state.name.clone(),
+            has_started_afresh: state.has_started_afresh,
+            listings: state.listings.iter().map(|(path, generation)| (Arc::clone(path), generation.number)).collect(),
+            misses: state.misses.iter().take(RECORDED_MISSES).map(|(path, _)| path.clone()).collect(),
+        }));
+    }
+
+    fn is_worth_keeping(&self, state: &State) -> bool {
+        !state.misses.is_empty() || !state.listings.is_empty() || (self.predates_mount && state.has_started_afresh)
     }
 
     pub fn note_listing(&self, directory: Arc<str>, generation: Arc<Generation>, now: Instant) {
@@ -85,6 +114,7 @@ impl Client {
         state.listings.retain(|(listed, _)| is_above(listed, &directory));
         state.listings.push((directory, generation));
         state.last_listed = Some(now);
+        self.record(&state);
     }
 
     /// An earlier generation in which it has just seen this path.
@@ -95,15 +125,18 @@ impl Client {
     }
 
     pub fn note_lock(&self, package: &str) {
-        self.state.lock().has_started_afresh = true;
         self.forget_misses(package);
+        let mut state = self.state.lock();
+        state.has_started_afresh = true;
+        self.record(&state);
     }
 
     pub fn note_miss(&self, package: &str, now: Instant) {
-        let misses = &mut self.state.lock().misses;
-        misses.retain(|(missed, _)| missed != package);
-        misses.truncate(MAX_MISSES - 1);
-        misses.insert(0, (package.to_owned(), now));
+        let mut state = self.state.lock();
+        state.misses.retain(|(missed, _)| missed != package);
+        state.misses.truncate(MAX_MISSES - 1);
+        state.misses.insert(0, (package.to_owned(), now));
+        self.record(&state);
     }
 
     pub fn has_just_missed(&self, package: &str, now: Instant) -> bool {
@@ -112,7 +145,11 @@ impl Client {
 
     /// The process has taken a fresh look at this package, or at all packages in this directory.
     pub fn forget_misses(&self, path: &str) {
-        self.state.lock().misses.retain(|(missed, _)| missed != path && package::parent(missed) != Some(path));
+        let mut state = self.state.lock();
+        let is_seen = |(missed, _): &mut (String, Instant)| missed == path || package::parent(missed) == Some(path);
+        if state.misses.extract_if(.., is_seen).count() > 0 {
+            self.record(&state);
+        }
     }
 
     /// Drops what has expired. Returns whether anything is left that only matters while the process lives.
@@ -122,6 +159,7 @@ impl Client {
         if state.last_listed.is_some_and(|when| now - when > LISTING_GRACE) {
             state.listings.clear();
         }
-        !state.misses.is_empty() || !state.listings.is_empty() || (self.predates_mount && state.has_started_afresh)
+        self.record(&state);
+        self.is_worth_keeping(&state)
     }
 }

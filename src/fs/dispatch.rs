@@ -55,6 +55,8 @@ pub struct Dispatcher {
     pub parts: Parts,
     /// The requests that are with workers, each with its first lane.
     waiting: Mutex<HashMap<RequestId, (Caller, Lane, AnswerEintr)>>,
+    /// Each [`Call`] has a clone of this.
+    calls: Arc<()>,
 }
 
 /// A request that is with the workers. Whoever takes its reply first answers it.
@@ -63,11 +65,17 @@ struct Call<W, R> {
     operation: Operation,
     work: W,
     reply: Arc<Mutex<Option<R>>>,
+    _count: Arc<()>,
 }
 
 impl Dispatcher {
     pub fn new(parts: Parts) -> Self {
-        Self { parts, waiting: Mutex::default() }
+        Self { parts, waiting: Mutex::default(), calls: Arc::default() }
+    }
+
+    /// Whether a worker has a request whose answer it has not sent yet.
+    pub fn is_working(&self) -> bool {
+        Arc::strong_count(&self.calls) > 1
     }
 
     /// Never waits: the reply comes from this thread if the answer is in memory, and otherwise from a worker.
@@ -78,6 +86,11 @@ impl Dispatcher {
         work: impl Work<T>,
         reply: impl Reply<T>,
     ) {
+        if let Operation::ByPath(_) = operation
+            && let Some(handle) = self.parts.handles.take_undelivered(caller.request)
+        {
+            self.release_undelivered(caller, handle);
+        }
         let request = Request::new(&self.parts, caller, None);
         let lane: Lane = match conclude(&request, operation, work(&request)) {
             Ok(answer) => return reply(answer),
@@ -92,7 +105,7 @@ impl Dispatcher {
             }
         };
         self.waiting.lock().insert(caller.request, (caller, lane, Box::new(interrupt)));
-        self.move_to(lane, Call { caller, operation, work, reply });
+        self.move_to(lane, Call { caller, operation, work, reply, _count: Arc::clone(&self.calls) });
     }
 
     fn move_to<T: 'static>(self: &Arc<Self>, lane: Lane, call: Call<impl Work<T>, impl Reply<T>>) {

@@ -10,11 +10,11 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use parking_lot::Mutex;
 
 use super::blobs::OpenBlob;
-use super::ids::{HandleId, first_id};
+use super::ids::{HandleId, RequestId, first_id};
 use super::install::{Install, Writer};
 use super::quota::{Quota, Ticket};
 use crate::inbox::Session;
-use crate::store::StagedBlob;
+use crate::store::Spooled;
 
 pub use backings::{Backing, Backings};
 pub use listings::{Caching, DirEntry, Listing, Listings, OpenDirectory};
@@ -34,7 +34,7 @@ pub enum Handle {
         _backing: Option<Arc<Backing>>,
     },
     /// A file that an installer has written, and is reading back.
-    Staged(StagedBlob),
+    Staged(Spooled),
     Writer(Arc<Install>, Writer),
     Lock(String),
     /// The mount's status or a provider's record, as it was when it was opened.
@@ -57,6 +57,8 @@ pub struct Handles {
     pub backings: Backings,
     pub listings: Listings,
     table: Mutex<HashMap<HandleId, Counted>>,
+    /// The handles that come from an earlier server, by the requests that opened them.
+    restored: Mutex<HashMap<RequestId, HandleId>>,
     /// Each [`Closing`] has a clone of this.
     closing: Arc<()>,
     next_id: AtomicU64,
@@ -70,6 +72,7 @@ impl Handles {
             backings,
             listings: Listings::default(),
             table: Mutex::default(),
+            restored: Mutex::default(),
             closing: Arc::default(),
             next_id: AtomicU64::new(first_id(epoch) + 1),
         }
@@ -81,6 +84,16 @@ impl Handles {
 
     pub fn insert(&self, id: HandleId, handle: Handle, ticket: Option<Ticket>) {
         self.table.lock().insert(id, (Arc::new(handle), ticket));
+    }
+
+    pub fn restore(&self, id: HandleId, handle: Handle, ticket: Option<Ticket>, opened_by: Option<RequestId>) {
+        self.insert(id, handle, ticket);
+        self.restored.lock().extend(opened_by.map(|request| (request, id)));
+    }
+
+    /// The handle that an earlier server made for this request, and died before it could give to the kernel.
+    pub fn take_undelivered(&self, request: RequestId) -> Option<HandleId> {
+        self.restored.lock().remove(&request)
     }
 
     pub fn get(&self, id: HandleId) -> Option<Arc<Handle>> {

@@ -18,7 +18,12 @@ pub struct BackingId(pub u32);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct LockOwner(pub u64);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+/// An install, in the journal.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct InstallNo(pub u64);
+
+/// A request keeps this when the kernel sends it again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct RequestId(pub u64);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]

@@ -2,6 +2,8 @@
 //!
 //! An install has two locks. `sinks` is held for the whole of a change, while the disk is written or the package is
 //! published, so only workers take it. `draft` is held for an instant, so lookups and the probe may take it.
+//!
+//! Each change to the draft is in the journal before it is answered, so the next server can go on with the install.
 
 mod draft;
 mod sink;
@@ -16,23 +18,42 @@ use parking_lot::{Mutex, MutexGuard};
 use super::blobs::Blobs;
 use super::error::{FsError, NOT_FOUND, Reason, Refused};
 use super::host::Blocking;
-use super::ids::ProcessId;
+use super::ids::{InstallNo, ProcessId};
+use super::journal::{DraftRecord, EntryRecord, Journal, Key, Record};
 use super::path::PublishedFile;
 use super::quota::Ticket;
 use crate::package::{self, FileEntry, Origin, Package, PackageId, Rank};
-use crate::store::{Candidate, Lease, StagedBlob};
+use crate::store::{Candidate, Lease, Spooled, StagedBlob};
 
 pub use draft::{Draft, DraftFile, Phase, Writer};
 pub use sink::{Sink, Written};
 
 pub struct Install {
+    pub number: InstallNo,
     pub id: PackageId,
     pub pid: ProcessId,
     pub uid: u32,
     pub program: String,
     pub started: Timestamp,
+    process_started: Duration,
+    journal: Arc<Journal>,
     sinks: Mutex<Sinks>,
     draft: Mutex<Draft>,
+}
+
+pub struct Installer {
+    pub pid: ProcessId,
+    pub process_started: Duration,
+    pub uid: u32,
+    pub program: String,
+}
+
+/// The package that an install has ended with, and a generation that has it.
+pub struct Publication {
+    pub package: Arc<Package>,
+    pub generation: u64,
+    pub leases: Vec<Lease>,
+    pub time: Instant,
 }
 
 /// What an install holds in the store.
@@ -52,9 +73,62 @@ pub struct Locked<'a> {
 }
 
 impl Install {
-    pub fn new(id: PackageId, pid: ProcessId, uid: u32, program: String, started: Timestamp, ticket: Ticket) -> Self {
+    pub fn new(
+        number: InstallNo,
+        id: PackageId,
+        Installer { pid, process_started, uid, program }: Installer,
+        started: Timestamp,
+        ticket: Ticket,
+        journal: Arc<Journal>,
+    ) -> Self {
         let sinks = Mutex::new(Sinks { _ticket: Some(ticket), ..Sinks::default() });
-        Self { id, pid, uid, program, started, sinks, draft: Mutex::default() }
+        Self { number, id, pid, uid, program, started, process_started, journal, sinks, draft: Mutex::default() }
+    }
+
+    /// Writes what holds for the whole install to the journal. Returns false if the next server would know nothing of it.
+    pub fn record(&self) -> bool {
+        let mut draft = self.draft();
+        let record = DraftRecord {
+            number: self.number,
+            program: self.program.clone(),
+            process_started: self.process_started,
+            started: self.started,
+            phase: draft.phase_record(),
+            is_copy: draft.is_copy,
+            mirror: draft.mirror.clone(),
+            holds_lock_back: draft.holds_lock_back,
+        };
+        draft.is_forgotten || self.put(Some(record)) || self.record_as_lost(&mut draft)
+    }
+
+    /// Writes one name of the draft to the journal.
+    pub fn record_entry(&self, path: &str) {
+        let mut draft = self.draft();
+        let Some((kind, changes)) = draft.entry_record(path).filter(|_| !draft.is_forgotten) else { return };
+        let entry = EntryRecord { install: self.number, path: path.to_owned(), changes, kind };
+        if !self.journal.put(&Record::Entry(entry)) {
+            self.record_as_lost(&mut draft);
+        }
+    }
+
+    fn put(&self, draft: Option<DraftRecord>) -> bool {
+        self.journal.put(&Record::Install { pid: self.pid, uid: self.uid, package: self.id.clone(), draft })
+    }
+
+    /// After a record has not fitted, the next server must fail the install and not go on with part of it.
+    fn record_as_lost(&self, draft: &mut Draft) -> bool {
+        draft.is_forgotten = true;
+        self.put(None)
+    }
+
+    /// Takes it out of the journal for good.
+    pub fn forget(&self) {
+        let mut draft = self.draft();
+        draft.is_forgotten = true;
+        self.journal.remove(&Key::Install(self.pid, self.id.clone()));
+        for path in draft.places.keys().chain(&draft.tree.directories).chain(&draft.links) {
+            self.journal.remove(&Key::Entry(self.number, path.clone()));
+        }
     }
 
     pub fn draft(&self) -> MutexGuard<'_, Draft> {
@@ -65,8 +139,13 @@ impl Install {
         Locked { install: self, blocking, sinks: self.sinks.lock() }
     }
 
+    pub fn close(&self, writer: &Writer) {
+        self.draft().close(writer);
+        self.record_entry(&writer.path);
+    }
+
     pub fn published(&self) -> Option<Arc<Package>> {
-        let Phase::Published(package, _) = &self.draft().phase else { return None };
+        let Phase::Published { package, .. } = &self.draft().phase else { return None };
         Some(Arc::clone(package))
     }
 
@@ -85,6 +164,8 @@ impl Install {
         let is_lost: bool = matches!(draft.phase, Phase::Writing | Phase::Failed(_));
         if matches!(draft.phase, Phase::Hidden | Phase::Writing) {
             draft.phase = Phase::Failed(libc::EIO);
+            drop(draft);
+            self.record();
         }
         is_lost
     }
@@ -105,19 +186,42 @@ impl Locked<'_> {
     /// Makes a change to the draft. If the change is refused, the whole install has failed.
     fn change<T>(&mut self, path: &str, apply: impl FnOnce(&mut Self) -> Result<T, Reason>) -> Result<T, FsError> {
         let mut draft = self.install.draft();
+        let is_first: bool = matches!(draft.phase, Phase::Hidden);
         match draft.phase {
             Phase::Hidden | Phase::Writing => draft.begin_change(),
-            Phase::Publishing | Phase::Published(..) => return Err(Reason::Immutable.at(self.install.full_path(path))),
+            Phase::Publishing | Phase::Published { .. } => {
+                return Err(Reason::Immutable.at(self.install.full_path(path)));
+            }
             Phase::Failed(errno) => return Err(FsError::Errno(errno)),
         }
         drop(draft);
-        apply(self).map_err(|reason| self.fail(reason).at(self.install.full_path(path)))
+        if is_first {
+            self.install.record();
+        }
+        self.recorded(path, apply).map_err(|reason| self.fail(reason).at(self.install.full_path(path)))
+    }
+
+    /// Does something to one name, and writes the outcome to the journal.
+    fn recorded<T>(&mut self, path: &str, apply: impl FnOnce(&mut Self) -> Result<T, Reason>) -> Result<T, Reason> {
+        // The bytes may move to another spool. The one that the journal names must stay until the journal has changed.
+        let _earlier: Option<Spooled> = self.sinks.files.get(path).and_then(Sink::spooled);
+        let value: T = apply(self)?;
+        if let Some(sink) = self.sinks.files.get(path) {
+            self.install.draft().places.insert(path.to_owned(), sink.place());
+        }
+        self.install.record_entry(path);
+        Ok(value)
     }
 
     fn fail(&mut self, reason: Reason) -> Reason {
         self.install.draft().phase = Phase::Failed(reason.errno());
+        self.install.record();
         self.sinks.files.clear();
         reason
+    }
+
+    pub fn restore_sink(&mut self, path: String, sink: Sink) {
+        self.sinks.files.insert(path, sink);
     }
 
     pub fn refuse<T>(&mut self, path: &str, reason: Reason) -> Result<T, FsError> {
@@ -173,6 +277,7 @@ impl Locked<'_> {
         }
         self.install.draft().tree.files.remove(path).ok_or(NOT_FOUND)?;
         self.install.abandon();
+        self.install.journal.remove(&Key::Entry(self.install.number, path.to_owned()));
         self.sinks.files.clear();
         Ok(())
     }
@@ -188,7 +293,7 @@ impl Locked<'_> {
     pub fn contents(&mut self, path: &str) -> Result<Written, FsError> {
         let phase: Phase = self.install.draft().phase.clone();
         match phase {
-            Phase::Published(package, _) => {
+            Phase::Published { package, .. } => {
                 PublishedFile::find(&package, path).map(Written::Published).ok_or(NOT_FOUND)
             }
             Phase::Failed(errno) => Err(FsError::Errno(errno)),
@@ -200,31 +305,31 @@ impl Locked<'_> {
     }
 
     fn finish(&mut self, path: &str, length: u64) -> Result<Written, Reason> {
-        let sink: &mut Sink = self.sinks.files.get_mut(path).ok_or(Reason::Unsupported)?;
-        let written: Written = sink.finish(length)?.ok_or_else(|| self.install.differs(path))?;
-        if let (Written::Staged(_), Some(file)) = (&written, self.install.draft().tree.files.get_mut(path)) {
-            file.is_staged = true;
-        }
-        Ok(written)
+        self.recorded(path, |this| {
+            let sink: &mut Sink = this.sinks.files.get_mut(path).ok_or(Reason::Unsupported)?;
+            let written: Written = sink.finish(length)?.ok_or_else(|| this.install.differs(path))?;
+            if let (Written::Staged(_), Some(file)) = (&written, this.install.draft().tree.files.get_mut(path)) {
+                file.is_staged = true;
+            }
+            Ok(written)
+        })
     }
 
-    /// Hands the complete draft to `publish`, which returns the package that the store then holds, with its leases.
-    pub fn publish(
-        &mut self,
-        publish: impl FnOnce(Candidate) -> Result<(Arc<Package>, Vec<Lease>, Instant), Reason>,
-    ) -> Result<(), FsError> {
+    /// Hands the complete draft to `publish`, which returns the package that the store then holds.
+    pub fn publish(&mut self, publish: impl FnOnce(Candidate) -> Result<Publication, Reason>) -> Result<(), FsError> {
         self.install.draft().phase = Phase::Publishing;
-        let (package, leases, now) = self.candidate().and_then(publish).map_err(|reason| {
+        let publication: Publication = self.candidate().and_then(publish).map_err(|reason| {
             let path: String = self.install.full_path("");
             FsError::Refused(Box::new(Refused { path, reason: self.fail(reason), is_publication: true }))
         })?;
-        self.keep(package, leases, now);
+        self.keep(publication);
         Ok(())
     }
 
     /// Ends the install with this published package, which its process then sees even if it is withdrawn.
-    pub fn keep(&mut self, package: Arc<Package>, leases: Vec<Lease>, now: Instant) {
-        self.install.draft().phase = Phase::Published(package, now);
+    pub fn keep(&mut self, Publication { package, generation, leases, time }: Publication) {
+        self.install.draft().phase = Phase::Published { package, generation, since: time };
+        self.install.record();
         *self.sinks = Sinks { _leases: leases, ..Sinks::default() };
     }
 

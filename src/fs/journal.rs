@@ -1,86 +1,54 @@
 //! What the next server must know if this one dies. It is a file in memory, which the supervisor holds.
 //!
 //! A record is written before the reply that depends on it. Each has a page to itself and is written in one call,
-//! which a kill cannot tear. The next server may be another release, so records and fields may only be added.
+//! which a kill cannot tear.
+
+mod records;
 
 use std::collections::{BTreeSet, HashMap};
 use std::fs::File;
 use std::os::unix::fs::FileExt;
-use std::sync::Arc;
 
-use jiff::Timestamp;
 use parking_lot::Mutex;
-use serde::{Deserialize, Serialize};
 
-use super::ids::{BackingId, HandleId, InodeNo, LockOwner, ProcessId, ThreadId};
-use super::path::PublishedFile;
-use crate::package::{self, FileEntry, Origin, Package, PackageId};
+use super::ids::InstallNo;
+use crate::store::CutInstalls;
 use crate::sys;
+
+pub use records::{
+    Bytes, ClientRecord, DraftRecord, EntryKind, EntryRecord, Key, OpenDraftRecord, PhaseRecord, Purpose, Record,
+    ServerRecord, VERSION,
+};
 
 const PAGE: u64 = 4096;
 
-/// Enough of a published file to serve it although its package has been withdrawn.
-#[derive(Serialize, Deserialize)]
-pub struct FileRecord {
-    package: PackageId,
-    added: Timestamp,
-    entry: FileEntry,
+/// The records that are there now. A server may still be writing.
+fn read(file: &File) -> Vec<Record> {
+    file.try_clone().map(|file| Journal::open(file).1).unwrap_or_default()
 }
 
-impl FileRecord {
-    pub fn directory(&self) -> String {
-        package::parent(&package::join(self.package.path(), &self.entry.path)).unwrap_or("").to_owned()
-    }
+/// What the latest server has said of itself.
+pub fn last_server(file: &File) -> Option<ServerRecord> {
+    read(file).into_iter().find_map(|record| if let Record::Server(server) = record { Some(server) } else { None })
 }
 
-impl From<&PublishedFile> for FileRecord {
-    fn from(PublishedFile { package, entry }: &PublishedFile) -> Self {
-        Self { package: package.id.clone(), added: package.added, entry: entry.clone() }
-    }
-}
-
-impl From<FileRecord> for PublishedFile {
-    fn from(FileRecord { package, added, entry }: FileRecord) -> Self {
-        let alone = Package::new(package, vec![entry.clone()], BTreeSet::new(), Origin::new("", ""));
-        Self { package: Arc::new(Package { added, ..alone }), entry }
-    }
-}
-
-#[derive(Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Record {
-    /// A published file that is open.
-    File { handle: HandleId, node: InodeNo, backing: Option<BackingId>, file: FileRecord, uid: Option<u32> },
-    /// A thread that has been told to look its path up again, and the directory that it has reached since.
-    Stale { thread: ThreadId, directory: String },
-    /// The inode that a thread has got in its retry, or a contended one that it may be about to open.
-    Retry { thread: ThreadId, node: InodeNo, file: FileRecord },
-    /// No retry is missing from the journal that this server leaves. The first release wrote no `Stale` records.
-    Complete { epoch: u64 },
-    /// An install that has begun.
-    Install { pid: ProcessId, uid: u32, package: PackageId },
-    /// One of OpenTofu's lock files that is open, and who has locked it through this handle.
-    Lock { handle: HandleId, path: String, holder: Option<(LockOwner, ProcessId)> },
-}
-
-/// A record replaces the one before it with the same key.
-#[derive(PartialEq, Eq, Hash)]
-pub enum Key {
-    Handle(HandleId),
-    Thread(ThreadId),
-    Complete,
-    Install(ProcessId, PackageId),
-}
-
-impl Record {
-    fn key(&self) -> Key {
-        match self {
-            Self::File { handle, .. } | Self::Lock { handle, .. } => Key::Handle(*handle),
-            Self::Stale { thread, .. } | Self::Retry { thread, .. } => Key::Thread(*thread),
-            Self::Complete { .. } => Key::Complete,
-            Self::Install { pid, package, .. } => Key::Install(*pid, package.clone()),
+/// The providers of which a client has written some files to the mount, and could write the rest underneath it.
+pub fn unfinished_installs(file: &File) -> CutInstalls {
+    let (mut packages, mut files) = (Vec::new(), HashMap::<InstallNo, Vec<(String, u64)>>::new());
+    for record in read(file) {
+        match record {
+            Record::Install {
+                package, draft: Some(DraftRecord { number, phase: PhaseRecord::Writing, .. }), ..
+            } => {
+                packages.extend(package.is_provider().then_some((package, number)));
+            }
+            Record::Entry(EntryRecord { install, path, kind: EntryKind::File { length, .. }, .. }) => {
+                files.entry(install).or_default().push((path, length));
+            }
+            _ => {}
         }
     }
+    packages.into_iter().filter_map(|(package, number)| Some((package, files.remove(&number)?))).collect()
 }
 
 pub struct Journal {

@@ -13,7 +13,8 @@ use parking_lot::Mutex;
 
 use super::ids::{Caller, HandleId, LockOwner, ProcessId, RequestId};
 use super::install::Install;
-use super::journal::{Journal, Record};
+use super::journal::{Journal, Key, Record};
+use super::path::locked_package;
 use super::quota::{Quota, Ticket};
 
 /// The longest that a lock is held back for an install that does not end.
@@ -57,30 +58,41 @@ impl Locks {
         self.files.lock().get(path).is_some_and(|file| !file.is_unlinked)
     }
 
-    /// Gives an open file its name. Without a ticket, that lasts for as long as somebody has it open or locked.
-    pub fn link(&self, path: &str, ticket: Option<Ticket>) {
-        if let Some(file) = self.files.lock().get_mut(path) {
-            (file.ticket, file.is_unlinked) = (ticket, false);
+    /// Gives a file its name. Without a uid's ticket, that lasts for as long as somebody has it open or locked.
+    pub fn link(&self, path: &str, owner: Option<(u32, Ticket)>) {
+        let mut files = self.files.lock();
+        let (file, (uid, ticket)) = (files.entry(path.to_owned()).or_default(), owner.unzip());
+        (file.ticket, file.is_unlinked) = (ticket, false);
+        if let Some(uid) = uid {
+            self.journal.put(&Record::LockFile { path: path.to_owned(), uid });
         }
     }
 
     pub fn unlink(&self, path: &str) {
         if let Some(file) = self.files.lock().get_mut(path) {
             (file.ticket, file.is_unlinked) = (None, true);
+            self.journal.remove(&Key::LockFile(path.to_owned()));
         }
     }
 
-    pub fn any_is_held(&self) -> bool {
-        self.files.lock().values().any(|file| file.holder.is_some())
-    }
-
     /// Only a handle that comes from the last server's journal has a holder already.
-    pub fn open(&self, path: &str, handle: HandleId, holder: Option<Holder>) {
+    pub fn open(&self, path: &str, handle: HandleId, holder: Option<Holder>, request: Option<RequestId>) {
         let mut files = self.files.lock();
         let file: &mut LockFile = files.entry(path.to_owned()).or_default();
         file.handles += 1;
         file.holder = file.holder.or(holder);
-        self.record(path, handle, holder);
+        let holder = holder.map(|holder| (holder.owner, holder.pid));
+        self.journal.put(&Record::Lock { handle, path: path.to_owned(), holder, request });
+    }
+
+    /// For an install for which the last server was holding its package's lock back.
+    pub fn hold_back(&self, install: Arc<Install>, now: Instant) {
+        let mut files = self.files.lock();
+        let file: &mut LockFile = files.entry(format!("{}.lock", install.id.path())).or_default();
+        if file.holder.is_none() {
+            file.holder = Some(Holder { handle: HandleId(0), owner: LockOwner(0), pid: install.pid });
+            file.held_back = Some((now, install));
+        }
     }
 
     pub fn close(&self, path: &str) {
@@ -145,6 +157,17 @@ impl Locks {
         self.files.lock().values().flat_map(|file| &file.waiters).map(|(caller, ..)| *caller).collect()
     }
 
+    /// Tells everybody who waits for one of OpenTofu's locks that they have it. That costs only repeat downloads, because
+    /// installs here need no lock.
+    pub fn let_installers_through(&self) {
+        let mut files = self.files.lock();
+        let of_packages = files.iter_mut().filter(|(path, _)| locked_package(path).is_some());
+        let replies: Vec<Reply> =
+            of_packages.flat_map(|(_, file)| file.waiters.drain(..)).map(|(.., reply)| reply).collect();
+        drop(files);
+        replies.into_iter().for_each(|reply| reply(Ok(())));
+    }
+
     /// Returns whether that request was waiting for a lock.
     pub fn end_wait(&self, request: RequestId, errno: i32) -> bool {
         let waiter = self.files.lock().values_mut().find_map(|file| {
@@ -176,6 +199,6 @@ impl Locks {
 
     fn record(&self, path: &str, handle: HandleId, holder: Option<Holder>) {
         let holder = holder.map(|holder| (holder.owner, holder.pid));
-        self.journal.put(&Record::Lock { handle, path: path.to_owned(), holder });
+        self.journal.put(&Record::Lock { handle, path: path.to_owned(), holder, request: None });
     }
 }

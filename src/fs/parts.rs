@@ -8,9 +8,10 @@ use super::client::{Client, Clients, Policy};
 use super::error::Reason;
 use super::handle::Handles;
 use super::host::{Blocking, Host, Kernel, Lane};
+use super::ids::InstallNo;
 use super::inode::Inodes;
-use super::install::Install;
-use super::journal::{Journal, Key};
+use super::install::{Install, Installer};
+use super::journal::{self, Journal, Record, ServerRecord};
 use super::locks::Locks;
 use super::quota::Quota;
 use super::report::Report;
@@ -24,6 +25,7 @@ pub struct Parts {
     pub host: Arc<dyn Host>,
     pub kernel: Arc<dyn Kernel>,
     pub info: MountInfo,
+    pub epoch: u64,
     pub policy: Policy,
     pub store: Store,
     pub staging: Arc<Staging>,
@@ -53,8 +55,21 @@ impl Parts {
             }
         };
         if self.view.swap(blocking, known, self.host.now(), invalidate) {
+            self.record_server();
             self.blobs.close_descriptors(blocking);
         }
+    }
+
+    pub fn record_server(&self) {
+        let generation: u64 = self.view.current().number;
+        self.journal.put(&Record::Server(ServerRecord { version: journal::VERSION, epoch: self.epoch, generation }));
+    }
+
+    /// It is in the journal only once its process has it.
+    pub fn new_install(&self, id: PackageId, client: &Client, uid: u32, program: String) -> Result<Install, Reason> {
+        let installer = Installer { pid: client.pid, process_started: client.started, uid, program };
+        let (number, ticket) = (InstallNo(self.handles.next_id().0), self.install_quota.take(uid)?);
+        Ok(Install::new(number, id, installer, self.host.wall_clock(), ticket, Arc::clone(&self.journal)))
     }
 
     /// Fails while the store at this mount's path cannot be served.
@@ -76,7 +91,6 @@ impl Parts {
         if !client.remove_install(&install) {
             return;
         }
-        self.journal.remove(&Key::Install(install.pid, install.id.clone()));
         if install.abandon() {
             self.report.count(|counters| counters.discarded += 1);
             let Install { program, pid, id, .. } = &*install;

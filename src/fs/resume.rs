@@ -1,103 +1,164 @@
 //! Carrying on from a server that has died or made way.
 //!
 //! The kernel still knows the last server's inodes and open files. The numbers of directories are worked out again.
-//! Open files, locks and retries are in the journal. Any other inode is unknown, and its caller is sent to look its
+//! Open files, installs, locks and retries are in the journal. Any other inode is unknown, and its caller is sent to look its
 //! path up again.
 
-use std::collections::HashSet;
+mod generations;
+mod installs;
 
-use super::error::Reason;
+use std::collections::HashSet;
+use std::sync::Arc;
+
 use super::handle::Handle;
 use super::host::Blocking;
-use super::ids::{InodeNo, ProcessId, ThreadId};
+use super::ids::{InodeNo, ThreadId};
 use super::inode::{Inode, Target};
-use super::install::Install;
 use super::journal::{Key, Record};
 use super::locks::Holder;
 use super::parts::Parts;
 use super::path::{PublishedFile, ancestors};
 use crate::package::{self, PackageId};
-use crate::status::Refusal;
+use crate::store::Generation;
+use generations::Generations;
+use installs::Installs;
 
+struct Resumption<'a> {
+    parts: &'a Parts,
+    blocking: Blocking,
+    generations: Generations<'a>,
+    installs: Installs<'a>,
+    /// Those that the kernel may know.
+    directories: HashSet<String>,
+}
+
+/// The view must show what the last server did, or an earlier generation.
 pub fn resume(parts: &Parts, blocking: Blocking, mut records: Vec<Record>) {
-    let mut directories: HashSet<String> = HashSet::new();
-    for package in parts.view.current().packages.values() {
-        let path: &str = package.id.path();
-        directories.extend(ancestors(path).chain(package.id.is_provider().then_some(path)).map(str::to_owned));
-        directories.extend(package.directories.iter().map(|inner| package::join(path, inner)));
-    }
-    for record in &records {
-        let (thread, directory): (ThreadId, &str) = match record {
-            Record::Stale { thread, directory } => (*thread, directory),
-            Record::Retry { thread, file, .. } => (*thread, &file.directory()),
-            _ => continue,
-        };
-        parts.inodes.walks().restore_directory(thread, parts.inodes.numbers.of_path(directory));
-        directories.extend(ancestors(directory).chain([directory]).map(str::to_owned));
-    }
-    // Each counts as looked up once, and stays until the kernel forgets it, if the kernel ever knew it.
-    for path in directories {
-        parts.inodes.look_up(Target::Directory(path.into()).into());
-    }
-    // An inode may have been found by a retry and then opened. The record of the open is the later, so it must win.
-    records.sort_by_key(|record| !matches!(record, Record::Retry { .. }));
+    // The kernel hears of a change only for the directories that the server knows.
+    let shown: Arc<Generation> = parts.view.current();
+    restore_directories(parts, directories_of(&shown));
+    parts.catch_up(blocking, &shown);
+
+    let current: Arc<Generation> = parts.view.current();
+    let directories: HashSet<String> =
+        if Arc::ptr_eq(&shown, &current) { HashSet::new() } else { directories_of(&current) };
+    let (generations, installs) = (Generations::new(&parts.store, current), Installs::new(parts, blocking));
+    let mut resumption = Resumption { parts, blocking, generations, installs, directories };
+    records.sort_by_key(order);
     for record in records {
-        restore(parts, blocking, record);
+        let key: Key = record.key();
+        if resumption.restore(record).is_none() {
+            parts.journal.remove(&key);
+        }
     }
+    for install in resumption.installs.finish() {
+        add_package(&mut resumption.directories, &install.id, &install.draft().tree.directories);
+    }
+    restore_directories(parts, resumption.directories);
 }
 
-fn restore(parts: &Parts, blocking: Blocking, record: Record) {
+/// An install comes before its entries, and those before whatever names them. An inode may have been found by a retry and then
+/// opened. The record of the open is the later, so it must win.
+fn order(record: &Record) -> u8 {
     match record {
-        Record::Retry { node, file, .. } => restore_inode(parts, node, file.into(), false),
-        Record::File { handle, node, backing, file, uid } => {
-            let file: PublishedFile = file.into();
-            restore_inode(parts, node, file.clone(), true);
-            let backing = backing.and_then(|id| parts.handles.backings.of(node, || Ok(id)).ok());
-            let ticket = uid.and_then(|uid| parts.handles.quota.take(uid).ok());
-            let open = match parts.blobs.open(blocking, file) {
-                Ok(mut blob) => {
-                    parts.blobs.begin_use(&mut blob, None);
-                    Handle::Blob { blob, _backing: backing }
-                }
-                Err(reason) => {
-                    tracing::warn!("an open file was lost with the last server: {reason}");
-                    Handle::Lost { _backing: backing }
-                }
-            };
-            parts.handles.insert(handle, open, ticket);
-        }
-        Record::Lock { handle, path, holder } => {
-            parts.inodes.look_up(Target::Lock(path.clone()).into());
-            parts.locks.open(&path, handle, holder.map(|(owner, pid)| Holder { handle, owner, pid }));
-            // OpenTofu has made these, and will unzip into them once it has the lock and its download.
-            for directory in ancestors(&path) {
-                parts.view.empty_dirs.add_unlisted(directory, parts.host.now());
-            }
-            parts.handles.insert(handle, Handle::Lock(path), None);
-        }
-        Record::Install { pid, uid, package } => {
-            if fail_install(parts, blocking, pid, uid, &package).is_none() {
-                parts.journal.remove(&Key::Install(pid, package));
-            }
-        }
-        // `Walks::new` has read these.
-        Record::Stale { .. } | Record::Complete { .. } => {}
+        Record::Install { .. } => 0,
+        Record::Entry(_) => 1,
+        Record::Retry { .. } | Record::RetryDraft { .. } => 2,
+        Record::OpenDraft(_) => 3,
+        _ => 4,
     }
 }
 
-fn restore_inode(parts: &Parts, number: InodeNo, file: PublishedFile, is_open: bool) {
-    let kind = parts.inodes.numbers.kind_of(number, &file, is_open);
-    parts.inodes.set(number, Inode { target: Target::File(file), kind });
+fn directories_of(generation: &Generation) -> HashSet<String> {
+    let mut directories: HashSet<String> = HashSet::new();
+    for package in generation.packages.values() {
+        add_package(&mut directories, &package.id, &package.directories);
+    }
+    directories
 }
 
-/// The install's first files are lost, so its later ones must not be published without them. Returns `None` if its process
-/// has gone.
-fn fail_install(parts: &Parts, blocking: Blocking, pid: ProcessId, uid: u32, id: &PackageId) -> Option<()> {
-    let client = parts.clients.identify(blocking, &*parts.host, ThreadId(pid.0), uid).ok()??;
-    let (program, time) = (client.name(), parts.host.wall_clock());
-    let ticket = parts.install_quota.take(uid).ok()?;
-    client.add_install(Install::new(id.clone(), pid, uid, program.clone(), time, ticket)).abandon();
-    let (operation, path, reason) = ("install".to_owned(), id.path().to_owned(), Reason::Interrupted.to_string());
-    parts.report.refusal(blocking, Refusal { time, operation, path, program, pid: pid.0, uid, reason });
-    Some(())
+fn add_package<'a>(directories: &mut HashSet<String>, id: &PackageId, inner: impl IntoIterator<Item = &'a String>) {
+    let path: &str = id.path();
+    directories.extend(ancestors(path).chain(id.is_provider().then_some(path)).map(str::to_owned));
+    directories.extend(inner.into_iter().map(|inner| package::join(path, inner)));
+}
+
+/// Each counts as looked up once, and stays until the kernel forgets it, if the kernel ever knew it.
+fn restore_directories(parts: &Parts, paths: HashSet<String>) {
+    for path in paths {
+        parts.inodes.set(parts.inodes.numbers.of_path(&path), Target::Directory(path.into()).into());
+    }
+}
+
+impl Resumption<'_> {
+    /// Returns `None` if the record is of no more use.
+    fn restore(&mut self, record: Record) -> Option<()> {
+        let (parts, now) = (self.parts, self.parts.host.now());
+        match record {
+            Record::Install { pid, uid, package, draft: Some(draft) } => {
+                self.installs.restore(pid, uid, package, draft, &mut self.generations)?;
+            }
+            Record::Install { pid, uid, package, draft: None } => self.installs.restore_as_failed(pid, uid, package)?,
+            Record::Entry(entry) => self.installs.restore_entry(entry)?,
+            Record::OpenDraft(open) => self.installs.restore_handle(open)?,
+            Record::Stale { thread, directory } => self.restore_walk(thread, &directory),
+            Record::Retry { thread, node, file } => {
+                self.restore_walk(thread, &file.directory());
+                self.restore_inode(node, file.into(), false);
+            }
+            Record::RetryDraft { node, install, path, .. } => drop(self.installs.restore_inode(node, install, path)),
+            Record::File { handle, node, backing, file, uid, request } => {
+                let file: PublishedFile = file.into();
+                self.restore_inode(node, file.clone(), true);
+                let backing = backing.and_then(|id| parts.handles.backings.of(node, || Ok(id)).ok());
+                let open: Handle = match parts.blobs.open(self.blocking, file) {
+                    Ok(mut blob) => {
+                        parts.blobs.begin_use(&mut blob, None);
+                        Handle::Blob { blob, _backing: backing }
+                    }
+                    Err(reason) => {
+                        tracing::warn!("an open file was lost with the last server: {reason}");
+                        Handle::Lost { _backing: backing }
+                    }
+                };
+                parts.handles.restore(handle, open, uid.and_then(|uid| parts.handles.quota.take(uid).ok()), request);
+            }
+            Record::Lock { handle, path, holder, request } => {
+                parts.inodes.look_up(Target::Lock(path.clone()).into());
+                parts.locks.open(&path, handle, holder.map(|(owner, pid)| Holder { handle, owner, pid }), request);
+                parts.handles.restore(handle, Handle::Lock(path), None, request);
+            }
+            Record::LockFile { path, uid } => {
+                parts.inodes.look_up(Target::Lock(path.clone()).into());
+                parts.locks.link(&path, Some((uid, parts.locks.quota.take(uid).ok()?)));
+            }
+            Record::Directory { path, uid } => {
+                match uid {
+                    Some(uid) => parts.view.empty_dirs.make(&path, uid, now).ok()?,
+                    None => parts.view.empty_dirs.restore_unlisted(&path, now),
+                }
+                self.add_directory(&path);
+            }
+            Record::Client(client) => {
+                client.listings.iter().for_each(|(directory, _)| self.add_directory(directory));
+                parts.clients.restore(client, |number| self.generations.with_names_of(number), now);
+            }
+            Record::Server(_) | Record::Complete { .. } => {}
+        }
+        Some(())
+    }
+
+    fn add_directory(&mut self, path: &str) {
+        self.directories.extend(ancestors(path).chain([path]).map(str::to_owned));
+    }
+
+    fn restore_walk(&mut self, thread: ThreadId, directory: &str) {
+        self.parts.inodes.walks().restore_directory(thread, self.parts.inodes.numbers.of_path(directory));
+        self.add_directory(directory);
+    }
+
+    fn restore_inode(&self, number: InodeNo, file: PublishedFile, is_open: bool) {
+        let kind = self.parts.inodes.numbers.kind_of(number, &file, is_open);
+        self.parts.inodes.set(number, Inode { target: Target::File(file), kind });
+    }
 }

@@ -86,7 +86,7 @@ impl Sim {
             epoch: Cell::new(0),
             server: RefCell::default(),
             tasks: RefCell::default(),
-            journal: crate::sys::daemon::inherited_memory().unwrap().0,
+            journal: crate::sys::daemon::memory_file().unwrap(),
             _scratch: scratch,
         });
         sim.start_server();
@@ -106,7 +106,9 @@ impl Sim {
             store: self.store.clone(),
             info: Default::default(),
             policy: Policy::new(&options, 0, 0),
-            fixed_generation: None,
+            first: super::first_generation(&self.store, None, &self.journal).unwrap(),
+            is_fixed: false,
+            leases: None,
             seed: 7,
             epoch: self.epoch.get(),
             mounted: host::MOUNTED,
@@ -119,11 +121,16 @@ impl Sim {
     pub fn restart(&self) {
         let (fs, link) = self.server.take().unwrap();
         link.disconnect();
+        // A kill deletes nothing, so the staged files are kept from the destructors.
+        let [staging, aside] = ["staging", "aside"].map(|name| self.store.root().join(name));
+        std::fs::rename(&staging, &aside).unwrap();
         self.host.drop_jobs();
         drop(fs);
+        std::fs::rename(aside, staging).unwrap();
         self.kernel.note_death(self.host.step());
         self.epoch.set(self.epoch.get() + 1);
         self.start_server();
+        self.store.sweep_staging().unwrap();
     }
 
     pub fn fs(&self) -> Fs {

@@ -32,7 +32,7 @@ pub fn watch_processes(parts: &Parts, blocking: Blocking) {
 }
 
 fn has_expired(install: &Install, now: Instant) -> bool {
-    matches!(install.draft().phase, Phase::Published(_, since) if now - since > INSTALL_KEPT_FOR)
+    matches!(install.draft().phase, Phase::Published { since, .. } if now - since > INSTALL_KEPT_FOR)
 }
 
 /// Drops what has expired, and gives its memory back.
@@ -44,7 +44,7 @@ pub fn sweep(parts: &Parts, blocking: Blocking) {
             parts.inodes.walks().remove(thread);
         }
     }
-    parts.view.sweep(parts.host.now());
+    parts.view.sweep(blocking, parts.host.now());
     parts.inodes.sweep(&parts.view.current());
     parts.handles.sweep();
     parts.journal.trim();

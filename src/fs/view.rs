@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use parking_lot::{Mutex, RwLock};
 
 use super::host::Blocking;
+use super::journal::Journal;
 use super::path::{ancestors, is_published};
 use crate::store::{Generation, Leases, Store, StoreError};
 
@@ -33,10 +34,17 @@ pub struct View {
 }
 
 impl View {
-    pub fn new(store: Store, leases: Arc<Leases>, fixed: Option<u64>) -> Result<Self, StoreError> {
-        let (follower, first) = Follower::new(store, leases, fixed)?;
-        let (empty_dirs, swapping, replaced) = Default::default();
-        Ok(Self { empty_dirs, follower, current: RwLock::new(first), swapping, replaced })
+    /// With `is_fixed`, it shows `first` for ever.
+    pub fn new(
+        store: Store,
+        leases: Arc<Leases>,
+        first: Arc<Generation>,
+        is_fixed: bool,
+        journal: Arc<Journal>,
+    ) -> Result<Self, StoreError> {
+        let follower: Follower = Follower::new(store, leases, is_fixed.then_some(first.number))?;
+        let (swapping, replaced) = Default::default();
+        Ok(Self { empty_dirs: EmptyDirs::new(journal), follower, current: RwLock::new(first), swapping, replaced })
     }
 
     pub fn current(&self) -> Arc<Generation> {
@@ -76,8 +84,9 @@ impl View {
         replaced.iter().map(|(_, generation)| generation).find(|generation| is_published(generation, path)).cloned()
     }
 
-    pub fn sweep(&self, now: Instant) {
+    pub fn sweep(&self, _: Blocking, now: Instant) {
         self.replaced.lock().retain(|(since, _)| now - *since < LISTING_GRACE);
-        self.empty_dirs.sweep(now);
+        let _swapping = self.swapping.lock();
+        self.empty_dirs.sweep(&self.current(), now);
     }
 }

@@ -5,7 +5,6 @@ use std::ffi::{OsStr, OsString};
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::SystemTime;
 
 use fuser::{
@@ -14,6 +13,7 @@ use fuser::{
     ReplyWrite, Request, TimeOrNow, WriteFlags,
 };
 
+use super::gate::Gate;
 use super::replies::Carries;
 use crate::fs::Operation::{ByHandle, ByPath, Getattr, Lookup};
 use crate::fs::operations::{self, Changes};
@@ -23,12 +23,17 @@ use crate::fs::{
 
 pub struct Adapter {
     pub fs: Fs,
-    pub lookups: Arc<AtomicU64>,
+    pub gate: Arc<Gate>,
+}
+
+/// The kernel sets the top bit when it sends a request again.
+fn request_id(id: fuser::RequestId) -> RequestId {
+    RequestId(id.0 & (u64::MAX >> 1))
 }
 
 fn caller(request: &Request) -> Caller {
     let uid: u32 = request.uid().unwrap_or(u32::MAX);
-    Caller { request: RequestId(request.request_id().0), thread: ThreadId(request.pid()), uid }
+    Caller { request: request_id(request.request_id()), thread: ThreadId(request.pid()), uid }
 }
 
 impl Adapter {
@@ -39,7 +44,8 @@ impl Adapter {
         reply: impl Carries<T>,
         work: impl Fn(&fs::Request) -> Result<T, FsError> + Send + 'static,
     ) {
-        self.fs.run(caller(request), operation, work, reply.into_reply());
+        self.gate
+            .pass(matches!(operation, Lookup), || self.fs.run(caller(request), operation, work, reply.into_reply()));
     }
 
     /// For an operation on a name in a directory.
@@ -63,11 +69,10 @@ impl Filesystem for Adapter {
 
     /// After `EAGAIN`, `fuser` calls this again for as long as the request is unanswered, at most a second apart.
     fn interrupt(&self, _: &Request, request: fuser::RequestId) -> Result<(), Errno> {
-        if self.fs.interrupt(RequestId(request.0)) { Ok(()) } else { Err(Errno::EAGAIN) }
+        if self.fs.interrupt(request_id(request)) { Ok(()) } else { Err(Errno::EAGAIN) }
     }
 
     fn lookup(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
-        self.lookups.fetch_add(1, Ordering::Relaxed);
         self.run_on_name(request, Lookup, (parent, name), reply, operations::lookup);
     }
 

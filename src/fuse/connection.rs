@@ -19,39 +19,55 @@ pub struct Options {
     pub passthrough: bool,
 }
 
-/// What the kernel offered in `FUSE_INIT`, the first request of a connection.
+/// What every server relies on. Without `FUSE_ATOMIC_O_TRUNC`, every rewrite would begin with a request to truncate the
+/// published file.
+const REQUIRED: InitFlags =
+    InitFlags::FUSE_ATOMIC_O_TRUNC.union(InitFlags::FUSE_PARALLEL_DIROPS).union(InitFlags::FUSE_POSIX_LOCKS);
+/// What `fuser` accepts by itself if the kernel offers it.
+const IMPLIED: InitFlags = InitFlags::FUSE_ASYNC_READ
+    .union(InitFlags::FUSE_BIG_WRITES)
+    .union(InitFlags::FUSE_MAX_PAGES)
+    .union(InitFlags::FUSE_INIT_EXT);
+/// What the first release accepted, apart from passthrough. It did not record that.
+const AGREED_BY_FIRST_RELEASE: u64 = 0x4044_002b;
+
+/// What was settled in `FUSE_INIT`, the first request of a connection.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct InitParams {
     version: (u32, u32),
+    /// Those that the kernel offered.
     capabilities: u64,
+    /// Those that are in force. No later server can add to them.
+    agreed: Option<u64>,
     /// Why there is no passthrough.
     pub fallback_reason: Option<String>,
 }
 
 impl InitParams {
-    /// The `FUSE_INIT` request that made this offer.
+    fn agreed(&self) -> u64 {
+        let passthrough: u64 = if self.fallback_reason.is_none() { InitFlags::FUSE_PASSTHROUGH.bits() } else { 0 };
+        self.agreed.unwrap_or(self.capabilities & (AGREED_BY_FIRST_RELEASE | passthrough))
+    }
+
+    /// A `FUSE_INIT` request that offers only what is in force, so that a server cannot believe that it has more.
     pub(super) fn init_request(&self) -> Vec<u8> {
         const INIT: u32 = 26;
         const WORDS: usize = 26;
         // The header holds the length, the opcode, the request's id in two words, and nothing else that matters.
         let header: [u32; 10] = [4 * WORDS as u32, INIT, 1, 1, 0, 0, 0, 0, 0, 0];
-        let (low, high) = (self.capabilities as u32, (self.capabilities >> 32) as u32);
+        let (low, high) = (self.agreed() as u32, (self.agreed() >> 32) as u32);
         let words = header.into_iter().chain([self.version.0, self.version.1, 128 << 10, low, high]).chain([0; WORDS]);
         words.take(WORDS).flat_map(u32::to_ne_bytes).collect()
     }
 }
 
-/// What every server relies on.
 pub(super) fn negotiate(config: &mut KernelConfig) -> io::Result<()> {
     // Each thread's buffer becomes resident up to the largest write.
     let _ = config.set_max_write(1 << 20);
     // The kernel holds back the releases beyond this number, so with a small one a crowd opens files faster than it closes them.
     let _ = config.set_max_background(512);
-    // Without FUSE_ATOMIC_O_TRUNC, every rewrite would begin with a request to truncate the published file.
     config
-        .add_capabilities(
-            InitFlags::FUSE_ATOMIC_O_TRUNC | InitFlags::FUSE_PARALLEL_DIROPS | InitFlags::FUSE_POSIX_LOCKS,
-        )
+        .add_capabilities(REQUIRED)
         .map_err(|missing| io::Error::other(format!("this kernel's FUSE lacks {missing:?}")))
 }
 
@@ -74,14 +90,16 @@ impl Filesystem for Initialiser {
             true => (!agree()).then_some("this kernel has no FUSE passthrough, which came with Linux 6.9"),
         };
         let (version, capabilities) = ((config.kernel_abi().0, config.kernel_abi().1), config.capabilities().bits());
+        let passthrough: InitFlags = if reason.is_none() { InitFlags::FUSE_PASSTHROUGH } else { InitFlags::empty() };
+        let agreed: Option<u64> = Some(capabilities & (REQUIRED | IMPLIED | passthrough).bits());
         self.params
-            .send(InitParams { version, capabilities, fallback_reason: reason.map(str::to_owned) })
+            .send(InitParams { version, capabilities, agreed, fallback_reason: reason.map(str::to_owned) })
             .map_err(io::Error::other)
     }
 }
 
 pub struct Connection {
-    device: File,
+    pub device: File,
     pub params: InitParams,
 }
 
@@ -112,16 +130,6 @@ impl Connection {
         params.fallback_reason = params.fallback_reason.or_else(|| probe_passthrough(&device, store).err());
         Ok(Self { device, params })
     }
-
-    /// The device for the next server, once the last one has gone. The kernel is told to send again the requests that
-    /// were left unanswered. Before Linux 6.9 it cannot do that. There each server gets a clone of the device, and the
-    /// kernel fails those requests when the clone is closed.
-    pub fn lend(&self) -> io::Result<File> {
-        match sys::fuse::resend(&self.device) {
-            Ok(()) => self.device.try_clone(),
-            Err(_) => sys::fuse::clone_device(&self.device),
-        }
-    }
 }
 
 /// The kernel stacks at most two filesystems on another. Passthrough takes one, which leaves room for an overlay on top of the
@@ -137,5 +145,22 @@ fn probe_passthrough(device: &File, store: &Store) -> Result<(), String> {
         Ok(_) => Ok(()),
         Err(error) if error.raw_os_error() == Some(libc::EPERM) => Err("passthrough needs CAP_SYS_ADMIN".to_owned()),
         Err(error) => Err(format!("the kernel cannot pass reads through to the store's filesystem: {error}")),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_later_server_is_offered_only_what_was_agreed() {
+        let offered = |agreed: Option<u64>| {
+            let params = InitParams { version: (7, 40), capabilities: u64::MAX, agreed, fallback_reason: None };
+            let word = |index: usize| u32::from_ne_bytes(params.init_request()[4 * index..][..4].try_into().unwrap());
+            InitFlags::from_bits_retain(u64::from(word(13)) | u64::from(word(14)) << 32)
+        };
+        assert_eq!(offered(Some(REQUIRED.bits())), REQUIRED);
+        // A build that needs more than the first release agreed cannot serve that release's mounts.
+        assert_eq!(offered(None), REQUIRED | IMPLIED | InitFlags::FUSE_PASSTHROUGH);
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! It is the only thread of providerfs's mount processes that uses the mount. A thread that waits for a FUSE answer
 //! cannot die until it has one or the connection closes. So it runs in the supervisor, which answers no requests. It
-//! also takes a descriptor table of its own before `/dev/fuse` is opened, or it would keep the connection open itself.
+//! also takes an empty descriptor table of its own, or it would keep the connection open itself.
 
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};

@@ -8,13 +8,14 @@ use super::{MountPoint, originals};
 use crate::blocks::Rules;
 use crate::import::{self, ImportError, Manner, Source};
 use crate::progress::Progress;
-use crate::store::{Adoptions, Cause, Outcome, Store};
+use crate::store::{Adoptions, Cause, CutInstalls, Outcome, Store};
 use crate::text;
 
 /// Working directories link into the cache, so a store that cannot take a good package fails the mount.
 pub fn adopt(store: &Store, point: &MountPoint, progress: &dyn Progress) -> Result<()> {
     let context = || format!("cannot import the cache that is in {point}");
-    let found: Vec<Source> = import::scan_cache(point.path()).with_context(context)?;
+    let mut found: Vec<Source> = import::scan_cache(point.path()).with_context(context)?;
+    leave_out_cut_installs(store, point, &mut found);
     let size: u64 = found.iter().map(|source| originals::size_of(&source.path)).sum();
     let added: usize = import_once(store, point.path(), found, progress).with_context(context)?;
     if added > 0 {
@@ -26,6 +27,28 @@ pub fn adopt(store: &Store, point: &MountPoint, progress: &dyn Progress) -> Resu
         );
     }
     Ok(())
+}
+
+/// A client that an unmount has caught between two files writes the rest underneath. Such a package lacks its first files, until
+/// some client has installed it there again.
+fn leave_out_cut_installs(store: &Store, point: &MountPoint, found: &mut Vec<Source>) {
+    let cut: CutInstalls = store.cut_installs(point.path());
+    let is_partial = |source: &mut Source| {
+        let is_there =
+            |(name, size): &(String, u64)| source.path.join(name).metadata().is_ok_and(|file| file.len() >= *size);
+        cut.get(&source.id).is_some_and(|files| !files.iter().all(is_there))
+    };
+    let mut still_cut: CutInstalls = CutInstalls::new();
+    for source in found.extract_if(.., is_partial) {
+        tracing::warn!(
+            "not importing {}: the cache was unmounted in the middle of its install; run `init` again where it is used",
+            source.path.display()
+        );
+        still_cut.extend(cut.get(&source.id).map(|files| (source.id, files.clone())));
+    }
+    if still_cut != cut {
+        let _checked_again_next_time = store.record_cut_installs(point.path(), &still_cut);
+    }
 }
 
 /// For the directory in which TFLint would look if it were not pointed at the mount.

@@ -1,47 +1,141 @@
-//! What a supervisor tells each server that it starts. After `reload` the server is a later release
-//! than the supervisor, so fields may only be added.
+//! All that keeps a mount alive and lets a new server carry it on: some open files, and the [`Terms`].
+//!
+//! A supervisor gives this to each of its servers. It also offers it to whoever takes the mount over, and so do `hold` and
+//! systemd. While any process has it, the death of the others only makes requests wait.
 
-use std::path::PathBuf;
-use std::time::Duration;
+pub mod offers;
+mod terms;
+mod turn;
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::process::Stdio;
 
 use anyhow::{Context, Result};
-use jiff::Timestamp;
-use serde::{Deserialize, Serialize};
 
-use crate::fuse::InitParams;
-use crate::sys;
+use super::MountPoint;
+use crate::store::Store;
+use crate::sys::passing;
+use crate::{fs, sys};
 
-/// The handover goes in this variable, because other users can read a process's arguments.
-pub const VARIABLE: &str = "PROVIDERFS_HANDOVER";
-/// Asks a supervisor to replace its server, and a server to make way.
+pub use terms::{FirstRelease, Terms, VERSION};
+pub use turn::Turn;
+
+/// Asks a supervisor or a server for a reload.
 pub const RELOAD_SIGNAL: i32 = libc::SIGUSR1;
+/// Asks a supervisor or a server to end without unmounting, because another process holds the connection.
+pub const LEAVE_SIGNAL: i32 = libc::SIGUSR2;
 /// The exit status of a server that has made way.
 pub const MADE_WAY: u8 = 75;
 
-#[derive(Serialize, Deserialize)]
+/// The files in the order in which they are sent, with their names in systemd's store. The first holds the terms.
+const NAMES: [&str; 5] = ["terms", "device", "journal", "leases", "underneath"];
+
 pub struct Handover {
-    #[serde(rename = "terms")]
-    pub params: InitParams,
-    /// The mount's `major:minor`.
-    pub device: String,
-    /// The key of the hashed inode numbers.
-    pub seed: u64,
-    /// How many servers the mount has had.
-    pub epoch: u64,
-    pub mounted: Timestamp,
-    /// The same moment on a clock that never steps. The first release's supervisor does not send it.
-    pub mounted_since_boot: Option<Duration>,
-    pub journal: PathBuf,
+    pub terms: Terms,
+    /// `/dev/fuse`.
+    pub device: File,
+    pub journal: File,
+    /// The open file on which the servers hold their leases.
+    pub leases: File,
+    /// The directory that the mount hides. Commands reach it through the supervisor's descriptor.
+    pub underneath: Option<File>,
 }
 
 impl Handover {
-    pub fn receive() -> Result<Self> {
-        let text: String = std::env::var(VARIABLE).unwrap_or_default();
-        serde_json::from_str(&text).context("a server can only be started by `providerfs mount`")
+    fn with_files<T>(&self, pass: impl FnOnce(&[&File]) -> io::Result<T>) -> io::Result<T> {
+        let mut terms: File = sys::daemon::memory_file()?;
+        terms.write_all(&serde_json::to_vec(&self.terms)?)?;
+        let files = [&terms, &self.device, &self.journal, &self.leases].into_iter().chain(&self.underneath);
+        pass(&files.collect::<Vec<&File>>())
     }
 
-    pub fn mounted_since_boot(&self) -> Duration {
-        let age: Duration = Timestamp::now().duration_since(self.mounted).try_into().unwrap_or_default();
-        self.mounted_since_boot.unwrap_or_else(|| sys::process::time_since_boot().saturating_sub(age))
+    fn from_files(files: impl IntoIterator<Item = File>) -> Result<Self> {
+        let mut files = files.into_iter();
+        let mut next = || files.next().context("the handover is incomplete");
+        let terms: Terms = Terms::parse(&std::fs::read(sys::daemon::path_of(&next()?))?)?;
+        Ok(Self { terms, device: next()?, journal: next()?, leases: next()?, underneath: next().ok() })
+    }
+
+    pub fn with_leases(&self, leases: File) -> io::Result<Self> {
+        let (device, journal) = (self.device.try_clone()?, self.journal.try_clone()?);
+        let underneath: Option<File> = self.underneath.as_ref().map(File::try_clone).transpose()?;
+        Ok(Self { terms: self.terms.clone(), device, journal, leases, underneath })
+    }
+
+    pub fn send(&self, socket: &UnixStream) -> io::Result<()> {
+        self.with_files(|files| passing::send_files(socket, files))
+    }
+
+    pub fn receive(socket: impl AsFd) -> Result<Self> {
+        Self::from_files(passing::receive_files(socket).context("cannot receive the mount's connection")?)
+    }
+
+    /// A standard input from which a child can [`Self::receive`] it.
+    pub fn for_child(&self) -> io::Result<Stdio> {
+        let (ours, theirs): (UnixStream, UnixStream) = UnixStream::pair()?;
+        self.send(&ours).map(|()| OwnedFd::from(theirs).into())
+    }
+
+    pub fn store_in_systemd(&self) -> io::Result<()> {
+        self.with_files(|files| {
+            // systemd passes over a file that it has already, so the connection is never out of its hands.
+            passing::remove_from_systemd("terms");
+            passing::remove_from_systemd("leases");
+            NAMES.iter().zip(files).for_each(|(name, file)| passing::store_in_systemd(name, file));
+            Ok(())
+        })
+    }
+
+    pub fn remove_from_systemd() {
+        NAMES.into_iter().for_each(passing::remove_from_systemd);
+    }
+
+    /// `None` unless systemd has kept some files for this process.
+    pub fn take_from_systemd() -> Option<Result<Self>> {
+        let mut files = passing::take_from_systemd();
+        (!files.is_empty()).then(|| Self::from_files(NAMES.into_iter().map_while(|name| files.remove(name))))
+    }
+
+    /// Unmounts lazily, unless another mount has taken the place. Returns whether it was there.
+    pub fn detach(&self) -> bool {
+        let was_there: bool =
+            MountPoint::new(&self.terms.mountpoint).is_ok_and(|point| point.detach(&self.terms.device));
+        if was_there {
+            self.note_cut_installs();
+        }
+        was_there
+    }
+
+    /// Call this once the mount is detached. A client may write the rest of its package underneath, and the next mount must not
+    /// adopt that as whole.
+    pub fn note_cut_installs(&self) {
+        let (Terms { store, mountpoint, .. }, cut) = (&self.terms, fs::unfinished_installs(&self.journal));
+        if cut.is_empty() || Store::id_at(store).is_none() {
+            return;
+        }
+        let record = |store: Store| {
+            store.record_cut_installs(mountpoint, &store.cut_installs(mountpoint).into_iter().chain(cut).collect())
+        };
+        if let Err(error) = Store::open(store).and_then(record) {
+            tracing::warn!("the next mount may adopt part of a package, until an install heals it: {error}");
+        }
+    }
+
+    /// Whether the kernel has closed the connection, as it does after an unmount.
+    pub fn has_ended(&self) -> bool {
+        sys::fuse::has_ended(&self.device)
+    }
+
+    /// Whether any process but this one answers the kernel.
+    pub fn is_served(&self) -> bool {
+        turn::is_served(&self.journal)
+    }
+
+    /// Whether a server has its turn or is waiting for it.
+    pub fn is_claimed(&self) -> bool {
+        turn::is_claimed(&self.journal)
     }
 }

@@ -1,6 +1,6 @@
 //! Starting a supervisor or a server, and learning how its start went.
 //!
-//! The child writes one line of JSON on its standard output: that it serves, or its whole error.
+//! The child's first line on its standard output is JSON: that it serves, or its whole error.
 
 use std::fs::File;
 use std::io::{BufRead, BufReader, Write};
@@ -13,20 +13,27 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow};
 
 use super::MountPoint;
+use super::handover::{self, Handover};
+use super::listener;
 use crate::mount_options::{Impossible, MountOptions};
 use crate::status::Status;
 use crate::store::Store;
 use crate::sys;
 use crate::sys::process::Process;
 
-const START_TIMEOUT: Duration = Duration::from_secs(60);
+/// This includes a server's wait for the last one to make way.
+pub const START_TIMEOUT: Duration = Duration::from_secs(60);
 /// A supervisor's exit status when the error that it has reported is [`Impossible`].
 pub const CANNOT_MOUNT: i32 = 3;
+/// A server's later lines. It writes the first every second while it is well.
+pub const HEARTBEAT: &str = r#""alive""#;
+pub const RELOAD_REQUEST: &str = r#""reload""#;
 
 /// How this process logs, and so how the supervisor or server that it starts does.
 pub static LOG_FORMAT: OnceLock<&str> = OnceLock::new();
 
 /// Everything that a supervisor or a server needs to know.
+#[derive(Clone)]
 pub struct Plan {
     pub store: Store,
     pub point: MountPoint,
@@ -55,8 +62,14 @@ pub fn report_start(outcome: Result<(), String>) {
     let _ = writeln!(std::io::stdout(), "{}", serde_json::json!(outcome));
 }
 
-/// The command that starts a supervisor or a server from this build of the program.
-pub fn command(plan: &Plan, role: Role, program: &Path) -> Command {
+/// Starts a child. `hear` gets its process id with each line that it writes, and at the end with `None`.
+pub fn spawn(
+    plan: &Plan,
+    role: Role,
+    program: &Path,
+    handover: Option<&Handover>,
+    hear: impl Fn(u32, Option<String>) + Send + 'static,
+) -> Result<Child> {
     let mut command: Command = sys::daemon::program(program);
     command.arg("--store").arg(plan.store.root()).args(["daemon", role.name()]).args(plan.options.arguments());
     command.envs(LOG_FORMAT.get().map(|format| ("PROVIDERFS_LOG_FORMAT", format)));
@@ -65,32 +78,22 @@ pub fn command(plan: &Plan, role: Role, program: &Path) -> Command {
         let file = File::options().append(true).create(true).mode(0o600).open(log);
         command.arg("--log").arg(log).stderr(file.map_or_else(|_| Stdio::null(), Stdio::from));
     }
-    command.arg(plan.point.path()).stdin(Stdio::null()).stdout(Stdio::piped());
-    command
+    // The first release refuses this flag. That is as well, because its server would not wait for its turn.
+    command.args(handover.map(|_| format!("--handover={}", handover::VERSION)));
+    let input = handover.map(Handover::for_child).transpose().context("cannot pass the connection on")?;
+    command.arg(plan.point.path()).stdin(input.unwrap_or_else(Stdio::null)).stdout(Stdio::piped());
+    let mut child: Child = command.spawn().with_context(|| format!("cannot start the {}", role.name()))?;
+    let (pid, output) = (child.id(), child.stdout.take());
+    let lines = output.into_iter().flat_map(|output| BufReader::new(output).lines().map_while(Result::ok));
+    match listener::spawn("output", move || lines.map(Some).chain([None]).for_each(|line| hear(pid, line))) {
+        Ok(()) => Ok(child),
+        Err(error) => conclude(plan, role, child, None).context(error),
+    }
 }
 
-/// Returns once the child serves. Each later line that it writes goes to `listen`.
-pub fn launch(
-    plan: &Plan,
-    role: Role,
-    mut command: Command,
-    listen: impl Fn(String) + Send + 'static,
-) -> Result<Child> {
-    let mut child: Child = command.spawn().with_context(|| format!("cannot start the {}", role.name()))?;
-    // The command may hold a clone of the device, which must end with the child.
-    drop(command);
-    let (sender, answer) = std::sync::mpsc::channel::<String>();
-    let mut lines =
-        child.stdout.take().into_iter().flat_map(|output| BufReader::new(output).lines().map_while(Result::ok));
-    std::thread::Builder::new().spawn(move || {
-        if let Some(first) = lines.next() {
-            let _ = sender.send(first);
-        }
-        drop(sender);
-        lines.for_each(listen);
-    })?;
-    let reported: Option<Result<(), String>> =
-        answer.recv_timeout(START_TIMEOUT).ok().and_then(|line| serde_json::from_str(&line).ok());
+/// Returns the child if its first line says that it serves. Otherwise the child is ended.
+pub fn conclude(plan: &Plan, role: Role, mut child: Child, first_line: Option<&str>) -> Result<Child> {
+    let reported: Option<Result<(), String>> = first_line.and_then(|line| serde_json::from_str(line).ok());
     if reported == Some(Ok(())) {
         return Ok(child);
     }
@@ -105,6 +108,16 @@ pub fn launch(
     Err(if status.code() == Some(CANNOT_MOUNT) { Impossible(message).into() } else { anyhow!(message) })
 }
 
+/// Returns once the mount serves. The supervisor outlives this process. If this process becomes a command that never waits for
+/// it, it is at worst a zombie until that command ends.
+pub fn start_supervisor(plan: &Plan, handover: Option<&Handover>) -> Result<()> {
+    let (sender, lines) = std::sync::mpsc::channel::<Option<String>>();
+    let hear = move |_, line| drop(sender.send(line));
+    let child: Child = spawn(plan, Role::Supervisor, sys::daemon::THIS_PROGRAM.as_ref(), handover, hear)?;
+    let first: Option<String> = lines.recv_timeout(START_TIMEOUT + Duration::from_secs(5)).ok().flatten();
+    conclude(plan, Role::Supervisor, child, first.as_deref()).map(drop)
+}
+
 /// The server that has given this status, if this process can see it.
 pub fn server(point: &MountPoint, status: &Status) -> Option<Process> {
     processes(point).into_iter().find(|process| process.pid == status.mount.pid)
@@ -112,7 +125,7 @@ pub fn server(point: &MountPoint, status: &Status) -> Option<Process> {
 
 /// The supervisor and the server of the mount at this point, as far as this process can see them.
 pub fn processes(point: &MountPoint) -> Vec<Process> {
-    // These are the arguments that `command` gives them: `providerfs --store STORE daemon ROLE … POINT`.
+    // These are the arguments that `spawn` gives them: `providerfs --store STORE daemon ROLE … POINT`.
     let is_of_mount = |process: &Process| match process.arguments().as_slice() {
         [_, _, _, subcommand, .., last] => subcommand == "daemon" && **last == *point.path().to_string_lossy(),
         _ => false,

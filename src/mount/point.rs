@@ -4,19 +4,22 @@ use std::fmt;
 use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 
 use crate::live_mount::REFRESH_FILE;
 use crate::status::Status;
+use crate::store::Store;
 use crate::sys::mounts::MountEntry;
+use crate::sys::process::Process;
 use crate::{live_mount, sys};
 
 const REFRESH_TIMEOUT: Duration = Duration::from_millis(200);
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
 /// Long enough for another `mount` to import a large cache.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(900);
+const LOOK_EVERY: Duration = Duration::from_millis(50);
 
 /// The path is absolute, and has no symlinks.
 #[derive(Clone, Debug)]
@@ -34,16 +37,7 @@ pub enum State {
 }
 
 /// The right to mount or unmount, until it is dropped.
-pub struct MountLock(Option<File>);
-
-impl Drop for MountLock {
-    /// Closing the file would not release the lock, because the pinner thread has its own copy of the descriptor.
-    fn drop(&mut self) {
-        if let Some(file) = &self.0 {
-            let _ = file.unlock();
-        }
-    }
-}
+pub struct MountLock(Vec<File>);
 
 impl MountPoint {
     pub fn new(path: &Path) -> Result<Self> {
@@ -90,10 +84,15 @@ impl MountPoint {
         }
     }
 
+    /// Whether the mount with this device number is on top here.
+    pub fn has(&self, device: &str) -> bool {
+        self.entry().ok().flatten().is_some_and(|entry| entry.device == device)
+    }
+
     /// Detaches the mount with this device number, and never somebody else's later one. Being lazy, it
     /// cannot fail on a busy mount. Returns whether that mount was there.
     pub fn detach(&self, device: &str) -> bool {
-        let is_there: bool = self.entry().ok().flatten().is_some_and(|entry| entry.device == device);
+        let is_there: bool = self.has(device);
         if is_there && let Err(error) = sys::mounts::unmount(&self.0, true) {
             tracing::error!("cannot unmount {self}: {error}");
         }
@@ -114,18 +113,39 @@ impl MountPoint {
 
     /// Waits for others that mount or unmount here. The lock is on the parent directory: it is the
     /// one thing that they share whatever their store, and that stays the same across a mount.
+    ///
+    /// Anybody who can read that directory can lock it, so this waits only for a providerfs of this user or of root. Going on
+    /// unlocked only risks a race.
     pub fn lock(&self) -> Result<MountLock> {
-        // A parent that cannot be read cannot be locked. Going on unlocked only risks a race.
         let Some(parent) = self.0.parent().and_then(|parent| File::open(parent).ok()) else {
-            return Ok(MountLock(None));
+            return Ok(MountLock(Vec::new()));
         };
-        let announce = || tracing::info!("waiting for another process that is mounting beside or on {self}");
-        match sys::files::lock_within(&parent, LOCK_TIMEOUT, announce) {
-            Err(error) if error.kind() == io::ErrorKind::TimedOut => {
-                Err(anyhow!("the parent directory of {self} stayed locked; end the process that holds a flock on it"))
+        let is_ours = |holder: &Process| {
+            holder.uid().is_some_and(|uid| [0, sys::user::uid()].contains(&uid)) && holder.is_this_program()
+        };
+        let (start, mut strangers): (Instant, u32) = (Instant::now(), 0);
+        // One look may fall between two holders.
+        while strangers < 3 {
+            match sys::files::lock_within(&parent, LOOK_EVERY, || {}) {
+                Err(error) if error.kind() == io::ErrorKind::TimedOut => {}
+                _ => return Ok(MountLock(vec![parent])),
             }
-            _ => Ok(MountLock(Some(parent))),
+            strangers = if sys::process::flock_holders(&parent).iter().any(is_ours) { 0 } else { strangers + 1 };
+            ensure!(
+                start.elapsed() < LOCK_TIMEOUT,
+                "the parent directory of {self} stayed locked; end the providerfs that holds it"
+            );
         }
+        Ok(MountLock(Vec::new()))
+    }
+
+    /// The same, and also a lock that only the store's owner can hold, so that nobody else can make two mounts race.
+    pub fn lock_with(&self, store: &Store) -> Result<MountLock> {
+        let announce = || tracing::info!("waiting for another process that is mounting this store");
+        let turn: File = store.lock_mounts(LOCK_TIMEOUT, announce)?;
+        let MountLock(mut files) = self.lock()?;
+        files.push(turn);
+        Ok(MountLock(files))
     }
 
     /// Why the mount is of no use, and the remedy.
@@ -136,8 +156,8 @@ impl MountPoint {
             State::Unmounted => format!("providerfs is not mounted on {self}; run `providerfs mount {word}`"),
             State::Dead => format!("the mount on {self} is dead: its server has gone; run `providerfs mount {word}`"),
             State::Hung => format!(
-                "the mount on {self} does not answer; resume its server if that is stopped, or run `providerfs unmount \
-                 --lazy {word}` and mount again"
+                "the mount on {self} does not answer; resume its server if that is stopped, wait for its service to start one, \
+                 or run `providerfs unmount --lazy {word}` and mount again"
             ),
             State::Private => live_mount::why_private(&self.0).unwrap_or_else(|| {
                 format!(

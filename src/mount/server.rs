@@ -1,54 +1,101 @@
-//! The process that answers the kernel, and its upkeep. The device is its standard input.
+//! The process that answers the kernel.
+//!
+//! It reads the store before it asks for its turn, so the last server goes on if this one cannot load.
+
+mod ending;
+mod extras;
 
 use std::fs::File;
 use std::io;
-use std::net::{SocketAddr, TcpListener};
+use std::net::TcpListener;
 use std::os::fd::AsFd;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::mpsc::{Receiver, channel};
-use std::time::{Duration, Instant};
+use std::sync::mpsc::channel;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
-use parking_lot::Mutex;
 
-use super::handover::{Handover, MADE_WAY, RELOAD_SIGNAL};
-use super::launch::Plan;
-use super::{blocker, collector, metrics};
-use crate::fs::{Blocking, Fs, Linux, Policy, Setup};
+use super::blocker;
+use super::handover::{FirstRelease, Handover, LEAVE_SIGNAL, MADE_WAY, RELOAD_SIGNAL, Turn};
+use super::launch::{Plan, START_TIMEOUT};
+use super::listener::spawn;
+use crate::fs::{self, Blocking, Fs, Linux, Policy, Setup};
+use crate::fuse::{self, Gate};
 use crate::status::{MountInfo, Status};
-use crate::store::{Doorbell, Store};
-use crate::sys::mounts::TableWatch;
-use crate::{fuse, sys};
+use crate::sys;
+use ending::{Ending, Event, MainLoop};
 
-const TICK: Duration = Duration::from_millis(200);
-const SWEEP_EVERY: Duration = Duration::from_secs(5);
-/// After a stop signal, how long open files are still served.
-const STOP_GRACE: Duration = Duration::from_secs(5);
-
-/// The longest that a reload waits for the installs in progress.
-const RELOAD_GRACE: Duration = Duration::from_secs(30);
-
-type SharedDoorbell = Arc<Mutex<Option<Arc<Doorbell>>>>;
-
-enum Event {
-    Stop,
-    Reload,
-    Ended(io::Result<()>),
-}
-
-fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<()> {
-    std::thread::Builder::new().name(name.to_owned()).spawn(work).map(drop).context("cannot start a thread")
-}
-
-/// Returns when the mount has gone. Its threads are still running then, so the process must exit.
-pub fn serve(plan: &Plan, serving: impl FnOnce()) -> Result<()> {
+/// Returns when the mount has gone. Its threads are still running then, so the process must exit. There is no `handover` under
+/// the first release's supervisor.
+pub fn serve(plan: &Plan, handover: Option<Handover>, serving: impl FnOnce()) -> Result<()> {
     sys::daemon::raise_descriptor_limit();
     sys::daemon::map_large_allocations();
     let mut signals = sys::daemon::stop_signals()?;
-    signals.add_signal(RELOAD_SIGNAL)?;
-    let handover: Handover = Handover::receive()?;
+    [RELOAD_SIGNAL, LEAVE_SIGNAL].into_iter().try_for_each(|signal| signals.add_signal(signal))?;
+    let has_first_supervisor: bool = handover.is_none();
+    let (handover, least_epoch): (Handover, u64) =
+        handover.map_or_else(|| from_first_release(plan), |given| Ok((given, 0)))?;
+    let mut setup: Setup = load(plan, &handover)?;
+
+    // Neither of these may end before the process does: the next server would start, or find its backings closed.
+    let turn: &'static Turn = Box::leak(Box::new(Turn::take(&handover.journal, START_TIMEOUT)?));
+    setup.epoch = fs::last_server(&handover.journal).map_or(0, |last| last.epoch + 1).max(least_epoch);
+    setup.info.restarts = setup.epoch;
+    let is_first: bool = setup.epoch == 0;
+    let fs: &'static Fs = Box::leak(Box::new(Fs::new(Blocking::not_a_request_thread(), setup)?));
+
+    let metrics: Option<TcpListener> =
+        plan.options.metrics.filter(|_| is_first).map(extras::listen_for_metrics).transpose()?;
+    let session = fuse::Session::join(fs.clone(), &handover.device, &handover.terms.params)?;
+    let (gate, can_resend): (Arc<Gate>, bool) = (Arc::clone(&session.gate), session.can_resend);
+    let (sender, events) = channel::<Event>();
+    let ended = sender.clone();
+    spawn("signals", move || signals.forever().for_each(|signal| drop(sender.send(Event::Signal(signal)))))?;
+    let doorbell = extras::start(plan, fs, metrics)?;
+    log_start(&fs.status());
+    turn.announce_serving()?;
+    serving();
+    spawn("session", move || drop(ended.send(Event::Ended(session.serve()))))?;
+    let handover: &'static Handover = Box::leak(Box::new(handover));
+    let (own_plan, own_gate) = (plan.clone(), Arc::clone(&gate));
+    spawn("heartbeat", move || extras::beat(&own_plan, fs, &own_gate, handover))?;
+
+    let outcome = MainLoop { fs, gate: &gate, turn, handover, can_resend, has_first_supervisor }.run(&events);
+    // The thread that has it may be waiting for the disk. Whoever finds the socket dead removes it then.
+    drop(doorbell.try_lock().and_then(|mut listener| listener.take()));
+    if outcome? == Ending::MadeWay {
+        tracing::info!("making way for a new server");
+        std::process::exit(MADE_WAY.into());
+    }
+    fs.abandon_installs(Blocking::not_a_request_thread());
+    tracing::info!("stopped serving {}", plan.point);
+    Ok(())
+}
+
+/// Also returns that supervisor's count of servers.
+fn from_first_release(plan: &Plan) -> Result<(Handover, u64)> {
+    let first: FirstRelease = FirstRelease::receive()?;
+    let handover = Handover {
+        terms: first.terms(plan.point.path().to_owned(), plan.store.root().to_owned(), &plan.options),
+        device: io::stdin().as_fd().try_clone_to_owned()?.into(),
+        journal: File::options().read(true).write(true).open(&first.journal)?,
+        leases: plan.store.open_leases()?,
+        underneath: None,
+    };
+    Ok((handover, first.epoch))
+}
+
+/// Reads the store, while the last server may still be serving. The epoch is known only once that has ended.
+fn load(plan: &Plan, handover: &Handover) -> Result<Setup> {
+    let version: u32 = fs::last_server(&handover.journal).map_or(1, |last| last.version);
+    ensure!(
+        version <= fs::JOURNAL_VERSION,
+        "the mount's journal has version {version}, which is newer than this build's {}; use the later providerfs",
+        fs::JOURNAL_VERSION
+    );
+    if let Some(file) = &plan.options.block_file {
+        blocker::read_file(&plan.store, file);
+    }
     let info: MountInfo = MountInfo {
         mountpoint: plan.point.to_string(),
         store: plan.store.root().to_string_lossy().into_owned(),
@@ -56,118 +103,23 @@ pub fn serve(plan: &Plan, serving: impl FnOnce()) -> Result<()> {
         options: plan.options.arguments(),
         pid: std::process::id(),
         started: Timestamp::now(),
-        restarts: handover.epoch,
+        restarts: 0,
         version: env!("CARGO_PKG_VERSION").to_owned(),
     };
-    if let Some(file) = &plan.options.block_file {
-        blocker::read_file(&plan.store, file);
-    }
-    let blocking = Blocking::not_a_request_thread();
-    let device: File = io::stdin().as_fd().try_clone_to_owned()?.into();
-    let setup = Setup {
+    Ok(Setup {
         host: Arc::new(Linux::start().context("cannot start a thread")?),
-        kernel: Arc::new(fuse::Link::new(device.try_clone()?, &handover.params)),
+        kernel: Arc::new(fuse::Link::new(handover.device.try_clone()?, &handover.terms.params)),
         store: plan.store.clone(),
         info,
         policy: Policy::new(&plan.options, sys::user::uid(), sys::user::gid()),
-        fixed_generation: plan.options.generation,
-        seed: handover.seed,
-        epoch: handover.epoch,
-        mounted: handover.mounted_since_boot(),
-        journal: File::options().read(true).write(true).open(&handover.journal)?,
-    };
-    // If this server fails to start, dropping its core would close the backings that the next one needs.
-    let fs: &'static Fs = Box::leak(Box::new(Fs::new(blocking, setup)?));
-    let listen_on = |address: SocketAddr| {
-        TcpListener::bind(address)
-            .map_err(|error| anyhow!("cannot serve metrics on {address}: {error}; give --metrics another address"))
-    };
-    let metrics: Option<TcpListener> = plan.options.metrics.map(listen_on).transpose()?;
-    let session = fuse::Session::join(fs.clone(), device, &handover.params)?;
-    let lookups: Arc<AtomicU64> = Arc::clone(&session.lookups);
-
-    let (sender, events) = channel::<Event>();
-    let ended = sender.clone();
-    spawn("signals", move || {
-        for signal in signals.forever() {
-            let _ = sender.send(if signal == RELOAD_SIGNAL { Event::Reload } else { Event::Stop });
-        }
-    })?;
-    let warn = |error: &anyhow::Error| tracing::warn!("changes to the store will show a moment late: {error}");
-    let doorbell: SharedDoorbell = Arc::new(Mutex::new(listen(&plan.store, fs).inspect_err(warn).ok()));
-    start_extras(plan, fs, metrics)?;
-    let (store, shared): (Store, SharedDoorbell) = (plan.store.clone(), Arc::clone(&doorbell));
-    spawn("store", move || follow_store(&store, fs, &shared))?;
-    log_start(&fs.status());
-    serving();
-    spawn("session", move || drop(ended.send(Event::Ended(session.serve()))))?;
-
-    let outcome: Result<Ending> = MainLoop { plan, fs, device: handover.device, lookups }.run(&events);
-    fs.abandon_installs(blocking);
-    if let Some(doorbell) = doorbell.lock().take() {
-        doorbell.remove();
-    }
-    if outcome? == Ending::MadeWay {
-        tracing::info!("making way for a new server");
-        std::process::exit(MADE_WAY.into());
-    }
-    tracing::info!("stopped serving {}", plan.point);
-    Ok(())
-}
-
-/// Polls the store, in case a command dies before it rings the doorbell, and sweeps. This has a thread of its own
-/// because the store's disk may stall.
-fn follow_store(store: &Store, fs: &'static Fs, doorbell: &SharedDoorbell) {
-    let blocking = Blocking::not_a_request_thread();
-    let _ = store.sweep_staging();
-    let _ = store.make_missing_use_records(&fs.generation());
-    let mut swept: Instant = Instant::now();
-    loop {
-        std::thread::sleep(TICK);
-        fs.refresh(blocking);
-        if swept.elapsed() >= SWEEP_EVERY {
-            swept = Instant::now();
-            fs.sweep(blocking);
-            renew_doorbell(store, fs, doorbell);
-            sys::daemon::release_free_memory();
-        }
-    }
-}
-
-/// A store that has taken the first one's place has no socket of this mount.
-fn renew_doorbell(store: &Store, fs: &'static Fs, doorbell: &SharedDoorbell) {
-    let Some(old) = doorbell.lock().clone() else { return };
-    if !old.is_in_place()
-        && store.reopen().is_ok()
-        && let Ok(new) = listen(store, fs)
-    {
-        old.remove();
-        *doorbell.lock() = Some(new);
-    }
-}
-
-fn listen(store: &Store, fs: &'static Fs) -> Result<Arc<Doorbell>> {
-    let doorbell: Arc<Doorbell> = Arc::new(store.doorbell()?);
-    let refresh = move || fs.refresh(Blocking::not_a_request_thread());
-    let listener: Arc<Doorbell> = Arc::clone(&doorbell);
-    spawn("doorbell", move || listener.answer(refresh))?;
-    // Something may have been published before the socket existed.
-    refresh();
-    Ok(doorbell)
-}
-
-fn start_extras(plan: &Plan, fs: &'static Fs, listener: Option<TcpListener>) -> Result<()> {
-    if let Some(listener) = listener {
-        let store: Store = plan.store.clone();
-        spawn("metrics", move || metrics::serve(&listener, fs, &store))?;
-    }
-    let (store, file) = (plan.store.clone(), plan.options.block_file.clone());
-    spawn("blocker", move || blocker::keep_out(&store, fs, file.as_deref()))?;
-    if let Some(max_size) = plan.options.max_size {
-        let (store, min_idle) = (plan.store.clone(), plan.options.min_idle);
-        spawn("collector", move || collector::keep_within(&store, fs, max_size, min_idle))?;
-    }
-    Ok(())
+        first: fs::first_generation(&plan.store, plan.options.generation, &handover.journal)?,
+        is_fixed: plan.options.generation.is_some(),
+        seed: handover.terms.seed,
+        epoch: 0,
+        mounted: handover.terms.mounted,
+        journal: handover.journal.try_clone()?,
+        leases: Some(handover.leases.try_clone()?),
+    })
 }
 
 fn log_start(status: &Status) {
@@ -180,67 +132,5 @@ fn log_start(status: &Status) {
             "the mount is read-only, so the kernel answers every install with EROFS and none is logged here; give each \
              project a lock file with this platform's h1: hash, and add what is missing with `providerfs fetch --lock`"
         );
-    }
-}
-
-#[derive(PartialEq, Eq)]
-enum Ending {
-    Unmounted,
-    MadeWay,
-}
-
-/// Watches the callers' processes, and decides when the server ends.
-struct MainLoop<'a> {
-    plan: &'a Plan,
-    fs: &'a Fs,
-    device: String,
-    lookups: Arc<AtomicU64>,
-}
-
-impl MainLoop<'_> {
-    fn run(&self, events: &Receiver<Event>) -> Result<Ending> {
-        let watch: Option<TableWatch> = TableWatch::new().ok();
-        let (mut attached, mut lookups): (bool, u64) = (self.is_attached(), 0);
-        let mut checked: Instant = Instant::now();
-        let (mut stopped, mut reloaded): (Option<Instant>, Option<Instant>) = (None, None);
-        loop {
-            match events.recv_timeout(TICK) {
-                Ok(Event::Ended(outcome)) => {
-                    return outcome.map(|()| Ending::Unmounted).context("the FUSE connection failed");
-                }
-                Ok(Event::Stop) if stopped.is_none() => {
-                    self.plan.point.detach(&self.device);
-                    stopped = Some(Instant::now());
-                }
-                Ok(Event::Reload) => reloaded = reloaded.or(Some(Instant::now())),
-                Ok(Event::Stop) | Err(_) => {}
-            }
-            self.fs.watch_processes(Blocking::not_a_request_thread());
-            if stopped.is_some_and(|since| self.fs.open_files() == 0 || since.elapsed() > STOP_GRACE) {
-                return Ok(Ending::Unmounted);
-            }
-            if stopped.is_none()
-                && reloaded.is_some_and(|since| !self.fs.is_installing() || since.elapsed() > RELOAD_GRACE)
-            {
-                return Ok(Ending::MadeWay);
-            }
-            if checked.elapsed() < SWEEP_EVERY {
-                continue;
-            }
-            checked = Instant::now();
-            // A mount namespace that was cloned meanwhile keeps the connection alive after an
-            // unmount, perhaps for ever. So the server leaves once nobody uses it.
-            let earlier: u64 = std::mem::replace(&mut lookups, self.lookups.load(Ordering::Relaxed));
-            if !attached && earlier == lookups && self.fs.open_files() == 0 {
-                return Ok(Ending::Unmounted);
-            }
-            if watch.as_ref().is_some_and(TableWatch::changed) {
-                attached = self.is_attached();
-            }
-        }
-    }
-
-    fn is_attached(&self) -> bool {
-        sys::mounts::table().map_or(true, |table| table.iter().any(|entry| entry.device == self.device))
     }
 }

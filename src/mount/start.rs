@@ -4,11 +4,13 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
-use super::launch::{self, Plan, Role, launch};
+use super::handover::Handover;
+use super::launch::{self, Plan};
 use super::point::MountLock;
-use super::{MountPoint, State, adopt, blocker, machine, supervise};
+use super::{MountPoint, State, adopt, blocker, machine, supervise, takeover};
 use crate::mount_options::MountOptions;
 use crate::progress::Progress;
+use crate::remembered::Remembered;
 use crate::status::Status;
 use crate::store::Store;
 use crate::{blocks, live_mount, sys};
@@ -28,7 +30,7 @@ pub enum Started {
     Ended,
 }
 
-/// Mounts unless providerfs serves there already. The error may be `Impossible`.
+/// Mounts or takes over, unless providerfs serves there already. The error may be `Impossible`.
 pub fn start(
     store: &Path,
     point: &MountPoint,
@@ -36,9 +38,11 @@ pub fn start(
     manner: Manner,
     progress: &dyn Progress,
 ) -> Result<Started> {
-    match point.state()? {
-        State::Serving(status) => return with_store(point, status).map(Started::Already),
-        State::Private => bail!(point.problem(&State::Private).unwrap_or_default()),
+    let taken: Option<Handover> = takeover::find(store, point, options, manner == Manner::Foreground)?;
+    // A mount that is only held would not answer.
+    match taken.is_none().then(|| point.state()).transpose()? {
+        Some(State::Serving(status)) => return with_store(point, status).map(Started::Already),
+        Some(State::Private) => bail!(point.problem(&State::Private).unwrap_or_default()),
         _ => {}
     }
     machine::check(options)?;
@@ -50,15 +54,15 @@ pub fn start(
     if let Some(parent) = point.path().parent() {
         create(parent)?;
     }
-    let lock: MountLock = point.lock()?;
-    match point.clear_dead()? {
-        State::Unmounted => create(point.path())?,
-        State::Serving(status) => return Ok(Started::Already(status)),
-        state => bail!(point.problem(&state).unwrap_or_default()),
-    }
-
     let store: Store = Store::open(store)?;
     store.require_owner()?;
+    let lock: MountLock = point.lock_with(&store)?;
+    match taken.is_none().then(|| point.clear_dead()).transpose()? {
+        None => {}
+        Some(State::Unmounted) => create(point.path())?,
+        Some(State::Serving(status)) => return Ok(Started::Already(status)),
+        Some(state) => bail!(point.problem(&state).unwrap_or_default()),
+    }
     let block_file: Option<PathBuf> = options.block_file.clone().or_else(blocks::file_of_environment);
     if let Some(file) = &block_file {
         blocker::read_file(&store, file);
@@ -66,9 +70,12 @@ pub fn start(
         let is_sound: bool = store.outside_rules().faults.is_empty();
         ensure!(is_sound || manner != Manner::Background, "nothing was mounted; mend {} first", file.display());
     }
-    blocker::withdraw(&store);
+    // Clients may be waiting for a takeover, and the store may be locked. The server withdraws what is blocked too.
+    if taken.is_none() {
+        blocker::withdraw(&store);
+    }
     // A fixed generation would not show what is imported now.
-    if options.generation.is_none() {
+    if options.generation.is_none() && taken.is_none() {
         adopt::adopt(&store, point, progress)?;
     }
     let log: Option<PathBuf> = (manner != Manner::Foreground).then(|| Store::log_path(store.root(), point.path()));
@@ -76,18 +83,14 @@ pub fn start(
     if manner == Manner::Foreground {
         let serving = || {
             drop(lock);
+            // From now on, whatever runs this command sees to the mount.
+            Remembered::forget(point.path());
             sys::daemon::report_ready();
         };
-        return supervise(&plan, serving).map(|()| Started::Ended);
+        return supervise(&plan, taken, serving).map(|()| Started::Ended);
     }
-    // The supervisor outlives this process. If this process becomes a command that never waits for
-    // it, it is at worst a zombie until that command ends.
-    launch(
-        &plan,
-        Role::Supervisor,
-        launch::command(&plan, Role::Supervisor, sys::daemon::THIS_PROGRAM.as_ref()),
-        drop,
-    )?;
+    launch::start_supervisor(&plan, taken.as_ref())?;
+    drop(taken);
     match point.state()? {
         State::Serving(status) => Ok(Started::Background(status)),
         state => Err(anyhow!(point.problem(&state).unwrap_or_default())),

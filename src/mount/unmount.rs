@@ -1,11 +1,13 @@
 //! Unmounting, with patience for processes that are on their way out.
 
 use std::io;
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
 
 use super::{MountPoint, launch};
+use crate::status::Status;
 use crate::sys::process::Process;
 use crate::{sys, text};
 
@@ -27,7 +29,10 @@ pub fn unmount(point: &MountPoint, timeout: Duration, lazy: bool) -> Result<bool
         if point.entry()?.is_none() {
             return Ok(was_mounted);
         }
-        match sys::mounts::unmount(point.path(), lazy) {
+        // Between two files an installer has nothing open, so the kernel would let the mount go.
+        let installers: Vec<String> = if lazy { Vec::new() } else { installers(point) };
+        let attempt = || sys::mounts::unmount(point.path(), lazy);
+        match if installers.is_empty() { attempt() } else { Err(io::ErrorKind::ResourceBusy.into()) } {
             Ok(()) => break,
             Err(_) if point.entry()?.is_none() => break,
             Err(error) if error.kind() != io::ErrorKind::ResourceBusy => {
@@ -35,7 +40,7 @@ pub fn unmount(point: &MountPoint, timeout: Duration, lazy: bool) -> Result<bool
                     "cannot unmount {point}: {error}; run this as the user who mounted it, or as root"
                 ));
             }
-            Err(_) if start.elapsed() >= timeout => return Err(busy(point)),
+            Err(_) if start.elapsed() >= timeout => return Err(busy(point, installers)),
             Err(_) => drop(lock),
         }
         was_mounted = true;
@@ -49,15 +54,25 @@ pub fn unmount(point: &MountPoint, timeout: Duration, lazy: bool) -> Result<bool
     Ok(true)
 }
 
-fn busy(point: &MountPoint) -> anyhow::Error {
-    // The supervisor holds the directory underneath, which has the same path.
-    let own: Vec<u32> = launch::processes(point).iter().map(|process| process.pid).collect();
+/// A child asks the mount. If no server answered, a thread of this process would itself keep the mount busy.
+fn installers(point: &MountPoint) -> Vec<String> {
+    let mut probe = sys::daemon::program(sys::daemon::THIS_PROGRAM.as_ref());
+    let output = probe.args(["status", "--json", "--timeout=1s"]).arg(point.path()).output();
+    let status: Option<Status> = output.ok().and_then(|output| serde_json::from_slice(&output.stdout).ok());
+    let installs = status.into_iter().flat_map(|status| status.installs);
+    installs.map(|one| format!("{} (pid {}) is installing {}", one.program, one.pid, one.package)).collect()
+}
+
+fn busy(point: &MountPoint, installers: Vec<String>) -> anyhow::Error {
     let describe = |process: Process| {
-        let held = process.holds().into_iter().find(|path| path.starts_with(point.path()))?;
+        // The mount's own processes hold the directory underneath, which has the same path.
+        let counts =
+            |path: &PathBuf| path.starts_with(point.path()) && (path != point.path() || !process.is_this_program());
+        let held: PathBuf = process.holds().into_iter().find(counts)?;
         let name: String = text::uncut_name(process.name(), || process.executable());
         Some(format!("{name} (pid {}) holds {}", process.pid, held.display()))
     };
-    let mut holders: Vec<String> = Process::all().filter(|one| !own.contains(&one.pid)).filter_map(describe).collect();
+    let mut holders: Vec<String> = installers.into_iter().chain(Process::all().filter_map(describe)).collect();
     if holders.is_empty() {
         holders.push("it is held by a process of another user or container, or by a mount inside it".to_owned());
     }

@@ -5,13 +5,36 @@ use std::collections::BTreeMap;
 use std::io;
 use std::path::{Path, PathBuf};
 
+use tempfile::NamedTempFile;
+
 use super::{Context, Store, StoreError, mount_key, replace_file};
 use crate::package::PackageId;
 
 /// For each package, a fingerprint of the original's names, sizes and times.
 pub type Adoptions = BTreeMap<PackageId, String>;
+/// The installs that an unmount has cut short, each with the files that it had written to the mount and their sizes.
+pub type CutInstalls = BTreeMap<PackageId, Vec<(String, u64)>>;
 
 impl Store {
+    fn cut_path(&self, mountpoint: &Path) -> PathBuf {
+        self.adoptions_path(mountpoint).with_extension("cut.json")
+    }
+
+    pub fn cut_installs(&self, mountpoint: &Path) -> CutInstalls {
+        serde_json::from_slice(&std::fs::read(self.cut_path(mountpoint)).unwrap_or_default()).unwrap_or_default()
+    }
+
+    /// This takes no lock, because a server that is stopping must not wait for one.
+    pub fn record_cut_installs(&self, mountpoint: &Path, installs: &CutInstalls) -> Result<(), StoreError> {
+        let path: PathBuf = self.cut_path(mountpoint);
+        let write = || -> io::Result<()> {
+            let file: NamedTempFile = NamedTempFile::with_suffix_in(".new", self.root.join("adopted"))?;
+            serde_json::to_writer(&file, installs)?;
+            Ok(file.persist(&path).map(drop)?)
+        };
+        if installs.is_empty() { std::fs::remove_file(&path) } else { write() }.context("write", &path)
+    }
+
     fn adoptions_path(&self, mountpoint: &Path) -> PathBuf {
         self.root.join(format!("adopted/{}.json", mount_key(mountpoint)))
     }

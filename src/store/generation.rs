@@ -251,6 +251,16 @@ impl Store {
         }
     }
 
+    /// For a generation that is known to have been current. This works even if `current` is damaged.
+    pub fn generation_once_current(&self, number: u64) -> Result<Arc<Generation>, StoreError> {
+        self.load(&Generation::default(), number).map(Arc::new)
+    }
+
+    /// Whether any generation after `earlier`, up to `later`, may have withdrawn a package.
+    pub fn has_withdrawn_since(&self, earlier: u64, later: u64) -> bool {
+        (earlier + 1..=later).any(|number| !self.manifest(number).is_ok_and(|manifest| manifest.removed.is_empty()))
+    }
+
     pub(super) fn write_manifest(&self, lock: &StoreLock, manifest: &Manifest) -> Result<(), StoreError> {
         let path: PathBuf = self.manifest_path(manifest.number);
         replace_file(lock, &path, &serde_json::to_vec(manifest).map_err(io::Error::from).context("write", &path)?)

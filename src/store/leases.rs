@@ -1,7 +1,8 @@
 //! The record of which blobs are open, which generations are mounted and what is being downloaded.
 //!
 //! A lease is a shared lock on one byte of the empty file `leases`. It needs one descriptor however
-//! many blobs are open, writes nothing, works on a full disk, and ends when its holder dies.
+//! many blobs are open, writes nothing, works on a full disk, and ends when its holder dies. A mount's leases are on an open file
+//! that its supervisor has too, so they outlast the server.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -22,7 +23,7 @@ const GENERATIONS: i64 = 1 << 62;
 /// Claims take the upper half of the generations' range.
 const CLAIMS: i64 = GENERATIONS | 1 << 61;
 
-/// Held while a mount is between two servers, and so between two sets of leases.
+/// Held while a mount is between two servers whose leases are not on one open file.
 const HANDOVER: i64 = CLAIMS - 1;
 
 pub struct Leases {
@@ -38,7 +39,10 @@ struct State {
 
 impl State {
     fn open(path: &Path) -> Result<Self, StoreError> {
-        let file: File = File::open(path).context("open", path)?;
+        Self::of(File::open(path).context("open", path)?, path)
+    }
+
+    fn of(file: File, path: &Path) -> Result<Self, StoreError> {
         Ok(Self { store_id: id_of(&file.metadata().context("read", path)?), file, counts: HashMap::new() })
     }
 }
@@ -65,6 +69,16 @@ impl Store {
         Ok(lease)
     }
 
+    /// An open file on which one server after another can hold its leases.
+    pub fn open_leases(&self) -> Result<File, StoreError> {
+        State::open(&self.root.join("leases")).map(|state| state.file)
+    }
+
+    /// Whether such a file is still this store's.
+    pub fn has_leases(&self, file: &File) -> bool {
+        file.metadata().ok().as_ref().map(id_of) == Self::id_at(&self.root)
+    }
+
     pub fn leases(&self) -> Result<Arc<Leases>, StoreError> {
         let path: PathBuf = self.root.join("leases");
         Ok(Arc::new(Leases { state: Mutex::new(State::open(&path)?), path }))
@@ -84,8 +98,20 @@ impl Leases {
 
     /// Moves every lease to the store that is at the path now.
     pub fn follow(&self) -> Result<(), StoreError> {
-        let mut new: State = State::open(&self.path)?;
+        self.move_to(State::open(&self.path)?)
+    }
+
+    /// Moves every lease to an open file from [`Store::open_leases`], and ends whatever others its last user has left there.
+    /// The file is passed over if it is another store's.
+    pub fn take_over(&self, file: File) -> Result<(), StoreError> {
+        let shared: State = State::of(file, &self.path)?;
+        if shared.store_id == self.store_id() { self.move_to(shared) } else { Ok(()) }
+    }
+
+    fn move_to(&self, mut new: State) -> Result<(), StoreError> {
         let mut state = self.state.lock();
+        // The old file holds the leases meanwhile.
+        sys::files::unlock_all_bytes(&new.file).context("unlock", &self.path)?;
         for offset in state.counts.keys() {
             lock_byte(&new.file, *offset, ByteLock::Shared).context("lock", &self.path)?;
         }

@@ -1,36 +1,84 @@
-//! Telling live mounts that the store has changed.
+//! The sockets in `mounts/`, on which the processes of live mounts listen.
 //!
-//! Each mount listens on a socket in `mounts/`. A connection carries no request: the mount catches
-//! up with `current` and hangs up. Mounts also poll, for the publisher that dies before it rings.
+//! Each server has a *doorbell*. A connection to it carries no request: the mount catches up with `current` and hangs up.
+//! Mounts also poll, for the publisher that dies before it rings.
 
 use std::fs::File;
 use std::io::{self, Read};
 use std::net::Shutdown;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::{UnixListener, UnixStream};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use super::identity::id_of;
-use super::{Context, Store, StoreError};
+use super::{Context, Store, StoreError, mount_key};
+use crate::sys;
 use crate::sys::daemon::short_path;
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
 
-pub struct Doorbell {
+/// A kind of socket in one store. Any number of processes may listen on one each.
+#[derive(Clone)]
+pub struct Sockets {
+    directory: PathBuf,
+    /// What their names end with.
+    suffix: String,
+}
+
+pub struct Socket {
     listener: UnixListener,
     path: PathBuf,
     id: String,
     is_removed: AtomicBool,
 }
 
-impl Doorbell {
-    /// Runs `catch_up` for each ring, until it is removed.
-    pub fn answer(&self, catch_up: impl Fn()) {
+impl Sockets {
+    pub fn doorbells(store: &Path) -> Self {
+        Self { directory: store.join("mounts"), suffix: ".sock".to_owned() }
+    }
+
+    /// Those of the processes that have this role for one mount point.
+    pub fn of_mount(store: &Path, mountpoint: &Path, role: &str) -> Self {
+        // A socket's whole address must fit in 108 bytes, so only the key's hash is used.
+        let key: String = mount_key(mountpoint);
+        Self { suffix: format!("-{}.{role}", key.rsplit('-').next().unwrap_or_default()), ..Self::doorbells(store) }
+    }
+
+    pub fn listen(&self) -> Result<Socket, StoreError> {
+        let bind = || -> io::Result<Socket> {
+            let directory: File = File::open(&self.directory)?;
+            // A socket that is bound but not listening looks dead, so it gets its real name after.
+            let name: String = format!("{}-{}", std::process::id(), jiff::Timestamp::now().as_nanosecond());
+            let listener: UnixListener = UnixListener::bind(short_path(&directory, &name))?;
+            let path: PathBuf = self.directory.join(format!("{name}{}", self.suffix));
+            std::fs::rename(self.directory.join(name), &path)?;
+            Ok(Socket { listener, id: id_of(&path.metadata()?), path, is_removed: AtomicBool::new(false) })
+        };
+        bind().context("listen in", &self.directory)
+    }
+
+    /// Connects to each in turn, and deletes those whose processes have died.
+    pub fn connect(&self) -> impl Iterator<Item = UnixStream> {
+        let entries = self.directory.read_dir().into_iter().flatten().flatten();
+        entries.filter(|entry| entry.file_name().to_string_lossy().ends_with(&self.suffix)).filter_map(|entry| {
+            let directory: File = File::open(&self.directory).ok()?;
+            let outcome = UnixStream::connect(short_path(&directory, entry.file_name()));
+            if outcome.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused) {
+                let _ = std::fs::remove_file(entry.path());
+            }
+            outcome.ok().filter(|connection| connection.set_read_timeout(Some(ANSWER_TIMEOUT)).is_ok())
+        })
+    }
+}
+
+impl Socket {
+    /// Runs `answer` for each connection, until the socket is removed.
+    pub fn accept(&self, answer: impl Fn(UnixStream)) {
         for connection in self.listener.incoming() {
             match connection {
-                Ok(_open_until_done) => catch_up(),
+                Ok(connection) => answer(connection),
                 Err(_) if self.is_removed.load(Ordering::Relaxed) => return,
                 Err(_) => std::thread::sleep(Duration::from_millis(100)),
             }
@@ -42,7 +90,7 @@ impl Doorbell {
         self.path.metadata().is_ok_and(|socket| id_of(&socket) == self.id)
     }
 
-    /// Also ends [`Self::answer`].
+    /// Also ends [`Self::accept`].
     pub fn remove(&self) {
         self.is_removed.store(true, Ordering::Relaxed);
         let _ = self
@@ -54,38 +102,18 @@ impl Doorbell {
 }
 
 impl Store {
-    pub fn doorbell(&self) -> Result<Doorbell, StoreError> {
-        let mounts: PathBuf = self.root.join("mounts");
-        let bind = || -> io::Result<Doorbell> {
-            let directory: File = File::open(&mounts)?;
-            // A socket that is bound but not listening looks dead, so it gets its real name after.
-            let name: String = format!("{}-{}", std::process::id(), jiff::Timestamp::now().as_nanosecond());
-            let listener: UnixListener = UnixListener::bind(short_path(&directory, &name))?;
-            let path: PathBuf = mounts.join(&name).with_extension("sock");
-            std::fs::rename(mounts.join(name), &path)?;
-            Ok(Doorbell { listener, id: id_of(&path.metadata()?), path, is_removed: AtomicBool::new(false) })
-        };
-        bind().context("listen in", &mounts)
+    /// Waits until no other process is mounting this store. The lock lasts as long as the file.
+    pub fn lock_mounts(&self, patience: Duration, announce: impl FnOnce()) -> Result<File, StoreError> {
+        let path: PathBuf = self.root.join("mounts");
+        let directory: File = File::open(&path).context("open", &path)?;
+        sys::files::lock_within(&directory, patience, announce).context("lock", &path).map(|()| directory)
     }
 
     /// Returns once every live mount shows the current generation, or has had time to.
     pub fn notify_mounts(&self) {
-        let mounts: PathBuf = self.root.join("mounts");
-        let (Ok(directory), Ok(entries)) = (File::open(&mounts), std::fs::read_dir(&mounts)) else {
-            return;
-        };
-        for entry in entries.flatten().filter(|entry| entry.path().extension().is_some_and(|end| end == "sock")) {
-            let ring = || -> io::Result<usize> {
-                let mut connection: UnixStream = UnixStream::connect(short_path(&directory, entry.file_name()))?;
-                connection.set_read_timeout(Some(ANSWER_TIMEOUT))?;
-                connection.read(&mut [0])
-            };
-            match ring().map_err(|error| error.kind()) {
-                Err(io::ErrorKind::ConnectionRefused) => drop(std::fs::remove_file(entry.path())),
-                Err(io::ErrorKind::WouldBlock) => {
-                    tracing::warn!("a mount of this store does not answer; it will show the change once it runs again");
-                }
-                _ => {}
+        for mut connection in Sockets::doorbells(&self.root).connect() {
+            if connection.read(&mut [0]).is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock) {
+                tracing::warn!("a mount of this store does not answer; it will show the change once it runs again");
             }
         }
     }

@@ -1,11 +1,13 @@
 //! Bytes on their way into the store, hashed as they arrive.
 //!
 //! Each process stages in a directory of its own and holds a `flock` on it, so that the next one can
-//! tell a dead process's leftovers from a live one's work.
+//! tell a dead process's leftovers from a live one's work. A mount's directory has a lease too, which outlasts its server.
 //!
 //! Writers that expect the same bytes share one append-only *spool*. Whoever is ahead appends, the
 //! others compare, and one that differs moves to a copy of its own. Fifteen first installs of one
 //! provider thus take its space once, and none of them waits for another.
+
+mod salvage;
 
 use std::collections::HashMap;
 use std::fs::{File, Permissions};
@@ -16,27 +18,31 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
-use tempfile::TempDir;
 
 use super::identity::id_of;
-use super::{Context, Store, StoreError, private_file};
+use super::{Context, Lease, Leases, Store, StoreError, private_file};
 use crate::digest::{Digest, Hasher};
 use crate::package::FileEntry;
 use crate::sys;
 
+pub use salvage::Salvage;
+
 /// So that the sync at the end has little left to wait for.
 const WRITE_BACK_EVERY: u64 = 32 << 20;
+const CHUNK: u64 = 256 << 10;
 
 pub struct Staging {
     store: Store,
+    leases: Option<Arc<Leases>>,
     /// Exists only while something is staged, so that an idle mount needs no room on the disk.
     area: Mutex<Weak<Area>>,
     shared: Mutex<HashMap<String, Weak<Spool>>>,
 }
 
 struct Area {
-    directory: TempDir,
+    path: PathBuf,
     lock: File,
+    _lease: Option<Lease>,
     names: AtomicU64,
 }
 
@@ -53,13 +59,20 @@ struct Spool {
 struct Contents {
     length: u64,
     hasher: Hasher,
+    /// This is less than `length` only in a spool that an earlier server began.
+    hashed: u64,
     /// Some writer has finished at this length, so it never grows again.
     sealed: bool,
 }
 
 impl Store {
     pub fn staging(&self) -> Staging {
-        Staging { store: self.clone(), area: Mutex::default(), shared: Mutex::default() }
+        Staging { store: self.clone(), leases: None, area: Mutex::default(), shared: Mutex::default() }
+    }
+
+    /// What is staged here is kept for as long as those leases are, even if this process dies.
+    pub fn leased_staging(&self, leases: Arc<Leases>) -> Staging {
+        Staging { leases: Some(leases), ..self.staging() }
     }
 
     /// Deletes what dead processes left in staging.
@@ -75,6 +88,7 @@ impl Store {
         for entry in std::fs::read_dir(&staging).context("list", &staging)?.flatten() {
             if let Ok(area) = File::open(entry.path())
                 && area.try_lock().is_ok()
+                && !self.leases()?.blob_is_held(area_key(&entry.path()))?
             {
                 let found = walkdir::WalkDir::new(entry.path()).into_iter().flatten().flat_map(|one| one.metadata());
                 bytes += found.filter(|one| one.is_file()).map(|file| file.len()).sum::<u64>();
@@ -87,7 +101,16 @@ impl Store {
     }
 }
 
+/// An area is leased as if it were the blob with this hash.
+fn area_key(path: &Path) -> Digest {
+    Digest::of(format!("staging/{}", path.file_name().unwrap_or_default().display()).as_bytes())
+}
+
 impl Staging {
+    fn lease(&self, area: &Path) -> Option<Lease> {
+        self.leases.as_ref()?.hold_blob(area_key(area)).ok()
+    }
+
     fn area(&self) -> Result<Arc<Area>, StoreError> {
         let mut slot = self.area.lock();
         if let Some(area) = slot.upgrade().filter(|area| area.is_in_place()) {
@@ -97,7 +120,9 @@ impl Staging {
         let _ = std::fs::DirBuilder::new().mode(0o700).create(self.store.root.join("staging"));
         self.store.sweep_staging()?;
         let staging: PathBuf = self.store.root.join("staging");
-        let area: Arc<Area> = Arc::new(Area::create(&staging).context("stage in", &staging)?);
+        let mut area: Area = Area::create(&staging).context("stage in", &staging)?;
+        area._lease = self.lease(&area.path);
+        let area: Arc<Area> = Arc::new(area);
         *slot = Arc::downgrade(&area);
         Ok(area)
     }
@@ -150,42 +175,50 @@ impl Draft {
 impl Area {
     fn create(staging: &Path) -> io::Result<Self> {
         loop {
-            let directory: TempDir = tempfile::Builder::new().prefix("area-").tempdir_in(staging)?;
-            let lock: io::Result<File> = File::open(directory.path()).and_then(|lock| lock.lock().map(|()| lock));
+            let path: PathBuf = tempfile::Builder::new().prefix("area-").tempdir_in(staging)?.keep();
+            let lock: io::Result<File> = File::open(&path).and_then(|lock| lock.lock().map(|()| lock));
             // Until it was locked, a sweep could take it for a dead one.
-            if directory.path().try_exists()? {
-                return Ok(Self { directory, lock: lock?, names: AtomicU64::new(0) });
+            if path.try_exists()? {
+                return Ok(Self { path, lock: lock?, _lease: None, names: AtomicU64::new(0) });
             }
         }
     }
 
     /// It is not once the store has been deleted, moved or restored.
     fn is_in_place(&self) -> bool {
-        let (named, open) = (self.directory.path().metadata().ok(), self.lock.metadata().ok());
+        let (named, open) = (self.path.metadata().ok(), self.lock.metadata().ok());
         named.as_ref().map(id_of) == open.as_ref().map(id_of)
     }
 
     fn new_path(&self) -> PathBuf {
-        self.directory.path().join(self.names.fetch_add(1, Ordering::Relaxed).to_string())
+        self.path.join(self.names.fetch_add(1, Ordering::Relaxed).to_string())
+    }
+}
+
+impl Drop for Area {
+    fn drop(&mut self) {
+        let _ = std::fs::remove_dir_all(&self.path);
     }
 }
 
 impl Spool {
+    fn new(path: PathBuf, area: Arc<Area>, contents: Contents) -> Arc<Self> {
+        let (synced, sync_failed) = Default::default();
+        Arc::new(Self { path, area, contents: Mutex::new(contents), synced, sync_failed })
+    }
+
     fn create(area: Arc<Area>) -> Result<Arc<Self>, StoreError> {
         let path: PathBuf = area.new_path();
         private_file().open(&path).context("create", &path)?;
-        Ok(Arc::new(Self {
-            path,
-            area,
-            contents: Mutex::default(),
-            synced: AtomicBool::new(false),
-            sync_failed: Mutex::new(false),
-        }))
+        Ok(Self::new(path, area, Contents::default()))
     }
 
     /// Adds `data` at `offset`, unless the spool has other bytes there or has ended before.
     fn accept(&self, file: &mut Option<File>, offset: u64, data: &[u8]) -> io::Result<bool> {
         let mut contents = self.contents.lock();
+        if offset > contents.length {
+            return Err(io::Error::other("it has lost some of its bytes"));
+        }
         let file: &File = match file {
             Some(file) => file,
             None => file.insert(File::options().read(true).write(!contents.sealed).open(&self.path)?),
@@ -200,7 +233,9 @@ impl Spool {
         }
         // Part of a failed write may have landed, and the other writers go on from `length`.
         file.write_all_at(new, contents.length).inspect_err(|_| drop(file.set_len(contents.length)))?;
-        contents.hasher.update(new);
+        if contents.hashed == contents.length {
+            contents.hash(new);
+        }
         let before: u64 = contents.length;
         contents.length += new.len() as u64;
         if before / WRITE_BACK_EVERY != contents.length / WRITE_BACK_EVERY {
@@ -222,13 +257,50 @@ impl Spool {
             std::fs::set_permissions(&self.path, Permissions::from_mode(0o400))?;
             contents.sealed = true;
         }
+        if contents.hashed < length {
+            let (file, mut buffer): (File, Vec<u8>) = (File::open(&self.path)?, Vec::new());
+            while contents.hashed < length {
+                buffer.resize((length - contents.hashed).min(CHUNK) as usize, 0);
+                file.read_exact_at(&mut buffer, contents.hashed)?;
+                contents.hash(&buffer);
+            }
+        }
         Ok(Some(contents.hasher.digest()))
+    }
+}
+
+impl Contents {
+    fn hash(&mut self, bytes: &[u8]) {
+        self.hasher.update(bytes);
+        self.hashed += bytes.len() as u64;
     }
 }
 
 impl Drop for Spool {
     fn drop(&mut self) {
         let _ = std::fs::remove_file(&self.path);
+    }
+}
+
+/// Keeps a spool on the disk.
+#[derive(Clone)]
+pub struct Spooled(Arc<Spool>);
+
+impl Spooled {
+    /// Its path under `staging`.
+    pub fn name(&self) -> String {
+        let names =
+            [&self.0.area.path, &self.0.path].map(|path| path.file_name().unwrap_or_default().to_string_lossy());
+        names.join("/")
+    }
+
+    pub fn open(&self) -> Result<File, StoreError> {
+        File::open(&self.0.path).context("open", &self.0.path)
+    }
+
+    /// A writer that has written the spool's first `length` bytes.
+    pub fn writer_at(self, length: u64) -> BlobWriter {
+        BlobWriter { spool: self.0, file: None, length }
     }
 }
 
@@ -240,6 +312,16 @@ pub struct BlobWriter {
 }
 
 impl BlobWriter {
+    /// Where its bytes are now. A write or [`Self::finish`] may move them.
+    pub fn spooled(&self) -> Spooled {
+        Spooled(Arc::clone(&self.spool))
+    }
+
+    /// Forgets the bytes beyond this length.
+    pub fn truncate(&mut self, length: u64) {
+        self.length = self.length.min(length);
+    }
+
     pub fn write(&mut self, data: &[u8]) -> Result<(), StoreError> {
         while !self.spool.accept(&mut self.file, self.length, data).context("write", &self.spool.path)? {
             self.diverge()?;
@@ -261,7 +343,7 @@ impl BlobWriter {
         let mut source: File = File::open(path).context("open", path)?;
         let mut buffer: Vec<u8> = Vec::new();
         while self.length < length {
-            buffer.resize((length - self.length).min(256 << 10) as usize, 0);
+            buffer.resize((length - self.length).min(CHUNK) as usize, 0);
             source.read_exact(&mut buffer).context("read", path)?;
             self.write(&buffer)?;
         }
@@ -297,8 +379,12 @@ impl StagedBlob {
         &self.spool.path
     }
 
+    pub fn spooled(&self) -> Spooled {
+        Spooled(Arc::clone(&self.spool))
+    }
+
     pub fn open(&self) -> Result<File, StoreError> {
-        File::open(&self.spool.path).context("open", &self.spool.path)
+        self.spooled().open()
     }
 
     pub(super) fn sync(&self) -> Result<(), StoreError> {

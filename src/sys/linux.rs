@@ -3,6 +3,7 @@
 pub mod daemon;
 pub mod fuse;
 pub mod mounts;
+pub mod passing;
 pub mod process;
 
 use std::collections::BTreeMap;

@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use crate::cli::log::Style;
 use crate::cli::places::StorePlace;
-use crate::mount::{self, MountPoint, Plan, Role};
+use crate::mount::{self, Handover, MountPoint, Plan, Role};
 use crate::mount_options::{Impossible, MountOptions};
 use crate::store::Store;
 use crate::sys;
@@ -17,6 +17,9 @@ pub struct Daemon {
     dir: PathBuf,
     #[arg(long)]
     log: Option<PathBuf>,
+    /// Standard input is a socket with a handover of this version
+    #[arg(long)]
+    handover: Option<u32>,
     #[command(flatten)]
     options: MountOptions,
 }
@@ -48,9 +51,10 @@ impl Daemon {
                 options: self.options,
                 log: self.log,
             };
+            let handover = self.handover.map(|_| Handover::receive(std::io::stdin())).transpose()?;
             match self.role {
-                Role::Supervisor => mount::supervise(&plan, serving),
-                Role::Server => mount::serve(&plan, serving),
+                Role::Supervisor => mount::supervise(&plan, handover, serving),
+                Role::Server => mount::serve(&plan, handover, serving),
             }
         };
         match run() {

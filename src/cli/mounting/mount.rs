@@ -24,6 +24,8 @@ pub struct Mount {
     directory: Directory,
 
     /// Stay in the foreground and log to standard error; SIGTERM or SIGINT unmounts
+    ///
+    /// This takes over a mount that is there already, if that has the same store. No run fails meanwhile.
     #[arg(long)]
     pub foreground: bool,
 
@@ -53,10 +55,6 @@ pub fn ensure(
     manner: Manner,
 ) -> Result<Option<Box<Status>>> {
     let path: PathBuf = store.path_to_mount(point.path())?;
-    if manner == Manner::Foreground && point.entry()?.is_none() {
-        // From now on, whatever runs this command sees to the mount.
-        Remembered::forget(point.path());
-    }
     match mount::start(&path, point, options, manner, &Bars)? {
         Started::Ended => Ok(None),
         Started::Background(status) => {
@@ -139,7 +137,7 @@ impl Unmount {
 
 /// Replace a mount's server with the providerfs that is installed now, without unmounting
 ///
-/// Running providers go on. Installs in progress get 30 seconds to finish first.
+/// Running providers and installs go on. The old server makes way only when the new one has loaded.
 #[derive(clap::Args)]
 pub struct Reload {
     #[command(flatten)]
@@ -149,13 +147,7 @@ pub struct Reload {
 impl Reload {
     pub fn run(self) -> Result<()> {
         let point: MountPoint = MountPoint::new(&self.directory.path()?)?;
-        let (status, is_new) = mount::reload(&point)?;
-        if !is_new {
-            bail!(
-                "the installed providerfs did not start, so version {} serves {point} again; the log has the cause",
-                status.mount.version
-            );
-        }
+        let status: Box<Status> = mount::reload(&point)?;
         tracing::info!("version {} serves {point}", status.mount.version);
         Ok(())
     }

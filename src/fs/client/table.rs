@@ -10,6 +10,8 @@ use parking_lot::Mutex;
 use super::Client;
 use crate::fs::host::{Blocking, Host, Process};
 use crate::fs::ids::{Caller, ProcessId, ThreadId};
+use crate::fs::journal::{ClientRecord, Journal, Key};
+use crate::store::Generation;
 
 /// For this long a thread's id is taken to mean the same thread, without another look at `/proc`. The kernel
 /// reuses an id only after it has gone through all the others.
@@ -21,6 +23,7 @@ type Identity = Option<Arc<Client>>;
 pub struct Clients {
     /// Counted from the machine's start.
     mounted: Duration,
+    journal: Arc<Journal>,
     table: Mutex<Table>,
 }
 
@@ -33,8 +36,20 @@ struct Table {
 }
 
 impl Clients {
-    pub fn new(mounted: Duration) -> Self {
-        Self { mounted, table: Mutex::default() }
+    pub fn new(mounted: Duration, journal: Arc<Journal>) -> Self {
+        Self { mounted, journal, table: Mutex::default() }
+    }
+
+    /// This does not read `/proc`, which could wait for an answer from the server that is still starting. The sweep
+    /// drops the process if it has ended.
+    pub fn restore(&self, record: ClientRecord, mut generation: impl FnMut(u64) -> Arc<Generation>, now: Instant) {
+        let listings = record.listings.into_iter().map(|(path, number)| (path, generation(number))).collect();
+        let client: Arc<Client> =
+            self.of_process(Process { id: record.pid, started: record.started, name: record.name });
+        let mut state = client.state.lock();
+        (state.listings, state.last_listed, state.has_started_afresh) =
+            (listings, Some(now), record.has_started_afresh);
+        state.misses = record.misses.into_iter().map(|path| (path, now)).collect();
     }
 
     /// What [`Self::identify`] would return, if that is known without reading `/proc`.
@@ -48,15 +63,23 @@ impl Clients {
     }
 
     pub fn identify(&self, blocking: Blocking, host: &dyn Host, thread: ThreadId, uid: u32) -> io::Result<Identity> {
-        let client: Identity = host.identify(blocking, thread)?.map(|process| self.client_of(process));
+        let client: Identity = host.identify(blocking, thread)?.map(|process| self.of_process(process));
         self.table.lock().threads.insert((thread, uid), (client.clone(), host.now()));
         Ok(client)
     }
 
-    fn client_of(&self, Process { id, started, name }: Process) -> Arc<Client> {
+    pub fn of_process(&self, Process { id, started, name }: Process) -> Arc<Client> {
         // The kernel rounds a start down to a hundredth of a second.
         let predates_mount: bool = started + Duration::from_millis(20) < self.mounted;
-        let new = || Arc::new(Client { pid: id, predates_mount, state: Mutex::default() });
+        let new = || {
+            Arc::new(Client {
+                pid: id,
+                started,
+                journal: Arc::clone(&self.journal),
+                predates_mount,
+                state: Mutex::default(),
+            })
+        };
         let client: Arc<Client> = Arc::clone(self.table.lock().processes.entry((id, started)).or_insert_with(new));
         // An exec changes the name.
         client.state.lock().name = name;
@@ -95,6 +118,7 @@ impl Clients {
                 let mut table = self.table.lock();
                 if Arc::strong_count(&client) == 2 {
                     table.processes.remove(&key);
+                    self.journal.remove(&Key::Client(client.pid, client.started));
                 }
             }
         }

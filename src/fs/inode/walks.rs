@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use crate::fs::choice::{Kind, Retry, Stale};
-use crate::fs::ids::{InodeNo, ThreadId};
+use crate::fs::ids::{InodeNo, InstallNo, ThreadId};
 use crate::fs::journal::{Journal, Key, Record};
 use crate::fs::path::PublishedFile;
 
@@ -59,7 +59,7 @@ impl Walks {
         for record in records {
             let (thread, given) = match record {
                 Record::Stale { thread, .. } => (*thread, None),
-                Record::Retry { thread, node, .. } => (*thread, Some(*node)),
+                Record::Retry { thread, node, .. } | Record::RetryDraft { thread, node, .. } => (*thread, Some(*node)),
                 Record::Complete { epoch: earlier } if earlier + 1 == epoch => {
                     is_complete = true;
                     continue;
@@ -101,6 +101,14 @@ impl Walks {
         if let Some(walk) = self.threads.get_mut(&thread).filter(|walk| walk.retry != Retry::Unused) {
             walk.directory = Some(inode);
             self.journal.put(&Record::Stale { thread, directory: directory.to_owned() });
+        }
+    }
+
+    /// The same for a file of an install.
+    pub fn note_draft(&mut self, thread: ThreadId, node: InodeNo, install: InstallNo, path: &str) {
+        if let Some(walk) = self.threads.get_mut(&thread).filter(|walk| walk.retry != Retry::Unused) {
+            walk.given = Some(node);
+            self.journal.put(&Record::RetryDraft { thread, node, install, path: path.to_owned() });
         }
     }
 

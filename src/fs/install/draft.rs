@@ -4,12 +4,14 @@
 //! success do Terraform and OpenTofu open every file again to hash it, and does TFLint close its one file while it is
 //! still alive.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Instant;
 
 use crate::fs::error::Reason;
+use crate::fs::journal::{Bytes, EntryKind, EntryRecord, PhaseRecord};
+use crate::fs::path::PublishedFile;
 use crate::package::{self, FileEntry, Flaw, MAX_ENTRIES, Package, PackageId, Tree};
 
 /// Each costs the server a descriptor. The clients write one file at a time.
@@ -23,7 +25,11 @@ pub enum Phase {
     Writing,
     Publishing,
     /// The installer goes on seeing this package for a while, even if it is withdrawn.
-    Published(Arc<Package>, Instant),
+    Published {
+        package: Arc<Package>,
+        generation: u64,
+        since: Instant,
+    },
     /// This lasts until the process exits or deletes the package's directory, or else its later files could be published
     /// without the earlier ones. The names stay, because the client's next scan must still succeed.
     Failed(i32),
@@ -40,6 +46,13 @@ pub struct Draft {
     pub mirror: Option<PathBuf>,
     /// The symlinks of the copy whose files have not been added yet.
     pub links: HashSet<String>,
+    /// Its process has unlocked the package, and the next waiter gets that lock only when this has ended.
+    pub holds_lock_back: bool,
+    /// It is not in the journal any more.
+    pub(super) is_forgotten: bool,
+    /// Where each file's bytes are, for the journal.
+    pub(super) places: HashMap<String, Bytes>,
+    changes: u64,
     files_created: u64,
     /// The files that the installer has not closed since it last wrote to them.
     open: HashSet<String>,
@@ -63,7 +76,7 @@ pub struct Writer {
     pub path: String,
     /// In a rewrite, the published file that the bytes are compared with.
     pub published: Option<FileEntry>,
-    serial: u64,
+    pub serial: u64,
 }
 
 impl Draft {
@@ -74,6 +87,7 @@ impl Draft {
 
     pub fn begin_change(&mut self) {
         self.phase = Phase::Writing;
+        self.changes += 1;
         self.read_back.clear();
     }
 
@@ -86,12 +100,14 @@ impl Draft {
         Ok(Writer { path: path.to_owned(), published: None, serial })
     }
 
+    /// A write may also repeat the last one, as it does when the kernel sends it again to the next server.
     pub fn append(&mut self, writer: &Writer, offset: u64, length: u64) -> Result<(), Reason> {
-        self.bytes += length;
+        let fits = |file: &&mut DraftFile| [offset, offset + length].contains(&file.length);
+        let file: &mut DraftFile = self.file_of(writer).filter(fits).ok_or(Reason::Unsupported)?;
+        let growth: u64 = offset + length - file.length;
+        (file.length, file.has_final_mode) = (offset + length, false);
+        self.bytes += growth;
         package::check_size(self.bytes)?;
-        let file = self.file_of(writer).filter(|file| file.length == offset).ok_or(Reason::Unsupported)?;
-        file.length += length;
-        file.has_final_mode = false;
         self.mark_open(&writer.path)
     }
 
@@ -149,6 +165,67 @@ impl Draft {
     /// has just redirected, before anything is written, so an empty file does not count.
     pub fn completes_plugin(&mut self, writer: &Writer) -> bool {
         matches!(self.phase, Phase::Writing) && self.file_of(writer).is_some_and(|file| file.length > 0)
+    }
+
+    /// An install that was being published is recorded as unfinished, because the request that completed it is sent again.
+    pub(super) fn phase_record(&self) -> PhaseRecord {
+        match &self.phase {
+            Phase::Hidden => PhaseRecord::Hidden,
+            Phase::Writing | Phase::Publishing => PhaseRecord::Writing,
+            Phase::Published { package, generation, .. } => {
+                PhaseRecord::Published { generation: *generation, h1: package.h1.clone() }
+            }
+            Phase::Failed(errno) => PhaseRecord::Failed { errno: *errno },
+        }
+    }
+
+    /// What the journal is to say of this name, with the number of changes so far.
+    pub(super) fn entry_record(&self, path: &str) -> Option<(EntryKind, u64)> {
+        let kind: EntryKind = match self.tree.files.get(path) {
+            _ if self.links.contains(path) => EntryKind::Link,
+            Some(&DraftFile { length, executable, serial, has_final_mode, .. }) => EntryKind::File {
+                length,
+                executable,
+                serial,
+                has_final_mode,
+                is_open: self.open.contains(path),
+                is_read_back: self.read_back.contains(path),
+                bytes: self.places.get(path)?.clone(),
+            },
+            None if self.tree.directories.contains(path) => EntryKind::Directory,
+            None => return None,
+        };
+        Some((kind, self.changes))
+    }
+
+    /// The reverse of that. The records may come in any order.
+    pub fn restore(&mut self, EntryRecord { path, changes, kind, .. }: &EntryRecord) -> Result<(), Reason> {
+        if *changes > self.changes {
+            self.changes = *changes;
+            self.read_back.clear();
+        }
+        match *kind {
+            EntryKind::Directory => self.tree.add_directory(path)?,
+            EntryKind::Link => self.note_link(path)?,
+            EntryKind::File { length, executable, serial, has_final_mode, is_open, is_read_back, ref bytes } => {
+                let is_staged: bool = matches!(bytes, Bytes::Staged { .. });
+                self.tree.add_file(path, DraftFile { length, executable, is_staged, serial, has_final_mode })?;
+                self.places.insert(path.clone(), bytes.clone());
+                self.open.extend(is_open.then(|| path.clone()));
+                self.read_back.extend((is_read_back && *changes == self.changes).then(|| path.clone()));
+                (self.bytes, self.files_created) = (self.bytes + length, self.files_created.max(serial));
+            }
+        }
+        Ok(())
+    }
+
+    /// A writer that an earlier server has given out.
+    pub fn writer(&self, path: String, serial: u64) -> Writer {
+        let published: Option<FileEntry> = match self.places.get(&path) {
+            Some(Bytes::Compared { file, .. }) => Some(PublishedFile::from(file.clone()).entry),
+            _ => None,
+        };
+        Writer { path, published, serial }
     }
 
     fn file_of(&mut self, writer: &Writer) -> Option<&mut DraftFile> {

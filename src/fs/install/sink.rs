@@ -5,8 +5,9 @@ use std::sync::Arc;
 use crate::fs::blobs::{Blobs, OpenBlob};
 use crate::fs::error::Reason;
 use crate::fs::host::Blocking;
+use crate::fs::journal::Bytes;
 use crate::fs::path::PublishedFile;
-use crate::store::{BlobWriter, StagedBlob, Staging};
+use crate::store::{BlobWriter, Spooled, StagedBlob, Staging};
 
 pub enum Sink {
     /// A new package: into staging.
@@ -33,9 +34,24 @@ impl Sink {
             self.diverge(offset)?;
         }
         if let Self::Stage(writer) = self {
+            writer.truncate(offset);
             writer.write(data)?;
         }
         Ok(())
+    }
+
+    pub fn spooled(&self) -> Option<Spooled> {
+        if let Self::Stage(writer) = self { Some(writer.spooled()) } else { None }
+    }
+
+    pub fn place(&self) -> Bytes {
+        match self {
+            Self::Stage(writer) => Bytes::Staged { spool: writer.spooled().name() },
+            Self::Compare(blob, staging) => {
+                Bytes::Compared { file: (&blob.file).into(), may_differ: staging.is_some() }
+            }
+            Self::Discard => Bytes::Discarded,
+        }
     }
 
     /// `None` if these `length` bytes are not the published ones, and may not take their place.

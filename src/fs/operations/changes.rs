@@ -3,7 +3,7 @@
 use std::ffi::OsStr;
 
 use super::attributes::{Attributes, Entry, attributes, new_entry};
-use super::installing::{OpenFile, begin, own_draft, path_of, refuse_change, start_file};
+use super::installing::{OpenFile, begin, own_draft, path_of, record_open_draft, refuse_change, start_file};
 use super::locking::create_lock;
 use crate::fs::client::Policy;
 use crate::fs::error::{FsError, NOT_FOUND, Reason};
@@ -73,7 +73,9 @@ pub fn create(request: &Request, parent: InodeNo, name: &OsStr, mode: u32) -> Re
     } else {
         start_file(request, &path, mode & 0o111 != 0)?
     };
-    Ok((new_entry(request, target.into()), file))
+    let entry: Entry = new_entry(request, target.into());
+    record_open_draft(request, file.handle, entry.inode);
+    Ok((entry, file))
 }
 
 pub fn setattr(request: &Request, number: InodeNo, changes: Changes) -> Result<Attributes, FsError> {

@@ -28,12 +28,15 @@ pub fn symlink(request: &Request, parent: InodeNo, name: &OsStr, target: &Path) 
         let (install, _) = begin(request, &path, false)?;
         let mut draft = install.draft();
         (draft.is_copy, draft.mirror) = (true, Some(target.to_owned()));
+        drop(draft);
+        install.record();
         return Err(FsError::Errno(libc::EROFS));
     }
     match own_draft(request, &path)? {
         Some((install, inner)) if install.draft().mirror.is_some() => {
             let noted: Result<(), Reason> = install.draft().note_link(inner);
             noted.map_err(|reason| reason.at(&path))?;
+            install.record_entry(inner);
             Ok(new_entry(request, Target::Link.into()))
         }
         _ => refuse(request, &path, Reason::Unsupported),
@@ -77,10 +80,11 @@ pub fn complete_copy(request: &Request, directory: &str) -> Result<(), FsError> 
         }
         locked.chmod(&path, executable)?;
         locked.close_descriptor(&writer);
-        let mut draft = install.draft();
-        draft.close(&writer);
-        draft.links.remove(&path);
+        install.draft().links.remove(&path);
+        install.close(&writer);
     }
+    // Until now the journal has kept the mirror, so that the next server would do all this again.
+    install.record();
     let is_whole: bool = install.draft().links.is_empty();
     if is_whole { Ok(()) } else { locked.refuse("", Reason::Unsupported) }
 }

@@ -9,7 +9,7 @@ use crate::fs::error::{BAD_HANDLE, FsError, Reason};
 use crate::fs::handle::{Closing, Handle};
 use crate::fs::host::{Blocking, Job, Lane};
 use crate::fs::ids::{HandleId, LockOwner};
-use crate::fs::install::{Install, Writer};
+use crate::fs::install::{Install, Phase, Writer};
 use crate::fs::journal::Key;
 use crate::fs::request::Request;
 
@@ -54,6 +54,7 @@ pub fn write(request: &Request, handle: HandleId, offset: u64, data: &[u8]) -> R
             // Nearly all writes are those of a rewrite, with the bytes that are published and in memory.
             let published = writer.published.as_ref().and_then(|file| blobs.read_from_memory(file, offset, data.len()));
             if published.as_deref() == Some(data) && install.draft().try_append(writer, offset, data.len() as u64) {
+                install.record_entry(&writer.path);
                 return Ok(());
             }
             install.lock(request.block_in(Lane::Install)?).write(blobs, writer, offset, data)
@@ -91,7 +92,7 @@ fn close_writer(request: &Request, install: &Install, writer: &Writer) -> Result
         return Ok(());
     }
     if install.id.is_provider() {
-        install.draft().close(writer);
+        install.close(writer);
         return Ok(());
     }
     closer.map_err(|error| Reason::Unidentified(error).at(install.id.path()))?;
@@ -100,6 +101,10 @@ fn close_writer(request: &Request, install: &Install, writer: &Writer) -> Result
         return Ok(());
     }
     let mut locked = install.lock(request.block_in(lane_to_complete(request, install))?);
+    // The last server may have refused this very request.
+    if let Phase::Failed(errno) = install.draft().phase {
+        return Err(FsError::Errno(errno));
+    }
     let is_complete: bool = install.draft().completes_plugin(writer);
     if is_complete { publish(request, blocking, &mut locked) } else { Ok(()) }
 }
@@ -114,7 +119,7 @@ pub fn release(request: &Request, id: HandleId, was_delivered: bool) -> Result<(
     let Some(handle) = parts.handles.get(id) else { return Ok(()) };
     match &*handle {
         Handle::Blob { blob, .. } => parts.blobs.end_use(blob),
-        Handle::Writer(install, writer) => install.draft().close(writer),
+        Handle::Writer(install, writer) => install.close(writer),
         Handle::Lock(path) => {
             if let Some(holder) = parts.locks.holder(path).filter(|holder| holder.handle == id) {
                 unlock(request, id, holder.owner);

@@ -11,14 +11,14 @@ use crate::fs::handle::Handle;
 use crate::fs::host::{Blocking, Lane};
 use crate::fs::ids::{BackingId, HandleId, InodeNo};
 use crate::fs::inode::Target;
-use crate::fs::install::{Install, Locked, Sink};
-use crate::fs::journal::{Key, Record};
+use crate::fs::install::{Install, Locked, Publication, Sink};
+use crate::fs::journal::{OpenDraftRecord, Purpose, Record};
 use crate::fs::path::{PublishedFile, in_package};
 use crate::fs::request::Request;
 use crate::inbox;
 use crate::live_mount::STATUS_FILE;
 use crate::package::{Package, PackageId, Rank};
-use crate::store::{Candidate, Cause, Existing, Outcome};
+use crate::store::{Candidate, Cause, Existing, Generation, Outcome};
 
 pub struct OpenFile {
     pub handle: HandleId,
@@ -67,14 +67,27 @@ pub fn begin<'a>(request: &Request, path: &'a str, is_file: bool) -> Result<(Arc
     if id.is_provider() && !client.may_begin_install() {
         return Err(Reason::Interrupted.at(path));
     }
-    let (pid, uid) = (client.pid, request.caller.uid);
-    let ticket = parts.install_quota.take(uid).map_err(|reason| reason.at(path))?;
+    let install = parts.new_install(id, client, request.caller.uid, request.name_of(blocking, client));
+    let install: Arc<Install> = client.add_install(install.map_err(|reason| reason.at(path))?);
     // Without the record, the next server could publish this install's later files without its first.
-    if !parts.journal.put(&Record::Install { pid, uid, package: id.clone() }) {
+    if !install.record() {
+        parts.discard(blocking, client, install);
         return Err(FsError::Errno(libc::ENOMEM));
     }
-    let install = Install::new(id, pid, uid, request.name_of(blocking, client), parts.host.wall_clock(), ticket);
-    Ok((client.add_install(install), place.inner))
+    Ok((install, place.inner))
+}
+
+/// Writes a handle that has just been opened on a file of an install to the journal. Any other handle is passed over.
+pub fn record_open_draft(request: &Request, handle: HandleId, node: InodeNo) {
+    let parts = request.parts;
+    let Some(Target::Draft(install, path)) = parts.inodes.get(node).map(|inode| inode.target) else { return };
+    let purpose: Purpose = match parts.handles.get(handle).as_deref() {
+        Some(Handle::Writer(_, writer)) => Purpose::Write { serial: writer.serial },
+        Some(Handle::Staged(spooled)) => Purpose::Read { spool: spooled.name() },
+        _ => return,
+    };
+    let (request, install) = (request.caller.request, install.number);
+    parts.journal.put(&Record::OpenDraft(OpenDraftRecord { handle, node, request, install, path, purpose }));
 }
 
 /// Creates a file in the caller's install. If the package is published, the bytes are compared with it.
@@ -134,9 +147,9 @@ pub fn publish(request: &Request, blocking: Blocking, locked: &mut Locked) -> Re
     let (parts, install) = (request.parts, locked.install);
     let outcome = locked.publish(|candidate| {
         let leases = parts.blobs.lease(blocking, &candidate.package);
-        let package: Arc<Package> = add_to_store(request, blocking, install, candidate)?;
-        parts.journal.remove(&Key::Install(install.pid, install.id.clone()));
-        Ok((package, leases, parts.host.now()))
+        let generation: Arc<Generation> = add_to_store(request, blocking, install, &candidate)?;
+        let package: Arc<Package> = Arc::clone(generation.packages.get(&install.id).unwrap_or(&candidate.package));
+        Ok(Publication { package, generation: generation.number, leases, time: parts.host.now() })
     });
     parts.locks.pass_on(parts.host.now());
     outcome
@@ -146,8 +159,8 @@ fn add_to_store(
     request: &Request,
     blocking: Blocking,
     install: &Install,
-    candidate: Candidate,
-) -> Result<Arc<Package>, Reason> {
+    candidate: &Candidate,
+) -> Result<Arc<Generation>, Reason> {
     let (parts, Install { id, program, pid, uid, .. }) = (request.parts, install);
     let executable = candidate.package.executable()?;
     // An executable that is not staged is a published one, which has been checked.
@@ -157,7 +170,7 @@ fn add_to_store(
         checked.map_err(|error| Reason::unreadable(id, error))??;
     }
     let cause = Cause { reason: format!("install {id}"), program: program.clone(), uid: *uid, pid: pid.0 };
-    let candidates = std::slice::from_ref(&candidate);
+    let candidates = std::slice::from_ref(candidate);
     let is_rewrite = || request.generation.packages.get(id).is_some_and(|old| old.h1 == candidate.package.h1);
     let (generation, outcomes) = match parts.store.publish(&request.generation, candidates, Existing::Keep, cause) {
         // A higher rank is not worth a failed install.
@@ -183,5 +196,5 @@ fn add_to_store(
         }
         Some(Outcome::Present) | None => parts.report.count(|counters| counters.rewrites += 1),
     }
-    Ok(Arc::clone(generation.packages.get(id).unwrap_or(&candidate.package)))
+    Ok(generation)
 }

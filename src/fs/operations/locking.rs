@@ -9,7 +9,7 @@ use crate::fs::error::FsError;
 use crate::fs::handle::Handle;
 use crate::fs::host::Lane;
 use crate::fs::ids::{HandleId, LockOwner, ProcessId};
-use crate::fs::install::Install;
+use crate::fs::install::{Install, Publication};
 use crate::fs::path::locked_package;
 use crate::fs::request::Request;
 
@@ -19,7 +19,7 @@ pub fn create_lock(request: &Request, path: String) -> Result<OpenFile, FsError>
     let ticket = locked_package(&path).is_none().then(|| locks.quota.take(request.caller.uid)).transpose();
     let ticket = ticket.map_err(|reason| reason.at(&path))?;
     let file: OpenFile = open_lock(request, path.clone(), true)?;
-    locks.link(&path, ticket);
+    locks.link(&path, ticket.map(|ticket| (request.caller.uid, ticket)));
     Ok(file)
 }
 
@@ -29,7 +29,7 @@ pub fn open_lock(request: &Request, path: String, is_for_writing: bool) -> Resul
     }
     let ticket = request.ticket(&request.parts.handles.quota, &path)?;
     let handle: HandleId = request.add_handle(Handle::Lock(path.clone()), ticket);
-    request.parts.locks.open(&path, handle, None);
+    request.parts.locks.open(&path, handle, None, Some(request.caller.request));
     Ok(OpenFile { handle, io: Io::Direct })
 }
 
@@ -43,10 +43,18 @@ pub fn keep_if_locked(request: &Request, client: &Client, path: &str) -> Result<
     }
     let Some(package) = request.generation.packages.get(path) else { return Ok(()) };
     let (blocking, uid) = (request.block_in(Lane::Read)?, request.caller.uid);
-    if let (Ok(_), Ok(ticket)) = (request.installer()?, parts.install_quota.take(uid)) {
-        let install = Install::new(package.id.clone(), client.pid, uid, client.name(), parts.host.wall_clock(), ticket);
-        install.lock(blocking).keep(Arc::clone(package), parts.blobs.lease(blocking, package), request.now);
-        client.add_install(install);
+    if let (Ok(_), Ok(install)) =
+        (request.installer()?, parts.new_install(package.id.clone(), client, uid, client.name()))
+    {
+        let (generation, leases) = (request.generation.number, parts.blobs.lease(blocking, package));
+        install.lock(blocking).keep(Publication {
+            package: Arc::clone(package),
+            generation,
+            leases,
+            time: request.now,
+        });
+        // Another of its threads may have been quicker, and then that install's record must stand.
+        client.add_install(install).record();
     }
     Ok(())
 }
@@ -74,7 +82,12 @@ pub fn unlock(request: &Request, handle: HandleId, owner: LockOwner) {
         let client = request.parts.clients.with_pid(request.parts.locks.holder(&path)?.pid)?;
         client.install(locked_package(&path)?.path()).filter(|install| install.draft().is_pending())
     };
-    request.parts.locks.unlock(&path, owner, pending(), request.now);
+    let pending: Option<Arc<Install>> = pending();
+    if let Some(install) = &pending {
+        install.draft().holds_lock_back = true;
+        install.record();
+    }
+    request.parts.locks.unlock(&path, owner, pending, request.now);
 }
 
 /// The process whose lock would keep `owner` waiting.

@@ -41,6 +41,11 @@ pub fn lookup(request: &Request, parent: InodeNo, name: &OsStr) -> Result<Entry,
             request.parts.inodes.walks().note_directory(request.caller.thread, entry.inode, &path);
             Ok(entry)
         }
+        Target::Draft(install, path) => {
+            let entry: Entry = new_entry(request, Target::Draft(Arc::clone(&install), path.clone()).into());
+            request.parts.inodes.walks().note_draft(request.caller.thread, entry.inode, install.number, &path);
+            Ok(entry)
+        }
         target => Ok(new_entry(request, target.into())),
     }
 }

@@ -4,7 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::attributes::attributes;
-use super::installing::{Io, OpenFile, lane_to_complete, path_of, publish, refuse_change, start_file};
+use super::installing::{
+    Io, OpenFile, lane_to_complete, path_of, publish, record_open_draft, refuse_change, start_file,
+};
 use super::locking::open_lock;
 use super::resolve::own_install;
 use crate::fs::choice::{self, Access, Action, Kind, Open};
@@ -44,7 +46,9 @@ pub fn open(request: &Request, number: InodeNo, flags: i32) -> Result<OpenFile, 
         (Target::File(file), false) => open_published(request, number, inode.kind, file, reading),
         (Target::Draft(..), true) => rewrite(request, number),
         (Target::Draft(install, path), false) => match read_back(request, install, path)? {
-            Written::Staged(blob) => direct(Handle::Staged(blob)),
+            Written::Staged(blob) => {
+                direct(Handle::Staged(blob.spooled())).inspect(|file| record_open_draft(request, file.handle, number))
+            }
             // Until the install is published, a retry would only find the draft again.
             Written::Published(file) if install.published().is_none() => {
                 serve(request, request.block_in(Lane::Install)?, number, file, reading)
@@ -164,9 +168,9 @@ fn serve(
     }
     let backing_id = backing.as_ref().map(|backing| backing.id);
     let handle = request.add_handle(Handle::Blob { blob, _backing: backing }, ticket);
-    let uid: Option<u32> = Some(request.caller.uid);
+    let (uid, request) = (Some(request.caller.uid), Some(request.caller.request));
     // Serving it unrecorded risks a failure at a restart, while refusing it would be a sure one.
-    if !parts.journal.put(&Record::File { handle, node: number, backing: backing_id, file: record, uid }) {
+    if !parts.journal.put(&Record::File { handle, node: number, backing: backing_id, file: record, uid, request }) {
         tracing::warn!("{path:?} is open but not in the journal, so it will be lost if the server restarts");
     }
     parts.report.count(|counters| counters.opens += 1);
@@ -190,6 +194,7 @@ fn rewrite(request: &Request, number: InodeNo) -> Result<OpenFile, FsError> {
     let executable: bool = attributes(request, number, &inode).mode & 0o111 != 0;
     let (draft, file) = start_file(request, &path_of(&inode.target), executable)?;
     request.parts.inodes.set(number, draft.into());
+    record_open_draft(request, file.handle, number);
     Ok(file)
 }
 
@@ -201,7 +206,9 @@ fn read_back(request: &Request, install: &Arc<Install>, path: &str) -> Result<Wr
     }
     let mut locked = install.lock(blocking);
     let written: Written = locked.contents(path)?;
-    if !install.draft().read_back(&install.id, path) {
+    let is_complete: bool = install.draft().read_back(&install.id, path);
+    install.record_entry(path);
+    if !is_complete {
         return Ok(written);
     }
     publish(request, blocking, &mut locked)?;

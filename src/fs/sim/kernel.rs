@@ -22,7 +22,6 @@ pub struct Kernel {
     pub notices: Arc<Mutex<Notices>>,
     /// Each request that has been sent, by its thread and its operation.
     pub log: RefCell<Vec<(ThreadId, &'static str)>>,
-    pub lost_replies: Cell<usize>,
     pub releases: RefCell<Vec<HandleId>>,
     dentries: RefCell<BTreeMap<Name, Rc<Dentry>>>,
     /// A name has one lookup at a time. Other threads wait for its dentry, and then revalidate that.
@@ -77,9 +76,9 @@ impl Drop for Inode {
 
 impl Kernel {
     pub fn new() -> Self {
-        let (notices, log, lost_replies, releases, dentries, in_lookup, inodes, forgets, deaths) = Default::default();
+        let (notices, log, releases, dentries, in_lookup, inodes, forgets, deaths) = Default::default();
         let root = Inode::new(InodeNo(1), true, &forgets);
-        let kernel = Self { root, notices, log, lost_replies, releases, dentries, in_lookup, inodes, forgets, deaths };
+        let kernel = Self { root, notices, log, releases, dentries, in_lookup, inodes, forgets, deaths };
         kernel.inodes.borrow_mut().insert(1, Rc::downgrade(&kernel.root));
         kernel
     }
@@ -165,7 +164,7 @@ impl Thread {
                 pause().await;
                 let (answer, death) = (slot.lock().take(), kernel.deaths.borrow().get(epoch as usize).copied());
                 match (answer, death) {
-                    (Some((_, step)), Some(death)) if step == death => kernel.lost_replies.update(|count| count + 1),
+                    (Some((_, step)), Some(death)) if step == death => {}
                     (Some((answer, _)), _) => return answer,
                     (None, Some(_)) => {}
                     (None, None) => {

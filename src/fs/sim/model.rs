@@ -109,7 +109,7 @@ impl Model {
     }
 
     fn has_lapsed(&self, start: Moment, seconds: u64) -> bool {
-        self.has_restarted(start) || self.sim.host.elapsed() - start.time >= Duration::from_secs(seconds)
+        self.sim.host.elapsed() - start.time >= Duration::from_secs(seconds)
     }
 
     /// Reads the store, in which every package must be one whole build.
@@ -309,7 +309,7 @@ impl Model {
             process.close(file).await?;
         }
         let is_published = self.builds_since(start, build.0).contains(&Some(build.1));
-        assert!(is_published || self.has_restarted(start), "an install passed, and published nothing");
+        assert!(is_published, "an install passed, and published nothing");
         Ok(())
     }
 
@@ -354,15 +354,11 @@ impl Model {
             sim.wait(Duration::from_secs(4000));
         }
         let (fs, status) = (sim.fs(), sim.fs().status());
-        assert!(status.installs.is_empty() && !fs.is_installing() && fs.0.parts.clients.all().is_empty());
+        assert!(status.installs.is_empty() && !fs.is_working() && fs.0.parts.clients.all().is_empty());
         assert_eq!(sim.store.root().join("staging").read_dir().unwrap().count(), 0);
-        // An open whose reply was lost stays open, and a new server counts inodes that the kernel may not know.
-        if sim.kernel.lost_replies.get() == 0 {
-            assert_eq!(
-                (status.open_files, sim.kernel.notices.lock().backings.len(), sim.journal_bytes() <= 4096),
-                (0, 0, true)
-            );
-        }
+        let backings = sim.kernel.notices.lock().backings.len();
+        assert_eq!((status.open_files, backings, sim.journal_bytes() <= 2 * 4096), (0, 0, true));
+        // A new server counts inodes that the kernel may not know.
         assert!(status.inodes == 0 || sim.epoch.get() > 0, "{} inodes are left", status.inodes);
     }
 }

@@ -159,7 +159,7 @@ fn the_record_of_a_retry_goes_a_second_after_it() {
         sim.import(PROVIDER);
         Process::start(sim, "cat").call(async |reader| reader.read_file(&PROVIDER.executable()).await).unwrap();
         sim.settle();
-        for (waited, pages) in [(1000, 2), (1, 1)] {
+        for (waited, pages) in [(1000, 3), (1, 2)] {
             sim.wait(Duration::from_millis(waited));
             assert_eq!(sim.journal_bytes() / 4096, pages);
         }

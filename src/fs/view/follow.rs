@@ -23,13 +23,11 @@ pub struct Follower {
 }
 
 impl Follower {
-    /// Also returns the first generation to show.
-    pub fn new(store: Store, leases: Arc<Leases>, fixed: Option<u64>) -> Result<(Self, Arc<Generation>), StoreError> {
+    pub fn new(store: Store, leases: Arc<Leases>, fixed: Option<u64>) -> Result<Self, StoreError> {
         let lease: Option<Lease> = fixed.map(|number| leases.hold_generation(number)).transpose()?;
-        let first: Arc<Generation> = fixed.map_or_else(|| store.current(), |number| store.generation(number))?;
         let rules = Mutex::new(Arc::new(store.blocks().unwrap_or_else(|_| store.outside_rules())));
         let (is_unproven, problem, is_damaged) = Default::default();
-        Ok((Self { store, leases, fixed: lease, is_unproven, problem, is_damaged, rules }, first))
+        Ok(Self { store, leases, fixed: lease, is_unproven, problem, is_damaged, rules })
     }
 
     pub fn store_id(&self) -> String {

@@ -17,6 +17,12 @@ use crate::sys::child::is_ignored;
 /// This same program, even if its file has since been replaced by an upgrade.
 pub const THIS_PROGRAM: &str = "/proc/self/exe";
 
+/// Where this program was installed, even if another file has taken its place.
+pub fn installed_program() -> PathBuf {
+    let path: PathBuf = std::env::current_exe().unwrap_or_else(|_| THIS_PROGRAM.into());
+    path.to_str().and_then(|text| text.strip_suffix(" (deleted)")).map_or_else(|| path.clone(), PathBuf::from)
+}
+
 /// A command for a build of this program.
 pub fn program(path: &Path) -> Command {
     let mut command: Command = Command::new(path);
@@ -35,12 +41,19 @@ pub fn name_this_process() {
 /// Must run before this process opens anything.
 pub fn detach() {
     let _ = nix::unistd::setsid();
-    let inherited: Vec<i32> = std::fs::read_dir("/proc/self/fd")
+    // SAFETY: nothing in this process owns a descriptor yet.
+    unsafe { close_all_but_standard_streams() };
+}
+
+/// # Safety
+///
+/// Nothing may use or close those descriptors later, and no other thread may share the table.
+unsafe fn close_all_but_standard_streams() {
+    let open: Vec<i32> = std::fs::read_dir("/proc/thread-self/fd")
         .map(|entries| entries.flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect())
         .unwrap_or_default();
-    for descriptor in inherited.into_iter().filter(|descriptor| *descriptor > 2) {
-        // SAFETY: nothing in this process owns a descriptor yet. The listing's own is closed by
-        // now, and closing it again only gives EBADF, as no other thread could have reused it.
+    for descriptor in open.into_iter().filter(|descriptor| *descriptor > 2) {
+        // SAFETY: the caller has vouched for it. The listing's own is closed by now, and closing it again only gives EBADF.
         unsafe { libc::close(descriptor) };
     }
 }
@@ -76,10 +89,15 @@ pub fn punch_hole(file: &File, offset: u64, length: u64) -> io::Result<()> {
     Ok(fallocate(file, flags, offset as libc::off_t, length as libc::off_t)?)
 }
 
-/// Gives the calling thread a descriptor table of its own, so that it holds no descriptor that the
-/// process opens later. The thread must not use or drop any such descriptor.
+/// Gives the calling thread a descriptor table of its own, with only the standard streams in it. The thread must not use or
+/// drop anything else that the process has opened.
 pub fn unshare_descriptors() -> io::Result<()> {
-    Ok(nix::sched::unshare(nix::sched::CloneFlags::CLONE_FILES)?)
+    // A signal's handler writes to a pipe, which this thread will not have.
+    nix::sys::signal::SigSet::all().thread_block()?;
+    nix::sched::unshare(nix::sched::CloneFlags::CLONE_FILES)?;
+    // SAFETY: the table is this thread's alone now, and the other threads keep their descriptors.
+    unsafe { close_all_but_standard_streams() };
+    Ok(())
 }
 
 /// SIGTERM, SIGINT, and SIGHUP unless `nohup` has turned it off.
@@ -113,14 +131,16 @@ pub fn read_from_page_cache(file: &File, buffer: &mut [u8], offset: u64) -> bool
     usize::try_from(length) == Ok(buffer.len())
 }
 
-/// A short name for `name` in an open directory: a socket's address holds only 108 bytes.
-pub fn short_path(directory: &File, name: impl AsRef<Path>) -> PathBuf {
-    Path::new(&format!("/proc/self/fd/{}", directory.as_raw_fd())).join(name)
+/// A path that leads to an open file, in this process only. Opening it gives a new open file, with locks of its own.
+pub fn path_of(file: &File) -> PathBuf {
+    format!("/proc/self/fd/{}", file.as_raw_fd()).into()
 }
 
-/// A file in memory that every child inherits, and the path at which a child finds it.
-pub fn inherited_memory() -> io::Result<(File, PathBuf)> {
-    let file: File = nix::sys::memfd::memfd_create(c"providerfs", nix::sys::memfd::MFdFlags::empty())?.into();
-    let path: PathBuf = format!("/proc/self/fd/{}", file.as_raw_fd()).into();
-    Ok((file, path))
+/// A short name for `name` in an open directory: a socket's address holds only 108 bytes.
+pub fn short_path(directory: &File, name: impl AsRef<Path>) -> PathBuf {
+    path_of(directory).join(name)
+}
+
+pub fn memory_file() -> io::Result<File> {
+    Ok(nix::sys::memfd::memfd_create(c"providerfs", nix::sys::memfd::MFdFlags::MFD_CLOEXEC)?.into())
 }

@@ -5,6 +5,7 @@ use std::io::{self, Write};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 
 use fuser::{FileHandle, FopenFlags, ReplyOpen};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use super::mounts::FUSE_DEVICE;
 
@@ -15,6 +16,12 @@ nix::ioctl_write_ptr!(close_backing_ioctl, 229, 2, u32);
 pub fn resend(mut device: &File) -> io::Result<()> {
     const NOTIFY_RESEND: u32 = 7;
     device.write_all([16, NOTIFY_RESEND, 0, 0].map(u32::to_ne_bytes).as_flattened())
+}
+
+/// Whether the kernel has closed the connection.
+pub fn has_ended(device: &File) -> bool {
+    // An error is reported whatever is asked for.
+    poll(&mut [PollFd::new(device.as_fd(), PollFlags::empty())], PollTimeout::ZERO) == Ok(1)
 }
 
 /// Makes the kernel ask for an inode's attributes again. Unlike dropping a dentry, this takes no lock that a waiting

@@ -6,6 +6,7 @@
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::AsRawFd;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -97,6 +98,12 @@ impl Process {
     /// The kernel's name for it, at most 15 bytes.
     pub fn name(&self) -> String {
         self.read("status").ok().and_then(|status| field(&status, "Name").map(str::to_owned)).unwrap_or_default()
+    }
+
+    /// Whether it is a providerfs, or a wrapper that is the same file as this process under a client's name.
+    pub fn is_this_program(&self) -> bool {
+        self.name() == "providerfs"
+            || self.executable().is_some_and(|path| std::env::current_exe().is_ok_and(|own| own == path))
     }
 
     pub fn arguments(&self) -> Vec<String> {
@@ -227,6 +234,20 @@ pub fn impersonate(pid: u32, uid: u32) -> io::Result<()> {
 /// A clock that never steps, and that is the same for every process.
 pub fn time_since_boot() -> Duration {
     clock_gettime(ClockId::CLOCK_BOOTTIME).map(Duration::from).unwrap_or_default()
+}
+
+pub fn pid_namespace() -> Option<u64> {
+    Some(std::fs::metadata("/proc/self/ns/pid").ok()?.ino())
+}
+
+/// The visible processes that have an exclusive `flock` on this file, or on one with the same inode number elsewhere.
+pub fn flock_holders(file: &File) -> Vec<Process> {
+    let suffix: String = format!(":{}", file.metadata().map_or(0, |found| found.ino()));
+    let holder = |line: &str| match line.split_whitespace().collect::<Vec<&str>>()[..] {
+        [_, "FLOCK", _, "WRITE", pid, inode, ..] if inode.ends_with(&suffix) => Process::open(pid.parse().ok()?).ok(),
+        _ => None,
+    };
+    std::fs::read_to_string("/proc/locks").unwrap_or_default().lines().filter_map(holder).collect()
 }
 
 /// Whether a failure to read `/proc` is about that process, and not about this one's descriptors or memory.

@@ -51,13 +51,13 @@ impl ByteLock {
     }
 }
 
-/// Makes one `fcntl` call about one byte, and returns the kind of lock that the kernel has left in its argument.
-fn ask_about_byte(file: &File, command: libc::c_int, offset: i64, lock: ByteLock) -> io::Result<libc::c_short> {
+/// Makes one `fcntl` call about one byte, or about all of them, and returns the kind of lock that the kernel has left in its argument.
+fn ask_about_byte(file: &File, command: libc::c_int, offset: Option<i64>, lock: ByteLock) -> io::Result<libc::c_short> {
     // SAFETY: `flock` is plain integers, with padding that differs between targets.
     let mut range: libc::flock = unsafe { std::mem::zeroed() };
     range.l_type = lock.kind();
-    range.l_start = offset as libc::off_t;
-    range.l_len = 1;
+    range.l_start = offset.unwrap_or(0) as libc::off_t;
+    range.l_len = offset.is_some().into();
     // SAFETY: the descriptor is open, and both commands take a pointer to one `flock`. nix has them for Linux only.
     let result: libc::c_int = unsafe { libc::fcntl(file.as_raw_fd(), command, &raw mut range) };
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(range.l_type) }
@@ -66,12 +66,16 @@ fn ask_about_byte(file: &File, command: libc::c_int, offset: i64, lock: ByteLock
 /// Locks one byte without waiting. The lock belongs to the open file, not to the process, so that
 /// closing another descriptor of the same file does not drop it.
 pub fn lock_byte(file: &File, offset: i64, lock: ByteLock) -> io::Result<()> {
-    ask_about_byte(file, libc::F_OFD_SETLK, offset, lock).map(drop)
+    ask_about_byte(file, libc::F_OFD_SETLK, Some(offset), lock).map(drop)
+}
+
+pub fn unlock_all_bytes(file: &File) -> io::Result<()> {
+    ask_about_byte(file, libc::F_OFD_SETLK, None, ByteLock::Unlocked).map(drop)
 }
 
 /// Whether another open file holds a lock on this byte.
 pub fn byte_is_locked(file: &File, offset: i64) -> io::Result<bool> {
-    Ok(ask_about_byte(file, libc::F_OFD_GETLK, offset, ByteLock::Exclusive)? != ByteLock::Unlocked.kind())
+    Ok(ask_about_byte(file, libc::F_OFD_GETLK, Some(offset), ByteLock::Exclusive)? != ByteLock::Unlocked.kind())
 }
 
 /// Unlike the mode, this shows a filesystem that is mounted `noexec`.

@@ -1,0 +1,277 @@
+//! The journal's records. The next server may be a later release, so records and optional fields may only be added.
+//! `tests/handovers` has a sample of each version.
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use crate::fs::ids::{BackingId, HandleId, InodeNo, InstallNo, LockOwner, ProcessId, RequestId, ThreadId};
+use crate::fs::path::PublishedFile;
+use crate::package::{self, FileEntry, Origin, Package, PackageId};
+
+/// The first release's journal has no [`ServerRecord`], and counts as version 1. A server refuses a later version than its own.
+pub const VERSION: u32 = 2;
+
+/// The `request` of an open file is the one that opened it. If the kernel sends that again, it never got the handle.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Record {
+    Server(ServerRecord),
+    /// A published file that is open.
+    File {
+        handle: HandleId,
+        node: InodeNo,
+        backing: Option<BackingId>,
+        file: FileRecord,
+        uid: Option<u32>,
+        request: Option<RequestId>,
+    },
+    /// A thread that has been told to look its path up again, and the directory that it has reached since.
+    Stale {
+        thread: ThreadId,
+        directory: String,
+    },
+    /// The inode that a thread has got in its retry, or a contended one that it may be about to open.
+    Retry {
+        thread: ThreadId,
+        node: InodeNo,
+        file: FileRecord,
+    },
+    /// The same for a file of an install.
+    RetryDraft {
+        thread: ThreadId,
+        node: InodeNo,
+        install: InstallNo,
+        path: String,
+    },
+    /// No retry is missing from the journal that this server leaves. The first release wrote no `Stale` records.
+    Complete {
+        epoch: u64,
+    },
+    /// An install that has begun. Without its draft it cannot go on.
+    Install {
+        pid: ProcessId,
+        uid: u32,
+        package: PackageId,
+        draft: Option<DraftRecord>,
+    },
+    Entry(EntryRecord),
+    OpenDraft(OpenDraftRecord),
+    /// A lock file that is open, and who has locked it through this handle.
+    Lock {
+        handle: HandleId,
+        path: String,
+        holder: Option<(LockOwner, ProcessId)>,
+        request: Option<RequestId>,
+    },
+    /// A lock file that stays when nobody has it open.
+    LockFile {
+        path: String,
+        uid: u32,
+    },
+    /// An empty directory. It is listed if it has the uid that made it.
+    Directory {
+        path: String,
+        uid: Option<u32>,
+    },
+    Client(ClientRecord),
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct ServerRecord {
+    pub version: u32,
+    pub epoch: u64,
+    /// The one that it shows.
+    pub generation: u64,
+}
+
+/// Enough of a published file to serve it although its package has been withdrawn.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct FileRecord {
+    package: PackageId,
+    added: Timestamp,
+    entry: FileEntry,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct DraftRecord {
+    pub number: InstallNo,
+    pub program: String,
+    pub process_started: Duration,
+    pub started: Timestamp,
+    pub phase: PhaseRecord,
+    pub is_copy: bool,
+    pub mirror: Option<PathBuf>,
+    pub holds_lock_back: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum PhaseRecord {
+    Hidden,
+    Writing,
+    Published { generation: u64, h1: String },
+    Failed { errno: i32 },
+}
+
+/// One name in a draft.
+#[derive(Serialize, Deserialize)]
+pub struct EntryRecord {
+    pub install: InstallNo,
+    pub path: String,
+    /// How many changes the draft had had. A read-back counts only if none has come since.
+    pub changes: u64,
+    pub kind: EntryKind,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum EntryKind {
+    Directory,
+    Link,
+    File {
+        length: u64,
+        executable: bool,
+        serial: u64,
+        has_final_mode: bool,
+        is_open: bool,
+        is_read_back: bool,
+        bytes: Bytes,
+    },
+}
+
+/// Where the bytes of a draft's file are.
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Bytes {
+    /// At the start of this spool.
+    Staged {
+        spool: String,
+    },
+    /// At the start of a published file.
+    Compared {
+        file: FileRecord,
+        may_differ: bool,
+    },
+    Discarded,
+}
+
+/// A file of an install that is open.
+#[derive(Serialize, Deserialize)]
+pub struct OpenDraftRecord {
+    pub handle: HandleId,
+    pub node: InodeNo,
+    pub request: RequestId,
+    pub install: InstallNo,
+    pub path: String,
+    pub purpose: Purpose,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Purpose {
+    Write { serial: u64 },
+    Read { spool: String },
+}
+
+/// What a process has seen, and must go on seeing for a while.
+#[derive(Serialize, Deserialize)]
+pub struct ClientRecord {
+    pub pid: ProcessId,
+    pub started: Duration,
+    pub name: String,
+    pub has_started_afresh: bool,
+    /// Each directory with the generation that it showed.
+    pub listings: Vec<(Arc<str>, u64)>,
+    pub misses: Vec<String>,
+}
+
+/// A record replaces the one before it with the same key.
+#[derive(PartialEq, Eq, Hash)]
+pub enum Key {
+    Server,
+    Handle(HandleId),
+    Thread(ThreadId),
+    Complete,
+    Install(ProcessId, PackageId),
+    Entry(InstallNo, String),
+    LockFile(String),
+    Directory(String),
+    Client(ProcessId, Duration),
+}
+
+impl Record {
+    pub fn key(&self) -> Key {
+        match self {
+            Self::Server(_) => Key::Server,
+            Self::File { handle, .. } | Self::Lock { handle, .. } => Key::Handle(*handle),
+            Self::OpenDraft(open) => Key::Handle(open.handle),
+            Self::Stale { thread, .. } | Self::Retry { thread, .. } | Self::RetryDraft { thread, .. } => {
+                Key::Thread(*thread)
+            }
+            Self::Complete { .. } => Key::Complete,
+            Self::Install { pid, package, .. } => Key::Install(*pid, package.clone()),
+            Self::Entry(entry) => Key::Entry(entry.install, entry.path.clone()),
+            Self::LockFile { path, .. } => Key::LockFile(path.clone()),
+            Self::Directory { path, .. } => Key::Directory(path.clone()),
+            Self::Client(client) => Key::Client(client.pid, client.started),
+        }
+    }
+}
+
+impl FileRecord {
+    pub fn directory(&self) -> String {
+        package::parent(&package::join(self.package.path(), &self.entry.path)).unwrap_or("").to_owned()
+    }
+}
+
+impl From<&PublishedFile> for FileRecord {
+    fn from(PublishedFile { package, entry }: &PublishedFile) -> Self {
+        Self { package: package.id.clone(), added: package.added, entry: entry.clone() }
+    }
+}
+
+impl From<FileRecord> for PublishedFile {
+    fn from(FileRecord { package, added, entry }: FileRecord) -> Self {
+        let alone = Package::new(package, vec![entry.clone()], BTreeSet::new(), Origin::new("", ""));
+        Self { package: Arc::new(Package { added, ..alone }), entry }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::Value;
+
+    use super::*;
+
+    fn samples(version: u32) -> Vec<Value> {
+        let path = format!("{}/tests/handovers/journal-{version}.jsonl", env!("CARGO_MANIFEST_DIR"));
+        std::fs::read_to_string(path).unwrap().lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    }
+
+    #[test]
+    fn every_version_is_read_and_this_one_is_written_as_its_sample() {
+        for version in 1..=VERSION {
+            for sample in samples(version) {
+                let record: Record = serde_json::from_value(sample.clone()).unwrap();
+                assert!(version < VERSION || serde_json::to_value(record).unwrap() == sample, "{sample}");
+            }
+        }
+    }
+
+    #[test]
+    fn the_sample_has_every_kind_of_record() {
+        let samples = samples(VERSION);
+        // This error lists them.
+        let error = serde_json::from_str::<Record>(r#"{"":0}"#).err().unwrap().to_string();
+        let kinds: Vec<&str> = error.split('`').skip(3).step_by(2).collect();
+        assert!(kinds.contains(&"open_draft"), "{error}");
+        for kind in kinds {
+            assert!(samples.iter().any(|sample| sample.get(kind).is_some()), "{kind}");
+        }
+    }
+}

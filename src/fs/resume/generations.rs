@@ -1,0 +1,40 @@
+//! The earlier generations that the journal's records name. One is read only if the current one will not do in its place.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use crate::package::{Package, PackageId};
+use crate::store::{Generation, Store};
+
+/// More than this would make a restart slow, and the server large.
+const MAX_EARLIER: usize = 16;
+
+pub struct Generations<'a> {
+    store: &'a Store,
+    current: Arc<Generation>,
+    earlier: HashMap<u64, Arc<Generation>>,
+}
+
+impl<'a> Generations<'a> {
+    pub fn new(store: &'a Store, current: Arc<Generation>) -> Self {
+        Self { store, current, earlier: HashMap::new() }
+    }
+
+    /// One that has every name that the generation with this number had, if possible.
+    pub fn with_names_of(&mut self, number: u64) -> Arc<Generation> {
+        let is_needed: bool = self.store.has_withdrawn_since(number, self.current.number);
+        is_needed.then(|| self.earlier(number)).flatten().unwrap_or_else(|| Arc::clone(&self.current))
+    }
+
+    pub fn package(&mut self, number: u64, id: &PackageId, h1: &str) -> Option<Arc<Package>> {
+        let find = |generation: &Generation| generation.packages.get(id).filter(|package| package.h1 == h1).cloned();
+        find(&self.current).or_else(|| find(&*self.earlier(number)?))
+    }
+
+    fn earlier(&mut self, number: u64) -> Option<Arc<Generation>> {
+        if !self.earlier.contains_key(&number) && self.earlier.len() < MAX_EARLIER {
+            self.earlier.insert(number, self.store.generation_once_current(number).ok()?);
+        }
+        self.earlier.get(&number).cloned()
+    }
+}

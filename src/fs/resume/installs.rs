@@ -1,0 +1,149 @@
+//! Taking over the installs in progress, with their drafts, their staged bytes and their open files.
+//!
+//! The last server may have died at any point of a request, which the kernel then sends again. So each record is written
+//! only when what it says is true of the store, and each change to a draft can be repeated.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use super::generations::Generations;
+use crate::fs::client::Client;
+use crate::fs::error::Reason;
+use crate::fs::handle::Handle;
+use crate::fs::host::{Blocking, Process};
+use crate::fs::ids::{InodeNo, InstallNo, ProcessId, ThreadId};
+use crate::fs::inode::Target;
+use crate::fs::install::{Install, Installer, Phase, Publication, Sink};
+use crate::fs::journal::{Bytes, DraftRecord, EntryKind, EntryRecord, OpenDraftRecord, PhaseRecord, Purpose};
+use crate::fs::parts::Parts;
+use crate::package::PackageId;
+use crate::status::Refusal;
+use crate::store::Salvage;
+
+/// Each `restore` function returns `None` for a record that is of no more use.
+pub struct Installs<'a> {
+    parts: &'a Parts,
+    blocking: Blocking,
+    salvage: Salvage<'a>,
+    installs: HashMap<InstallNo, Arc<Install>>,
+}
+
+impl<'a> Installs<'a> {
+    pub fn new(parts: &'a Parts, blocking: Blocking) -> Self {
+        Self { parts, blocking, salvage: parts.staging.salvage(), installs: HashMap::new() }
+    }
+
+    pub fn restore(
+        &mut self,
+        pid: ProcessId,
+        uid: u32,
+        id: PackageId,
+        record: DraftRecord,
+        generations: &mut Generations,
+    ) -> Option<()> {
+        let parts = self.parts;
+        let DraftRecord { number, program, process_started, started, phase, .. } = record;
+        let process = Process { id: pid, started: process_started, name: program.clone() };
+        let installer = Installer { pid, process_started, uid, program };
+        let ticket = parts.install_quota.take(uid).ok()?;
+        let install = Install::new(number, id, installer, started, ticket, Arc::clone(&parts.journal));
+        {
+            let mut draft = install.draft();
+            (draft.is_copy, draft.mirror, draft.holds_lock_back) =
+                (record.is_copy, record.mirror, record.holds_lock_back);
+        }
+        match phase {
+            PhaseRecord::Hidden => {}
+            PhaseRecord::Writing => install.draft().phase = Phase::Writing,
+            PhaseRecord::Failed { errno } => install.draft().phase = Phase::Failed(errno),
+            PhaseRecord::Published { generation, h1 } => {
+                let package = generations.package(generation, &install.id, &h1)?;
+                let leases = parts.blobs.lease(self.blocking, &package);
+                install.lock(self.blocking).keep(Publication { package, generation, leases, time: parts.host.now() });
+            }
+        }
+        self.installs.insert(number, parts.clients.of_process(process).add_install(install));
+        Some(())
+    }
+
+    /// For an install whose draft is not in the journal. Its later files must not be published without its first.
+    pub fn restore_as_failed(&self, pid: ProcessId, uid: u32, id: PackageId) -> Option<()> {
+        let parts = self.parts;
+        let client: Arc<Client> = parts.clients.identify(self.blocking, &*parts.host, ThreadId(pid.0), uid).ok()??;
+        let install: Install = parts.new_install(id, &client, uid, client.name()).ok()?;
+        self.fail(&client.add_install(install), Reason::Interrupted);
+        Some(())
+    }
+
+    fn fail(&self, install: &Install, reason: Reason) {
+        install.abandon();
+        let refusal = Refusal {
+            time: self.parts.host.wall_clock(),
+            operation: "install".to_owned(),
+            path: install.id.path().to_owned(),
+            program: install.program.clone(),
+            pid: install.pid.0,
+            uid: install.uid,
+            reason: reason.to_string(),
+        };
+        self.parts.report.refusal(self.blocking, refusal);
+    }
+
+    pub fn restore_entry(&mut self, entry: EntryRecord) -> Option<()> {
+        let install: Arc<Install> = Arc::clone(self.installs.get(&entry.install)?);
+        let restored: Result<(), Reason> = install.draft().restore(&entry);
+        let outcome: Result<(), Reason> = restored.and_then(|()| match entry.kind {
+            EntryKind::File { bytes, length, .. } if install.draft().is_pending() => {
+                let sink: Sink = self.reopen(bytes, length, &install.full_path(&entry.path))?;
+                install.lock(self.blocking).restore_sink(entry.path, sink);
+                Ok(())
+            }
+            _ => Ok(()),
+        });
+        if let Err(reason) = outcome {
+            self.fail(&install, reason);
+        }
+        Some(())
+    }
+
+    fn reopen(&mut self, bytes: Bytes, length: u64, path: &str) -> Result<Sink, Reason> {
+        Ok(match bytes {
+            Bytes::Staged { spool } => Sink::Stage(self.salvage.take(&spool, path)?.writer_at(length)),
+            Bytes::Compared { file, may_differ } => {
+                let staging = may_differ.then(|| Arc::clone(&self.parts.staging));
+                Sink::Compare(self.parts.blobs.open(self.blocking, file.into())?, staging)
+            }
+            Bytes::Discarded => Sink::Discard,
+        })
+    }
+
+    pub fn restore_inode(&self, node: InodeNo, install: InstallNo, path: String) -> Option<&Arc<Install>> {
+        let install: &Arc<Install> = self.installs.get(&install)?;
+        self.parts.inodes.set(node, Target::Draft(Arc::clone(install), path).into());
+        Some(install)
+    }
+
+    pub fn restore_handle(&mut self, record: OpenDraftRecord) -> Option<()> {
+        let OpenDraftRecord { handle, node, request, install, path, purpose } = record;
+        let install: Arc<Install> = Arc::clone(self.restore_inode(node, install, path.clone())?);
+        let ticket = self.parts.handles.quota.take(install.uid).ok();
+        let open: Handle = match purpose {
+            Purpose::Write { serial } => {
+                let writer = install.draft().writer(path, serial);
+                Handle::Writer(install, writer)
+            }
+            Purpose::Read { spool } => Handle::Staged(self.salvage.take(&spool, &install.full_path(&path)).ok()?),
+        };
+        self.parts.handles.restore(handle, open, ticket, Some(request));
+        Some(())
+    }
+
+    /// Call this after the locks have been restored. Returns the installs.
+    pub fn finish(self) -> Vec<Arc<Install>> {
+        self.salvage.finish();
+        for install in self.installs.values().filter(|install| install.draft().holds_lock_back) {
+            self.parts.locks.hold_back(Arc::clone(install), self.parts.host.now());
+        }
+        self.installs.into_values().collect()
+    }
+}

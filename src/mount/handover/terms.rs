@@ -1,0 +1,119 @@
+//! What is settled when a mount is made, and holds for all its servers. The reader may be a later release than the
+//! writer, so fields may only be added. `tests/handovers` has a sample of each version.
+
+use std::hash::{BuildHasher, RandomState};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use crate::fuse::InitParams;
+use crate::mount_options::MountOptions;
+use crate::sys;
+
+/// It changes only when an earlier release could not serve the mount safely. Version 1 is [`FirstRelease`].
+pub const VERSION: u32 = 2;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Terms {
+    pub version: u32,
+    pub params: InitParams,
+    /// The mount's `major:minor`.
+    pub device: String,
+    pub mountpoint: PathBuf,
+    pub store: PathBuf,
+    /// Those of `mount`'s flags that the kernel has been told, or that its caches rely on.
+    pub flags: Vec<String>,
+    /// The kernel names each caller by its id in this namespace.
+    pub pid_namespace: Option<u64>,
+    /// The key of the hashed inode numbers.
+    pub seed: u64,
+    /// When it was mounted, counted from the machine's start.
+    pub mounted: Duration,
+}
+
+impl Terms {
+    /// For a mount that this process has just made.
+    pub fn new(
+        params: InitParams,
+        device: String,
+        mountpoint: PathBuf,
+        store: PathBuf,
+        options: &MountOptions,
+    ) -> Self {
+        Self {
+            version: VERSION,
+            params,
+            device,
+            mountpoint,
+            store,
+            flags: options.lasting_arguments(),
+            pid_namespace: sys::process::pid_namespace(),
+            seed: RandomState::new().hash_one(()),
+            mounted: sys::process::time_since_boot(),
+        }
+    }
+
+    pub fn parse(json: &[u8]) -> Result<Self> {
+        let value: serde_json::Value = serde_json::from_slice(json).context("the handover is damaged")?;
+        let version: u64 = value.get("version").and_then(serde_json::Value::as_u64).unwrap_or(1);
+        ensure!(
+            version <= VERSION.into(),
+            "the mount's handover has version {version}, which is newer than this build's {VERSION}; use the later providerfs"
+        );
+        serde_json::from_value(value).context("the handover is damaged")
+    }
+}
+
+/// What the first release's supervisor tells its server, in a variable. The device is the server's standard input.
+#[derive(Deserialize)]
+pub struct FirstRelease {
+    terms: InitParams,
+    device: String,
+    seed: u64,
+    mounted: Timestamp,
+    /// How many servers the mount has had.
+    pub epoch: u64,
+    pub journal: PathBuf,
+}
+
+impl FirstRelease {
+    pub fn receive() -> Result<Self> {
+        let text: String = std::env::var("PROVIDERFS_HANDOVER").unwrap_or_default();
+        serde_json::from_str(&text).context("a server can only be started by `providerfs mount`")
+    }
+
+    pub fn terms(&self, mountpoint: PathBuf, store: PathBuf, options: &MountOptions) -> Terms {
+        let new: Terms = Terms::new(self.terms.clone(), self.device.clone(), mountpoint, store, options);
+        let age: Duration = Timestamp::now().duration_since(self.mounted).try_into().unwrap_or_default();
+        Terms { seed: self.seed, mounted: new.mounted.saturating_sub(age), ..new }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::Value;
+
+    use super::*;
+
+    fn sample(version: u32) -> Vec<u8> {
+        std::fs::read(format!("{}/tests/handovers/terms-{version}.json", env!("CARGO_MANIFEST_DIR"))).unwrap()
+    }
+
+    #[test]
+    fn every_version_is_read_and_this_one_is_written_as_its_sample() {
+        let first: FirstRelease = serde_json::from_slice(&sample(1)).unwrap();
+        let terms = first.terms("/cache".into(), "/store".into(), &MountOptions::default());
+        assert_eq!((terms.seed, terms.device.as_str(), first.epoch), (7, "0:52", 3));
+        let written = serde_json::to_value(Terms::parse(&sample(VERSION)).unwrap()).unwrap();
+        assert_eq!(written, serde_json::from_slice::<Value>(&sample(VERSION)).unwrap());
+    }
+
+    #[test]
+    fn a_later_version_is_refused() {
+        let error = Terms::parse(br#"{"version": 99}"#).err().unwrap().to_string();
+        assert!(error.contains("version 99") && error.contains("later providerfs"), "{error}");
+    }
+}

@@ -1,0 +1,47 @@
+//! A socket in the store with the thread that answers it. It is made again if the store is replaced.
+
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+
+use crate::store::{Socket, Sockets};
+
+pub struct Listener {
+    sockets: Sockets,
+    answer: Arc<dyn Fn(UnixStream) + Send + Sync>,
+    socket: Option<Arc<Socket>>,
+}
+
+pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<()> {
+    std::thread::Builder::new().name(name.to_owned()).spawn(work).map(drop).context("cannot start a thread")
+}
+
+impl Listener {
+    /// It listens from the first call of [`Self::renew`] until it is dropped.
+    pub fn new(sockets: Sockets, answer: impl Fn(UnixStream) + Send + Sync + 'static) -> Self {
+        Self { sockets, answer: Arc::new(answer), socket: None }
+    }
+
+    /// Makes a socket unless the last one is still in its place.
+    pub fn renew(&mut self) -> Result<()> {
+        if self.socket.as_ref().is_some_and(|socket| socket.is_in_place()) {
+            return Ok(());
+        }
+        let socket: Arc<Socket> = Arc::new(self.sockets.listen()?);
+        let (accepted, answer) = (Arc::clone(&socket), Arc::clone(&self.answer));
+        spawn("listener", move || accepted.accept(&*answer)).inspect_err(|_| socket.remove())?;
+        if let Some(old) = self.socket.replace(socket) {
+            old.remove();
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        if let Some(socket) = &self.socket {
+            socket.remove();
+        }
+    }
+}

@@ -1,0 +1,125 @@
+//! A server's main thread, which watches the callers' processes and decides when the server ends.
+
+use std::io::{self, Write};
+use std::sync::mpsc::Receiver;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+
+use crate::fs::{Blocking, Fs};
+use crate::fuse::Gate;
+use crate::mount::handover::{Handover, LEAVE_SIGNAL, RELOAD_SIGNAL, Turn};
+use crate::mount::launch::RELOAD_REQUEST;
+use crate::sys;
+use crate::sys::mounts::TableWatch;
+
+const TICK: Duration = Duration::from_millis(200);
+const IDLE_CHECK_EVERY: Duration = Duration::from_secs(5);
+/// After a stop signal, how long open files are still served.
+const STOP_GRACE: Duration = Duration::from_secs(5);
+/// The longest that a server goes on serving, once it is to make way, in order to spare its clients a repeat download.
+const SETTLE_GRACE: Duration = Duration::from_secs(10);
+/// The longest that it then waits for the requests that it has taken.
+const DRAIN_GRACE: Duration = Duration::from_secs(2);
+/// The same on a kernel that cannot send them again.
+const DRAIN_GRACE_WITHOUT_RESEND: Duration = Duration::from_secs(30);
+
+pub enum Event {
+    Signal(i32),
+    Ended(io::Result<()>),
+}
+
+#[derive(PartialEq, Eq)]
+pub enum Ending {
+    Unmounted,
+    MadeWay,
+}
+
+pub struct MainLoop<'a> {
+    pub fs: &'a Fs,
+    pub gate: &'a Gate,
+    pub turn: &'a Turn,
+    pub handover: &'a Handover,
+    pub can_resend: bool,
+    /// The first release's supervisor starts the next server only when this one has ended.
+    pub has_first_supervisor: bool,
+}
+
+impl MainLoop<'_> {
+    pub fn run(&self, events: &Receiver<Event>) -> Result<Ending> {
+        let watch: Option<TableWatch> = TableWatch::new().ok();
+        let (mut is_attached, mut lookups): (bool, u64) = (self.check_attachment(), 0);
+        let (mut checked, mut must_leave): (Instant, bool) = (Instant::now(), false);
+        let (mut stopped, mut wanted): (Option<Instant>, Option<Instant>) = (None, None);
+        loop {
+            match events.recv_timeout(TICK) {
+                Ok(Event::Ended(outcome)) => {
+                    self.handover.note_cut_installs();
+                    return outcome.map(|()| Ending::Unmounted).context("the FUSE connection failed");
+                }
+                Ok(Event::Signal(RELOAD_SIGNAL)) if !self.has_first_supervisor => {
+                    let _ = writeln!(io::stdout(), "{RELOAD_REQUEST}");
+                }
+                Ok(Event::Signal(RELOAD_SIGNAL | LEAVE_SIGNAL)) => must_leave = true,
+                // A mount that is being taken over is not this server's to end.
+                Ok(Event::Signal(_)) if stopped.is_none() && self.turn.is_wanted() => must_leave = true,
+                Ok(Event::Signal(_)) if stopped.is_none() => {
+                    self.handover.detach();
+                    stopped = Some(Instant::now());
+                }
+                Ok(Event::Signal(_)) | Err(_) => {}
+            }
+            let is_due: bool = checked.elapsed() >= IDLE_CHECK_EVERY;
+            // A busy node's table changes all the time, so it is read at once only if an install could be cut short. That must come
+            // before the installs of ended processes are dropped.
+            if (is_due || self.fs.is_installing()) && watch.as_ref().is_some_and(TableWatch::changed) {
+                is_attached = self.check_attachment();
+            }
+            self.fs.watch_processes(Blocking::not_a_request_thread());
+            if stopped.is_some_and(|since| self.fs.open_files() == 0 || since.elapsed() > STOP_GRACE) {
+                return Ok(Ending::Unmounted);
+            }
+            let is_wanted: bool = stopped.is_none() && (must_leave || self.turn.is_wanted());
+            wanted = is_wanted.then(|| wanted.unwrap_or_else(Instant::now));
+            if wanted.is_some_and(|since| self.has_settled() || since.elapsed() > SETTLE_GRACE) {
+                self.drain();
+                return Ok(Ending::MadeWay);
+            }
+            if is_due {
+                checked = Instant::now();
+                // A mount namespace that was cloned meanwhile keeps the connection alive after an
+                // unmount, perhaps for ever. So the server leaves once nobody uses it.
+                let earlier: u64 = std::mem::replace(&mut lookups, self.gate.lookups());
+                if !is_attached && earlier == lookups && self.fs.open_files() == 0 {
+                    return Ok(Ending::Unmounted);
+                }
+            }
+        }
+    }
+
+    fn has_settled(&self) -> bool {
+        !self.fs.is_downloading() && (self.can_resend || !self.fs.has_lock_waiters())
+    }
+
+    /// Takes no more requests, and answers those that have been taken. The rest wait in the kernel for the next server.
+    fn drain(&self) {
+        self.gate.close();
+        let (start, grace) = (Instant::now(), if self.can_resend { DRAIN_GRACE } else { DRAIN_GRACE_WITHOUT_RESEND });
+        while self.fs.is_working() && start.elapsed() < grace {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        if !self.can_resend {
+            self.fs.let_installers_through();
+        }
+    }
+
+    /// Returns whether the mount is still in the table.
+    fn check_attachment(&self) -> bool {
+        let device: &str = &self.handover.terms.device;
+        let is_attached = sys::mounts::table().map_or(true, |table| table.iter().any(|entry| entry.device == device));
+        if !is_attached {
+            self.handover.note_cut_installs();
+        }
+        is_attached
+    }
+}

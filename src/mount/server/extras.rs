@@ -1,0 +1,111 @@
+//! The threads that run beside a server's requests.
+
+use std::io::Write;
+use std::net::{SocketAddr, TcpListener};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, anyhow};
+use parking_lot::Mutex;
+
+use crate::fs::{Blocking, Fs};
+use crate::fuse::Gate;
+use crate::mount::handover::Handover;
+use crate::mount::launch::{self, HEARTBEAT, Plan};
+use crate::mount::listener::{Listener, spawn};
+use crate::mount::{blocker, collector, metrics};
+use crate::store::{Sockets, Store};
+use crate::sys;
+
+const POLL: Duration = Duration::from_millis(200);
+const SWEEP_EVERY: Duration = Duration::from_secs(5);
+const BEAT: Duration = Duration::from_secs(1);
+
+/// Take the listener out to remove its socket.
+pub type Doorbell = Arc<Mutex<Option<Listener>>>;
+
+pub fn listen_for_metrics(address: SocketAddr) -> Result<TcpListener> {
+    TcpListener::bind(address)
+        .map_err(|error| anyhow!("cannot serve metrics on {address}: {error}; give --metrics another address"))
+}
+
+/// `metrics` is the port, if that has been bound already.
+pub fn start(plan: &Plan, fs: &'static Fs, metrics: Option<TcpListener>) -> Result<Doorbell> {
+    let refresh = move || fs.refresh(Blocking::not_a_request_thread());
+    let mut listener = Listener::new(Sockets::doorbells(plan.store.root()), move |_open_until_done| refresh());
+    if let Err(error) = listener.renew() {
+        tracing::warn!("changes to the store will show a moment late: {error:#}");
+    }
+    // Something may have been published before the socket existed.
+    refresh();
+    let doorbell: Doorbell = Arc::new(Mutex::new(Some(listener)));
+    let (store, shared): (Store, Doorbell) = (plan.store.clone(), Arc::clone(&doorbell));
+    spawn("store", move || follow_store(&store, fs, &shared))?;
+
+    if let Some(address) = plan.options.metrics {
+        let store: Store = plan.store.clone();
+        spawn("metrics", move || metrics::serve(&metrics.unwrap_or_else(|| wait_for_port(address)), fs, &store))?;
+    }
+    let (store, file) = (plan.store.clone(), plan.options.block_file.clone());
+    spawn("blocker", move || blocker::keep_out(&store, fs, file.as_deref()))?;
+    if let Some(max_size) = plan.options.max_size {
+        let (store, min_idle) = (plan.store.clone(), plan.options.min_idle);
+        spawn("collector", move || collector::keep_within(&store, fs, max_size, min_idle))?;
+    }
+    Ok(doorbell)
+}
+
+/// A port that somebody has taken between two servers is no reason to lose the mount.
+fn wait_for_port(address: SocketAddr) -> TcpListener {
+    let mut failures: u32 = 0;
+    loop {
+        match listen_for_metrics(address) {
+            Ok(listener) => return listener,
+            // The last server may not have closed it yet.
+            Err(error) if failures == 2 => tracing::warn!("{error}, or free that one; the cache is served meanwhile"),
+            Err(_) => {}
+        }
+        failures += 1;
+        std::thread::sleep(POLL);
+    }
+}
+
+/// Polls the store, in case a command dies before it rings the doorbell, and sweeps. This has a thread of its own
+/// because the store's disk may stall.
+fn follow_store(store: &Store, fs: &Fs, doorbell: &Doorbell) {
+    let blocking = Blocking::not_a_request_thread();
+    let _ = store.sweep_staging();
+    let _ = store.make_missing_use_records(&fs.generation());
+    let mut swept: Instant = Instant::now();
+    loop {
+        std::thread::sleep(POLL);
+        fs.refresh(blocking);
+        if swept.elapsed() >= SWEEP_EVERY {
+            swept = Instant::now();
+            fs.sweep(blocking);
+            let _ = doorbell.lock().as_mut().map(Listener::renew);
+            sys::daemon::release_free_memory();
+        }
+    }
+}
+
+/// Tells the supervisor every second that this server is well, and starts another supervisor if nobody listens. Runs for ever.
+pub fn beat(plan: &Plan, fs: &Fs, gate: &Gate, handover: &Handover) {
+    let (mut unheard, mut progress): (u32, u64) = (0, 0);
+    loop {
+        std::thread::sleep(BEAT);
+        // This takes the locks that requests need, and none that is held while the disk is waited for.
+        fs.status();
+        if gate.is_stuck(&mut progress) {
+            continue;
+        }
+        unheard = if writeln!(std::io::stdout(), "{HEARTBEAT}").is_ok() { 0 } else { unheard + 1 };
+        // A service manager that has seen the supervisor die is about to kill this process too, so it gets a second for that.
+        if unheard % 10 == 2 && plan.point.has(&handover.terms.device) {
+            tracing::error!("the supervisor has died; starting another");
+            if let Err(error) = launch::start_supervisor(plan, Some(handover)) {
+                tracing::error!("{error:#}");
+            }
+        }
+    }
+}

@@ -1,0 +1,314 @@
+//! Keeping one connection served: starting servers, watching them, and replacing them.
+
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::process::{Child, ExitStatus};
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, Sender};
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail};
+
+use crate::fuse::Pinner;
+use crate::mount::handover::{Handover, LEAVE_SIGNAL, MADE_WAY, RELOAD_SIGNAL, offers};
+use crate::mount::launch::{self, HEARTBEAT, Plan, RELOAD_REQUEST, Role, START_TIMEOUT};
+use crate::mount::listener::Listener;
+use crate::store::Lease;
+use crate::{sys, units};
+
+const TICK: Duration = Duration::from_secs(1);
+/// A server that has been silent for this many ticks is killed. Counting ticks, and not time, spares one that has been
+/// frozen together with its supervisor.
+const SILENT_TICKS: u32 = 15;
+/// For this long after a server's death, a child that it has just forked may still hold its locks.
+const LOCKS_LINGER: Duration = Duration::from_millis(250);
+/// After each failure in a row, the next start waits this much longer, up to a tick.
+const BACKOFF: Duration = Duration::from_millis(20);
+/// After this many failures in a row, the build that a reload has brought is given up for the supervisor's own.
+const FAILURES_BEFORE_GOING_BACK: u32 = 10;
+
+pub enum Event {
+    Signal(i32),
+    /// A line from the server with this process id, or the end of its output.
+    Line(u32, Option<String>),
+    /// The outcome is due on this connection.
+    Reload(UnixStream),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Ending {
+    /// The connection has ended, or the mount is detached and of no more use.
+    Closed,
+    Stopped,
+    /// The mount goes on without this process.
+    Left,
+}
+
+/// What lasts for as long as the supervisor does.
+pub struct Surroundings<'a> {
+    pub plan: &'a Plan,
+    pub events: (Sender<Event>, Receiver<Event>),
+    pub pinner: Pinner,
+    /// Where this program was at the start, which is where an upgrade puts the next one.
+    pub installed: PathBuf,
+}
+
+struct Server {
+    child: Child,
+    program: PathBuf,
+    since: Instant,
+}
+
+pub struct Servers<'a> {
+    around: &'a Surroundings<'a>,
+    handover: Arc<Handover>,
+    offer: Listener,
+    serving: Option<Server>,
+    /// A server that has not reported its start yet, and who has asked for it by a reload.
+    starting: Option<(Server, Option<Vec<UnixStream>>)>,
+    /// Those who have asked for a reload that has not begun.
+    reload: Option<Vec<UnixStream>>,
+    /// What the next server is started from.
+    program: PathBuf,
+    silent_ticks: u32,
+    /// Since when no server has lasted until its first heartbeat, with the latest cause.
+    failing: Option<(Instant, String)>,
+    failures: u32,
+    next_start: Instant,
+    last_end: Instant,
+    /// It covers the gap between two servers if the last one's leases were on a file of its own.
+    gap_lease: Option<Lease>,
+    wish: Option<Ending>,
+}
+
+fn this_program() -> PathBuf {
+    sys::daemon::THIS_PROGRAM.into()
+}
+
+fn offer(around: &Surroundings<'_>, handover: &Arc<Handover>) -> Listener {
+    let events: Sender<Event> = around.events.0.clone();
+    let mut offer = offers::offer(handover, offers::SUPERVISOR, move |asker| drop(events.send(Event::Reload(asker))));
+    if let Err(error) = handover.store_in_systemd().map_err(anyhow::Error::from).and(offer.renew()) {
+        tracing::warn!("no other process can take over this mount for now: {error:#}");
+    }
+    offer
+}
+
+impl<'a> Servers<'a> {
+    /// Returns once the first server serves. Until then, any other supervisor or holder keeps the mount as it was.
+    pub fn start(around: &'a Surroundings<'a>, handover: Arc<Handover>) -> Result<Self> {
+        let first: Server = Self::spawn(around, &handover, &this_program())?;
+        let mut others: Vec<Event> = Vec::new();
+        let line: Option<String> = loop {
+            match around.events.1.recv_timeout(START_TIMEOUT.saturating_sub(first.since.elapsed())) {
+                Ok(Event::Line(pid, line)) if pid == first.child.id() => break line,
+                Ok(other) => others.push(other),
+                Err(_) => break None,
+            }
+        };
+        others.into_iter().for_each(|event| drop(around.events.0.send(event)));
+        let child: Child = launch::conclude(around.plan, Role::Server, first.child, line.as_deref())?;
+        Ok(Self {
+            around,
+            offer: offer(around, &handover),
+            handover,
+            serving: Some(Server { child, program: this_program(), since: Instant::now() }),
+            starting: None,
+            reload: None,
+            program: this_program(),
+            silent_ticks: 0,
+            failing: None,
+            failures: 0,
+            next_start: Instant::now(),
+            last_end: Instant::now(),
+            gap_lease: None,
+            wish: None,
+        })
+    }
+
+    fn spawn(around: &Surroundings<'_>, handover: &Handover, program: &Path) -> Result<Server> {
+        let events: Sender<Event> = around.events.0.clone();
+        let hear = move |pid: u32, line: Option<String>| drop(events.send(Event::Line(pid, line)));
+        let child: Child = launch::spawn(around.plan, Role::Server, program, Some(handover), hear)?;
+        Ok(Server { child, program: program.to_owned(), since: Instant::now() })
+    }
+
+    /// The error is that no server has lasted for the whole of the takeover timeout.
+    pub fn run(mut self) -> Result<Ending> {
+        let mut ticked: Instant = Instant::now();
+        loop {
+            let is_idle: bool = self.serving.is_none() && self.starting.is_none();
+            if let Ok(event) = self.around.events.1.recv_timeout(if is_idle { BACKOFF } else { TICK }) {
+                self.handle(event);
+            }
+            if ticked.elapsed() >= TICK {
+                ticked = Instant::now();
+                self.tick();
+            }
+            if let Some(status) = self.serving.as_mut().map(|server| server.child.try_wait()).transpose()?.flatten() {
+                self.note_end(status);
+            }
+            if let Some(ending) = self.proceed()? {
+                return Ok(ending);
+            }
+        }
+    }
+
+    fn handle(&mut self, event: Event) {
+        match event {
+            Event::Signal(libc::SIGCHLD) => {}
+            Event::Signal(RELOAD_SIGNAL) => _ = self.reload.get_or_insert_default(),
+            Event::Signal(LEAVE_SIGNAL) => self.end(Ending::Left, LEAVE_SIGNAL),
+            Event::Signal(_) => self.end(Ending::Stopped, libc::SIGTERM),
+            Event::Reload(asker) => self.reload.get_or_insert_default().push(asker),
+            Event::Line(pid, line) if self.starting.as_ref().is_some_and(|(server, _)| server.child.id() == pid) => {
+                self.conclude_start(line.as_deref());
+            }
+            Event::Line(_, Some(line)) => {
+                self.silent_ticks = 0;
+                self.around.pinner.hear(&line);
+                match line.as_str() {
+                    HEARTBEAT => (self.failing, self.failures) = (None, 0),
+                    RELOAD_REQUEST => _ = self.reload.get_or_insert_default(),
+                    _ => {}
+                }
+            }
+            Event::Line(_, None) => {}
+        }
+    }
+
+    fn end(&mut self, wish: Ending, signal: i32) {
+        self.wish = self.wish.filter(|earlier| *earlier == Ending::Stopped).or(Some(wish));
+        self.conclude_start(None);
+        if let Some(server) = &self.serving {
+            sys::child::signal_child(&server.child, signal);
+        }
+    }
+
+    /// Takes the first line of the server that is starting. With `None`, that server is ended.
+    fn conclude_start(&mut self, line: Option<&str>) {
+        let Some((Server { child, program, .. }, askers)) = self.starting.take() else { return };
+        let outcome = launch::conclude(self.around.plan, Role::Server, child, line).map(|child| {
+            (self.program, self.silent_ticks, self.gap_lease) = (program.clone(), 0, None);
+            // The new server has its turn, so the old one has ended.
+            if let Some(mut old) = self.serving.replace(Server { child, program, since: Instant::now() }) {
+                let _ = old.child.wait();
+            }
+        });
+        self.report_start(outcome, askers);
+    }
+
+    fn report_start(&mut self, outcome: Result<()>, askers: Option<Vec<UnixStream>>) {
+        let outcome: Result<(), String> = outcome.map_err(|error| format!("{error:#}"));
+        match (&outcome, &askers) {
+            (Err(_), _) if self.wish.is_some() => {}
+            (Err(cause), Some(_)) => tracing::error!("the reload has failed, and nothing has changed: {cause}"),
+            (Err(cause), None) => {
+                // The build that a reload has brought may be gone or broken by now.
+                self.program = this_program();
+                self.note_failure(cause.clone());
+            }
+            (Ok(()), _) => {}
+        }
+        askers.into_iter().flatten().for_each(|asker| offers::answer_reload(asker, &outcome));
+    }
+
+    fn note_end(&mut self, status: ExitStatus) {
+        self.serving = None;
+        let store = &self.around.plan.store;
+        if !store.has_leases(&self.handover.leases) {
+            self.gap_lease = store.leases().and_then(|leases| leases.hold_everything()).ok();
+        }
+        self.last_end = Instant::now();
+        if status.success() {
+            self.wish = self.wish.filter(|wish| *wish == Ending::Stopped).or(Some(Ending::Closed));
+            self.conclude_start(None);
+        } else if status.code() != Some(MADE_WAY.into()) && self.wish.is_none() {
+            self.note_failure(status.to_string());
+        }
+    }
+
+    fn note_failure(&mut self, cause: String) {
+        if self.failing.as_ref().is_none_or(|(_, earlier)| *earlier != cause) {
+            tracing::error!("the server died ({cause}); starting another");
+        }
+        self.failing = Some((self.failing.take().map_or_else(Instant::now, |(since, _)| since), cause));
+        self.next_start = Instant::now() + (BACKOFF * self.failures).min(TICK);
+        self.failures += 1;
+        if self.failures >= FAILURES_BEFORE_GOING_BACK {
+            self.program = this_program();
+        }
+    }
+
+    fn tick(&mut self) {
+        self.silent_ticks += 1;
+        if let Some(server) = self.serving.as_mut().filter(|_| self.silent_ticks == SILENT_TICKS) {
+            tracing::error!("the server has not been heard from for {SILENT_TICKS} seconds, so it is killed");
+            let _ = server.child.kill();
+            // Ten hangs in a row would take longer than the clients wait.
+            if self.failures > 0 {
+                self.program = this_program();
+            }
+        }
+        if self.starting.as_ref().is_some_and(|(server, _)| server.since.elapsed() > START_TIMEOUT) {
+            self.conclude_start(None);
+        }
+        let _ = self.offer.renew();
+    }
+
+    /// Starts a server if one is due. Returns how this ends, once it does.
+    fn proceed(&mut self) -> Result<Option<Ending>> {
+        match (&self.serving, &self.starting, self.wish) {
+            (None, None, Some(Ending::Stopped)) if self.handover.is_claimed() => return Ok(Some(Ending::Left)),
+            (None, None, Some(wish)) => return Ok(Some(wish)),
+            (_, Some(_), _) | (_, _, Some(_)) => {}
+            (Some(_), None, None) => {
+                if let Some(askers) = self.reload.take() {
+                    self.start_from(&self.around.installed, Some(askers));
+                }
+            }
+            (None, None, None) if self.handover.is_served() && self.last_end.elapsed() > LOCKS_LINGER => {
+                tracing::info!("another supervisor has taken over {}", self.around.plan.point);
+                return Ok(Some(Ending::Left));
+            }
+            // Another supervisor's server is starting. If that fails, this one carries on.
+            (None, None, None) if self.handover.is_claimed() => {}
+            (None, None, None) => {
+                let (point, timeout) = (&self.around.plan.point, self.around.plan.options.takeover_timeout());
+                if let Some((_, cause)) =
+                    self.failing.as_ref().filter(|(since, _)| since.elapsed() > timeout && self.failures > 1)
+                {
+                    bail!(
+                        "no server has lasted for {} ({cause}), so {point} is unmounted",
+                        units::write_duration(timeout)
+                    );
+                }
+                if Instant::now() >= self.next_start {
+                    self.start_from(&self.program.clone(), None);
+                }
+            }
+        }
+        Ok(None)
+    }
+
+    fn start_from(&mut self, program: &Path, askers: Option<Vec<UnixStream>>) {
+        if let Err(error) = self.follow_store() {
+            tracing::debug!("the next server's leases will end with it: {error:#}");
+        }
+        match Self::spawn(self.around, &self.handover, program) {
+            Ok(server) => self.starting = Some((server, askers)),
+            Err(error) => self.report_start(Err(error), askers),
+        }
+    }
+
+    /// Once the store has been replaced, the next server needs another file for its leases.
+    fn follow_store(&mut self) -> Result<()> {
+        let (store, old) = (&self.around.plan.store, &self.handover);
+        if store.has_leases(&old.leases) {
+            return Ok(());
+        }
+        self.handover = Arc::new(old.with_leases(store.open_leases()?)?);
+        self.offer = offer(self.around, &self.handover);
+        Ok(())
+    }
+}

@@ -1,0 +1,69 @@
+//! Taking over what an earlier server of the same mount has staged.
+
+use std::collections::HashMap;
+use std::fs::{File, Metadata};
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use super::{Area, Contents, Spool, Spooled, Staging};
+use crate::store::{Context, StoreError};
+
+pub struct Salvage<'a> {
+    staging: &'a Staging,
+    areas: HashMap<String, Arc<Area>>,
+    /// By path.
+    spools: HashMap<PathBuf, Arc<Spool>>,
+}
+
+impl Staging {
+    /// Nothing may be staged here until the salvage is finished.
+    pub fn salvage(&self) -> Salvage<'_> {
+        Salvage { staging: self, areas: HashMap::new(), spools: HashMap::new() }
+    }
+}
+
+impl Salvage<'_> {
+    /// The spool with this [`Spooled::name`]. Later writers of `key` share it.
+    pub fn take(&mut self, name: &str, key: &str) -> Result<Spooled, StoreError> {
+        let path: PathBuf = self.staging.store.root.join("staging").join(name);
+        if let Some(spool) = self.spools.get(&path) {
+            return Ok(Spooled(Arc::clone(spool)));
+        }
+        let spool: Arc<Spool> = self.reopen(name, &path).context("take over", &path)?;
+        self.staging.shared.lock().insert(key.to_owned(), Arc::downgrade(&spool));
+        self.spools.insert(path, Arc::clone(&spool));
+        Ok(Spooled(spool))
+    }
+
+    fn reopen(&mut self, name: &str, path: &Path) -> io::Result<Arc<Spool>> {
+        let (area, number): (&str, &str) = name.split_once('/').ok_or(io::ErrorKind::InvalidInput)?;
+        let area: Arc<Area> = self.area(area)?;
+        area.names.fetch_max(number.parse::<u64>().map_err(io::Error::other)? + 1, Ordering::Relaxed);
+        let file: Metadata = path.metadata()?;
+        let contents = Contents { length: file.len(), sealed: file.permissions().readonly(), ..Contents::default() };
+        Ok(Spool::new(path.to_owned(), area, contents))
+    }
+
+    fn area(&mut self, name: &str) -> io::Result<Arc<Area>> {
+        if let Some(area) = self.areas.get(name) {
+            return Ok(Arc::clone(area));
+        }
+        let path: PathBuf = self.staging.store.root.join("staging").join(name);
+        let lock: File = File::open(&path)?;
+        lock.lock()?;
+        let area = Arc::new(Area { _lease: self.staging.lease(&path), path, lock, names: AtomicU64::new(0) });
+        *self.staging.area.lock() = Arc::downgrade(&area);
+        self.areas.insert(name.to_owned(), Arc::clone(&area));
+        Ok(area)
+    }
+
+    /// Deletes whatever else is in those areas.
+    pub fn finish(self) {
+        let entries = self.areas.values().flat_map(|area| area.path.read_dir()).flatten().flatten();
+        for path in entries.map(|entry| entry.path()).filter(|path| !self.spools.contains_key(path)) {
+            let _ = std::fs::remove_file(path);
+        }
+    }
+}
