@@ -19,6 +19,18 @@ spec:
       volumeMounts:
         - {name: providerfs-store, mountPath: /store}
         - {name: providerfs-config, mountPath: /etc/providerfs, readOnly: true}
+    - name: providerfs-holder
+      image: providerfs:0.1.0
+      # It keeps the mount's connection while the next container restarts. Being first, it ends last.
+      restartPolicy: Always
+      args: [hold, /providerfs/cache]
+      # It unmounts if the other one is killed while the pod is being deleted.
+      securityContext: {privileged: true, runAsUser: 0, runAsNonRoot: false}
+      resources:
+        requests: {cpu: 1m, memory: 8Mi}
+      volumeMounts:
+        - {name: providerfs-store, mountPath: /store}
+        - {name: providerfs, mountPath: /providerfs, mountPropagation: Bidirectional}
     - name: providerfs
       image: providerfs:0.1.0
       # This makes it a sidecar: it starts before the app and ends after it.

@@ -36,7 +36,7 @@ has_mounts() {
 
 # Real Terraform, and a packed mirror of two real providers that is laid out for serving too.
 prepare_terraform() {
-    install "$tools/terraform-1.15.5/bin/terraform" /usr/local/bin
+    install "$tools/terraform-1.15.5/bin/terraform" "$tools/tflint-0.62.1/bin/tflint" /usr/local/bin
     local provider name version zip
     for provider in null-3.3.0 random-3.9.0; do
         name=${provider%-*} version=${provider#*-}
@@ -48,21 +48,31 @@ prepare_terraform() {
         echo "{\"archives\": {\"linux_$(dpkg --print-architecture)\": {\"url\": \"${zip##*/}\"}}}" >"${zip%/*}/$version.json"
     done
     printf 'provider_installation {\n  filesystem_mirror { path = "/tmp/mirror" }\n}\n' >/tmp/terraformrc
-    install tests/deploy/storm /usr/local/bin
+    install tests/deploy/{storm,load} /usr/local/bin
 }
 
-# Serves /tmp/mirror over HTTPS, and leaves the settings for that in /tmp/config.
+# Serves /tmp/mirror and one TFLint plugin over HTTPS, and leaves the settings for that in /tmp/config. Any namespace that
+# starts with `cold` has the same packages.
 start_mirror() {
-    mkdir /tmp/config
+    local release=/tmp/github/api/v3/repos/hashicorp/tflint-ruleset-demo/releases zip
+    zip=tflint-ruleset-demo_linux_$(dpkg --print-architecture).zip
+    mkdir -p /tmp/config $release/{tags,assets}
+    python3 -c 'import sys, zipfile as z; z.ZipFile(sys.argv[1], "w").writestr("tflint-ruleset-demo", "x" * 10**6)' $release/assets/2
+    sha256sum <$release/assets/2 | sed "s/-/$zip/" >$release/assets/1
+    echo "{\"assets\": [{\"id\": 1, \"name\": \"checksums.txt\"}, {\"id\": 2, \"name\": \"$zip\"}]}" >$release/tags/v0.1.0
     openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=mirror -addext subjectAltName=IP:192.0.2.1 \
         -addext basicConstraints=CA:FALSE -keyout /tmp/mirror.key -out /tmp/config/ca.pem 2>/dev/null
     printf 'provider_installation {\n  network_mirror { url = "https://192.0.2.1:8443/" }\n}\n' >/tmp/config/terraformrc
-    (cd /tmp/mirror && exec python3 -c '
-import http.server as http, ssl
+    (exec python3 -c '
+import http.server as http, re, ssl
+class Handler(http.SimpleHTTPRequestHandler):
+    def translate_path(self, path):
+        self.directory = "/tmp/github" if path.startswith("/api/") else "/tmp/mirror"
+        return super().translate_path(re.sub("/cold[^/]*/", "/hashicorp/", path))
 context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
 context.load_cert_chain("/tmp/config/ca.pem", "/tmp/mirror.key")
 http.ThreadingHTTPServer.request_queue_size = 64
-server = http.ThreadingHTTPServer(("192.0.2.1", 8443), http.SimpleHTTPRequestHandler)
+server = http.ThreadingHTTPServer(("192.0.2.1", 8443), Handler)
 server.socket = context.wrap_socket(server.socket, server_side=True, do_handshake_on_connect=False)
 server.serve_forever()' 2>/var/log/mirror) &
 }

@@ -42,7 +42,7 @@ build_app_images() {
     for file in $("$debian/bin/busybox" --list | grep -vx busybox); do ln -s busybox "$root/bin/$file"; done
     printf 'FROM scratch\nCOPY root /\nENTRYPOINT ["/bin/sh", "-c", "trap exit TERM INT; sleep infinity & wait"]\n' >/tmp/app/Containerfile
     build_image pause:1 /tmp/app
-    cp /usr/local/bin/{terraform,storm} $root/bin
+    cp /usr/local/bin/{terraform,tflint,storm,load} $root/bin
     # Terraform needs no library, but it names the loader.
     cp --parents --dereference /lib64/ld-linux* $root
     cp /tmp/config/{ca.pem,terraformrc} $root/etc
