@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use crate::measure::*;
 use crate::support::*;
 
-tests![aws: ANY, reads: ANY, scan: ANY, crowd: ANY, import: ANY, scale: ANY];
+tests![aws: ANY, install: ANY, reads: ANY, scan: ANY, crowd: ANY, import: ANY, scale: ANY];
 
 const ROUNDS: usize = 9;
 
@@ -64,6 +64,27 @@ fn aws() {
         "The second copy of those pages, which the store's own file has cached, fallback",
         format!("{} MiB", cached.trim().parse::<u64>().unwrap() >> 20),
     );
+}
+
+/// With no lock file the client downloads and unzips each time, whether or not the cache has the packages.
+fn install() {
+    let _upstream: Upstream = Upstream::mirror(&[NULL, RANDOM]);
+    project("p");
+    fs::create_dir("plain").unwrap();
+    for subject in &mount_subjects()[1..] {
+        sh(subject.command(&format!("mount {}", subject.flag()))).ok();
+    }
+    let init = |subject: Subject| drop(sh(format!("rm -f p/{LOCK_FILE}; {}", warm_init(subject))).ok());
+    compare_warm("`init` that unzips two cached providers again", "plain directory", 2 * ROUNDS, init);
+    Comparison::of_the_mount("`init` that installs two new providers", "plain directory", 2 * ROUNDS).run(|subject| {
+        let empty: String = subject.command("gc --max-size 0 --min-idle 0");
+        wait_until("its cache is empty", || {
+            sh(if subject == Subject::Peer { "rm -r plain/*" } else { &empty }).ok();
+            sh(format!("find {} -type f", subject.directory())).ok().is_empty()
+        });
+        time(|| init(subject))
+    });
+    mount_subjects().iter().for_each(|subject| subject.note_memory());
 }
 
 fn reads() {

@@ -34,7 +34,7 @@ fn prepare() {
 }
 
 /// `change` calls its argument when its steps begin, and returns whether it claimed success.
-fn at_every_step(change: impl Fn(&dyn Fn()) -> bool) {
+fn at_every_step(survives_kills: bool, change: impl Fn(&dyn Fn()) -> bool) {
     let control = preload_faults();
     prepare();
     let arm =
@@ -55,15 +55,17 @@ fn at_every_step(change: impl Fn(&dyn Fn()) -> bool) {
         eprintln!("step {step}, error {errno}");
         let (passed, now) = (attempt(step, errno).0, published());
         assert!(now == new || (now == old && !passed), "{now:?}");
+        assert!(passed || errno != 0 || !survives_kills, "a kill has failed it");
         assert_nothing_leaks();
         endings.insert((errno, now == new));
     }
     println!("{steps} steps, each with a kill, ENOSPC and EIO");
+    endings.extend(survives_kills.then_some((0, false)));
     assert_eq!(endings.len(), 6, "each fault must have come both before and after the swap");
 }
 
 fn command_at_every_step(arguments: &str) {
-    at_every_step(|arm| {
+    at_every_step(false, |arm| {
         arm();
         let run = sh(format!("exec env {PRELOAD} {arguments}"));
         assert!(matches!(run.code, 0 | 137) || (run.code == 1 && run.err.contains("error: ")), "{run:?}");
@@ -73,7 +75,8 @@ fn command_at_every_step(arguments: &str) {
 
 fn install_at_every_step() {
     need_fuse();
-    at_every_step(|arm| {
+    // From Linux 6.9 the next server gets the request again, and finishes the install.
+    at_every_step(harness::kernel() >= (6, 9), |arm| {
         sh(format!("{PRELOAD} mount")).ok();
         let mut installer = Puppet::named("terraform");
         arm();

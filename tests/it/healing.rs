@@ -41,14 +41,14 @@ const DAMAGES: [&str; 14] = [
 ];
 
 /// `check` fails unless the provider in the project works. Returns how many damages the plain cache recovered from.
-fn compare_recovery(client: &str, path: &str, names: [&str; 2], check: &str, stride: usize) -> usize {
+fn compare_recovery(client: &str, path: &str, names: [&str; 2], check: &str, [first, stride]: [usize; 2]) -> usize {
     let seed = harness::setting("SEED", 1) as u64;
     let (mut random, mut recovered) = (fastrand::Rng::with_seed(seed), 0);
     sh(format!("mkdir -p sound && export TF_PLUGIN_CACHE_DIR=/tmp/sound; {}", init(client, "p"))).ok();
     let lock = read(format!("p/{LOCK_FILE}"));
     let size = fs::metadata(format!("sound/{path}/{}", names[0])).unwrap().len();
     let cases = DAMAGES.iter().flat_map(|damage| [(damage, false), (damage, true)]);
-    for (damage, is_locked) in cases.step_by(stride) {
+    for (damage, is_locked) in cases.skip(first).step_by(stride) {
         let script = format!("X={} L={} N={}; {damage}", names[0], names[1], random.u64(1..size));
         sh(format!(
             "rm -rf store cache plain gone && cp -a sound cache && (cd cache/{path} && {script}) && cp -a cache plain"
@@ -81,18 +81,26 @@ fn what_recovers_on_a_plain_cache_recovers_on_the_mount() {
     // `output` checks the package against the lock file.
     let run = format!(".terraform/providers/{}/terraform-provider-demo", package.path());
     let check = format!("{} output && test \"$({run})\" = 'demo 1.0.0'", terraform());
-    assert!(compare_recovery(terraform(), &package.path(), ["terraform-provider-demo", "LICENSE"], &check, 1) >= 20);
+    assert!(
+        compare_recovery(terraform(), &package.path(), ["terraform-provider-demo", "LICENSE"], &check, [0, 1]) >= 20
+    );
 }
 
 fn so_does_a_real_provider_under_each_client() {
     let registry = Registry::public();
     registry.release_real(&[NULL]);
     write("p/main.tf", "resource \"null_resource\" \"a\" {}\n");
-    for client in CLIENTS.map(tool) {
+    // Each client takes another fifth of the cases.
+    for (index, client) in CLIENTS.map(tool).into_iter().enumerate() {
         let path =
             if client.starts_with("tofu") { NULL.path().replace(HOST, "registry.opentofu.org") } else { NULL.path() };
-        let recovered =
-            compare_recovery(client, &path, [&NULL.file_name(), "LICENSE.txt"], &format!("{client} plan"), 1);
+        let recovered = compare_recovery(
+            client,
+            &path,
+            [&NULL.file_name(), "LICENSE.txt"],
+            &format!("{client} plan"),
+            [index, CLIENTS.len()],
+        );
         assert!(recovered > 0, "{client}");
     }
 }

@@ -64,7 +64,7 @@ fn a_restored_store_is_followed_with_its_leases() {
     }
     assert_eq!(running.must(&["hash", "/proc/self/exe"]), sha256(&program("")));
     assert_eq!(status()["restarts"], 0);
-    wait_until("it listens in the new store", || fs::read_dir("store/mounts").unwrap().count() == 1);
+    wait_until("it listens in the new store", || sh("ls store/mounts/*.sock store/mounts/*.supervisor").code == 0);
 }
 
 /// Makes the store `other`, with two generations.

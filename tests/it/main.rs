@@ -42,8 +42,10 @@ mod monitoring;
 mod moving;
 mod reading;
 mod recovery;
+mod restarts;
 mod scans;
 mod storms;
+mod takeover;
 mod upgrade;
 mod verify;
 mod wrapper;
@@ -86,6 +88,8 @@ fn main() -> std::process::ExitCode {
         moving::TESTS,
         reading::TESTS,
         recovery::TESTS,
+        restarts::TESTS,
+        takeover::TESTS,
         scans::TESTS,
         storms::TESTS,
         upgrade::TESTS,

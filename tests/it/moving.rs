@@ -158,7 +158,7 @@ fn moving_out_mends_the_plain_cache_or_changes_nothing() {
 
 fn moving_out_works_with_no_mount_or_no_supervisor() {
     let package = Package::small("demo", "1.0.0").import();
-    let kill_supervisor = || signal(process_field(server_pid(), "PPid").unwrap().parse().unwrap(), Signal::SIGKILL);
+    let kill_supervisor = || signal(supervisor_pid(), Signal::SIGKILL);
     for mishap in [reboot as fn(), kill_supervisor] {
         mount("");
         mishap();

@@ -14,7 +14,6 @@ tests![
     readers_never_notice_a_kill: ALL,
     an_open_in_its_retry_survives_a_kill: BOTH,
     control_readers_notice_a_new_mount: ANY,
-    an_install_that_a_kill_cut_in_two_publishes_nothing: ANY,
     an_install_that_began_before_the_mount_publishes_nothing: ANY,
     a_crash_loop_ends_in_a_clean_unmount: ALL,
     an_aborted_connection_is_mounted_again: ANY,
@@ -89,7 +88,18 @@ fn an_open_in_its_retry_survives_a_kill() {
             outcomes.filter_map(Result::err).filter(|error| !was_lost(error)).collect::<Vec<_>>()
         };
         thread::scope(|scope| {
-            let openers = [(); 4].map(|()| scope.spawn(errors));
+            // The first release mixed up the retries of threads whose ids agree modulo 128.
+            let (chosen, choices) = std::sync::mpsc::channel();
+            let candidate = || {
+                let chosen = chosen.clone();
+                let opener = scope.spawn(move || {
+                    let is_chosen = nix::unistd::gettid().as_raw() % 128 == 0;
+                    chosen.send(is_chosen).unwrap();
+                    if is_chosen { errors() } else { Vec::new() }
+                });
+                choices.recv().unwrap().then_some(opener)
+            };
+            let openers: Vec<_> = std::iter::repeat_with(candidate).flatten().take(4).collect();
             let killed = scope.spawn(kill_server).join();
             done.store(true, Ordering::Relaxed);
             killed.unwrap();
@@ -104,30 +114,9 @@ fn control_readers_notice_a_new_mount() {
     assert_ne!(errors_beside(|| drop(sh("providerfs unmount --lazy && providerfs mount").ok())), [""; 0]);
 }
 
-/// An installer that has written the licence and not yet the executable.
-fn between_files(package: &Package) -> Puppet {
-    let mut installer = Puppet::named("terraform");
-    installer.extract(&format!("{}/LICENSE", package.directory()), 0o644, &package.entries[0].2).unwrap();
-    installer
-}
-
-fn an_install_that_a_kill_cut_in_two_publishes_nothing() {
-    let [cut, next] = ["cut", "next"].map(|name| Package::small(name, "1.0.0"));
-    mount("");
-    let (mut installer, mut idle) = (between_files(&cut), Puppet::named("terraform"));
-    kill_server();
-    kill_server();
-    assert_eq!(installer.extract(&cut.executable(), 0o755, &cut.entries[1].2), Err(EIO));
-    assert_logged(&["in the middle of this install; run `init` again"]);
-    installer.install(&next).unwrap();
-    idle.install(&cut).unwrap();
-    assert_eq!(tree(&cut.directory()), tree(&cut.unpack_into("plain")));
-    assert_nothing_leaks();
-}
-
 fn an_install_that_began_before_the_mount_publishes_nothing() {
     let [cut, next] = ["cut", "next"].map(|name| Package::small(name, "1.0.0"));
-    let mut installer = between_files(&cut);
+    let mut installer = Puppet::between_files(&cut);
     // Ages are known to a hundredth of a second.
     sh("sleep 0.1").ok();
     mount("");
@@ -139,13 +128,14 @@ fn an_install_that_began_before_the_mount_publishes_nothing() {
 
 fn a_crash_loop_ends_in_a_clean_unmount() {
     Package::small("demo", "1.0.0").import();
-    mount("");
+    mount("--takeover-timeout 1s");
     let (server, log) = (server_pid(), status()["log"].as_str().unwrap().to_owned());
     write("store/current", "damaged");
+    write("store/generations/1.json", "damaged");
     signal(server, Signal::SIGKILL);
     wait_until("the daemons have ended", || processes("providerfs").is_empty());
     assert_eq!((mounts(), sh("ls cache").ok()), (0, String::new()));
-    assert_has(&read(log), &["times in a row", "is unmounted", "current is damaged"]);
+    assert_has(&read(log), &["no server has lasted for 1s", "is unmounted", "current is damaged"]);
 }
 
 fn an_aborted_connection_is_mounted_again() {
@@ -165,12 +155,10 @@ fn a_reload_changes_the_build_under_a_running_program() {
     sh(format!("cp bin/providerfs home && home/providerfs mount {flag}")).ok();
     let mut running = Puppet::run(&package.executable()).unwrap();
     let other = Package::small("other", "1.0.0");
-    let mut installer = between_files(&other);
+    let mut installer = Puppet::between_files(&other);
     sh("cp bin/providerfs home/new && echo new >>home/new && mv home/new home/providerfs").ok();
-    let reload = background("providerfs reload");
-    installer.extract(&other.executable(), 0o755, &other.entries[1].2).unwrap();
-    installer.read_back(&other).unwrap();
-    reload.wait().says(&["serves /tmp/cache"]);
+    sh("providerfs reload").says(&["serves /tmp/cache"]);
+    installer.finish(&other);
     sh(format!("cmp /proc/{}/exe home/providerfs", server_pid())).ok();
 
     sh("cp /bin/false home/new && mv home/new home/providerfs && providerfs reload").fails(&["did not start"]);

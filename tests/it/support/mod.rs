@@ -10,6 +10,7 @@ pub mod projects;
 pub mod puppet;
 pub mod registry;
 pub mod shell;
+pub mod traffic;
 pub mod upstream;
 
 pub use std::fs;
@@ -23,4 +24,5 @@ pub use projects::*;
 pub use puppet::Puppet;
 pub use registry::{Key, Registry, Release};
 pub use shell::*;
+pub use traffic::cold_runs_beside;
 pub use upstream::{RULESET_ZIP, Upstream};

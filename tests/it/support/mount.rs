@@ -69,6 +69,10 @@ pub fn ask_metrics_port(path: &str) -> String {
     reply
 }
 
+pub fn supervisor_pid() -> u32 {
+    process_field(server_pid(), "PPid").map_or(0, |pid| pid.parse().unwrap())
+}
+
 pub fn server_pid() -> u32 {
     status()["pid"].as_u64().unwrap() as u32
 }

@@ -138,6 +138,21 @@ impl Puppet {
         }
     }
 
+    /// An installer that has written the licence and not yet the executable.
+    pub fn between_files(package: &Package) -> Self {
+        let mut installer = Self::named("terraform");
+        installer.extract(&format!("{}/LICENSE", package.directory()), 0o644, &package.entries[0].2).unwrap();
+        installer
+    }
+
+    /// Does the rest of that install, which must pass and be published whole.
+    #[track_caller]
+    pub fn finish(&mut self, package: &Package) {
+        self.extract(&package.executable(), 0o755, &package.entries[1].2).unwrap();
+        self.read_back(package).unwrap();
+        assert_eq!(super::tree(&package.directory()), super::tree(&package.unpack_into("/tmp/finished")));
+    }
+
     pub fn install(&mut self, package: &Package) -> Outcome {
         self.unzip(package)?;
         self.read_back(package)
@@ -204,6 +219,12 @@ fn perform(file: &mut Option<File>, held: &mut Option<File>, call: &[&str]) -> i
         ["link", from, to] => fs::hard_link(from, to)?,
         ["symlink", target, path] => symlink(target, path)?,
         ["lstat", path] => return Ok(fs::symlink_metadata(path)?.len().to_string()),
+        // The answer is how many bytes came back.
+        ["ask", socket, line] => {
+            let mut connection = std::os::unix::net::UnixStream::connect(socket)?;
+            writeln!(connection, "{line}")?;
+            return Ok(io::copy(&mut connection, &mut io::sink())?.to_string());
+        }
         ["hash", path] => return Ok(sha256(&fs::read(path)?)),
         ["list", path] => {
             let names = fs::read_dir(path)?.map(|entry| Ok(entry?.file_name().into_string().unwrap()));

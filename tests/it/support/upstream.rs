@@ -96,15 +96,19 @@ impl Upstream {
 
     /// Releases `tflint-ruleset-demo` 0.1.0, and returns its source.
     pub fn release_ruleset(&self, executable: Vec<u8>) -> String {
+        self.release_ruleset_of("acme", executable)
+    }
+
+    pub fn release_ruleset_of(&self, owner: &str, executable: Vec<u8>) -> String {
         let name = format!("tflint-ruleset-demo_{PLATFORM}.zip");
         let entries = vec![("tflint-ruleset-demo".to_owned(), 0o755, executable)];
         let zip = Package { entries, ..Package::small("demo", "0.1.0") }.zip();
-        let base = "/api/v3/repos/acme/tflint-ruleset-demo/releases";
+        let base = format!("/api/v3/repos/{owner}/tflint-ruleset-demo/releases");
         let assets = json!({ "assets": [{ "id": 1, "name": "checksums.txt" }, { "id": 2, "name": name }] });
         self.put(&format!("{base}/tags/v0.1.0"), Reply::json(&assets));
         self.put(&format!("{base}/assets/1"), Reply::bytes(format!("{}  {name}\n", sha256(&zip))));
-        self.put(RULESET_ZIP, Reply::bytes(zip));
-        format!("localhost:{}/acme/tflint-ruleset-demo", self.port)
+        self.put(&format!("{base}/assets/2"), Reply::bytes(zip));
+        format!("localhost:{}/{owner}/tflint-ruleset-demo", self.port)
     }
 
     /// While this is set, a request for a zip gets no answer.
