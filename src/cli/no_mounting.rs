@@ -44,7 +44,7 @@ impl Command {
     pub fn run(self, _store: &StorePlace) -> Result<()> {
         match self {
             Self::Mount(_) => bail!("{CAUSE}; {ALTERNATIVE}"),
-            Self::Unmount(_) | Self::Reload(_) | Self::Originals(_) => {
+            Self::Unmount(_) | Self::Reload(_) | Self::Hold(_) | Self::Originals(_) => {
                 bail!("{CAUSE}, so nothing is mounted; {ALTERNATIVE}")
             }
             Self::Status(_) | Self::Ps(_) => {
