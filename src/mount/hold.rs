@@ -3,92 +3,145 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use super::handover::Handover;
 use super::handover::offers::{self, HOLDER, SUPERVISOR};
 use super::listener::Listener;
 use super::{MountPoint, State};
-use crate::sys::mounts::MountEntry;
+use crate::sys::mounts::{MountEntry, TableWatch};
 use crate::{sys, units};
 
-const TICK: Duration = Duration::from_millis(100);
 /// The handover is taken again this often, because its leases change with the store.
 const RENEW_EVERY: Duration = Duration::from_secs(5);
 
 struct Held {
     handover: Arc<Handover>,
-    _offer: Listener,
+    offer: Listener,
     taken: Instant,
     last_served: Instant,
 }
 
-/// Returns at a stop signal, and then leaves no mount that has lost its processes.
+/// Holds the connection of whichever mount is at one point.
+pub struct Holder {
+    point: MountPoint,
+    timeout: Duration,
+    watch: TableWatch,
+    entry: Option<MountEntry>,
+    held: Option<Held>,
+    /// The device of the last mount that it has held. If it took that one back from another holder, the two would keep the clients
+    /// waiting for ever.
+    last_device: Option<String>,
+    has_warned: bool,
+}
+
+/// Returns at a stop signal.
 pub fn hold(point: &MountPoint, timeout: Duration) -> Result<()> {
     let mut signals = sys::daemon::stop_signals()?;
-    let (mut held, mut has_warned): (Option<Held>, bool) = (None, false);
+    let mut holder: Holder = Holder::new(point, timeout)?;
     while signals.pending().next().is_none() {
+        holder.tick()?;
+        std::thread::sleep(Holder::TICK);
+    }
+    holder.stop()
+}
+
+impl Holder {
+    pub const TICK: Duration = Duration::from_millis(100);
+
+    /// `timeout` is how long clients wait while there is no server.
+    pub fn new(point: &MountPoint, timeout: Duration) -> Result<Self> {
+        let watch: TableWatch = TableWatch::new().context("cannot read the mount table; is /proc mounted?")?;
         let entry: Option<MountEntry> = point.entry()?;
-        held = held.and_then(|held| keep(held, point, entry.as_ref(), timeout));
-        let is_fresh = |held: &Held, entry: &MountEntry| {
-            held.handover.terms.device == entry.device && held.taken.elapsed() < RENEW_EVERY
-        };
-        if let Some(entry) = entry.filter(|entry| !held.as_ref().is_some_and(|held| is_fresh(held, entry))) {
-            match take(point, &entry) {
-                Ok(Some(new)) => {
-                    if held.is_none() {
-                        tracing::info!("holding the connection of {point}");
-                    }
-                    (held, has_warned) = (Some(new), false);
-                }
-                Err(error) if !std::mem::replace(&mut has_warned, true) => {
-                    tracing::warn!("cannot hold {point}: {error:#}")
-                }
-                Ok(None) | Err(_) => {}
-            }
+        Ok(Self { point: point.clone(), timeout, watch, entry, held: None, last_device: None, has_warned: false })
+    }
+
+    /// The device of the mount that is at the point, if its connection is held.
+    pub fn device(&self) -> Option<&str> {
+        let device: &str = &self.entry.as_ref()?.device;
+        (self.held.as_ref()?.handover.terms.device == device).then_some(device)
+    }
+
+    /// Call this every [`Self::TICK`].
+    pub fn tick(&mut self) -> Result<()> {
+        if self.watch.changed() {
+            self.entry = self.point.entry()?;
         }
-        std::thread::sleep(TICK);
+        if !self.is_worth_holding() {
+            self.held = None;
+        }
+        if self.device().is_some() && self.held.as_ref().is_some_and(|held| held.taken.elapsed() < RENEW_EVERY) {
+            return Ok(());
+        }
+        match self.take() {
+            Ok(Some(new)) => {
+                if self.device().is_none() {
+                    tracing::info!("holding the connection of {}", self.point);
+                }
+                self.last_device = Some(new.handover.terms.device.clone());
+                (self.held, self.has_warned) = (Some(new), false);
+            }
+            Err(error) if !std::mem::replace(&mut self.has_warned, true) => {
+                tracing::warn!("cannot hold {}: {error:#}", self.point)
+            }
+            Ok(None) | Err(_) => {}
+        }
+        Ok(())
     }
-    let Some(entry) = point.entry()? else { return Ok(()) };
-    let is_supervised: bool = offers::take(&entry.source, point.path(), &entry.device, SUPERVISOR).is_some();
-    let has_detached: bool = match held.filter(|held| held.handover.terms.device == entry.device) {
-        _ if is_supervised => false,
-        Some(held) => !held.handover.is_claimed() && held.handover.detach(),
-        None => matches!(point.state()?, State::Dead) && point.detach(&entry.device),
-    };
-    if has_detached {
-        tracing::info!("unmounted {point}, which had no server");
-    }
-    Ok(())
-}
 
-/// `None` if there is no supervisor to take it from.
-fn take(point: &MountPoint, entry: &MountEntry) -> Result<Option<Held>> {
-    anyhow::ensure!(
-        entry.source.join("mounts").read_dir().is_ok(),
-        "its store {} is out of reach; give this process the store at that path, and the store's owner as its user",
-        entry.source.display()
-    );
-    let Some(handover) = offers::take(&entry.source, point.path(), &entry.device, SUPERVISOR) else { return Ok(None) };
-    let handover: Arc<Handover> = Arc::new(handover?);
-    let mut offer: Listener = offers::offer(&handover, HOLDER, drop);
-    offer.renew()?;
-    Ok(Some(Held { handover, _offer: offer, taken: Instant::now(), last_served: Instant::now() }))
-}
-
-/// Lets go of a connection that has ended, and of one whose callers would otherwise wait for ever.
-fn keep(mut held: Held, point: &MountPoint, entry: Option<&MountEntry>, timeout: Duration) -> Option<Held> {
-    if held.handover.is_claimed() {
-        held.last_served = Instant::now();
-    } else if entry.is_none_or(|entry| entry.device != held.handover.terms.device) {
-        return None;
+    /// Leaves no mount that has lost all its other processes.
+    pub fn stop(self) -> Result<()> {
+        let Self { point, held, .. } = self;
+        let handover: Option<Arc<Handover>> = held.map(|Held { handover, offer, .. }| {
+            drop(offer);
+            handover
+        });
+        let Some(entry) = point.entry()? else { return Ok(()) };
+        let has_detached: bool = match handover.filter(|handover| handover.terms.device == entry.device) {
+            _ if offers::is_offered(&entry.source, point.path(), &entry.device) => false,
+            Some(handover) => !handover.is_claimed() && handover.detach(),
+            None => matches!(point.state()?, State::Dead) && point.detach(&entry.device),
+        };
+        if has_detached {
+            tracing::info!("unmounted {point}, which had no server");
+        }
+        Ok(())
     }
-    if held.last_served.elapsed() > timeout {
-        tracing::error!(
-            "nobody has taken over {point} in {}, so its clients fail from now on; run `providerfs mount`",
-            units::write_duration(timeout)
+
+    /// `None` if there is nobody to take it from.
+    fn take(&self) -> Result<Option<Held>> {
+        let Some(entry) = &self.entry else { return Ok(None) };
+        anyhow::ensure!(
+            entry.source.join("mounts").read_dir().is_ok(),
+            "its store {} is out of reach; give this process the store at that path, and the store's owner as its user",
+            entry.source.display()
         );
-        return None;
+        let ask = |role: &str| offers::take(&entry.source, self.point.path(), &entry.device, role);
+        let is_new: bool = self.last_device.as_ref() != Some(&entry.device);
+        let Some(handover) = ask(SUPERVISOR).or_else(|| is_new.then(|| ask(HOLDER))?) else { return Ok(None) };
+        let handover: Arc<Handover> = Arc::new(handover?);
+        let mut offer: Listener = offers::offer(&handover, HOLDER, drop);
+        offer.renew()?;
+        Ok(Some(Held { handover, offer, taken: Instant::now(), last_served: Instant::now() }))
     }
-    (!held.handover.has_ended()).then_some(held)
+
+    /// It is not for a connection that has ended, nor for one whose callers would otherwise wait for ever.
+    fn is_worth_holding(&mut self) -> bool {
+        let is_mounted: bool = self.device().is_some();
+        let Some(held) = &mut self.held else { return false };
+        if held.handover.is_claimed() {
+            held.last_served = Instant::now();
+        } else if !is_mounted {
+            return false;
+        }
+        if held.last_served.elapsed() > self.timeout {
+            tracing::error!(
+                "nobody has taken over {} in {}, so its clients fail from now on; run `providerfs mount`",
+                self.point,
+                units::write_duration(self.timeout)
+            );
+            return false;
+        }
+        !held.handover.has_ended()
+    }
 }

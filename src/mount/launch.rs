@@ -40,6 +40,8 @@ pub struct Plan {
     pub options: MountOptions,
     /// Without one, the log is standard error.
     pub log: Option<PathBuf>,
+    /// The supervisor is one of several that replace each other, as `mount --rolling` describes.
+    pub is_rolling: bool,
 }
 
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]

@@ -1,6 +1,7 @@
 //! The `mount` command's part: everything that can fail is tried here, where the user sees it.
 
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
@@ -15,10 +16,14 @@ use crate::status::Status;
 use crate::store::Store;
 use crate::{blocks, live_mount, sys};
 
+const LOOK_EVERY: Duration = Duration::from_millis(500);
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Manner {
     Background,
     Foreground,
+    /// In the foreground, as one of several processes that replace each other.
+    Rolling,
     /// In the background, as it was mounted before a reboot.
     Again,
 }
@@ -38,7 +43,31 @@ pub fn start(
     manner: Manner,
     progress: &dyn Progress,
 ) -> Result<Started> {
-    let taken: Option<Handover> = takeover::find(store, point, options, manner == Manner::Foreground)?;
+    let mut started: Started = attempt(store, point, options, manner, progress)?;
+    if manner != Manner::Rolling || !matches!(started, Started::Already(_)) {
+        return Ok(started);
+    }
+    // A rolling update ends the old process only once the new one has stayed up.
+    tracing::warn!(
+        "waiting for the mount on {point} to end, because it is the first release's, or has another store or flags that cannot \
+         change; the runs of that moment will fail"
+    );
+    while matches!(started, Started::Already(_)) {
+        std::thread::sleep(LOOK_EVERY);
+        started = attempt(store, point, options, manner, progress)?;
+    }
+    Ok(started)
+}
+
+fn attempt(
+    store: &Path,
+    point: &MountPoint,
+    options: &MountOptions,
+    manner: Manner,
+    progress: &dyn Progress,
+) -> Result<Started> {
+    let is_foreground: bool = matches!(manner, Manner::Foreground | Manner::Rolling);
+    let taken: Option<Handover> = takeover::find(store, point, options, is_foreground)?;
     // A mount that is only held would not answer.
     match taken.is_none().then(|| point.state()).transpose()? {
         Some(State::Serving(status)) => return with_store(point, status).map(Started::Already),
@@ -78,9 +107,10 @@ pub fn start(
     if options.generation.is_none() && taken.is_none() {
         adopt::adopt(&store, point, progress)?;
     }
-    let log: Option<PathBuf> = (manner != Manner::Foreground).then(|| Store::log_path(store.root(), point.path()));
-    let plan: Plan = Plan { store, point: point.clone(), options: MountOptions { block_file, ..options.clone() }, log };
-    if manner == Manner::Foreground {
+    let log: Option<PathBuf> = (!is_foreground).then(|| Store::log_path(store.root(), point.path()));
+    let options: MountOptions = MountOptions { block_file, ..options.clone() };
+    let plan: Plan = Plan { store, point: point.clone(), options, log, is_rolling: manner == Manner::Rolling };
+    if is_foreground {
         let serving = || {
             drop(lock);
             // From now on, whatever runs this command sees to the mount.

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
 
-use super::handover::{Handover, LEAVE_SIGNAL, RELOAD_SIGNAL, Terms};
+use super::handover::{Handover, LEAVE_SIGNAL, RELOAD_SIGNAL, Terms, offers};
 use super::launch::Plan;
 use super::{State, apparmor, listener, machine};
 use crate::fuse::{self, Connection, Pinner};
@@ -69,7 +69,14 @@ fn serve(around: &Surroundings<'_>, taken: Option<Handover>, serving: impl FnOnc
     }
     serving();
     let outcome: Result<Ending> = servers.run();
-    if !matches!(outcome, Ok(Ending::Left | Ending::Closed)) {
+    let is_kept =
+        || handover.is_claimed() || offers::is_offered(&handover.terms.store, point.path(), &handover.terms.device);
+    let must_detach: bool = match outcome {
+        Ok(Ending::Left) => around.plan.is_rolling && !is_kept(),
+        Ok(Ending::Closed) => false,
+        Ok(Ending::Stopped) | Err(_) => true,
+    };
+    if must_detach {
         handover.detach();
     }
     if !matches!(outcome, Ok(Ending::Left)) {

@@ -50,6 +50,7 @@ impl Daemon {
                 point: MountPoint::new(&self.dir)?,
                 options: self.options,
                 log: self.log,
+                is_rolling: false,
             };
             let handover = self.handover.map(|_| Handover::receive(std::io::stdin())).transpose()?;
             match self.role {

@@ -29,6 +29,13 @@ pub struct Mount {
     #[arg(long)]
     pub foreground: bool,
 
+    /// With --foreground, suit a rolling update, which starts the next process before it ends this one
+    ///
+    /// While another process serves the mount, this one stands by and does not exit. SIGTERM and SIGINT unmount only if nobody
+    /// else has the connection, such as `hold` or the CSI driver.
+    #[arg(long, requires = "foreground")]
+    rolling: bool,
+
     #[command(flatten)]
     pub options: MountOptions,
 }
@@ -38,7 +45,11 @@ impl Mount {
         let point: MountPoint = MountPoint::new(&self.directory.path()?)?;
         let with_alternative =
             |error: anyhow::Error| if error.is::<Impossible>() { anyhow!("{error}; {ALTERNATIVE}") } else { error };
-        let manner: Manner = if self.foreground { Manner::Foreground } else { Manner::Background };
+        let manner: Manner = match (self.foreground, self.rolling) {
+            (_, true) => Manner::Rolling,
+            (true, false) => Manner::Foreground,
+            (false, false) => Manner::Background,
+        };
         if let Some(status) = ensure(store, &point, &self.options, manner).map_err(with_alternative)? {
             let flags: String = status.mount.options.iter().map(|flag| format!(" {}", readable(flag))).collect();
             tracing::info!("{point} is already mounted{}{flags}", if flags.is_empty() { "" } else { " with" });

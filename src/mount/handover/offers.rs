@@ -52,6 +52,12 @@ pub fn take(store: &Path, point: &Path, device: &str, role: &str) -> Option<Resu
     })
 }
 
+/// Whether a supervisor or a holder has the connection. Of two that end at once, at least one finds that nobody does, provided
+/// that each withdraws its own offer before it asks.
+pub fn is_offered(store: &Path, point: &Path, device: &str) -> bool {
+    [SUPERVISOR, HOLDER].into_iter().any(|role| take(store, point, device, role).is_some())
+}
+
 /// Has the supervisor replace its server, and returns when that has ended. `None` if no supervisor answers.
 pub fn reload(store: &Path, point: &Path, device: &str, patience: Duration) -> Option<Result<()>> {
     Sockets::of_mount(store, point, SUPERVISOR).connect().find_map(|mut connection| {

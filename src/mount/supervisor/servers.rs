@@ -159,6 +159,7 @@ impl<'a> Servers<'a> {
             Event::Signal(libc::SIGCHLD) => {}
             Event::Signal(RELOAD_SIGNAL) => _ = self.reload.get_or_insert_default(),
             Event::Signal(LEAVE_SIGNAL) => self.end(Ending::Left, LEAVE_SIGNAL),
+            Event::Signal(_) if self.around.plan.is_rolling => self.end(Ending::Left, LEAVE_SIGNAL),
             Event::Signal(_) => self.end(Ending::Stopped, libc::SIGTERM),
             Event::Reload(asker) => self.reload.get_or_insert_default().push(asker),
             Event::Line(pid, line) if self.starting.as_ref().is_some_and(|(server, _)| server.child.id() == pid) => {
@@ -268,8 +269,13 @@ impl<'a> Servers<'a> {
                 }
             }
             (None, None, None) if self.handover.is_served() && self.last_end.elapsed() > LOCKS_LINGER => {
-                tracing::info!("another supervisor has taken over {}", self.around.plan.point);
-                return Ok(Some(Ending::Left));
+                if !self.around.plan.is_rolling {
+                    tracing::info!("another supervisor has taken over {}", self.around.plan.point);
+                    return Ok(Some(Ending::Left));
+                }
+                // If it exited, the kubelet would start it again, and it would take the mount back from its successor. Hanging up on
+                // whoever asks for a reload sends them on to the other supervisor.
+                (self.failing, self.failures, self.reload) = (None, 0, None);
             }
             // Another supervisor's server is starting. If that fails, this one carries on.
             (None, None, None) if self.handover.is_claimed() => {}
