@@ -48,6 +48,13 @@ pub struct MountOptions {
     #[arg(long, value_name = "UID,..|any", conflicts_with_all = ["read_only", "generation"])]
     pub allow_install: Vec<Installers>,
 
+    /// Treat callers that are root, or the user who mounts, as any other uid
+    ///
+    /// This is for a mount that containers share, where anybody can choose to run as root. Such a caller may install only as
+    /// --allow-install says, and what its wrapper downloads does not count as verified.
+    #[arg(long, conflicts_with_all = ["read_only", "generation"])]
+    pub distrust_root: bool,
+
     /// Treat programs whose name or path matches as clients, like terraform*, tofu* and tflint*
     #[arg(long, value_name = "GLOB", conflicts_with_all = ["read_only", "generation"])]
     pub installer: Vec<Glob>,
@@ -123,6 +130,7 @@ impl MountOptions {
         self.lasting_arguments()
             .into_iter()
             .chain(self.allow_install.iter().map(|uids| format!("--allow-install={uids}")))
+            .chain(self.distrust_root.then(|| "--distrust-root".to_owned()))
             .chain(self.installer.iter().map(|glob| format!("--installer={glob}")))
             .chain(self.max_size.map(|bytes| format!("--max-size={bytes}")))
             .chain(self.min_idle.map(|idle| format!("--min-idle={}s", idle.as_secs_f64())))

@@ -28,6 +28,7 @@ pub struct Policy {
     pub read_only: bool,
     pub owner: u32,
     pub group: u32,
+    distrusts_root: bool,
     uids: Vec<Installers>,
     programs: Vec<GlobMatcher>,
 }
@@ -38,6 +39,7 @@ impl Policy {
             read_only: options.is_read_only(),
             owner,
             group,
+            distrusts_root: options.distrust_root,
             uids: options.allow_install.clone(),
             programs: options.installer.iter().map(Glob::compile_matcher).collect(),
         }
@@ -67,10 +69,16 @@ impl Policy {
         if self.read_only {
             return Err(Reason::ReadOnlyMount);
         }
-        if uid != 0 && uid != self.owner && !self.uids.iter().any(|uids| uids.contains(uid)) {
+        let is_privileged: bool = !self.distrusts_root && [0, self.owner].contains(&uid);
+        if !is_privileged && !self.uids.iter().any(|uids| uids.contains(uid)) {
             return Err(Reason::Uid(uid));
         }
         Ok(())
+    }
+
+    /// Whether what this uid downloads counts as fetched by the store's owner.
+    pub fn speaks_for_owner(&self, uid: u32) -> bool {
+        uid == self.owner && !self.distrusts_root
     }
 
     fn is_installer(&self, name: &str) -> bool {
@@ -91,7 +99,7 @@ mod tests {
     #[test]
     fn clients_install_and_their_plugins_do_not() {
         let programs = vec![globset::Glob::new("/opt/*/tf").unwrap().compile_matcher()];
-        let policy = Policy { read_only: false, owner: 0, group: 0, uids: vec![], programs };
+        let policy = Policy { programs, ..Policy::new(&MountOptions::default(), 0, 0) };
         for name in ["terraform", "terraform1.5.7", "terraform_1.9", "tofu", "tflint"] {
             assert!(policy.is_installer(name), "{name}");
         }

@@ -222,7 +222,7 @@ fn open_inbox(request: &Request) -> Result<Handle, FsError> {
     parts.policy.admit_uid(uid).map_err(|reason| FsError::Errno(reason.errno()))?;
     request.block_in(Lane::Process)?;
     let pid: u32 = request.client()?.map_or(0, |client| client.pid.0);
-    let session = parts.inbox.open(Sender { uid, pid, is_owner: uid == parts.policy.owner });
+    let session = parts.inbox.open(Sender { uid, pid, is_owner: parts.policy.speaks_for_owner(uid) });
     let full = || Reason::Limit("the inbox".to_owned(), inbox::MAX_SESSIONS, "sessions").at(inbox::FILE_NAME);
     session.map(Handle::Inbox).ok_or_else(full)
 }
