@@ -1,12 +1,12 @@
 //! providerfs: Terraform's plugin cache as an immutable view of content-addressed blobs.
 //!
 //! The only public item is the command's [`main`]. A module imports only from lower layers; `tests/it/layers.rs` reads this table.
-//! `fs`, `fuse`, `holders`, `mirror_reader`, `mount`, `status` and `workers` are built only for Linux.
+//! `fs`, `fuse`, `holders`, `mirror_reader`, `mount`, `status` and `workers` are built only for Linux, and `csi` only with its feature.
 //!
 //! ```text
 //! 13 fuzz
 //! 12 cli
-//! 11 doctor
+//! 11 csi doctor
 //! 10 mount
 //! 9 fuse
 //! 8 fs
@@ -31,6 +31,8 @@ mod address;
 mod blocks;
 mod cli;
 mod config;
+#[cfg(all(target_os = "linux", feature = "csi"))]
+mod csi;
 mod digest;
 mod doctor;
 mod executable;

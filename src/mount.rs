@@ -29,6 +29,8 @@ mod unmount;
 
 pub use adopt::adopt_plugins;
 pub use handover::Handover;
+#[cfg(feature = "csi")]
+pub use hold::Holder;
 pub use hold::hold;
 pub use launch::{CANNOT_MOUNT, LOG_FORMAT, Plan, Role, report_start};
 pub use leave::leave;

@@ -13,6 +13,8 @@ mod unix;
 
 #[cfg(target_os = "linux")]
 use linux as os;
+#[cfg(all(target_os = "linux", feature = "csi"))]
+pub use linux::binds;
 #[cfg(target_os = "linux")]
 pub use linux::{daemon, fuse, mounts, passing, process};
 #[cfg(target_os = "macos")]

@@ -2,6 +2,8 @@
 //!
 //! `no_mounting.rs` takes the place of this module on other systems than Linux.
 
+#[cfg(feature = "csi")]
+mod csi;
 mod daemon;
 mod fstab;
 mod hold;
@@ -32,6 +34,8 @@ pub enum Command {
     Unmount(mount::Unmount),
     Reload(mount::Reload),
     Hold(hold::Hold),
+    #[cfg(feature = "csi")]
+    Csi(csi::Csi),
     Status(status::Status),
     Ps(ps::Ps),
     Originals(originals::Originals),
@@ -54,6 +58,8 @@ impl Command {
             Self::Daemon(daemon) => daemon.log_style(),
             Self::Mount(mount) if mount.foreground => log::Style::Mount(None),
             Self::Hold(_) => log::Style::Mount(None),
+            #[cfg(feature = "csi")]
+            Self::Csi(_) => log::Style::Mount(None),
             _ => log::Style::Command,
         }
     }
@@ -65,6 +71,8 @@ impl Command {
             Self::Originals(command) => command.run(store),
             Self::Reload(command) => command.run(),
             Self::Hold(command) => command.run(),
+            #[cfg(feature = "csi")]
+            Self::Csi(command) => command.run(),
             Self::Status(command) => command.run(),
             Self::Ps(command) => command.run(store),
             Self::Daemon(command) => command.run(store),

@@ -14,7 +14,10 @@ use crate::sys;
 
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum InboxError {
-    #[error("this user may not add to the mount; its owner can run `providerfs fetch`, or mount with --allow-install")]
+    #[error(
+        "this user may not add to the mount; its owner can run `providerfs fetch`, or mount with --allow-install; a CSI volume \
+         also needs its namespace in the chart's csi.installNamespaces, and no readOnly"
+    )]
     NotAllowed,
     #[error("the store's disk is full; free some space, as `providerfs gc --max-size` does")]
     Full,

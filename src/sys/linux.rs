@@ -1,5 +1,7 @@
 //! Linux: what the mount needs, in the modules below, and the calls that macOS makes in another way.
 
+#[cfg(feature = "csi")]
+pub mod binds;
 pub mod daemon;
 pub mod fuse;
 pub mod mounts;

@@ -102,9 +102,14 @@ fn the_cores_rules_have_one_home() {
 }
 
 fn foreign_interfaces_have_one_home() {
-    for (word, home) in
-        [("unsafe ", "sys"), ("nix::", "sys"), ("Filesystem for", "fuse"), ("zip::", "import"), ("ureq::", "remote")]
-    {
+    for (word, home) in [
+        ("unsafe ", "sys"),
+        ("nix::", "sys"),
+        ("Filesystem for", "fuse"),
+        ("zip::", "import"),
+        ("ureq::", "remote"),
+        ("tokio::", "csi"),
+    ] {
         let uses = |text: &str| text.replace("unix::", "").contains(word);
         let mut users: Vec<String> =
             sources().into_iter().filter(|(module, text)| module != "fuzz" && uses(text)).map(|(m, _)| m).collect();

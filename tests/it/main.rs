@@ -16,6 +16,7 @@ mod collection;
 mod commands;
 mod compatibility;
 mod crashes;
+mod csi;
 mod doctor;
 mod endurance;
 mod everyday;
@@ -62,6 +63,7 @@ fn main() -> std::process::ExitCode {
         commands::TESTS,
         compatibility::TESTS,
         crashes::TESTS,
+        csi::TESTS,
         doctor::TESTS,
         endurance::TESTS,
         everyday::TESTS,

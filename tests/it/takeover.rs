@@ -10,6 +10,9 @@ tests![
     a_holder_that_stops_leaves_only_a_live_mount: ANY,
     other_lasting_flags_need_a_new_mount: ANY,
     only_the_owner_gets_the_connection: ANY,
+    a_rolling_mount_stands_by_and_the_last_process_unmounts: ANY,
+    a_rolling_mount_waits_for_one_that_it_cannot_take_over: ANY,
+    two_holders_do_not_keep_clients_waiting_for_ever: ANY,
 ];
 
 fn foreground(flags: &str) -> Background {
@@ -23,12 +26,6 @@ fn hold(flags: &str) -> Background {
     let offer = format!("ls store/mounts/{}-*.holder", holder.pid());
     wait_until("it has the connection", || sh(&offer).code == 0);
     holder
-}
-
-fn kill_both() {
-    let both = [supervisor_pid(), server_pid()];
-    both.into_iter().for_each(|pid| signal(pid, Signal::SIGKILL));
-    wait_until("they have died", || !both.into_iter().any(is_alive));
 }
 
 fn a_foreground_mount_takes_over_a_live_one() {
@@ -66,7 +63,9 @@ fn a_held_mount_outlives_both_of_its_processes() {
     let _holder = hold("");
     let (mut running, mut installer) = (Puppet::run(&package.executable()).unwrap(), Puppet::between_files(&new));
     let script = format!("providerfs mount {}", read_path_flag());
-    for end in [kill_both as fn(), || signal(supervisor_pid(), Signal::SIGUSR2), kill_both] {
+    for end in
+        [kill_supervisor_and_server as fn(), || signal(supervisor_pid(), Signal::SIGUSR2), kill_supervisor_and_server]
+    {
         end();
         wait_until("only the holder is left", || processes("providerfs").len() == 1);
         let mut waiting = background(format!("cat {}/LICENSE", package.directory()));
@@ -85,7 +84,7 @@ fn clients_fail_when_nobody_takes_over() {
     let package = Package::small("demo", "1.0.0").import();
     mount("");
     let holder = hold("--takeover-timeout 1s");
-    kill_both();
+    kill_supervisor_and_server();
     sh(format!("cat {}", package.executable())).fails(&["onnect"]);
     sh("providerfs status").fails(&["is dead"]);
     mount("");
@@ -98,7 +97,7 @@ fn a_holder_that_stops_leaves_only_a_live_mount() {
     for (timeout, is_killed) in [("1h", false), ("1h", true), ("0s", true)] {
         mount("");
         let holder = hold(&format!("--takeover-timeout {timeout}"));
-        is_killed.then(kill_both);
+        is_killed.then(kill_supervisor_and_server);
         wait_until("it has given up, if it is to", || timeout != "0s" || sh("ls store/mounts/*.holder").code != 0);
         signal(holder.pid(), Signal::SIGTERM);
         holder.wait().ok();
@@ -111,7 +110,7 @@ fn other_lasting_flags_need_a_new_mount() {
     let package = Package::small("demo", "1.0.0").import();
     mount("");
     let _holder = hold("");
-    kill_both();
+    kill_supervisor_and_server();
     sh("providerfs mount --read-only").fails(&["is waiting for a server", "cannot change", "unmount --lazy"]);
     let new = background("exec providerfs mount --foreground --read-only");
     wait_until("it serves", || sh("providerfs status --timeout 100ms").code == 0);
@@ -134,4 +133,52 @@ fn only_the_owner_gets_the_connection() {
     };
     assert_eq!([ask("take", 1001), ask("reload", 1001), ask("take", 0)], ["0", "0", "1"]);
     assert_eq!(server_pid(), server);
+}
+
+fn a_rolling_mount_stands_by_and_the_last_process_unmounts() {
+    let new = Package::small("new", "1.0.0");
+    let end = |process: Background| {
+        signal(process.pid(), Signal::SIGTERM);
+        process.wait().ok();
+    };
+    let (mut old, mut installer) = (foreground("--rolling"), Puppet::between_files(&new));
+    let failing = foreground("--rolling");
+    sh("providerfs reload").ok();
+    assert!(old.is_running());
+    stop(failing.pid());
+    [server_pid(), failing.pid()].into_iter().for_each(|pid| signal(pid, Signal::SIGKILL));
+    wait_until("the old one serves again", || sh("providerfs status").code == 0 && supervisor_pid() == old.pid());
+    let next = foreground("--rolling");
+    end(old);
+    let holder = hold("");
+    end(next);
+    let last = foreground("--rolling");
+    installer.finish(&new);
+    drop(installer);
+
+    [last.pid(), holder.pid()].into_iter().for_each(|pid| signal(pid, Signal::SIGTERM));
+    let _ = (last.wait().ok(), holder.wait().ok());
+    assert_eq!(mounts(), 0);
+    end(foreground("--rolling"));
+    assert_eq!(mounts(), 0);
+}
+
+fn a_rolling_mount_waits_for_one_that_it_cannot_take_over() {
+    let (old, _holder) = (foreground("--rolling"), hold(""));
+    let new = background("exec providerfs mount --foreground --rolling --read-only 2>log");
+    wait_until("it waits", || fs::read_to_string("log").is_ok_and(|log| log.contains("waiting for the mount")));
+    assert_eq!(supervisor_pid(), old.pid());
+    signal(old.pid(), Signal::SIGTERM);
+    old.wait().ok();
+    wait_until("it has mounted", || read("log").contains("serving generation"));
+    wait_until("it serves", || sh("providerfs status").code == 0);
+    assert_eq!((supervisor_pid(), mounts(), &status()["read_only"]), (new.pid(), 1, &true.into()));
+}
+
+fn two_holders_do_not_keep_clients_waiting_for_ever() {
+    let package = Package::small("demo", "1.0.0").import();
+    mount("");
+    let _holders = (hold("--takeover-timeout 1s"), hold("--takeover-timeout 2s"));
+    kill_supervisor_and_server();
+    sh(format!("cat {}", package.executable())).fails(&["onnect"]);
 }

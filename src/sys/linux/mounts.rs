@@ -28,6 +28,8 @@ pub struct MountEntry {
     pub source: PathBuf,
     /// The only uid and gid that a FUSE mount without `allow_other` lets in.
     pub private_to: Option<(u32, u32)>,
+    /// What is mounted below it spreads to its copies in other mount namespaces.
+    pub is_shared: bool,
 }
 
 impl MountEntry {
@@ -55,13 +57,14 @@ fn parse_line(line: &[u8]) -> Option<MountEntry> {
     let mut fields = line.split(|byte| *byte == b' ');
     let device: String = String::from_utf8_lossy(fields.nth(2)?).into_owned();
     let (root, point): (PathBuf, PathBuf) = (unescape(fields.next()?), unescape(fields.next()?));
-    fields.find(|field| *field == b"-")?;
+    let optional: Vec<&[u8]> = fields.by_ref().take_while(|field| *field != b"-").collect();
+    let is_shared: bool = optional.iter().any(|field| field.starts_with(b"shared:"));
     let kind: String = String::from_utf8_lossy(fields.next()?).into_owned();
     let source: PathBuf = unescape(fields.next()?);
     let options = String::from_utf8_lossy(fields.next().unwrap_or_default());
     let number = |name: &str| options.split(',').find_map(|option| option.strip_prefix(name)?.parse::<u32>().ok());
     let private_to = number("user_id=").zip(number("group_id=")).filter(|_| !options.contains("allow_other"));
-    Some(MountEntry { device, root, point, kind, source, private_to })
+    Some(MountEntry { device, root, point, kind, source, private_to, is_shared })
 }
 
 /// The kernel writes white space and backslashes as `\ooo`.
@@ -132,5 +135,6 @@ mod tests {
         let entry = parse_line(line).unwrap();
         assert_eq!((entry.device.as_str(), entry.kind.as_str()), ("0:52", "fuse.providerfs"));
         assert_eq!((entry.point, entry.source), ("/my cache\\x".into(), "/a\tb".into()));
+        assert!(entry.is_shared && !parse_line(b"36 35 0:52 / /a rw master:2 - tmpfs shared:1 rw").unwrap().is_shared);
     }
 }

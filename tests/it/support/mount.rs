@@ -8,7 +8,7 @@ use std::os::unix::fs::FileExt;
 use serde_json::Value;
 
 use super::harness::{Mode, leave_out, mode, need_program};
-use super::{Signal, assert_has, process_field, read, sh, sha256, signal, wait_until};
+use super::{Signal, assert_has, is_alive, process_field, read, sh, sha256, signal, wait_until};
 
 pub fn need_fuse() {
     if let Err(error) = fs::File::options().read(true).write(true).open("/dev/fuse") {
@@ -126,6 +126,12 @@ pub fn kill_server() {
         let run = sh("providerfs status --json");
         run.code == 0 && run.json()["pid"] != old
     });
+}
+
+pub fn kill_supervisor_and_server() {
+    let both = [supervisor_pid(), server_pid()];
+    both.into_iter().for_each(|pid| signal(pid, Signal::SIGKILL));
+    wait_until("they have died", || !both.into_iter().any(is_alive));
 }
 
 /// Makes everything in the store look as if it was added, and last used, so many days ago.

@@ -8,6 +8,7 @@ tests![
     a_false_package_passes_nobody_else: ANY,
     a_mirror_with_no_hashes_costs_each_user_one_download: ANY,
     a_user_who_may_not_install_still_reuses: ANY,
+    a_distrusted_root_installs_only_as_allowed: ANY,
 ];
 
 /// Runs a wrapped `init` in the user's own project, `UID`, with no access to the store.
@@ -87,4 +88,14 @@ fn a_user_who_may_not_install_still_reuses() {
     let before = registry.downloads();
     sh(init_as(1001, "")).ok();
     assert_eq!((read(format!("1001/{LOCK_FILE}")), registry.downloads()), (bare, before));
+}
+
+fn a_distrusted_root_installs_only_as_allowed() {
+    let (_registry, package, _) = start("--allow-install 1001 --distrust-root");
+    project_of("0", &[&package]);
+    sh(init_as(0, "")).fails(&["may not add to the mount", "--allow-install"]);
+    unmount();
+    mount("--allow-install 0 --distrust-root");
+    sh(init_as(0, "")).ok();
+    assert_eq!(list()[0]["rank"], "installed");
 }

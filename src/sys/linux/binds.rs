@@ -1,0 +1,70 @@
+//! The mounts of a CSI volume.
+
+use std::ffi::{CStr, c_long};
+use std::io;
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
+use std::path::Path;
+
+use nix::NixPath;
+use nix::errno::Errno;
+use nix::mount::{MsFlags, mount};
+
+const HARMLESS: MsFlags = MsFlags::MS_NOSUID.union(MsFlags::MS_NODEV);
+
+/// A small one, which everybody can read. The mount table shows `source`.
+pub fn mount_tmpfs(source: &str, target: &Path) -> io::Result<()> {
+    Ok(mount(Some(source), target, Some("tmpfs"), HARMLESS, Some("mode=755,size=64k"))?)
+}
+
+/// Makes the filesystem itself read-only, and so every copy of its mount.
+pub fn freeze_tmpfs(target: &Path) -> io::Result<()> {
+    Ok(mount(None::<&str>, target, None::<&str>, HARMLESS | MsFlags::MS_REMOUNT | MsFlags::MS_RDONLY, None::<&str>)?)
+}
+
+/// A bind mount that is not attached anywhere yet.
+///
+/// `mount(2)` can make a bind read-only only after attaching it, and by then it has spread to other namespaces, where it stays
+/// writable. The calls used here set that first. They need Linux 5.12, and neither glibc 2.35 nor `nix` wraps them.
+pub struct Bind(OwnedFd);
+
+impl Bind {
+    /// It shares no later mounts with its source, and programs can be run from it even if the source is `noexec`.
+    pub fn of(source: &Path, is_writable: bool) -> io::Result<Self> {
+        let flags: u32 = libc::OPEN_TREE_CLONE | libc::OPEN_TREE_CLOEXEC;
+        // SAFETY: the call reads one terminated string, which outlives it.
+        let open = |path: &CStr| unsafe { libc::syscall(libc::SYS_open_tree, libc::AT_FDCWD, path.as_ptr(), flags) };
+        let descriptor: c_long = Errno::result(source.with_nix_path(open)?)?;
+        // SAFETY: the kernel has just made this descriptor, so nothing else owns it.
+        let tree: OwnedFd = unsafe { OwnedFd::from_raw_fd(descriptor as RawFd) };
+        let attributes = libc::mount_attr {
+            attr_set: libc::MOUNT_ATTR_NOSUID
+                | libc::MOUNT_ATTR_NODEV
+                | if is_writable { 0 } else { libc::MOUNT_ATTR_RDONLY },
+            attr_clr: libc::MOUNT_ATTR_NOEXEC,
+            propagation: libc::MS_PRIVATE,
+            userns_fd: 0,
+        };
+        let (tree_number, size): (RawFd, usize) = (tree.as_raw_fd(), size_of_val(&attributes));
+        // SAFETY: the call reads an empty string and `size` bytes of the attributes, which both outlive it.
+        Errno::result(unsafe {
+            libc::syscall(
+                libc::SYS_mount_setattr,
+                tree_number,
+                c"".as_ptr(),
+                libc::AT_EMPTY_PATH,
+                &raw const attributes,
+                size,
+            )
+        })?;
+        Ok(Self(tree))
+    }
+
+    pub fn attach(self, target: &Path) -> io::Result<()> {
+        let (tree, flags): (RawFd, u32) = (self.0.as_raw_fd(), libc::MOVE_MOUNT_F_EMPTY_PATH);
+        // SAFETY: the call reads two terminated strings, which outlive it.
+        let attach = |path: &CStr| unsafe {
+            libc::syscall(libc::SYS_move_mount, tree, c"".as_ptr(), libc::AT_FDCWD, path.as_ptr(), flags)
+        };
+        Ok(Errno::result(target.with_nix_path(attach)?).map(drop)?)
+    }
+}
