@@ -1,19 +1,13 @@
-# Values for the Coder chart. Install the providerfs chart first: this uses the node's cache.
+# Values for the Coder chart: the node's cache, with no privileges. Install the providerfs chart first, with its CSI driver.
 coder:
   env:
     - {name: CODER_CACHE_DIRECTORY, value: /coder-cache}
     # Keep this equal to the number of links below.
     - {name: CODER_PROVISIONER_DAEMONS, value: "3"}
     # The wrapper's directory, and then the image's own PATH.
-    - {name: PATH, value: "/coder-cache/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin:/opt"}
+    - {name: PATH, value: "/providerfs/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin:/opt"}
 
   initContainers:
-    - name: providerfs-wrapper
-      image: providerfs:0.1.0
-      args: [wrap, /coder-cache/bin, --copy, --name=terraform]
-      securityContext: &confined {runAsUser: 1000, runAsGroup: 1000, allowPrivilegeEscalation: false}
-      volumeMounts:
-        - {name: coder-cache, mountPath: /coder-cache}
     # Coder chooses a cache path for each provisioner, so each becomes a link to the one mount.
     - name: providerfs-links
       image: busybox:1.37
@@ -21,18 +15,24 @@ coder:
         - sh
         - -ec
         - |
-          until test -e /providerfs/cache/.providerfs-status; do sleep 1; done
           for n in 0 1 2; do
             mkdir -p /coder-cache/provisioner-$n
             ln -sfn /providerfs/cache /coder-cache/provisioner-$n/tf
           done
-      securityContext: *confined
-      volumeMounts: &mounts
+      securityContext:
+        runAsUser: 1000
+        runAsGroup: 1000
+        runAsNonRoot: true
+        allowPrivilegeEscalation: false
+        capabilities: {drop: [ALL]}
+        seccompProfile: {type: RuntimeDefault}
+      volumeMounts:
         - {name: coder-cache, mountPath: /coder-cache}
-        - {name: providerfs, mountPath: /providerfs, mountPropagation: HostToContainer}
 
-  volumeMounts: *mounts
+  volumeMounts:
+    - {name: coder-cache, mountPath: /coder-cache}
+    - {name: providerfs, mountPath: /providerfs, mountPropagation: HostToContainer}
 
   volumes:
     - {name: coder-cache, emptyDir: {}}
-    - {name: providerfs, hostPath: {path: /var/lib/providerfs/shared, type: DirectoryOrCreate}}
+    - {name: providerfs, csi: {driver: providerfs}}

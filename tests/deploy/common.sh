@@ -116,5 +116,6 @@ END
 
 # Renders the values for Atlantis or Coder into the pod that their chart would make of them.
 render_host() {
-    helm template --show-only "templates/$1.yaml" tests/deploy/hosts --values "mount-helpers/kubernetes/$1-values.yaml" --set "host=$1"
+    helm template --show-only "templates/${1%-csi}.yaml" tests/deploy/hosts --values "mount-helpers/kubernetes/$1-values.yaml" \
+        --set "host=${1%-csi}"
 }

@@ -70,6 +70,12 @@ END
     eventually ctr version
 }
 
+# Its process id is left in /run/kubelet.pid.
+start_kubelet() {
+    kubelet --config=/tmp/kubelet.yaml "--kubeconfig=$KUBECONFIG" --node-ip=192.0.2.1 --hostname-override=lab >>/var/log/kubelet 2>&1 &
+    echo $! >/run/kubelet.pid
+}
+
 start_node() {
     local common=("--kubeconfig=$KUBECONFIG" --leader-elect=false --secure-port=0)
     kube-scheduler "${common[@]}" >/var/log/scheduler 2>&1 &
@@ -97,8 +103,18 @@ localStorageCapacityIsolation: false
 authentication: {anonymous: {enabled: true}, webhook: {enabled: false}}
 authorization: {mode: AlwaysAllow}
 END
-    kubelet --config=/tmp/kubelet.yaml "--kubeconfig=$KUBECONFIG" --node-ip=192.0.2.1 --hostname-override=lab >/var/log/kubelet 2>&1 &
+    start_kubelet
     eventually kubectl wait --for=condition=Ready node/lab --timeout=5s
     eventually kubectl --namespace restricted get serviceaccount default
     eventually kubectl get serviceaccount default
+}
+
+start_cluster() {
+    prepare_terraform
+    start_mirror
+    start_runtime
+    build_app_images
+    build_product_image
+    start_api_server
+    start_node
 }

@@ -5,7 +5,7 @@ image:
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
-# On each node. The store is in `store`. Pods mount `shared`, and use `shared/cache`.
+# On each node. The store is in `store`. Pods without the CSI driver mount `shared`, and use `shared/cache`.
 hostPath: /var/lib/providerfs
 
 maxSize: 20Gi
@@ -13,6 +13,22 @@ minIdle: 24h
 # The uids that may install, joined by commas; `any`; or "" for a cache that only `fetch` fills.
 allowInstall: any
 extraArgs: []
+
+# The CSI driver gives the cache and the wrapper to pods with no privileges. It needs Linux 5.12.
+csi:
+  enabled: false
+  # The namespaces whose pods may install, as far as allowInstall lets their uids. `*` stands for any run of characters.
+  # All other pods get a read-only cache.
+  installNamespaces: []
+  # What pods put in `csi.driver`. Each release of this chart needs its own, and its own hostPath.
+  driverName: providerfs
+  # The kubelet's --root-dir.
+  kubeletDir: /var/lib/kubelet
+  # How many nodes an upgrade rolls at one time, such as 5 or "10%".
+  nodesAtOnce: 1
+  extraArgs: []
+  resources:
+    requests: {cpu: 10m, memory: 32Mi}
 
 # Releases to withdraw and refuse, such as {package: "hashicorp/aws@6.1.0", reason: "deletes buckets"}.
 # A change reaches the running pods within about a minute, and restarts nothing.
@@ -36,12 +52,14 @@ metrics:
   port: 9742
   # Needs the Prometheus Operator. Otherwise the prometheus.io annotations are there.
   podMonitor: false
+  # Needs the Prometheus Operator too. The rules are in alerts.yaml.
+  alerts: false
 
 # Set no memory limit: the providers' pages can be charged to this container.
 resources:
   requests: {cpu: 100m, memory: 128Mi}
 
-# OnDelete leaves the moment to you. A restart ends running providers on nodes without passthrough.
+# OnDelete leaves the moment to you. Without the CSI driver, a restart fails the runs of that moment.
 updateStrategy: RollingUpdate
 priorityClassName: ""
 nodeSelector:

@@ -12,3 +12,30 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- define "providerfs.text" -}}
 {{ if kindIs "float64" . }}{{ int64 . }}{{ else if kindIs "slice" . }}{{ join "," (toStrings .) }}{{ else }}{{ . }}{{ end }}
 {{- end }}
+
+{{- define "providerfs.scheduling" -}}
+automountServiceAccountToken: false
+priorityClassName: {{ .Values.priorityClassName | quote }}
+imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
+nodeSelector: {{ toJson .Values.nodeSelector }}
+tolerations: {{ toJson .Values.tolerations }}
+affinity: {{ toJson .Values.affinity }}
+{{- end }}
+
+{{/*
+With the driver, a node's old pod goes only when its new one has been ready for a while. So some pod always has the mount's
+connection, in whatever order the two DaemonSets roll, and an image that cannot start replaces nothing.
+*/}}
+{{- define "providerfs.updates" -}}
+updateStrategy:
+  type: {{ .Values.updateStrategy }}
+{{- if and (.Values.csi).enabled (eq .Values.updateStrategy "RollingUpdate") }}
+  rollingUpdate: {maxUnavailable: 0, maxSurge: {{ .Values.csi.nodesAtOnce | default 1 | toJson }}}
+minReadySeconds: 10
+{{- end }}
+{{- end }}
+
+{{/* `helm upgrade --reuse-values` leaves out the defaults of values that an earlier chart lacked. */}}
+{{- define "providerfs.driverName" -}}
+{{ .Values.csi.driverName | default "providerfs" }}
+{{- end }}

@@ -6,8 +6,7 @@ metadata:
 spec:
   selector:
     matchLabels: {{- include "providerfs.labels" . | nindent 6 }}
-  updateStrategy:
-    type: {{ .Values.updateStrategy }}
+  {{- include "providerfs.updates" . | nindent 2 }}
   template:
     metadata:
       labels: {{- include "providerfs.labels" . | nindent 8 }}
@@ -20,12 +19,7 @@ spec:
     spec:
       # providerfs must see the clients' processes, to keep their installs apart.
       hostPID: true
-      automountServiceAccountToken: false
-      priorityClassName: {{ .Values.priorityClassName | quote }}
-      imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
-      nodeSelector: {{ toJson .Values.nodeSelector }}
-      tolerations: {{ toJson .Values.tolerations }}
-      affinity: {{ toJson .Values.affinity }}
+      {{- include "providerfs.scheduling" . | nindent 6 }}
       {{- with .Values.fetch }}
       {{- if or .providers .lockFiles }}
       initContainers:
@@ -70,6 +64,10 @@ spec:
             {{- end }}
             {{- if .Values.metrics.enabled }}
             - --metrics=:{{ .Values.metrics.port }}
+            {{- end }}
+            {{- if (.Values.csi).enabled }}
+            - --rolling
+            - --distrust-root
             {{- end }}
             {{- range .Values.extraArgs }}
             - {{ . | quote }}

@@ -1,0 +1,71 @@
+{{- if (.Values.csi).enabled }}
+{{- $kubelet := .Values.csi.kubeletDir | default "/var/lib/kubelet" | clean }}
+{{- $labels := dict "app.kubernetes.io/name" "providerfs-csi" "app.kubernetes.io/instance" .Release.Name | toJson }}
+apiVersion: storage.k8s.io/v1
+kind: CSIDriver
+metadata:
+  name: {{ include "providerfs.driverName" . | quote }}
+  labels:
+    {{- include "providerfs.labels" . | nindent 4 }}
+    security.openshift.io/csi-ephemeral-volume-profile: restricted
+spec:
+  attachRequired: false
+  volumeLifecycleModes: [Ephemeral]
+  # The kubelet then names the pod's namespace, over whatever its author has written.
+  podInfoOnMount: true
+  # Otherwise the kubelet would try to change the owner of every file in the cache.
+  fsGroupPolicy: None
+---
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: {{ .Release.Name }}-csi
+  labels: {{ $labels }}
+spec:
+  selector:
+    matchLabels: {{ $labels }}
+  {{- include "providerfs.updates" . | nindent 2 }}
+  template:
+    metadata:
+      labels: {{ $labels }}
+    spec:
+      {{- include "providerfs.scheduling" . | nindent 6 }}
+      containers:
+        - name: driver
+          {{- include "providerfs.image" . | nindent 10 }}
+          args:
+            - csi
+            - --log-format=json
+            - --node=$(NODE)
+            - {{ printf "--name=%s" (include "providerfs.driverName" .) | quote }}
+            - {{ printf "--kubelet-dir=%s" $kubelet | quote }}
+            - --wrapper-dir=/wrapper
+            - --ready-port=9743
+            {{- with .Values.csi.installNamespaces }}
+            - {{ printf "--install-namespace=%s" (include "providerfs.text" .) | quote }}
+            {{- end }}
+            {{- range .Values.csi.extraArgs }}
+            - {{ . | quote }}
+            {{- end }}
+          env:
+            - {name: NODE, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
+            - {name: TF_PLUGIN_CACHE_DIR, value: /providerfs/cache}
+          securityContext: {privileged: true, runAsUser: 0, readOnlyRootFilesystem: true}
+          # It is ready while it holds the connection. It has no liveness probe, because a restart would let go of that.
+          readinessProbe:
+            tcpSocket: {port: 9743}
+            periodSeconds: 2
+          resources: {{ .Values.csi.resources | default (dict "requests" (dict "cpu" "10m" "memory" "32Mi")) | toJson }}
+          volumeMounts:
+            - {name: store, mountPath: /store}
+            - {name: shared, mountPath: /providerfs, mountPropagation: Bidirectional}
+            - {name: wrapper, mountPath: /wrapper}
+            - {name: pods, mountPath: {{ printf "%s/pods" $kubelet | quote }}, mountPropagation: Bidirectional}
+            - {name: registry, mountPath: {{ printf "%s/plugins_registry" $kubelet | quote }}}
+      volumes:
+        {{- range list "store" "shared" "wrapper" }}
+        - {name: {{ . }}, hostPath: {path: {{ printf "%s/%s" $.Values.hostPath . | quote }}, type: DirectoryOrCreate}}
+        {{- end }}
+        - {name: pods, hostPath: {path: {{ printf "%s/pods" $kubelet | quote }}, type: Directory}}
+        - {name: registry, hostPath: {path: {{ printf "%s/plugins_registry" $kubelet | quote }}, type: Directory}}
+{{- end }}
