@@ -52,7 +52,7 @@ pub struct MountOptions {
     ///
     /// This is for a mount that containers share, where anybody can choose to run as root. Such a caller may install only as
     /// --allow-install says, and what its wrapper downloads does not count as verified.
-    #[arg(long, conflicts_with_all = ["read_only", "generation"])]
+    #[arg(long)]
     pub distrust_root: bool,
 
     /// Treat programs whose name or path matches as clients, like terraform*, tofu* and tflint*

@@ -35,6 +35,7 @@ pub struct Install {
     pub uid: u32,
     pub program: String,
     pub started: Timestamp,
+    is_guest: bool,
     process_started: Duration,
     journal: Arc<Journal>,
     sinks: Mutex<Sinks>,
@@ -45,6 +46,8 @@ pub struct Installer {
     pub pid: ProcessId,
     pub process_started: Duration,
     pub uid: u32,
+    /// It does not speak for the store's owner.
+    pub is_guest: bool,
     pub program: String,
 }
 
@@ -76,13 +79,25 @@ impl Install {
     pub fn new(
         number: InstallNo,
         id: PackageId,
-        Installer { pid, process_started, uid, program }: Installer,
+        Installer { pid, process_started, uid, is_guest, program }: Installer,
         started: Timestamp,
         ticket: Ticket,
         journal: Arc<Journal>,
     ) -> Self {
         let sinks = Mutex::new(Sinks { _ticket: Some(ticket), ..Sinks::default() });
-        Self { number, id, pid, uid, program, started, process_started, journal, sinks, draft: Mutex::default() }
+        Self {
+            number,
+            id,
+            pid,
+            uid,
+            is_guest,
+            program,
+            started,
+            process_started,
+            journal,
+            sinks,
+            draft: Mutex::default(),
+        }
     }
 
     /// Writes what holds for the whole install to the journal. Returns false if the next server would know nothing of it.
@@ -151,7 +166,12 @@ impl Install {
 
     pub fn origin(&self) -> Origin {
         let rank: Rank = if self.draft().is_copy { Rank::Copied } else { Rank::Installed };
-        Origin { uid: Some(self.uid), rank: Some(rank), ..Origin::new("install", &self.program) }
+        Origin {
+            uid: Some(self.uid),
+            rank: Some(rank),
+            is_from_guest: self.is_guest,
+            ..Origin::new("install", &self.program)
+        }
     }
 
     pub fn full_path(&self, path: &str) -> String {

@@ -200,7 +200,9 @@ impl Session {
         }
         let zip: StagedBlob = writer.finish()?;
         let source = Source { id, path: zip.path().to_owned(), form: Form::Zip(Some(zip.digest)) };
-        let origin = Origin { uids: [self.sender.uid].into(), uid: Some(self.sender.uid), ..Origin::new("upload", "") };
+        let Sender { uid, is_owner, .. } = self.sender;
+        let origin =
+            Origin { uids: [uid].into(), uid: Some(uid), is_from_guest: !is_owner, ..Origin::new("upload", "") };
         match import::unpack(&source, origin, Some(&self.inbox.staging), &Silent) {
             Ok(candidate) => {
                 let record = Box::new(Record::of(&candidate.package));

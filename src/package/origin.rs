@@ -48,12 +48,24 @@ pub struct Origin {
     /// A fetch has matched it to a hash from its source or from a lock file. Only the next publication needs this.
     #[serde(skip)]
     pub is_checked: bool,
+    /// Whoever sent it does not speak for the store's owner, even with that uid. Only the next publication needs this too.
+    #[serde(skip)]
+    pub is_from_guest: bool,
 }
 
 impl Origin {
     pub fn new(kind: &str, source: impl Into<String>) -> Self {
         let (kind, source) = (kind.to_owned(), source.into());
-        Self { kind, source, signing_key: None, uids: BTreeSet::new(), uid: None, rank: None, is_checked: false }
+        Self {
+            kind,
+            source,
+            signing_key: None,
+            uids: BTreeSet::new(),
+            uid: None,
+            rank: None,
+            is_checked: false,
+            is_from_guest: false,
+        }
     }
 
     /// Whether the store's owner got it from its source.
@@ -91,7 +103,7 @@ impl Voucher<'_> {
             // The same place is adopted again when a client has changed it while nothing was mounted.
             Rank::Adopted if new.rank == Rank::Adopted => new.origin.source == self.origin.source,
             Rank::Adopted => new.rank > Rank::Imported,
-            Rank::Imported => !new.origin.is_import() && uid(new) == owner,
+            Rank::Imported => !new.origin.is_import() && uid(new) == owner && !new.origin.is_from_guest,
             Rank::Copied => is_verified_fetch || (new.rank == Rank::Copied && uid(new) == uid(self)),
             Rank::Installed => is_verified_fetch,
             Rank::Verified => false,

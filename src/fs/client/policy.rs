@@ -76,7 +76,7 @@ impl Policy {
         Ok(())
     }
 
-    /// Whether what this uid downloads counts as fetched by the store's owner.
+    /// Whether what this uid installs or downloads has the authority of the store's owner.
     pub fn speaks_for_owner(&self, uid: u32) -> bool {
         uid == self.owner && !self.distrusts_root
     }

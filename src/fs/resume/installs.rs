@@ -44,7 +44,7 @@ impl<'a> Installs<'a> {
         let parts = self.parts;
         let DraftRecord { number, program, process_started, started, phase, .. } = record;
         let process = Process { id: pid, started: process_started, name: program.clone() };
-        let installer = Installer { pid, process_started, uid, program };
+        let installer = Installer { pid, process_started, uid, is_guest: !parts.policy.speaks_for_owner(uid), program };
         let ticket = parts.install_quota.take(uid).ok()?;
         let install = Install::new(number, id, installer, started, ticket, Arc::clone(&parts.journal));
         {

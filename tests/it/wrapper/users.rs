@@ -98,4 +98,13 @@ fn a_distrusted_root_installs_only_as_allowed() {
     mount("--allow-install 0 --distrust-root");
     sh(init_as(0, "")).ok();
     assert_eq!(list()[0]["rank"], "installed");
+    // An imported directory gives way only to the owner, with the wrapper or without.
+    Package::new("demo", "1.0.0", "#!/bin/sh\necho local\n").unpack_into("local");
+    sh("rm -r 0/.terraform* && providerfs import --replace local").ok();
+    sh(init_as(0, "")).fails(&["other contents", "read-only file system"]);
+    assert_eq!(sh(package.executable()).ok(), "local");
+    unmount();
+    mount("");
+    sh(init_as(0, "")).ok();
+    assert_eq!(sh(package.executable()).ok(), "demo 1.0.0");
 }
