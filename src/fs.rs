@@ -73,7 +73,7 @@ pub use handle::{Caching, Listing};
 pub use host::{Blocking, Host, Kernel, Linux};
 pub use ids::{BackingId, Caller, HandleId, InodeNo, LockOwner, ProcessId, RequestId, ThreadId};
 pub use journal::{VERSION as JOURNAL_VERSION, last_server, unfinished_installs};
-pub use locks::Holder;
+pub use locks::{Holder, Wish};
 pub use request::Request;
 
 const MAX_INSTALLS_FOR_EACH_UID: usize = 4096;
@@ -160,12 +160,14 @@ impl Fs {
     }
 
     /// Takes an `fcntl` lock. A caller that must wait is put in a queue, and holds no thread.
-    pub fn lock(&self, caller: Caller, asker: Holder, wait: bool, reply: impl Reply<()>) {
+    pub fn lock(&self, caller: Caller, asker: Holder, wish: Wish, reply: impl Reply<()>) {
         let dispatcher = Arc::downgrade(&self.0);
-        let prepare = move |request: &Request| operations::prepare_lock(request, asker.handle);
+        let prepare = move |request: &Request| operations::prepare_lock(request, asker.handle, wish.is_exclusive);
         self.run(caller, Operation::ByHandle("lock"), prepare, move |path: Result<Option<String>, i32>| {
             match (path, dispatcher.upgrade()) {
-                (Ok(Some(path)), Some(core)) => core.parts.locks.lock(&path, caller, asker, wait, Box::new(reply)),
+                (Ok(Some(path)), Some(core)) => {
+                    core.parts.locks.lock(&path, caller, asker, wish.may_wait, Box::new(reply))
+                }
                 (other, _) => reply(other.map(drop)),
             }
         });

@@ -36,7 +36,7 @@ pub use launch::{CANNOT_MOUNT, LOG_FORMAT, Plan, Role, report_start};
 pub use leave::leave;
 pub use machine::{check_device, check_helper};
 pub use originals::{Original, Underneath};
-pub use point::{MountPoint, State};
+pub use point::{MountPoint, State, TooManyReaders};
 pub use reload::reload;
 pub use server::serve;
 pub use start::{Manner, Started, start};

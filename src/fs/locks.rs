@@ -28,6 +28,13 @@ pub struct Holder {
     pub pid: ProcessId,
 }
 
+/// What an `fcntl` call asks for.
+#[derive(Clone, Copy)]
+pub struct Wish {
+    pub is_exclusive: bool,
+    pub may_wait: bool,
+}
+
 /// Takes the outcome of a request for a lock, perhaps much later.
 pub type Reply = Box<dyn FnOnce(Result<(), i32>) + Send>;
 

@@ -18,7 +18,7 @@ use super::replies::Carries;
 use crate::fs::Operation::{ByHandle, ByPath, Getattr, Lookup};
 use crate::fs::operations::{self, Changes};
 use crate::fs::{
-    self, Caller, Fs, FsError, HandleId, Holder, InodeNo, LockOwner, Operation, ProcessId, RequestId, ThreadId,
+    self, Caller, Fs, FsError, HandleId, Holder, InodeNo, LockOwner, Operation, ProcessId, RequestId, ThreadId, Wish,
 };
 
 pub struct Adapter {
@@ -317,7 +317,7 @@ impl Filesystem for Adapter {
             return self.fs.lock(
                 caller(request),
                 Holder { handle, owner, pid: ProcessId(pid) },
-                wait,
+                Wish { is_exclusive: lock_type == libc::F_WRLCK, may_wait: wait },
                 reply.into_reply(),
             );
         }

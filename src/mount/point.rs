@@ -36,6 +36,10 @@ pub enum State {
     Private,
 }
 
+#[derive(Debug, thiserror::Error)]
+#[error("this uid has the status of the mount on {0} open too many times; end the processes that hold it")]
+pub struct TooManyReaders(MountPoint);
+
 /// The right to mount or unmount, until it is dropped.
 pub struct MountLock(Vec<File>);
 
@@ -78,6 +82,7 @@ impl MountPoint {
         match error.raw_os_error() {
             Some(libc::ENOTCONN | libc::ECONNABORTED | libc::ECONNREFUSED) => Ok(State::Dead),
             Some(libc::EACCES) => Ok(State::Private),
+            Some(libc::EMFILE) => Err(TooManyReaders(self.clone()).into()),
             // It was unmounted in between, or is hidden under a mount on a directory above.
             Some(libc::ENOENT) => Ok(State::Unmounted),
             _ => Err(anyhow!("cannot read the status of the mount on {self}: {error}")),

@@ -14,6 +14,7 @@ use libc::EMFILE;
 use crate::support::*;
 
 tests![
+    a_reader_holds_up_neither_opentofu_nor_the_probe: ANY,
     a_stalled_write_delays_no_reader_and_no_probe: BOTH,
     a_log_that_nobody_reads_loses_lines_and_counts_them: ANY,
     an_installer_that_waits_for_the_store_dies_when_it_is_killed: ANY,
@@ -207,4 +208,19 @@ fn inits_pass_while_their_package_is_removed_and_brought_back() {
     println!("beside {removals:?} removals");
     all_pass(runs);
     assert!(removals.into_inner() > 0);
+}
+
+fn a_reader_holds_up_neither_opentofu_nor_the_probe() {
+    let lock = format!("{}.lock", Package::small("demo", "1.0.0").import().directory());
+    mount("");
+    let (mut installer, mut reader) = (Puppet::named("tofu"), Puppet::named("reader"));
+    installer.must(&["hold", &lock]);
+    reader.must(&["share", &lock]);
+    installer.must(&["try-lock"]);
+
+    let held: Vec<fs::File> = std::iter::from_fn(|| fs::File::open("cache/.providerfs-status").ok()).collect();
+    sh("providerfs status").fails(&["open too many times"]);
+    sh("providerfs status --check").ok();
+    drop(held);
+    sh("providerfs status").ok();
 }

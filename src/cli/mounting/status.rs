@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use crate::cli::output;
 use crate::cli::places::Directory;
 use crate::config::{self, NO_MOUNT_VARIABLE};
-use crate::mount::{MountPoint, State};
+use crate::mount::{MountPoint, State, TooManyReaders};
 use crate::mount_options::readable;
 use crate::{status, text, units};
 
@@ -36,7 +36,11 @@ pub struct Status {
 impl Status {
     pub fn run(self) -> Result<()> {
         let point: MountPoint = MountPoint::new(&self.directory.path()?)?;
-        let state: State = point.state_within(self.timeout)?;
+        let state: State = match point.state_within(self.timeout) {
+            // Such a mount answers. Otherwise any container with the probe's uid could have the server restarted.
+            Err(error) if self.check && error.is::<TooManyReaders>() => return Ok(()),
+            outcome => outcome?,
+        };
         if self.json {
             output::json(&to_json(&point, &state)?)?;
         } else if let (State::Serving(status), false) = (&state, self.check) {

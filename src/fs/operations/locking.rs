@@ -67,8 +67,12 @@ fn lock_path(request: &Request, handle: HandleId) -> Option<String> {
 }
 
 /// The part of `setlk` that comes before any wait. Returns the path to lock, if this is a lock file.
-pub fn prepare_lock(request: &Request, handle: HandleId) -> Result<Option<String>, FsError> {
+pub fn prepare_lock(request: &Request, handle: HandleId, is_exclusive: bool) -> Result<Option<String>, FsError> {
     let Some(path) = lock_path(request, handle) else { return Ok(None) };
+    // OpenTofu takes no shared lock. Anybody who may read could, and would then hold up every install of the package.
+    if !is_exclusive && locked_package(&path).is_some() {
+        return Ok(None);
+    }
     if let (Some(client), Some(package)) = (request.client()?, locked_package(&path)) {
         client.note_lock(package.path());
     }

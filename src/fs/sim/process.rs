@@ -324,7 +324,11 @@ impl Process {
 
     pub async fn lock(&self, file: &File, wait: bool) -> Outcome<()> {
         let asker = Holder { handle: file.handle, owner: LockOwner(self.pid.into()), pid: ProcessId(self.pid) };
-        self.enter()?.submit("lock", |fs, caller, reply| fs.lock(caller, asker, wait, reply)).await
+        self.enter()?
+            .submit("lock", |fs, caller, reply| {
+                fs.lock(caller, asker, crate::fs::Wish { is_exclusive: true, may_wait: wait }, reply)
+            })
+            .await
     }
 
     pub async fn unlock(&self, file: &File) -> Outcome<()> {

@@ -234,6 +234,7 @@ fn perform(file: &mut Option<File>, held: &mut Option<File>, call: &[&str]) -> i
         }
         ["hold", path] => *held = Some(writing.create(true).open(path)?),
         ["lock"] => drop(fcntl(open(held), FcntlArg::F_SETLKW(&whole_file(libc::F_WRLCK)))?),
+        ["share", path] => drop(fcntl(held.insert(File::open(path)?), FcntlArg::F_SETLKW(&whole_file(libc::F_RDLCK)))?),
         ["try-lock"] => drop(fcntl(open(held), FcntlArg::F_SETLK(&whole_file(libc::F_WRLCK)))?),
         ["unlock"] => drop(fcntl(open(held), FcntlArg::F_SETLK(&whole_file(libc::F_UNLCK)))?),
         ["spawn"] => drop(Command::new("true").status()?),
