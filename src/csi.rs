@@ -13,11 +13,11 @@ mod volumes;
 use std::collections::BTreeSet;
 use std::fs::{File, Permissions, TryLockError};
 use std::io;
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
+use std::net::TcpListener;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use globset::GlobSet;
@@ -25,7 +25,7 @@ use parking_lot::Mutex;
 use tokio::net::UnixListener;
 use tokio::task::JoinHandle;
 
-use crate::mount::{Holder, MountPoint};
+use crate::mount::{self, Holder, MountPoint};
 use crate::{sys, wrapper};
 use service::Service;
 use volumes::Volumes;
@@ -61,15 +61,27 @@ struct Driver {
     ready_port: Option<TcpListener>,
 }
 
-/// Returns at a stop signal. The volumes stay.
+/// Returns after a stop signal. The volumes stay.
+///
+/// Kubernetes ends a pod that is not ready without waiting for its successor, and a restart of the kubelet makes the driver's and the
+/// server's so at once. So while there are volumes, the driver goes on until another holds the connection, or the timeout has passed.
 pub fn run(settings: Settings) -> Result<()> {
     let mut signals = sys::daemon::stop_signals()?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let mut holder: Holder = Holder::new(&settings.point, settings.takeover_timeout)?;
+    let timeout: Duration = settings.takeover_timeout;
+    let mut holder: Holder = Holder::new(&settings.point, timeout)?;
     let mut driver: Driver = Driver::new(settings)?;
     runtime.block_on(async {
-        let mut last_problem: Option<String> = None;
-        while signals.pending().next().is_none() {
+        let (mut last_problem, mut stopped): (Option<String>, Option<Instant>) = (None, None);
+        loop {
+            if stopped.is_none() && signals.pending().next().is_some() {
+                tracing::info!("stopping as soon as no volume needs this driver");
+                stopped = Some(Instant::now());
+            }
+            let is_needed = || holder.is_alone() && driver.service.volumes.lock().exist();
+            if stopped.is_some_and(|since| since.elapsed() > timeout || !is_needed()) {
+                break;
+            }
             // This process may be all that keeps the mount alive, so no fault ends it.
             let outcome: Result<()> = holder.tick().and_then(|()| driver.tick(holder.device()));
             let problem: Option<String> = outcome.err().map(|error| format!("{error:#}"));
@@ -151,10 +163,7 @@ impl Driver {
         match &self.ready_port {
             Some(listener) => while listener.accept().is_ok() {},
             None => {
-                let addresses: [SocketAddr; 2] =
-                    [(Ipv6Addr::UNSPECIFIED, port).into(), (Ipv4Addr::UNSPECIFIED, port).into()];
-                let listener: TcpListener = TcpListener::bind(addresses.as_slice())
-                    .with_context(|| format!("cannot listen on port {port}; give --ready-port another"))?;
+                let listener: TcpListener = mount::open_ready_port(port)?;
                 listener.set_nonblocking(true)?;
                 self.ready_port = Some(listener);
             }

@@ -34,6 +34,8 @@ pub use hold::Holder;
 pub use hold::hold;
 pub use launch::{CANNOT_MOUNT, LOG_FORMAT, Plan, Role, report_start};
 pub use leave::leave;
+#[cfg(feature = "csi")]
+pub use listener::open_ready_port;
 pub use machine::{check_device, check_helper};
 pub use originals::{Original, Underneath};
 pub use point::{MountPoint, State, TooManyReaders};

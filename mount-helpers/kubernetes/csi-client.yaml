@@ -21,6 +21,7 @@ spec:
     - name: providerfs
       csi:
         driver: providerfs
+        # Set this one. A readOnly in volumeMounts does not reach the cache.
         readOnly: false
         # Name only clients that the image has, such as "terraform,tofu".
         volumeAttributes: {clients: terraform}

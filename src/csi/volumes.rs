@@ -196,21 +196,27 @@ impl Volumes {
         bind.attach(&cache).map_err(failure("mount on", &cache)).map(|()| true)
     }
 
+    fn targets<'a>(&self, table: &'a Table) -> BTreeSet<&'a Path> {
+        let is_volume =
+            |entry: &&MountEntry| entry.point.starts_with(&self.pods) && Label::read(entry, &self.driver).is_some();
+        table.0.iter().filter(is_volume).map(|entry| entry.point.as_path()).collect()
+    }
+
+    pub fn exist(&self) -> bool {
+        Table::read().is_ok_and(|table| !self.targets(&table).is_empty())
+    }
+
     /// Once the node has a new mount, binds that into every volume. A fault in one does not hold up the others.
     pub fn mend(&mut self) -> anyhow::Result<()> {
         if self.are_mended || self.device.is_none() {
             return Ok(());
         }
         let table: Table = Table::read()?;
-        let points: BTreeSet<&Path> = (table.0.iter())
-            .filter(|entry| entry.point.starts_with(&self.pods) && Label::read(entry, &self.driver).is_some())
-            .map(|entry| entry.point.as_path())
-            .collect();
         let mend_one = |target: &Path| {
             let label: Label = Label::read(table.top(target)?, &self.driver).filter(|_| table.is_finished(target))?;
             Some(self.bind_cache(&table, target, &label))
         };
-        let outcomes: Vec<Result<bool, VolumeError>> = points.into_iter().filter_map(mend_one).collect();
+        let outcomes: Vec<Result<bool, VolumeError>> = self.targets(&table).into_iter().filter_map(mend_one).collect();
         let mended: usize = outcomes.iter().filter(|outcome| matches!(outcome, Ok(true))).count();
         if mended > 0 {
             tracing::warn!("gave the node's new mount to {}", crate::text::count(mended, "volume"));

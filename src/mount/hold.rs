@@ -62,6 +62,13 @@ impl Holder {
         (self.held.as_ref()?.handover.terms.device == device).then_some(device)
     }
 
+    /// Whether it holds a connection that no other holder has.
+    #[cfg(feature = "csi")]
+    pub fn is_alone(&self) -> bool {
+        let entry: Option<&MountEntry> = self.entry.as_ref().filter(|_| self.device().is_some());
+        entry.is_some_and(|entry| offers::count(&entry.source, self.point.path(), &entry.device, HOLDER) < 2)
+    }
+
     /// Call this every [`Self::TICK`].
     pub fn tick(&mut self) -> Result<()> {
         if self.watch.changed() {

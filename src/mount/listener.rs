@@ -1,5 +1,6 @@
-//! A socket in the store with the thread that answers it. It is made again if the store is replaced.
+//! Listening: on a port for a probe, and on a socket in the store, which is made again if the store is replaced.
 
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
@@ -15,6 +16,13 @@ pub struct Listener {
 
 pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<()> {
     std::thread::Builder::new().name(name.to_owned()).spawn(work).map(drop).context("cannot start a thread")
+}
+
+/// The kernel completes each connection by itself, and that is all that a kubelet's TCP probe asks for.
+pub fn open_ready_port(port: u16) -> Result<TcpListener> {
+    let addresses: [SocketAddr; 2] = [(Ipv6Addr::UNSPECIFIED, port).into(), (Ipv4Addr::UNSPECIFIED, port).into()];
+    TcpListener::bind(addresses.as_slice())
+        .with_context(|| format!("cannot listen on port {port}; give --ready-port another"))
 }
 
 impl Listener {

@@ -1,5 +1,7 @@
 //! The `mount` command's part: everything that can fail is tried here, where the user sees it.
 
+use std::cell::OnceCell;
+use std::net::TcpListener;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -8,7 +10,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use super::handover::Handover;
 use super::launch::{self, Plan};
 use super::point::MountLock;
-use super::{MountPoint, State, adopt, blocker, machine, supervise, takeover};
+use super::{MountPoint, State, adopt, blocker, listener, machine, supervise, takeover};
 use crate::mount_options::MountOptions;
 use crate::progress::Progress;
 use crate::remembered::Remembered;
@@ -23,7 +25,9 @@ pub enum Manner {
     Background,
     Foreground,
     /// In the foreground, as one of several processes that replace each other.
-    Rolling,
+    Rolling {
+        ready_port: Option<u16>,
+    },
     /// In the background, as it was mounted before a reboot.
     Again,
 }
@@ -43,30 +47,42 @@ pub fn start(
     manner: Manner,
     progress: &dyn Progress,
 ) -> Result<Started> {
-    let mut started: Started = attempt(store, point, options, manner, progress)?;
-    if manner != Manner::Rolling || !matches!(started, Started::Already(_)) {
-        return Ok(started);
-    }
-    // A rolling update ends the old process only once the new one has stayed up.
-    tracing::warn!(
-        "waiting for the mount on {point} to end, because it is the first release's, or has another store or flags that cannot \
-         change; the runs of that moment will fail"
-    );
-    while matches!(started, Started::Already(_)) {
+    let Manner::Rolling { ready_port } = manner else {
+        return attempt(store, point, options, manner, progress, &|| {});
+    };
+    let port: OnceCell<Option<TcpListener>> = OnceCell::new();
+    let open = || listener::open_ready_port(ready_port?).inspect_err(|error| tracing::error!("{error:#}")).ok();
+    let report_ready = || _ = port.get_or_init(open);
+    loop {
+        let started: Started = attempt(store, point, options, manner, progress, &report_ready)?;
+        if !matches!(started, Started::Already(_)) {
+            return Ok(started);
+        }
+        // A rolling update ends the old process only once the new one is ready, so this checks all that it can first.
+        if port.get().is_none() {
+            machine::check(options)?;
+            Store::open(store)?.require_owner()?;
+            tracing::warn!(
+                "waiting for the mount on {point} to end, because it is the first release's, or has another store or flags that \
+                 cannot change; the runs of that moment will fail"
+            );
+            report_ready();
+        }
         std::thread::sleep(LOOK_EVERY);
-        started = attempt(store, point, options, manner, progress)?;
     }
-    Ok(started)
 }
 
+/// `report_ready` is called when a mount in the foreground serves.
 fn attempt(
     store: &Path,
     point: &MountPoint,
     options: &MountOptions,
     manner: Manner,
     progress: &dyn Progress,
+    report_ready: &dyn Fn(),
 ) -> Result<Started> {
-    let is_foreground: bool = matches!(manner, Manner::Foreground | Manner::Rolling);
+    let is_rolling: bool = matches!(manner, Manner::Rolling { .. });
+    let is_foreground: bool = is_rolling || manner == Manner::Foreground;
     let taken: Option<Handover> = takeover::find(store, point, options, is_foreground)?;
     // A mount that is only held would not answer.
     match taken.is_none().then(|| point.state()).transpose()? {
@@ -109,13 +125,14 @@ fn attempt(
     }
     let log: Option<PathBuf> = (!is_foreground).then(|| Store::log_path(store.root(), point.path()));
     let options: MountOptions = MountOptions { block_file, ..options.clone() };
-    let plan: Plan = Plan { store, point: point.clone(), options, log, is_rolling: manner == Manner::Rolling };
+    let plan: Plan = Plan { store, point: point.clone(), options, log, is_rolling };
     if is_foreground {
         let serving = || {
             drop(lock);
             // From now on, whatever runs this command sees to the mount.
             Remembered::forget(point.path());
             sys::daemon::report_ready();
+            report_ready();
         };
         return supervise(&plan, taken, serving).map(|()| Started::Ended);
     }

@@ -213,6 +213,7 @@ fn a_bad_request_is_refused_and_leaves_nothing() {
     unpublish("a");
     sh(format!("umount {}", target("a"))).ok();
     publish(&good).ok();
+    unpublish("a");
     signal(driver.pid(), Signal::SIGTERM);
     let log = driver.wait().exits(0).err;
     assert!(log.contains("may install") && !log.contains("hush") && !log.contains("\nforged"), "{log}");
@@ -256,11 +257,16 @@ fn two_drivers_take_turns_and_keep_the_connection() {
     publish(&request("a", "trusted")).ok();
     kill_supervisor_and_server();
     let mut waiting = background(format!("cat {}/cache/{}/LICENSE", target("a"), package.path()));
+    signal(old.pid(), Signal::SIGTERM);
+    // It stays for as long as it is needed.
+    for _ in 0..5 {
+        publish(&request("b", "trusted")).ok();
+        unpublish("b");
+    }
     let new = start_driver("--ready-port 9743");
     let is_ready = || std::net::TcpStream::connect("127.0.0.1:9743").is_ok();
     wait_until("the new one is ready", is_ready);
     assert!(has_connection(&new));
-    signal(old.pid(), Signal::SIGTERM);
     old.wait().says(&["answering the kubelet"]);
     wait_until("the new one answers", || publish(&request("b", "trusted")).code == 0);
     assert!(waiting.is_running());

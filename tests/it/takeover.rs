@@ -12,6 +12,7 @@ tests![
     only_the_owner_gets_the_connection: ANY,
     a_rolling_mount_stands_by_and_the_last_process_unmounts: ANY,
     a_rolling_mount_waits_for_one_that_it_cannot_take_over: ANY,
+    a_rolling_mount_is_ready_only_when_its_own_server_serves: ANY,
     two_holders_do_not_keep_clients_waiting_for_ever: ANY,
 ];
 
@@ -161,12 +162,31 @@ fn a_rolling_mount_stands_by_and_the_last_process_unmounts() {
     assert_eq!(mounts(), 0);
     end(foreground("--rolling"));
     assert_eq!(mounts(), 0);
+
+    // A standby does not go on with a mount that has been detached, although that is still in use.
+    let (standby, plain) = (foreground("--rolling"), foreground(""));
+    let _in_use = fs::File::open("cache").unwrap();
+    end(plain);
+    standby.wait().ok();
+}
+
+fn a_rolling_mount_is_ready_only_when_its_own_server_serves() {
+    let (_old, is_ready) = (foreground("--rolling"), || std::net::TcpStream::connect("127.0.0.1:9743").is_ok());
+    let server = server_pid();
+    stop(server);
+    let new = background("exec providerfs mount --foreground --rolling --ready-port 9743");
+    wait_until("its server waits for the turn", || processes("providerfs").len() == 4);
+    assert!(!is_ready());
+    signal(server, Signal::SIGCONT);
+    wait_until("it is ready", is_ready);
+    assert_eq!(supervisor_pid(), new.pid());
 }
 
 fn a_rolling_mount_waits_for_one_that_it_cannot_take_over() {
     let (old, _holder) = (foreground("--rolling"), hold(""));
-    let new = background("exec providerfs mount --foreground --rolling --read-only 2>log");
-    wait_until("it waits", || fs::read_to_string("log").is_ok_and(|log| log.contains("waiting for the mount")));
+    let new = background("exec providerfs mount --foreground --rolling --ready-port 9743 --read-only 2>log");
+    wait_until("it is ready", || std::net::TcpStream::connect("127.0.0.1:9743").is_ok());
+    wait_until("it says why it waits", || read("log").contains("waiting for the mount"));
     assert_eq!(supervisor_pid(), old.pid());
     signal(old.pid(), Signal::SIGTERM);
     old.wait().ok();

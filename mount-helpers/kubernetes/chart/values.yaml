@@ -15,10 +15,11 @@ allowInstall: any
 extraArgs: []
 
 # The CSI driver gives the cache and the wrapper to pods with no privileges. It needs Linux 5.12.
+# A pod with its volume cannot end without it, so delete those pods before you disable or rename it.
 csi:
   enabled: false
-  # The namespaces whose pods may install, as far as allowInstall lets their uids. `*` stands for any run of characters.
-  # All other pods get a read-only cache.
+  # The namespaces whose pods may install, as far as allowInstall lets their uids, which here holds for root too.
+  # `*` stands for any run of characters. All other pods get a read-only cache.
   installNamespaces: []
   # What pods put in `csi.driver`. Each release of this chart needs its own, and its own hostPath.
   driverName: providerfs
@@ -61,6 +62,7 @@ resources:
 
 # OnDelete leaves the moment to you. Without the CSI driver, a restart fails the runs of that moment.
 updateStrategy: RollingUpdate
+# With the CSI driver, this is system-node-critical if empty.
 priorityClassName: ""
 nodeSelector:
   kubernetes.io/os: linux

@@ -45,7 +45,7 @@ pub struct Csi {
     #[arg(long, value_name = "PORT")]
     ready_port: Option<u16>,
 
-    /// How long clients wait for a server before they fail [default: 2m]
+    /// How long clients wait for a server before they fail, and how long this waits at SIGTERM for the next driver [default: 2m]
     #[arg(long, value_name = "DURATION", value_parser = units::duration)]
     takeover_timeout: Option<Duration>,
 }

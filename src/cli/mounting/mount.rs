@@ -36,6 +36,10 @@ pub struct Mount {
     #[arg(long, requires = "foreground")]
     rolling: bool,
 
+    /// With --rolling, accept TCP connections on this port once this process has served, as for a startup probe
+    #[arg(long, value_name = "PORT", requires = "rolling")]
+    ready_port: Option<u16>,
+
     #[command(flatten)]
     pub options: MountOptions,
 }
@@ -46,7 +50,7 @@ impl Mount {
         let with_alternative =
             |error: anyhow::Error| if error.is::<Impossible>() { anyhow!("{error}; {ALTERNATIVE}") } else { error };
         let manner: Manner = match (self.foreground, self.rolling) {
-            (_, true) => Manner::Rolling,
+            (_, true) => Manner::Rolling { ready_port: self.ready_port },
             (true, false) => Manner::Foreground,
             (false, false) => Manner::Background,
         };

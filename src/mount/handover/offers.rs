@@ -43,9 +43,18 @@ pub fn offer(handover: &Arc<Handover>, role: &str, on_reload: impl Fn(UnixStream
 
 /// The handover of the mount with this device, from a process with this role.
 pub fn take(store: &Path, point: &Path, device: &str, role: &str) -> Option<Result<Handover>> {
-    let sockets: Sockets = Sockets::of_mount(store, point, role);
-    let mut trusted = sockets.connect().filter(|connection| peer_uid(connection).ok() == Some(sys::user::uid()));
-    trusted.find_map(|mut connection| {
+    take_all(&Sockets::of_mount(store, point, role), device).next()
+}
+
+/// How many processes with this role have it, which may include this one.
+#[cfg(feature = "csi")]
+pub fn count(store: &Path, point: &Path, device: &str, role: &str) -> usize {
+    take_all(&Sockets::of_mount(store, point, role), device).count()
+}
+
+fn take_all(sockets: &Sockets, device: &str) -> impl Iterator<Item = Result<Handover>> {
+    let trusted = sockets.connect().filter(|connection| peer_uid(connection).ok() == Some(sys::user::uid()));
+    trusted.filter_map(move |mut connection| {
         writeln!(connection, "take {device}").ok()?;
         let files = sys::passing::receive_files(&connection).ok().filter(|files| !files.is_empty())?;
         Some(Handover::from_files(files))

@@ -289,6 +289,10 @@ impl<'a> Servers<'a> {
                         units::write_duration(timeout)
                     );
                 }
+                // The process that it stood by for has unmounted. Serving on would keep a new mount from being made.
+                if self.around.plan.is_rolling && !point.has(&self.handover.terms.device) {
+                    return Ok(Some(Ending::Closed));
+                }
                 if Instant::now() >= self.next_start {
                     self.start_from(&self.program.clone(), None);
                 }

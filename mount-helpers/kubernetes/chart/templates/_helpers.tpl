@@ -15,7 +15,8 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 
 {{- define "providerfs.scheduling" -}}
 automountServiceAccountToken: false
-priorityClassName: {{ .Values.priorityClassName | quote }}
+{{- /* A new pod needs room beside the old one, and an evicted driver would leave its clients unable to end. */}}
+priorityClassName: {{ .Values.priorityClassName | default (ternary "system-node-critical" "" (not (empty (.Values.csi).enabled))) | quote }}
 imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
 nodeSelector: {{ toJson .Values.nodeSelector }}
 tolerations: {{ toJson .Values.tolerations }}
@@ -24,7 +25,8 @@ affinity: {{ toJson .Values.affinity }}
 
 {{/*
 With the driver, a node's old pod goes only when its new one has been ready for a while. So some pod always has the mount's
-connection, in whatever order the two DaemonSets roll, and an image that cannot start replaces nothing.
+connection, in whatever order the two DaemonSets roll, and an image that cannot start replaces nothing. An old pod that is not ready
+is deleted at once, and for that case the driver waits for its successor by itself.
 */}}
 {{- define "providerfs.updates" -}}
 updateStrategy:

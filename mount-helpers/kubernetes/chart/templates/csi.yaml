@@ -1,13 +1,18 @@
 {{- if (.Values.csi).enabled }}
 {{- $kubelet := .Values.csi.kubeletDir | default "/var/lib/kubelet" | clean }}
 {{- $labels := dict "app.kubernetes.io/name" "providerfs-csi" "app.kubernetes.io/instance" .Release.Name | toJson }}
+{{- $namespaces := .Values.csi.installNamespaces | default list }}
+{{- $namespaces = kindIs "slice" $namespaces | ternary $namespaces (list $namespaces) | compact }}
+{{- range $namespaces }}
+{{- if not (and (kindIs "string" .) (regexMatch "^ *[A-Za-z0-9*-]+ *$" (toString .))) }}
+{{- fail (printf "csi.installNamespaces has %v; give a list of namespaces' names, and put a number in quotes" .) }}
+{{- end }}
+{{- end }}
 apiVersion: storage.k8s.io/v1
 kind: CSIDriver
 metadata:
   name: {{ include "providerfs.driverName" . | quote }}
-  labels:
-    {{- include "providerfs.labels" . | nindent 4 }}
-    security.openshift.io/csi-ephemeral-volume-profile: restricted
+  labels: {{- include "providerfs.labels" . | nindent 4 }}
 spec:
   attachRequired: false
   volumeLifecycleModes: [Ephemeral]
@@ -30,6 +35,8 @@ spec:
       labels: {{ $labels }}
     spec:
       {{- include "providerfs.scheduling" . | nindent 6 }}
+      # It waits up to 2 minutes for its successor.
+      terminationGracePeriodSeconds: 130
       containers:
         - name: driver
           {{- include "providerfs.image" . | nindent 10 }}
@@ -41,8 +48,8 @@ spec:
             - {{ printf "--kubelet-dir=%s" $kubelet | quote }}
             - --wrapper-dir=/wrapper
             - --ready-port=9743
-            {{- with .Values.csi.installNamespaces }}
-            - {{ printf "--install-namespace=%s" (include "providerfs.text" .) | quote }}
+            {{- range $namespaces }}
+            - {{ printf "--install-namespace=%s" . | quote }}
             {{- end }}
             {{- range .Values.csi.extraArgs }}
             - {{ . | quote }}

@@ -59,14 +59,15 @@ spec:
             - --log-format=json
             - --max-size={{ include "providerfs.text" .Values.maxSize }}
             - --min-idle={{ include "providerfs.text" .Values.minIdle }}
-            {{- with .Values.allowInstall }}
-            - --allow-install={{ include "providerfs.text" . }}
+            {{- if or .Values.allowInstall (eq (toString .Values.allowInstall) "0") }}
+            - --allow-install={{ include "providerfs.text" .Values.allowInstall }}
             {{- end }}
             {{- if .Values.metrics.enabled }}
             - --metrics=:{{ .Values.metrics.port }}
             {{- end }}
             {{- if (.Values.csi).enabled }}
             - --rolling
+            - --ready-port=9743
             - --distrust-root
             {{- end }}
             {{- range .Values.extraArgs }}
@@ -81,7 +82,12 @@ spec:
           {{- end }}
           securityContext: {privileged: true, runAsUser: 0, readOnlyRootFilesystem: true}
           startupProbe:
+            {{- if (.Values.csi).enabled }}
+            # During a rolling update, the old pod's server would answer `status`.
+            tcpSocket: {port: 9743}
+            {{- else }}
             exec: {command: [providerfs, status, --check]}
+            {{- end }}
             periodSeconds: 1
             timeoutSeconds: 6
             failureThreshold: 120
