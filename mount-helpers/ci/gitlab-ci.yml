@@ -1,6 +1,6 @@
 # A job for an unprivileged container, with the store kept between jobs. Its image is Terraform's, plus one line:
 #
-#   COPY --from=providerfs:0.1.0 /bin/providerfs /usr/local/bin/
+#   COPY --from=providerfs:0.2.0 /bin/providerfs /usr/local/bin/
 plan:
   image: {name: terraform-with-providerfs, entrypoint: [""]}
   variables:

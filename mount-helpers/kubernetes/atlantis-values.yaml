@@ -9,14 +9,14 @@ environment:
 
 initContainers:
   - name: providerfs-wrapper
-    image: providerfs:0.1.0
+    image: providerfs:0.2.0
     # Name only clients that the app's image has. Add versioned ones, such as terraform1.9.8, if projects ask for them.
     args: [wrap, /providerfs/bin, --copy, "--name=terraform,tofu"]
     securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
     volumeMounts:
       - {name: providerfs, mountPath: /providerfs}
   - name: providerfs-holder
-    image: providerfs:0.1.0
+    image: providerfs:0.2.0
     # It keeps the mount's connection while the next container restarts. Being first, it ends last.
     restartPolicy: Always
     args: [hold, /providerfs/cache]
@@ -28,7 +28,7 @@ initContainers:
       - {name: providerfs-store, mountPath: /store}
       - {name: providerfs, mountPath: /providerfs, mountPropagation: Bidirectional}
   - name: providerfs
-    image: providerfs:0.1.0
+    image: providerfs:0.2.0
     # This makes it a sidecar: it starts before the app and ends after it.
     restartPolicy: Always
     # A subdirectory of the volume. After a crash, a mount on its root would keep this container from starting.

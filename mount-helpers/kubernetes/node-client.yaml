@@ -7,14 +7,14 @@ spec:
   initContainers:
     # Fails, and is tried again, until the node's cache serves.
     - name: providerfs-wait
-      image: providerfs:0.1.0
+      image: providerfs:0.2.0
       args: [status, --check, /providerfs/cache]
       securityContext: &confined {runAsUser: 1000, allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
       volumeMounts: &mounts
         - {name: providerfs, mountPath: /providerfs, mountPropagation: HostToContainer}
         - {name: providerfs-wrapper, mountPath: /providerfs-wrapper}
     - name: providerfs-wrapper
-      image: providerfs:0.1.0
+      image: providerfs:0.2.0
       args: [wrap, /providerfs-wrapper, --copy, --name=terraform]
       securityContext: *confined
       volumeMounts: *mounts

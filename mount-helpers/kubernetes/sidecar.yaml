@@ -9,7 +9,7 @@ spec:
   initContainers:
     # Optional. For lock files, add: --lock, /etc/providerfs/NAME.lock.hcl
     - name: providerfs-fetch
-      image: providerfs:0.1.0
+      image: providerfs:0.2.0
       args: [fetch, --optional, "hashicorp/null@~> 3.0"]
       # The store belongs to the user of the sidecar.
       securityContext: {runAsUser: 0, runAsNonRoot: false, allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
@@ -20,7 +20,7 @@ spec:
         - {name: providerfs-store, mountPath: /store}
         - {name: providerfs-config, mountPath: /etc/providerfs, readOnly: true}
     - name: providerfs-holder
-      image: providerfs:0.1.0
+      image: providerfs:0.2.0
       # It keeps the mount's connection while the next container restarts. Being first, it ends last.
       restartPolicy: Always
       args: [hold, /providerfs/cache]
@@ -32,7 +32,7 @@ spec:
         - {name: providerfs-store, mountPath: /store}
         - {name: providerfs, mountPath: /providerfs, mountPropagation: Bidirectional}
     - name: providerfs
-      image: providerfs:0.1.0
+      image: providerfs:0.2.0
       # This makes it a sidecar: it starts before the app and ends after it.
       restartPolicy: Always
       # A subdirectory of the volume. After a crash, a mount on its root would keep this container from starting.
@@ -53,7 +53,7 @@ spec:
         - {name: providerfs-store, mountPath: /store}
         - {name: providerfs, mountPath: /providerfs, mountPropagation: Bidirectional}
     - name: providerfs-wrapper
-      image: providerfs:0.1.0
+      image: providerfs:0.2.0
       args: [wrap, /providerfs/bin, --copy, --name=terraform]
       securityContext: {runAsUser: 100, allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
       volumeMounts:

@@ -8,7 +8,7 @@ spec:
   securityContext: {runAsNonRoot: true, runAsUser: 100, seccompProfile: {type: RuntimeDefault}}
   initContainers:
     - name: providerfs-wrapper
-      image: providerfs:0.1.0
+      image: providerfs:0.2.0
       # Name only clients that the app's image has.
       args: [wrap, /providerfs/bin, --copy, --name=terraform]
       securityContext: &confined {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
@@ -16,7 +16,7 @@ spec:
         - {name: providerfs, mountPath: /providerfs}
     # Optional: the wrapper downloads whatever is missing. For lock files, add: --lock, /etc/providerfs/NAME.lock.hcl
     - name: providerfs-fetch
-      image: providerfs:0.1.0
+      image: providerfs:0.2.0
       args: [fetch, --store=/providerfs/store, --optional, "hashicorp/null@~> 3.0"]
       securityContext: *confined
       # Both optional: variables such as TF_TOKEN_*, HTTPS_PROXY and TF_CLI_CONFIG_FILE, and files.

@@ -20,7 +20,7 @@ spec:
   initContainers:
     # For lock files, add: --lock, /etc/providerfs/NAME.lock.hcl
     - name: providerfs-fetch
-      image: providerfs:0.1.0
+      image: providerfs:0.2.0
       args: [fetch, "hashicorp/null@~> 3.0", "hashicorp/random@~> 3.0"]
       securityContext: &confined {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
       # Both optional: variables such as TF_TOKEN_*, HTTPS_PROXY and TF_CLI_CONFIG_FILE, and files.
@@ -30,7 +30,7 @@ spec:
         - {name: providerfs-store, mountPath: /store}
         - {name: providerfs-config, mountPath: /etc/providerfs, readOnly: true}
     - name: providerfs-export
-      image: providerfs:0.1.0
+      image: providerfs:0.2.0
       args: [export, /providers]
       securityContext: *confined
       volumeMounts:

@@ -29,7 +29,7 @@ END
     build_image builder:1 /tmp/builder
     local path volumes=(--volume "$PROVIDERFS_TEST_TOOLS/static:/target")
     for path in /usr /etc/alternatives /etc/ssl "$(rustc --print sysroot)" "$CARGO_HOME"; do volumes+=(--volume "$path:$path"); done
-    build_image providerfs:0.1.0 --build-arg BUILDER=localhost/builder:1 "${volumes[@]}" \
+    build_image providerfs:0.2.0 --build-arg BUILDER=localhost/builder:1 "${volumes[@]}" \
         --ignorefile mount-helpers/Containerfile.dockerignore --file mount-helpers/Containerfile .
 }
 
