@@ -87,18 +87,27 @@ fn install() {
     mount_subjects().iter().for_each(|subject| subject.note_memory());
 }
 
+/// Where a file's pages happen to lie in memory changes this by a fifth, so each round has new copies.
 fn reads() {
-    mount_subjects().iter().for_each(|subject| subject.fill(NULL.mirror().to_str().unwrap()));
-    // The size of the writes decides that of the cached pieces, and Terraform writes 32 KiB at a time.
-    let plain: String = format!("{}/{}/{}", Subject::Peer.directory(), NULL.path(), NULL.file_name());
-    sh(format!("rm {plain} && dd bs=32K if={} of={plain}", NULL.executable().display())).ok();
-    compare_warm("Read a provider in 32 KiB calls, 50 times", "plain file", 2 * ROUNDS, |subject| {
+    let file = |subject: Subject| format!("{}/{}/{}", subject.directory(), NULL.path(), NULL.file_name());
+    let read = |subject: Subject, times: usize| {
         let mut buffer: Vec<u8> = vec![0; 32 << 10];
-        for _ in 0..50 {
-            let mut file: fs::File =
-                fs::File::open(format!("{}/{}/{}", subject.directory(), NULL.path(), NULL.file_name())).unwrap();
+        for _ in 0..times {
+            let mut file: fs::File = fs::File::open(file(subject)).unwrap();
             while file.read(&mut buffer).unwrap() > 0 {}
         }
+    };
+    Comparison::of_the_mount("Read a provider in 32 KiB calls, 50 times", "plain file", 10 * ROUNDS).run(|subject| {
+        subject.fill(NULL.mirror().to_str().unwrap());
+        if subject == Subject::Peer {
+            // The size of the writes decides that of the cached pieces, and Terraform writes 32 KiB at a time.
+            sh(format!("rm {0} && dd bs=32K conv=fsync if={1} of={0}", file(subject), NULL.executable().display()))
+                .ok();
+        }
+        read(subject, 5);
+        let sample: Sample = time(|| read(subject, 50));
+        subject.clear();
+        sample
     });
 }
 
