@@ -2,7 +2,9 @@
 
 mod credentials;
 mod environment;
+mod helper;
 mod method;
+mod oci;
 pub mod syntax;
 
 use std::collections::HashMap;
@@ -11,11 +13,12 @@ use std::path::{Path, PathBuf};
 
 use crate::address::{Address, DEFAULT_HOST, Host, OPENTOFU_HOST};
 use crate::text;
-use syntax::Value;
+use syntax::{Entry, Value};
 
 pub use credentials::{Credentials, Secret, netrc_login};
 pub use environment::{home, is_program, named_file, path_variable, program_on_path, search_path, variable};
 pub use method::{Location, Method};
+pub use oci::{OciCredentials, OciLogin, OciRepository};
 
 pub const CACHE_VARIABLE: &str = "TF_PLUGIN_CACHE_DIR";
 /// With this set, a client links to a cached provider that its lock file does not name.
@@ -75,7 +78,7 @@ pub fn wants_no_mount() -> bool {
 }
 
 /// It never quotes the file, which may hold tokens.
-#[derive(Clone, Debug, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{place}: {cause}; mend that CLI configuration, or set TF_CLI_CONFIG_FILE to another")]
 pub struct ConfigError {
     place: String,
@@ -91,6 +94,9 @@ pub struct Config {
     /// The providers that `dev_overrides` replaces with a local build.
     pub overridden: Vec<Address>,
     pub credentials: Credentials,
+    pub oci_credentials: OciCredentials,
+    /// The faults that the clients only warn of, and that cannot change where a provider comes from.
+    pub warnings: Vec<ConfigError>,
     pub plugin_cache_dir: Option<PathBuf>,
     /// Whether the client is told to take a cached package that no lock file vouches for.
     pub may_break: bool,
@@ -121,53 +127,87 @@ impl Config {
             place: format!("{}:{}", path.display(), text::line_at(text, offset)),
             cause,
         };
-        let document: Value = syntax::parse(text).map_err(|(offset, cause)| at(offset, cause.to_owned()))?;
-        for entry in document.entries() {
-            self.set(client, &entry.key, &entry.value).map_err(|cause| at(entry.offset, cause))?;
+        let document: Value = match syntax::parse(text) {
+            Ok(document) => document,
+            // The clients do without a file that they cannot parse. If it names a source, that would send them to the registry.
+            Err((offset, cause))
+                if ["provider_installation", "services"].iter().any(|word| text.to_lowercase().contains(word)) =>
+            {
+                return Err(at(offset, cause.to_owned()));
+            }
+            Err((offset, cause)) => {
+                self.warnings.push(at(offset, cause.to_owned()));
+                return Ok(());
+            }
+        };
+        for Entry { key, offset, value } in document.entries() {
+            let faults: Vec<String> = match key.to_lowercase().as_str() {
+                "provider_installation" if key != "provider_installation" => {
+                    return Err(at(
+                        *offset,
+                        "the clients pass provider_installation over unless it is in small letters".to_owned(),
+                    ));
+                }
+                "provider_installation" if self.methods.is_some() => {
+                    vec!["only one provider_installation block counts".to_owned()]
+                }
+                "provider_installation" => {
+                    self.methods = Some(method::parse_all(client, value, at));
+                    let overrides = value.entries().filter(|method| method.key == "dev_overrides");
+                    let names = overrides.flat_map(|method| method.value.entries());
+                    self.overridden =
+                        names.filter_map(|name| Address::parse_on(client.default_host(), &name.key).ok()).collect();
+                    Vec::new()
+                }
+                "oci_default_credentials" => self.oci_credentials.set_defaults(value, path).err().into_iter().collect(),
+                kind => {
+                    value.entries().filter_map(|block| self.add_block(kind, &block.key, &block.value).err()).collect()
+                }
+            };
+            self.warnings.extend(faults.into_iter().map(|cause| at(*offset, cause)));
+        }
+        self.add_settings(&document);
+        Ok(())
+    }
+
+    /// A block with a label. Those that fetching has no use for are passed over.
+    fn add_block(&mut self, kind: &str, label: &str, body: &Value) -> Result<(), String> {
+        let host = || {
+            label
+                .parse::<Host>()
+                .map_err(|_| format!("the label of a {kind} block must be HOST[:PORT], with no scheme"))
+        };
+        match kind {
+            "host" => {
+                let url: Option<&str> = body.get("services").and_then(|all| all.text_at("providers.v1"));
+                self.hosts.insert(host()?, url.map(str::to_owned));
+            }
+            "credentials" => self.credentials.set_token(host()?, body.text_at("token")),
+            "credentials_helper" => self.credentials.set_helper(label, body.texts("args")?)?,
+            "oci_credentials" => self.oci_credentials.add_block(label, body)?,
+            _ => {}
         }
         Ok(())
     }
 
-    /// Settings that fetching has no use for are passed over.
-    fn set(&mut self, client: Client, key: &str, value: &Value) -> Result<(), String> {
-        let host = |name: &str| name.parse::<Host>().map_err(|invalid| invalid.to_string());
-        match key {
-            "provider_installation" if self.methods.is_some() => {
-                return Err("only one provider_installation block is allowed".to_owned());
-            }
-            "provider_installation" => {
-                self.methods = Some(method::parse_all(client, value)?);
-                let overrides = value.entries().filter(|method| method.key == "dev_overrides");
-                let names = overrides.flat_map(|method| method.value.entries());
-                self.overridden =
-                    names.filter_map(|name| Address::parse_on(client.default_host(), &name.key).ok()).collect();
-            }
-            "host" => {
-                for block in value.entries() {
-                    let url: Option<&str> = block.value.get("services").and_then(|all| all.text("providers.v1"));
-                    self.hosts.insert(host(&block.key)?, url.map(str::to_owned));
-                }
-            }
-            "credentials" => {
-                for block in value.entries() {
-                    self.credentials.set_token(host(&block.key)?, block.value.text("token"));
-                }
-            }
-            "credentials_helper" => {
-                for block in value.entries() {
-                    self.credentials.set_helper(&block.key, block.value.texts("args")?)?;
-                }
-            }
-            "plugin_cache_dir" => self.plugin_cache_dir = value.as_text().map(environment::expand),
-            "plugin_cache_may_break_dependency_lock_file" => self.may_break |= value.as_text() != Some("false"),
-            "registry_protocols" => {
-                self.retries = value.text("retry_count").and_then(|number| number.parse().ok());
-                let seconds: Option<u32> = value.text("request_timeout_seconds").and_then(|number| number.parse().ok());
-                self.timeout_seconds = seconds.filter(|seconds| *seconds > 0);
-            }
-            _ => {}
-        }
-        Ok(())
+    /// For each of these, the first file that sets it wins.
+    fn add_settings(&mut self, document: &Value) {
+        let cache: Option<PathBuf> = document.text("plugin_cache_dir").map(environment::expand);
+        self.plugin_cache_dir = self.plugin_cache_dir.take().or(cache.filter(|path| !path.as_os_str().is_empty()));
+        self.may_break |= document.text("plugin_cache_may_break_dependency_lock_file").is_some_and(is_true);
+        let number = |name: &str| document.get("registry_protocols")?.text(name)?.parse::<u32>().ok();
+        self.retries = self.retries.or_else(|| number("retry_count"));
+        self.timeout_seconds =
+            self.timeout_seconds.or_else(|| number("request_timeout_seconds").filter(|seconds| *seconds > 0));
+    }
+
+    /// Every fault that [`Self::load`] has let pass.
+    pub fn faults(&self) -> impl Iterator<Item = &ConfigError> {
+        let of_methods = self.methods.iter().flatten().filter_map(|method| match &method.location {
+            Location::Faulty(fault) => Some(fault),
+            _ => None,
+        });
+        self.warnings.iter().chain(of_methods)
     }
 }
 

@@ -6,7 +6,9 @@
 mod demand;
 mod error;
 mod found;
+mod memory;
 mod sources;
+mod supplier;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -20,8 +22,9 @@ use crate::progress::Progress;
 use crate::store::{Candidate, Cause, Claims, Existing, Generation, Outcome, Staging, Store, StoreError};
 
 pub use demand::{Demand, Lock, Wanted};
-pub use error::FetchError;
+pub use error::{FetchError, contain};
 pub use found::{Found, Place};
+pub use memory::Memory;
 pub use sources::Sources;
 
 /// After this long, a process that holds a claim is taken to be stopped.
@@ -94,7 +97,8 @@ impl Fetch<'_> {
 
     /// Gives each demand a version, and merges those that want the same package.
     fn resolve(&self, demands: &[Demand], platforms: &[Platform], report: &mut Report) -> Vec<Wanted> {
-        let versions: Vec<Result<Version, FetchError>> = parallel::map(demands, |demand| self.sources.choose(demand));
+        let versions: Vec<Result<Version, FetchError>> =
+            parallel::map(demands, |demand| contain(|| self.sources.choose(demand)));
         let mut all: BTreeMap<PackageId, Wanted> = BTreeMap::new();
         for (demand, version) in demands.iter().zip(versions) {
             let add = |version: Version| -> Result<(), FetchError> {
@@ -133,7 +137,8 @@ impl Fetch<'_> {
     ) -> Result<Arc<Generation>, StoreError> {
         let staging: Staging = self.store.staging();
         // Even what the store has is staged, as a collection may take it meanwhile.
-        let results = parallel::map(ours, |wanted| self.sources.find(wanted)?.unpack(&staging, true, self.progress));
+        let results =
+            parallel::map(ours, |wanted| contain(|| self.sources.find(wanted)?.unpack(&staging, true, self.progress)));
         let (mut accepted, mut candidates): (Vec<&Wanted>, Vec<Candidate>) = Default::default();
         for (wanted, result) in ours.iter().zip(results) {
             let mut candidate: Candidate = match result {

@@ -8,13 +8,13 @@ use std::path::Path;
 use std::str::FromStr;
 
 use crate::address::{Address, Constraint, Host, Platform, Version};
-use crate::config::{Client, Config};
+use crate::config::{Client, Config, Location, OciRepository};
 use crate::executable::{self, Target};
 use crate::import::{self, Form, Source};
 use crate::package::{Origin, PackageId, Selector};
 use crate::progress::Silent;
 use crate::store::{Cause, Limits, Store};
-use crate::{cli, lockfile, text, units};
+use crate::{cli, go_json, lockfile, remote, text, units};
 
 pub struct Check {
     pub name: &'static str,
@@ -22,12 +22,14 @@ pub struct Check {
     pub run: fn(&[u8]) -> bool,
 }
 
-pub const CHECKS: [Check; 9] = [
+pub const CHECKS: [Check; 11] = [
     Check { name: "address", run: address },
     Check { name: "version", run: version },
     Check { name: "constraint", run: constraint },
     Check { name: "manifest", run: manifest },
     Check { name: "config", run: config },
+    Check { name: "reply", run: reply },
+    Check { name: "key", run: key },
     Check { name: "lockfile", run: lock_file },
     Check { name: "options", run: options },
     Check { name: "executable", run: headers },
@@ -90,10 +92,34 @@ fn manifest(bytes: &[u8]) -> bool {
 
 fn config(bytes: &[u8]) -> bool {
     let mut config: Config = Config::default();
-    let outcome = config.add(Client::Terraform, Path::new("file"), &String::from_utf8_lossy(bytes));
+    let outcome = config.add(Client::OpenTofu, Path::new("file"), &String::from_utf8_lossy(bytes));
     let address: Address = "a/b".parse().unwrap();
-    config.methods.iter().flatten().for_each(|method| _ = method.covers(&address));
-    outcome.is_ok()
+    for method in config.methods.iter().flatten().filter(|method| method.covers(&address)) {
+        if let Location::Oci(template) = &method.location
+            && let Ok(repository) = OciRepository::of(template, &address)
+        {
+            assert!(
+                !repository.to_string().contains(['@', '?', '#', '\\']) && !repository.path.contains("/."),
+                "{template:?}"
+            );
+        }
+    }
+    outcome.is_ok() && config.faults().next().is_none()
+}
+
+/// Whatever is JSON is read, and so is what it was read as.
+fn reply(bytes: &[u8]) -> bool {
+    let _ = remote::next_page(&String::from_utf8_lossy(bytes));
+    let Ok(value) = go_json::parse::<serde_json::Value>(bytes) else {
+        assert!(serde_json::from_slice::<serde_json::Value>(bytes).is_err());
+        return false;
+    };
+    assert!(go_json::parse::<serde_json::Value>(value.to_string().as_bytes()).is_ok());
+    true
+}
+
+fn key(bytes: &[u8]) -> bool {
+    remote::read_keys(&String::from_utf8_lossy(bytes)).is_some()
 }
 
 fn lock_file(bytes: &[u8]) -> bool {

@@ -17,7 +17,7 @@
 //! 3 blocks
 //! 2 config lockfile package
 //! 1 address mirror_reader mount_options
-//! 0 digest executable log_queue parallel progress sys text units workers
+//! 0 digest executable go_json log_queue parallel progress sys text units workers
 //! ```
 
 // A panic in the server would fail somebody's apply.
@@ -44,6 +44,7 @@ mod fs;
 mod fuse;
 #[cfg(all(target_os = "linux", any(test, fuzzing)))]
 pub mod fuzz;
+mod go_json;
 #[cfg(target_os = "linux")]
 mod holders;
 mod import;

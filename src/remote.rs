@@ -1,29 +1,40 @@
-//! The network: the registry and mirror protocols, with the checks that the clients make.
+//! The network: the registry, mirror and OCI protocols, with the checks that the clients make.
 
+mod access;
 mod download;
 mod error;
 mod http;
 mod mirror;
+mod oci;
 mod proxy;
 mod registry;
 mod signature;
+mod transport;
+mod trust;
+mod urls;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use url::Url;
+use serde::{Deserialize, Serialize};
 
 use crate::digest::Digest;
 
-pub use download::{Sink, download};
+pub use download::{Download, Sink, download};
 pub use error::RemoteError;
 pub use http::Http;
 pub use mirror::Mirror;
+pub use oci::Repository;
 pub use registry::Registry;
+#[cfg(any(test, fuzzing))]
+pub use {oci::next_page, signature::read_keys};
 
 /// A zip that a registry or a mirror offers.
+#[derive(Default, Serialize, Deserialize)]
 pub struct Offer {
-    pub url: Url,
-    /// What a registry's checksum file says. It must match.
+    /// An offer that has been kept on disk lacks this, because a URL can hold a secret and can expire.
+    #[serde(skip)]
+    pub download: Option<Download>,
+    /// What a registry's checksum file or an OCI manifest says. It must match.
     pub digest: Option<Digest>,
     /// What a mirror says. If there are any, one must match.
     pub hashes: Vec<String>,
@@ -49,6 +60,7 @@ impl Offer {
     }
 }
 
+#[derive(Serialize, Deserialize)]
 pub enum Lookup<T> {
     Found(T),
     /// The version exists, but only for these platforms.

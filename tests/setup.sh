@@ -32,6 +32,14 @@ unpack_debian_packages() (
     done
 )
 
+# Squid, with the libraries that a Debian 12 may lack, and an OCI registry. Without them their tests are left out.
+unpack_test_servers() {
+    if command -v apt-get >/dev/null; then
+        unpack_debian_packages docker-registry squid squid-langpack lib{ecap3,ltdl7,netfilter-conntrack3,nfnetlink0,mnl0} ||
+            echo "cannot unpack squid and docker-registry" >&2
+    fi
+}
+
 # Builds the release that ships, and names it in PROVIDERFS_STATIC.
 build_static() {
     local target

@@ -78,7 +78,8 @@ impl Run {
             );
         }
         if self.prefetch {
-            super::fetch::prefetch(store.open_at(&served.map_or_else(|| store.own_path(), Ok)?), program.as_ref());
+            let path: Result<PathBuf> = served.map_or_else(|| store.own_path(), Ok);
+            super::fetch::prefetch(path.and_then(|path| store.open_at(&path)), program.as_ref());
         }
         let error = sys::child::become_command(Command::new(program).args(arguments).envs(variables));
         Err(anyhow!("cannot run {}: {error}; check its name, its permissions and PATH", program.display()))

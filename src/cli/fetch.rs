@@ -78,6 +78,14 @@ pub type Failures = Vec<(String, String)>;
 
 impl Fetch {
     pub fn run(self, store: &StorePlace) -> Result<()> {
+        match fetch::contain(|| self.fetch_and_report(store)) {
+            Err(error) if self.optional => tracing::warn!("nothing more was fetched: {error:#}"),
+            outcome => outcome?,
+        }
+        Ok(())
+    }
+
+    fn fetch_and_report(&self, store: &StorePlace) -> Result<()> {
         let store: Store = store.open()?;
         let (report, failures) = self.fetch(&store)?;
         let announce = |one: &Fetched| arrival::announce(&store, &one.package, &one.outcome);
@@ -131,7 +139,7 @@ impl Fetch {
         let platforms: String = Vec::from_iter(platforms).join(",");
         let mut command: String = format!("providerfs lock --platform {platforms}");
         // Like `terraform providers lock`, that command ignores the CLI configuration's mirrors.
-        if first.origin.is_fetch() && first.origin.source.contains('/') {
+        if first.origin.is_fetch() && first.origin.source.contains('/') && !first.origin.source.starts_with("oci://") {
             command += &format!(" --mirror {}", text::shell_word(&first.origin.source));
         }
         for path in &self.lock {
@@ -161,7 +169,7 @@ pub fn prefetch(store: Result<Store>, program: &Path) {
     let is_tofu: bool = program.file_name().is_some_and(|name| name.to_string_lossy().starts_with("tofu"));
     let fetch: Fetch =
         Fetch { lock: vec![".".into()], client: is_tofu.then_some(Client::OpenTofu), ..Fetch::default() };
-    match store.and_then(|store| anyhow::Ok((fetch.fetch(&store)?, store))) {
+    match store.and_then(|store| anyhow::Ok((fetch::contain(|| fetch.fetch(&store))?, store))) {
         Ok(((report, failures), store)) => {
             report
                 .fetched

@@ -1,23 +1,17 @@
 //! Tokens for registries and mirrors, and logins for the servers that hold their zips.
 
 use std::collections::HashMap;
-use std::io::{self, Read};
 use std::path::PathBuf;
-use std::process::{Child, Command, Output, Stdio};
-use std::sync::mpsc::{Receiver, channel};
-use std::time::{Duration, Instant};
+use std::process::{Command, Output};
 
 use parking_lot::Mutex;
 
-use super::{Client, environment};
+use super::{Client, environment, helper};
 use crate::address::{Host, Platform, Version};
 use crate::text;
 
-const HELPER_TIMEOUT: Duration = Duration::from_secs(60);
-const MAX_HELPER_OUTPUT: u64 = 1 << 20;
-
 /// It can be neither displayed nor debugged, so it cannot reach a log by accident.
-#[derive(Clone)]
+#[derive(Clone, PartialEq, Eq)]
 pub struct Secret(String);
 
 impl Secret {
@@ -56,8 +50,11 @@ impl Credentials {
     }
 
     pub(super) fn set_helper(&mut self, name: &str, arguments: Vec<String>) -> Result<(), String> {
-        let earlier = self.helper.replace((format!("terraform-credentials-{name}"), arguments));
-        earlier.map_or(Ok(()), |_| Err("only one credentials_helper block is allowed".to_owned()))
+        if self.helper.is_some() {
+            return Err("only one credentials_helper block is allowed".to_owned());
+        }
+        self.helper = Some((format!("terraform-credentials-{name}"), arguments));
+        Ok(())
     }
 
     /// The name of the variable that gives a host's token.
@@ -81,8 +78,7 @@ impl Credentials {
         let failed = |cause: &str| format!("the credentials helper {name} gave no token for {host}: {cause}");
         let mut command: Command = Command::new(program);
         command.args(arguments).args(["get", &host.to_ascii()]);
-        let child = command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
-        let output: Output = child.and_then(finish).map_err(|error| failed(&error.to_string()))?;
+        let output: Output = helper::run(&mut command, "").map_err(|error| failed(&error.to_string()))?;
         if !output.status.success() {
             return Err(failed(&format!("{} ({})", String::from_utf8_lossy(&output.stderr).trim(), output.status)));
         }
@@ -103,40 +99,6 @@ impl Credentials {
         });
         versioned.max().map(|(_, path)| path)
     }
-}
-
-/// Runs the helper with a time limit. Its output is read meanwhile, or it would stop at a full pipe.
-fn finish(mut child: Child) -> io::Result<Output> {
-    let (stdout, stderr) = (drain(child.stdout.take())?, drain(child.stderr.take())?);
-    let deadline: Instant = Instant::now() + HELPER_TIMEOUT;
-    loop {
-        if let Some(status) = child.try_wait()? {
-            let collect = |bytes: Receiver<Vec<u8>>| {
-                let left: Duration = deadline.saturating_duration_since(Instant::now());
-                bytes.recv_timeout(left).map_err(|_| io::Error::from(io::ErrorKind::TimedOut))
-            };
-            return Ok(Output { status, stdout: collect(stdout)?, stderr: collect(stderr)? });
-        }
-        if Instant::now() > deadline {
-            child.kill()?;
-            child.wait()?;
-            return Err(io::ErrorKind::TimedOut.into());
-        }
-        std::thread::sleep(Duration::from_millis(5));
-    }
-}
-
-/// Reads a pipe to its end on another thread, and keeps its first bytes.
-fn drain(pipe: Option<impl Read + Send + 'static>) -> io::Result<Receiver<Vec<u8>>> {
-    let mut pipe = pipe.ok_or(io::ErrorKind::BrokenPipe)?;
-    let (sender, receiver) = channel();
-    std::thread::Builder::new().spawn(move || {
-        let mut bytes: Vec<u8> = Vec::new();
-        let _ = pipe.by_ref().take(MAX_HELPER_OUTPUT).read_to_end(&mut bytes);
-        let _ = io::copy(&mut pipe, &mut io::sink());
-        sender.send(bytes)
-    })?;
-    Ok(receiver)
 }
 
 /// `login:password` for `HOST[:PORT]`, from `$NETRC` or `~/.netrc`.

@@ -1,9 +1,10 @@
 //! The methods of a `provider_installation` block.
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 
-use super::Client;
-use super::syntax::Value;
+use super::syntax::{Entry, Value};
+use super::{Client, ConfigError, OciRepository};
 use crate::address::Address;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -11,8 +12,11 @@ pub enum Location {
     Direct,
     Directory(PathBuf),
     Network(String),
-    /// OpenTofu's `oci_mirror`.
-    Oci,
+    /// The `repository_template` of OpenTofu's `oci_mirror`.
+    Oci(String),
+    /// A method that is not understood. The clients warn and take the next, which may be the very registry that this was to replace.
+    /// So it is an error for each provider that it may cover.
+    Faulty(ConfigError),
 }
 
 #[derive(Clone, Debug)]
@@ -56,33 +60,58 @@ impl Method {
     }
 }
 
-pub(super) fn parse_all(client: Client, block: &Value) -> Result<Vec<Method>, String> {
-    let mut methods: Vec<Method> = Vec::new();
-    for entry in block.entries() {
-        for body in entry.value.bodies() {
-            let required = |name: &str| body.text(name).ok_or_else(|| format!("{} needs a {name}", entry.key));
-            let location: Location = match entry.key.as_str() {
-                "direct" => Location::Direct,
-                "filesystem_mirror" => Location::Directory(required("path")?.into()),
-                "network_mirror" => Location::Network(required("url")?.to_owned()),
-                "oci_mirror" => Location::Oci,
-                // They say what to run, not where to download from.
-                "dev_overrides" => continue,
-                other => return Err(format!("{other:?} is not a provider installation method")),
-            };
-            let patterns = |name: &str| -> Result<Vec<Pattern>, String> {
-                body.texts(name)?.iter().map(|text| Pattern::parse(client, text)).collect()
-            };
-            let trusts_all_hashes: bool = body.text("trust_all_hashes") == Some("true");
-            methods.push(Method {
-                location,
-                trusts_all_hashes,
-                include: patterns("include")?,
-                exclude: patterns("exclude")?,
-            });
-        }
+/// `at` gives a cause the place of an offset in the file.
+pub(super) fn parse_all(client: Client, block: &Value, at: impl Fn(usize, String) -> ConfigError) -> Vec<Method> {
+    // `dev_overrides` says what to run, not where to download from.
+    let entries = block.entries().filter(|entry| entry.key != "dev_overrides");
+    let bodies = entries.flat_map(|entry| entry.value.bodies().iter().map(move |body| (entry, body)));
+    let parse = |(entry, body): (&Entry, &Value)| {
+        let patterns = |name: &str| -> Result<Vec<Pattern>, String> {
+            body.texts(name)?.iter().map(|text| Pattern::parse(client, text)).collect()
+        };
+        let (location, include, exclude) = match (patterns("include"), patterns("exclude")) {
+            (Ok(include), Ok(exclude)) => (location(client, &entry.key, body, &include), include, exclude),
+            (Err(cause), _) | (_, Err(cause)) => (Err(cause), Vec::new(), Vec::new()),
+        };
+        let location: Location = location.unwrap_or_else(|cause| Location::Faulty(at(entry.offset, cause)));
+        Method { location, trusts_all_hashes: body.text("trust_all_hashes") == Some("true"), include, exclude }
+    };
+    bodies.map(parse).collect()
+}
+
+fn location(client: Client, kind: &str, body: &Value, include: &[Pattern]) -> Result<Location, String> {
+    let required =
+        |name: &str| body.text(name).filter(|text| !text.is_empty()).ok_or_else(|| format!("{kind} needs a {name}"));
+    // A label reads as a block inside, which would hide the method's own settings.
+    if !matches!(body, Value::Object(_)) || body.entries().any(|entry| matches!(entry.value, Value::Object(_))) {
+        return Err(format!("{kind:?} must be a block with no label"));
     }
-    Ok(methods)
+    match (kind, client) {
+        ("direct", _) => Ok(Location::Direct),
+        ("filesystem_mirror", _) => Ok(Location::Directory(required("path")?.into())),
+        ("network_mirror", _) => Ok(Location::Network(required("url")?.to_owned())),
+        ("oci_mirror", Client::Terraform) => {
+            Err("only OpenTofu can read an oci_mirror, so give --client opentofu".to_owned())
+        }
+        ("oci_mirror", Client::OpenTofu) => {
+            let template: &str = required("repository_template")?;
+            // Otherwise two providers would have one repository.
+            for (index, variable) in ["hostname", "namespace", "type"].into_iter().enumerate() {
+                let fixed: BTreeSet<&str> =
+                    include.iter().filter_map(|pattern| pattern.0.split_terminator('/').nth(index)).collect();
+                if fixed.len() != 1 && !template.split_once("${").is_some_and(|(_, rest)| rest.contains(variable)) {
+                    return Err(format!(
+                        "the repository_template must use ${{{variable}}}, unless `include` allows only one"
+                    ));
+                }
+            }
+            // OpenTofu tries it on this provider first.
+            let example: Address = "example.com/example-namespace/example-type".parse().map_err(|_| String::new())?;
+            OciRepository::of(template, &example)?;
+            Ok(Location::Oci(template.to_owned()))
+        }
+        (other, _) => Err(format!("{other:?} is not a provider installation method")),
+    }
 }
 
 #[cfg(test)]

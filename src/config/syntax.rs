@@ -3,7 +3,10 @@
 //! The HCL crates read HCL 2, which rejects what is usual here, such as a quoted attribute name.
 //! `a "b" { … }` is read as `a = { b = { … } }`, which is how JSON writes it.
 
+use std::str::Chars;
+
 const MAX_DEPTH: usize = 32;
+const BAD_STRING: &str = "this string is not closed, or has a backslash that must be doubled";
 
 #[derive(Debug, PartialEq)]
 pub enum Value {
@@ -37,8 +40,18 @@ impl Value {
         })
     }
 
-    pub fn get(&self, key: &str) -> Option<&Self> {
-        self.entries().filter(|entry| entry.key == key).last().map(|entry| &entry.value)
+    /// The clients match a setting's name in any case, and one may be given more than once.
+    fn all(&self, name: &str) -> impl Iterator<Item = &Self> {
+        self.entries().filter(move |entry| entry.key.eq_ignore_ascii_case(name)).map(|entry| &entry.value)
+    }
+
+    pub fn get(&self, name: &str) -> Option<&Self> {
+        self.all(name).last()
+    }
+
+    /// For the key of a map, whose case counts.
+    pub fn text_at(&self, key: &str) -> Option<&str> {
+        self.entries().filter(|entry| entry.key == key).last()?.value.as_text()
     }
 
     pub fn as_text(&self) -> Option<&str> {
@@ -52,9 +65,11 @@ impl Value {
         self.get(key)?.as_text()
     }
 
+    /// Lists of one name add up.
     pub fn texts(&self, key: &str) -> Result<Vec<String>, String> {
-        let items: &[Self] = self.get(key).map_or(&[], Self::bodies);
-        let texts: Option<Vec<String>> = items.iter().map(|item| item.as_text().map(str::to_owned)).collect();
+        let items = self.all(key).flat_map(Self::bodies);
+        let texts: Option<Vec<String>> = items.map(|item| item.as_text().map(str::to_owned)).collect();
+        let texts: Option<Vec<String>> = texts.filter(|_| self.all(key).all(|value| matches!(value, Self::List(_))));
         texts.ok_or_else(|| format!("{key} must be a list of strings"))
     }
 }
@@ -63,9 +78,10 @@ impl Value {
 type Problem = (usize, &'static str);
 
 pub fn parse(text: &str) -> Result<Value, Problem> {
-    let mut parser: Parser<'_> = Parser { length: text.len(), rest: text };
+    let mut parser: Parser<'_> = Parser { length: text.len(), rest: text, is_json: false };
     parser.skip_blanks()?;
-    let document: Value = if parser.rest.starts_with('{') { parser.value(0)? } else { parser.object(0, false)? };
+    parser.is_json = parser.rest.starts_with('{');
+    let document: Value = if parser.is_json { parser.value(0)? } else { parser.object(0, false)? };
     parser.skip_blanks()?;
     if parser.rest.is_empty() { Ok(document) } else { parser.fail("there is text after the end") }
 }
@@ -73,6 +89,7 @@ pub fn parse(text: &str) -> Result<Value, Problem> {
 struct Parser<'a> {
     length: usize,
     rest: &'a str,
+    is_json: bool,
 }
 
 impl Parser<'_> {
@@ -140,6 +157,9 @@ impl Parser<'_> {
         if self.take('[')? {
             let mut items: Vec<Value> = Vec::new();
             while !self.take(']')? {
+                if self.take(',')? {
+                    continue;
+                }
                 items.push(self.value(depth + 1)?);
                 if !self.take(',')? && !self.rest.starts_with(']') {
                     return self.fail("expected a comma or the end of the list");
@@ -154,6 +174,12 @@ impl Parser<'_> {
         match self.word()? {
             word if is_quoted || word == "true" || word == "false" || word.parse::<f64>().is_ok() => {
                 Ok(Value::Text(word))
+            }
+            word if word.to_ascii_lowercase().starts_with("0x") => {
+                let number = u64::from_str_radix(word.get(2..).unwrap_or_default(), 16);
+                number
+                    .map(|number| Value::Text(number.to_string()))
+                    .map_err(|_| (start, "this is no hexadecimal number"))
             }
             word if word == "null" => Ok(Value::List(Vec::new())),
             _ => Err((start, "a string must be in double quotes")),
@@ -178,7 +204,7 @@ impl Parser<'_> {
     /// A quoted string or a bare name.
     fn word(&mut self) -> Result<String, Problem> {
         if !self.rest.starts_with('"') {
-            let end: Option<usize> = self.rest.find(|c: char| !c.is_alphanumeric() && !"_-.".contains(c));
+            let end: Option<usize> = self.rest.find(|c: char| !c.is_alphanumeric() && !"_-.+".contains(c));
             let (word, rest) = self.rest.split_at(end.unwrap_or(self.rest.len()));
             self.rest = rest;
             return if word.is_empty() {
@@ -187,6 +213,11 @@ impl Parser<'_> {
                 Ok(word.to_owned())
             };
         }
+        if !self.is_json {
+            let (text, rest) = unquote(self.rest).ok_or((self.offset(), BAD_STRING))?;
+            self.rest = rest;
+            return Ok(text);
+        }
         let mut escaped: bool = true;
         let is_end = |c: char| {
             let was_escaped: bool = escaped;
@@ -194,11 +225,52 @@ impl Parser<'_> {
             c == '\n' || (c == '"' && !was_escaped)
         };
         let (literal, rest) = self.rest.split_at(self.rest.find(is_end).map_or(0, |end| end + 1));
-        let text: String = serde_json::from_str(&literal.replace('\t', "\\t"))
-            .or_else(|_| self.fail("this string is not closed, or has a backslash that must be doubled"))?;
+        let text: String = serde_json::from_str(&literal.replace('\t', "\\t")).or_else(|_| self.fail(BAD_STRING))?;
         self.rest = rest;
         Ok(text)
     }
+}
+
+/// Reads the string of HCL 1 that `text` starts with, and also returns what follows it. Within `${…}` everything stays as it is
+/// written, and neither a quote nor a newline ends the string.
+fn unquote(text: &str) -> Option<(String, &str)> {
+    let (mut rest, mut bytes, mut braces): (Chars<'_>, Vec<u8>, usize) = (text.get(1..)?.chars(), Vec::new(), 0);
+    loop {
+        let character: char = rest.next()?;
+        match (character, braces) {
+            ('"', 0) => return Some((String::from_utf8_lossy(&bytes).into_owned(), rest.as_str())),
+            ('\n', 0) => return None,
+            ('\\', 0) => {
+                bytes.extend(unescape(&mut rest)?);
+                continue;
+            }
+            ('$', 0) if rest.as_str().starts_with('{') => {
+                bytes.extend(b"${");
+                (_, braces) = (rest.next(), 1);
+                continue;
+            }
+            ('{', 1..) => braces += 1,
+            ('}', 1..) => braces -= 1,
+            _ => {}
+        }
+        bytes.extend(character.encode_utf8(&mut [0; 4]).as_bytes());
+    }
+}
+
+/// Reads what follows a backslash. The escapes are Go's.
+fn unescape(rest: &mut Chars<'_>) -> Option<Vec<u8>> {
+    let number = |rest: &mut Chars<'_>, digits: usize, radix: u32| -> Option<u32> {
+        (0..digits).try_fold(0, |number: u32, _| Some(number * radix + rest.next()?.to_digit(radix)?))
+    };
+    if rest.as_str().starts_with(|first: char| first.is_digit(8)) {
+        return Some(vec![number(rest, 3, 8)?.try_into().ok()?]);
+    }
+    Some(match rest.next()? {
+        'x' => vec![number(rest, 2, 16)? as u8],
+        'u' => char::from_u32(number(rest, 4, 16)?)?.to_string().into_bytes(),
+        'U' => char::from_u32(number(rest, 8, 16)?)?.to_string().into_bytes(),
+        letter => vec![*b"\x07\x08\x0c\n\r\t\x0b\\\"".get("abfnrtv\\\"".find(letter)?)?],
+    })
 }
 
 #[cfg(test)]
@@ -217,6 +289,23 @@ mod tests {
             assert_eq!(document.texts("l").unwrap(), ["a"]);
         }
         assert_eq!(parse("a = <<END\nb\nEND\nc = 1").unwrap().text("a"), Some("b\n"));
+    }
+
+    #[test]
+    fn strings_and_numbers_are_those_of_hcl_1() {
+        for (written, read) in [
+            (r#""\x41\101\u00e9\xc3\xa9\U0001F600\v""#, "AAéé😀\x0b"),
+            (r#""a${ {"}" = "{"}["\n"] }b""#, r#"a${ {"}" = "{"}["\n"] }b"#),
+            (r#""$a {""#, "$a {"),
+            ("0X1f", "31"),
+            ("1e+3", "1e+3"),
+        ] {
+            let document = parse(&format!("A = {written} b = [,\"c\",,] B = [\"d\"]")).unwrap();
+            assert_eq!((document.text("a"), document.texts("b").unwrap().concat()), (Some(read), "cd".to_owned()));
+        }
+        for text in [r#"a = "\400""#, r#"a = "\q""#, r#"a = "\x4""#, r#"a = "${""#, "a = 0x"] {
+            assert_eq!(parse(text).unwrap_err().0, 4, "{text}");
+        }
     }
 
     #[test]

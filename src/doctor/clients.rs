@@ -98,6 +98,8 @@ pub fn mirrors(point: &Path) -> Vec<Verdict> {
                 continue;
             }
         };
+        // Terraform cannot read a method that only OpenTofu has, which is no fault where OpenTofu is the client.
+        faults.extend(config.faults().filter(|_| client == Client::installed()).map(ToString::to_string));
         let Some((cache, setting)) = cache(Some(&config)) else { continue };
         for mirror in filesystem_mirrors(client, &config) {
             if resolved(&mirror) == cache

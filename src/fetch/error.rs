@@ -15,8 +15,8 @@ pub enum FetchError {
         "no method of the provider_installation block includes it; mend `include` and `exclude` in the CLI configuration"
     )]
     NoMethod,
-    #[error("it comes from an oci_mirror, which only OpenTofu can read; let `tofu init` install it through the mount")]
-    Oci,
+    #[error("providerfs met a bug; please report it, and let the client install this one")]
+    Bug,
     #[error("there is no such provider in {asked}{}; check the address", if similar.is_empty() { String::new() } else { format!(", but there is {similar}") })]
     NoProvider { asked: String, similar: String },
     #[error("no version in {asked} matches; there is {versions}")]
@@ -48,4 +48,9 @@ pub enum FetchError {
     Import(#[from] ImportError),
     #[error(transparent)]
     Store(#[from] StoreError),
+}
+
+/// Turns a panic into an error, so that no fault in fetching keeps a client from running.
+pub fn contain<T, E: From<FetchError>>(work: impl FnOnce() -> Result<T, E>) -> Result<T, E> {
+    std::panic::catch_unwind(std::panic::AssertUnwindSafe(work)).unwrap_or_else(|_| Err(FetchError::Bug.into()))
 }

@@ -1,10 +1,13 @@
 //! Downloads a zip, and carries on where a connection was cut.
 
 use std::io::Read;
+use std::time::Duration;
 
 use url::Url;
 
-use super::http::{self, Access, Http, authority, header};
+use super::access::Access;
+use super::http::{Http, header};
+use super::urls::{authority, basic, login_in};
 use super::{Offer, RemoteError};
 use crate::config::{self, Secret};
 use crate::digest::{Digest, Hasher};
@@ -14,6 +17,9 @@ use crate::text;
 
 /// An attempt that gets this much further does not count as a failure.
 const HEADWAY: u64 = 1 << 20;
+/// A mirror that gets a zip only when it is asked sends nothing until it has it all. So after a stall before the first byte, the next
+/// attempt waits this many times as long.
+const FILLING_FACTOR: u32 = 20;
 
 /// Where the bytes of a zip go. An error is a cause with its remedy.
 pub trait Sink {
@@ -22,26 +28,34 @@ pub trait Sink {
     fn write(&mut self, bytes: &[u8]) -> Result<(), String>;
 }
 
-/// A zip gets no token, but the login in its URL or in netrc.
-fn login(url: &Url) -> Access {
-    let login: Option<Secret> = http::login_in(url).or_else(|| config::netrc_login(&authority(url)));
-    Access::new(
-        url,
-        login.map(http::basic),
-        format!("a zip gets no token, so give a login for {} in ~/.netrc", authority(url)),
-    )
+/// Where a zip is.
+pub struct Download {
+    pub(super) url: Url,
+    pub(super) access: Access,
+    /// What an OCI manifest says. It must match.
+    pub(super) size: Option<u64>,
+}
+
+impl Download {
+    /// A registry's or a network mirror's zip gets no token, but the login in its URL or in netrc.
+    pub(super) fn at(url: Url) -> Self {
+        let login: Option<Secret> = login_in(&url).or_else(|| config::netrc_login(&authority(&url)));
+        let remedy: String = format!("a zip gets no token, so give a login for {} in ~/.netrc", authority(&url));
+        Self { access: Access::new(&url, login.as_ref().map(basic), remedy), url, size: None }
+    }
 }
 
 struct Transfer<'a> {
     http: Http,
-    url: &'a Url,
-    access: Access,
+    download: &'a Download,
     label: &'a str,
     sink: &'a mut dyn Sink,
     hasher: Hasher,
     length: u64,
     /// What tells the server which version of the file the bytes so far belong to.
     validator: Option<String>,
+    /// A reply with no length may have been compressed on the way, and a range would then count other bytes.
+    can_resume: bool,
 }
 
 /// Returns the zip's digest, which is the offer's if the offer names one.
@@ -53,16 +67,19 @@ pub fn download(
     progress: &dyn Progress,
 ) -> Result<Digest, RemoteError> {
     let retries: Option<u32> = config::variable("TF_PROVIDER_DOWNLOAD_RETRY").and_then(|count| count.parse().ok());
-    // A proxy that scans or fills its cache is silent for longer than a registry.
-    let http: Http = Http { retries: retries.unwrap_or(http.retries), patience: http.patience * 3, deadline: None };
-    let url: &Url = &offer.url;
-    let mut transfer: Transfer<'_> =
-        Transfer { http, url, access: login(url), label, sink, hasher: Hasher::default(), length: 0, validator: None };
+    let download: &Download =
+        offer.download.as_ref().ok_or_else(|| RemoteError::Other("its URL is not known".to_owned()))?;
+    let mut http: Http = http.for_zips();
+    http.retries = retries.unwrap_or(http.retries);
+    let (hasher, usual_silence): (Hasher, Duration) = (Hasher::default(), http.silence);
+    let mut transfer = Transfer { http, download, label, sink, hasher, length: 0, validator: None, can_resume: false };
     let (mut failures, mut furthest): (u32, u64) = (0, 0);
     while let Err(error) = transfer.attempt(progress) {
         if transfer.length >= furthest + HEADWAY {
             (failures, furthest) = (0, transfer.length);
         }
+        let may_be_filling: bool = transfer.length == 0 && matches!(error, RemoteError::Stalled { .. });
+        transfer.http.silence = if may_be_filling { usual_silence * FILLING_FACTOR } else { usual_silence };
         http.pause_after(error, &mut failures)?;
     }
     let digest: Digest = transfer.hasher.digest();
@@ -70,6 +87,9 @@ pub fn download(
         Some(expected) if expected != digest => Err(RemoteError::Unverified(format!(
             "the zip has the SHA-256 {digest}, but the registry's checksum is {expected}"
         ))),
+        _ if download.size.is_some_and(|size| size != transfer.length) => {
+            Err(RemoteError::reply(&download.url, "its size is not the one in its manifest"))
+        }
         _ => Ok(digest),
     }
 }
@@ -81,14 +101,14 @@ impl Transfer<'_> {
     }
 
     fn attempt(&mut self, progress: &dyn Progress) -> Result<(), RemoteError> {
-        let mut headers: Vec<(&str, String)> = Vec::new();
-        if self.length > 0 {
+        let mut headers: Vec<(&str, String)> = vec![("Accept-Encoding", "identity".to_owned())];
+        if self.length > 0 && self.can_resume {
             headers.push(("Range", format!("bytes={}-", self.length)));
             headers.extend(self.validator.clone().map(|validator| ("If-Range", validator)));
         }
-        let opened = self.http.open(self.url, &self.access, &headers);
+        let opened = self.http.open(&self.download.url, &self.download.access, &headers);
         let is_refused: bool = match &opened {
-            Ok((_, response)) if response.status() == 206 => !header(response, "content-range")
+            Ok((_, response)) if response.status() == 206 => !header(response.headers(), "content-range")
                 .is_some_and(|range| range.starts_with(&format!("bytes {}-", self.length))),
             other => matches!(other, Err(RemoteError::Status { status: 416, .. })),
         };
@@ -99,8 +119,9 @@ impl Transfer<'_> {
         let (url, response) = opened?;
         if response.status() == 200 {
             self.restart()?;
-            let strong: Option<&str> = header(&response, "etag").filter(|tag| !tag.starts_with("W/"));
-            self.validator = strong.or_else(|| header(&response, "last-modified")).map(str::to_owned);
+            self.can_resume = response.headers().contains_key("content-length");
+            let strong: Option<&str> = header(response.headers(), "etag").filter(|tag| !tag.starts_with("W/"));
+            self.validator = strong.or_else(|| header(response.headers(), "last-modified")).map(str::to_owned);
         }
 
         let too_large =

@@ -17,13 +17,16 @@ pub enum RemoteError {
     #[error("cannot trust {url}: {cause}; if a private authority signed its certificate, name that in SSL_CERT_FILE")]
     Certificate { url: String, cause: String },
     #[error("{url} answered {status}; try again later, or ask whoever runs it")]
-    Status { url: String, status: u16, retry_after: Option<u64> },
+    /// `codes` are an OCI registry's.
+    Status { url: String, status: u16, retry_after: Option<u64>, codes: Vec<String> },
     #[error("{url} answered {status}; {remedy}")]
     Denied { url: String, status: u16, remedy: String },
     #[error("{url} gave a reply that cannot be used: {cause}; check the address, or ask whoever runs it")]
     Reply { url: String, cause: String },
     #[error("{0}; the package may have been tampered with, so tell whoever publishes it")]
     Unverified(String),
+    #[error("{0}; let the client install this one")]
+    Unsupported(String),
     /// The cause and the remedy.
     #[error("{0}")]
     Other(String),

@@ -3,12 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Deserialize;
-use serde::de::IgnoredAny;
 use url::Url;
 
+use super::access::Access;
 use super::error::{RemoteError, shown};
-use super::http::{Access, Document, Http, resolve};
-use super::{Lookup, Offer};
+use super::http::{Document, Http, JSON};
+use super::urls::resolve;
+use super::{Download, Lookup, Offer};
 use crate::address::{Address, Platform, Version};
 use crate::config::Config;
 
@@ -22,17 +23,17 @@ pub struct Mirror {
 
 #[derive(Deserialize)]
 struct Index {
-    versions: Option<BTreeMap<String, IgnoredAny>>,
+    versions: Option<BTreeMap<String, Option<serde_json::Map<String, serde_json::Value>>>>,
 }
 
 #[derive(Deserialize)]
 struct Release {
-    archives: Option<BTreeMap<String, Archive>>,
+    archives: Option<BTreeMap<String, Option<Archive>>>,
 }
 
 #[derive(Deserialize)]
 struct Archive {
-    url: String,
+    url: Option<String>,
     hashes: Option<Vec<String>>,
 }
 
@@ -46,14 +47,15 @@ impl Mirror {
         Ok(url)
     }
 
+    /// The URL without any login.
+    pub fn name(url: &str) -> String {
+        Self::check_url(url).as_ref().map(shown).unwrap_or_default()
+    }
+
     pub fn new(config: &Config, url: &str) -> Result<Self, RemoteError> {
         let base: Url =
             Self::check_url(url).map_err(|rule| RemoteError::Other(format!("{rule}; mend the CLI configuration")))?;
         Ok(Self { http: Http::new(config), access: Access::own_token(&config.credentials, &base)?, base })
-    }
-
-    pub fn name(&self) -> String {
-        shown(&self.base)
     }
 
     fn url(&self, address: &Address, file: &str) -> Result<Url, RemoteError> {
@@ -66,7 +68,7 @@ impl Mirror {
         let Some(document) = self.http.get(&self.url(address, "index.json")?, &self.access, MAX_REPLY)? else {
             return Ok(None);
         };
-        let versions = document.declared_json::<Index>()?.versions.unwrap_or_default();
+        let versions = document.declared_json::<Index>(JSON)?.versions.unwrap_or_default();
         Ok(Some(versions.keys().filter_map(|version| version.parse().ok()).collect()))
     }
 
@@ -77,19 +79,18 @@ impl Mirror {
         platform: &Platform,
     ) -> Result<Lookup<Offer>, RemoteError> {
         let document: Document =
-            self.http.require(&self.url(address, &format!("{version}.json"))?, &self.access, MAX_REPLY)?;
-        let mut archives = document.declared_json::<Release>()?.archives.unwrap_or_default();
-        let Some(Archive { url, hashes }) = archives.remove(&platform.to_string()) else {
+            self.http.require(&self.url(address, &format!("{version}.json"))?, &self.access, &[], MAX_REPLY)?;
+        let mut archives = document.declared_json::<Release>(JSON)?.archives.unwrap_or_default();
+        let Some(Archive { url, hashes }) = archives.remove(&platform.to_string()).flatten() else {
             return Ok(Lookup::OnlyFor(archives.into_keys().collect()));
         };
-        let url: Url = resolve(&document.url, &url)?;
-        Ok(Lookup::Found(Offer {
-            url,
-            digest: None,
-            hashes: hashes.unwrap_or_default(),
-            signing_key: None,
-            checksums: Vec::new(),
-            listed: BTreeMap::new(),
-        }))
+        let url: String =
+            url.ok_or_else(|| RemoteError::reply(&document.url, format!("it has no url for {platform}")))?;
+        let hashes: Vec<String> = hashes.unwrap_or_default();
+        if hashes.iter().any(|hash| hash.find(':').is_none_or(|position| position == 0)) {
+            return Err(RemoteError::reply(&document.url, "one of its hashes lacks a scheme, such as h1:"));
+        }
+        let download: Download = Download::at(resolve(&document.url, &url)?);
+        Ok(Lookup::Found(Offer { download: Some(download), hashes, ..Offer::default() }))
     }
 }

@@ -7,16 +7,43 @@ use ipnet::IpNet;
 use url::Url;
 
 use super::RemoteError;
-use crate::config::variable;
+use super::urls::authority;
+use crate::config::path_variable;
 
-pub fn for_url(url: &Url) -> Result<Option<ureq::Proxy>, RemoteError> {
-    let either_case = |name: &str| variable(name).or_else(|| variable(&name.to_lowercase()));
+pub const LOGIN_REMEDY: &str = "the proxy wants a login: put one in its variable, as http://USER:PASSWORD@HOST:PORT";
+
+pub enum Route {
+    Direct,
+    /// Through a SOCKS proxy, or an HTTP proxy's `CONNECT`.
+    Tunnel(ureq::Proxy),
+    /// This HTTP proxy is asked for the whole URL. Many allow `CONNECT` only to port 443.
+    Forward(Url),
+}
+
+/// A proxy that is not understood is an error, where Go would pass it over and go direct.
+pub fn route(url: &Url) -> Result<Route, RemoteError> {
+    let either_case = |name: &str| -> Option<String> {
+        Some(path_variable(name).or_else(|| path_variable(&name.to_lowercase()))?.to_string_lossy().trim().to_owned())
+    };
     let name: &str = if url.scheme() == "https" { "HTTPS_PROXY" } else { "HTTP_PROXY" };
-    let proxy: Option<String> =
-        either_case(name).filter(|_| !is_exempt(url, &either_case("NO_PROXY").unwrap_or_default()));
-    // The value may hold a password.
-    let invalid = |_| RemoteError::Other(format!("{name} is not a proxy's URL; write http://HOST:PORT"));
-    proxy.map(|proxy| ureq::Proxy::new(&proxy).map_err(invalid)).transpose()
+    let Some(setting) = either_case(name).filter(|_| !is_exempt(url, &either_case("NO_PROXY").unwrap_or_default()))
+    else {
+        return Ok(Route::Direct);
+    };
+    // The value may hold a password, so it is not quoted.
+    let invalid =
+        || RemoteError::Other(format!("{name} is not a proxy's URL; write http://HOST:PORT, or https or socks5"));
+    let setting: String = if setting.contains("://") { setting } else { format!("http://{setting}") };
+    let proxy: Url = setting.parse().ok().filter(Url::has_host).ok_or_else(invalid)?;
+    let scheme: &str = match proxy.scheme() {
+        "http" | "https" if url.scheme() == "http" => return Ok(Route::Forward(proxy)),
+        scheme @ ("http" | "https") => scheme,
+        // Go lets the proxy look the name up under both spellings.
+        "socks5" | "socks5h" => "socks5h",
+        _ => return Err(invalid()),
+    };
+    let login: &str = &proxy[url::Position::BeforeUsername..url::Position::BeforeHost];
+    ureq::Proxy::new(&format!("{scheme}://{login}{}", authority(&proxy))).map(Route::Tunnel).map_err(|_| invalid())
 }
 
 fn is_exempt(url: &Url, no_proxy: &str) -> bool {

@@ -3,11 +3,15 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Deserialize;
+use serde_json::Value;
 use url::Url;
 
+use super::access::Access;
 use super::error::{RemoteError, shown};
-use super::http::{Access, Document, Http, authority, resolve};
-use super::{Lookup, Offer, signature};
+use super::http::{Document, Http, JSON};
+use super::signature::{self, Fault};
+use super::urls::{authority, resolve};
+use super::{Lookup, Offer};
 use crate::address::{Address, DEFAULT_HOST, Host, OPENTOFU_HOST, Platform, Version};
 use crate::config::{self, Client, Config};
 use crate::digest::{self, Digest};
@@ -29,18 +33,21 @@ struct Discovery {
     providers: Option<String>,
 }
 
-#[derive(Deserialize)]
+/// The fields that may have any type are those that the clients do not read here. They only make a message better.
+#[derive(Default, Deserialize)]
+#[serde(default)]
 struct Versions {
-    id: Option<String>,
-    moved_to: Option<String>,
-    versions: Option<Vec<Release>>,
-    warnings: Option<Vec<String>>,
+    id: Value,
+    moved_to: Value,
+    versions: Vec<Option<Release>>,
+    warnings: Vec<String>,
 }
 
-#[derive(Deserialize)]
+#[derive(Default, Deserialize)]
+#[serde(default)]
 struct Release {
     version: String,
-    platforms: Option<Vec<Target>>,
+    platforms: Value,
 }
 
 #[derive(Deserialize)]
@@ -62,7 +69,7 @@ struct Download {
     signing_keys: Option<SigningKeys>,
     /// Only OpenTofu 1.12 reads this, so no shape of it may fail the reply.
     #[serde(default)]
-    packages: serde_json::Value,
+    packages: Value,
 }
 
 #[derive(Deserialize)]
@@ -97,7 +104,7 @@ impl Registry {
             None => {
                 let access: Access = Access::token(&config.credentials, host, &home)?;
                 let document: Document = http.get(&home, &access, MAX_REPLY)?.ok_or_else(no_registry)?;
-                resolve(&document.url, &document.declared_json::<Discovery>()?.providers.ok_or_else(no_registry)?)?
+                resolve(&document.url, &document.declared_json::<Discovery>(JSON)?.providers.ok_or_else(no_registry)?)?
             }
         };
         // The clients send the token wherever discovery points. Here only the user can send it elsewhere.
@@ -121,11 +128,14 @@ impl Registry {
     /// Each with the platforms that the registry lists for it. `None` if it does not have the provider.
     pub fn versions(&self, address: &Address) -> Result<Option<BTreeMap<Version, BTreeSet<String>>>, RemoteError> {
         let Some(listing) = self.listing(&address.namespace, &address.name)? else { return Ok(None) };
-        for warning in listing.warnings.iter().flatten() {
+        for warning in &listing.warnings {
             tracing::warn!("{} says of {address}: {warning}", address.host);
         }
         let releases = listing.versions.into_iter().flatten().filter_map(|release| {
-            let platforms = release.platforms.into_iter().flatten().map(|Target { os, arch }| format!("{os}_{arch}"));
+            let platforms = Vec::deserialize(release.platforms)
+                .into_iter()
+                .flatten()
+                .map(|Target { os, arch }| format!("{os}_{arch}"));
             Some((release.version.parse().ok()?, platforms.collect()))
         });
         Ok(Some(releases.collect()))
@@ -135,7 +145,7 @@ impl Registry {
     pub fn suggestion(&self, address: &Address) -> Option<Address> {
         let is_public: bool = [DEFAULT_HOST, OPENTOFU_HOST].contains(&address.host.as_str());
         let listing: Versions = is_public.then(|| self.listing("-", &address.name).ok().flatten())??;
-        Address::parse_on(address.host.as_str(), &listing.moved_to.or(listing.id)?).ok()
+        Address::parse_on(address.host.as_str(), listing.moved_to.as_str().or(listing.id.as_str())?).ok()
     }
 
     pub fn offer(
@@ -162,12 +172,12 @@ impl Registry {
         }
         let get = |reference: &str| {
             let url: Url = resolve(&document.url, reference)?;
-            self.http.require(&url, &Access::none(&url), MAX_REPLY)
+            self.http.require(&url, &Access::none(&url), &[], MAX_REPLY)
         };
         let (sums, signature) = (get(&download.shasums_url)?, get(&download.shasums_signature_url)?);
         let signing_key: Option<String> = self.verify(&address.host, &sums, &signature, &download)?;
         Ok(Lookup::Found(Offer {
-            url: resolve(&document.url, &download.download_url)?,
+            download: Some(super::Download::at(resolve(&document.url, &download.download_url)?)),
             digest: Some(download.shasum),
             hashes: Vec::new(),
             signing_key,
@@ -204,16 +214,25 @@ impl Registry {
             tracing::warn!("{host} has no key for {}, so its signature is not checked", download.filename);
             return Ok(None);
         }
-        let signer = signature::verify(&sums.bytes, &signature.bytes, &keys).map_err(|cause| unverified(&cause))?;
+        let signer = signature::verify(&sums.bytes, &signature.bytes, &keys).map_err(|fault| match fault {
+            Fault::Unverified(cause) => unverified(&cause),
+            Fault::Unsupported(key) => RemoteError::Unsupported(format!(
+                "the checksum file {} is signed by the key {key}, whose kind is unsupported",
+                shown(&sums.url)
+            )),
+        })?;
         if signer.signature_expired || (signer.key_expired && is_tofu) {
             let what: &str = if signer.signature_expired { "signature" } else { "signing key" };
             if !is_tofu || enforces("EXPIRATION") {
                 return Err(RemoteError::Other(format!(
-                    "the {what} of {} has expired; ask its publisher to sign again",
+                    "the {what} of {} has expired, or is dated in the future; check this machine's clock, or ask its publisher to sign again",
                     shown(&sums.url)
                 )));
             }
-            tracing::warn!("the {what} of {} has expired, which OpenTofu accepts", download.filename);
+            tracing::warn!(
+                "the {what} of {} has expired or is dated in the future, which OpenTofu accepts",
+                download.filename
+            );
         }
         Ok(Some(signer.key))
     }

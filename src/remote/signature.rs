@@ -1,26 +1,36 @@
 //! The detached OpenPGP signature of a checksum file.
 
+use base64::Engine as _;
 use pgp::composed::{Deserializable, DetachedSignature, SignedPublicKey};
+use pgp::crypto::ecc_curve::ECCCurve;
 use pgp::packet::{Signature, SignatureType};
-use pgp::types::{KeyDetails, Timestamp};
+use pgp::types::{KeyDetails, Mpi, PublicParams, SignatureBytes, Timestamp, VerifyingKey};
+
+pub enum Fault {
+    /// This completes "the checksum file …".
+    Unverified(String),
+    /// The id of a key that the `pgp` crate cannot check with, such as one on a Brainpool curve.
+    Unsupported(String),
+}
 
 pub struct Signer {
     /// The id of the primary key, as the clients print it.
     pub key: String,
+    /// These two also hold for what is dated in the future, as they do for the clients.
     pub key_expired: bool,
     pub signature_expired: bool,
 }
 
-/// Tries the keys in order. An error completes "the checksum file …".
-pub fn verify(content: &[u8], signatures: &[u8], keys: &[&str]) -> Result<Signer, String> {
+/// Tries the keys in order.
+pub fn verify(content: &[u8], signatures: &[u8], keys: &[&str]) -> Result<Signer, Fault> {
     let parsed = DetachedSignature::from_bytes_many(signatures).and_then(Iterator::collect);
     let signatures: Vec<DetachedSignature> = parsed.unwrap_or_default();
     if signatures.is_empty() {
-        return Err("has a signature that is not binary OpenPGP".to_owned());
+        return Err(Fault::Unverified("has a signature that is not binary OpenPGP".to_owned()));
     }
     for armor in keys {
-        let ring = SignedPublicKey::from_string_many(armor).and_then(|(ring, _)| ring.collect());
-        let ring: Vec<SignedPublicKey> = ring.map_err(|_| "comes with a key that is not an OpenPGP public key")?;
+        let ring: Vec<SignedPublicKey> = read_keys(armor)
+            .ok_or_else(|| Fault::Unverified("comes with a key that is not an OpenPGP public key".to_owned()))?;
         let mut pairs = ring.iter().flat_map(|key| signatures.iter().map(move |detached| (key, &detached.signature)));
         if let Some(outcome) = pairs.find_map(|(key, signature)| check(content, signature, key)) {
             return outcome;
@@ -28,7 +38,56 @@ pub fn verify(content: &[u8], signatures: &[u8], keys: &[&str]) -> Result<Signer
     }
     let issuers = signatures.iter().flat_map(|detached| detached.signature.issuer_key_id());
     let issuer: String = issuers.map(|id| format!(" {id}").to_uppercase()).collect();
-    Err(format!("is signed by a key{issuer} that the registry does not list for this provider"))
+    Err(Fault::Unverified(format!("is signed by a key{issuer} that the registry does not list for this provider")))
+}
+
+/// Reads the first block of ASCII armour as Go does. Its first line and its headers may be untidy, and its checksum does not count. The
+/// `pgp` crate is stricter, and refuses keys that have been pasted into a registry's form.
+pub fn read_keys(armor: &str) -> Option<Vec<SignedPublicKey>> {
+    let block = armor.lines().skip_while(|line| !line.trim().starts_with("-----BEGIN PGP PUBLIC KEY BLOCK"));
+    let mut rest = block.skip(1).skip_while(|line| line.contains(':'));
+    let body = rest.next().is_some_and(|line| line.trim().is_empty()).then_some(rest)?;
+    let encoded: String =
+        body.take_while(|line| !(line.starts_with("-----") || (line.starts_with('=') && line.len() == 5))).collect();
+    let bytes: Vec<u8> = base64::engine::general_purpose::STANDARD.decode(encoded).ok()?;
+    SignedPublicKey::from_bytes_many(bytes.as_slice())
+        .and_then(Iterator::collect)
+        .ok()
+        .filter(|keys: &Vec<_>| !keys.is_empty())
+}
+
+fn curve_of(key: &impl KeyDetails) -> Option<ECCCurve> {
+    if let PublicParams::ECDSA(parameters) = key.public_params() { Some(parameters.curve()) } else { None }
+}
+
+/// `None` if the `pgp` crate cannot tell.
+fn matches(content: &[u8], signature: &Signature, key: &impl VerifyingKey) -> Option<bool> {
+    match signature.verify(key, content) {
+        Ok(()) => Some(true),
+        Err(pgp::errors::Error::Unsupported { .. } | pgp::errors::Error::Unimplemented { .. }) => None,
+        Err(_) if curve_of(key) == Some(ECCCurve::Secp256k1) => {
+            Some(mirrored(signature).is_some_and(|twin| twin.verify(key, content).is_ok()))
+        }
+        Err(_) => Some(false),
+    }
+}
+
+/// An ECDSA signature (r, s) is as good as (r, n - s). On secp256k1 the `pgp` crate takes only the lower, by Bitcoin's rule, and
+/// GnuPG makes either.
+fn mirrored(signature: &Signature) -> Option<Signature> {
+    const ORDER: (u128, u128) = (u128::MAX - 1, 0xbaae_dce6_af48_a03b_bfd2_5e8c_d036_4141);
+    let SignatureBytes::Mpis(numbers) = signature.signature()? else { return None };
+    let [r, s] = numbers.as_slice() else { return None };
+    let (high, low): (&[u8; 16], &[u8]) = s.as_ref().split_first_chunk()?;
+    let (low, borrow): (u128, bool) = ORDER.1.overflowing_sub(u128::from_be_bytes(low.try_into().ok()?));
+    let high: u128 = ORDER.0.checked_sub(u128::from_be_bytes(*high))?.checked_sub(borrow.into())?;
+    let s: Mpi = Mpi::from_slice([high, low].map(u128::to_be_bytes).as_flattened());
+    Signature::from_config(
+        signature.config()?.clone(),
+        signature.signed_hash_value()?,
+        SignatureBytes::Mpis(vec![r.clone(), s]),
+    )
+    .ok()
 }
 
 fn is_issuer(key: &impl KeyDetails, signature: &Signature) -> bool {
@@ -36,43 +95,49 @@ fn is_issuer(key: &impl KeyDetails, signature: &Signature) -> bool {
         || signature.issuer_fingerprint().contains(&&key.fingerprint())
 }
 
-fn has_passed(start: Option<Timestamp>, lifetime: Option<u32>) -> bool {
+fn is_out_of_date(start: Option<Timestamp>, lifetime: Option<u32>) -> bool {
     let end: Option<u32> = start.zip(lifetime).map(|(start, lifetime)| start.as_secs().saturating_add(lifetime));
-    end.is_some_and(|end| end < Timestamp::now().as_secs())
+    let now: u32 = Timestamp::now().as_secs();
+    end.is_some_and(|end| end < now) || start.is_some_and(|start| start.as_secs() > now)
 }
 
 /// By the latest of the signatures that bind it.
 fn has_expired<'a>(key: &impl KeyDetails, bindings: impl Iterator<Item = &'a Signature>) -> bool {
     let latest: Option<&Signature> = bindings.max_by_key(|binding| binding.created().map(Timestamp::as_secs));
-    has_passed(Some(key.created_at()), latest.and_then(|binding| binding.key_expiration_time()?.as_secs()))
+    is_out_of_date(Some(key.created_at()), latest.and_then(|binding| binding.key_expiration_time()?.as_secs()))
 }
 
 /// `None` if neither this key nor a signing subkey of it is the issuer.
-fn check(content: &[u8], signature: &Signature, key: &SignedPublicKey) -> Option<Result<Signer, String>> {
+fn check(content: &[u8], signature: &Signature, key: &SignedPublicKey) -> Option<Result<Signer, Fault>> {
     let primary = &key.primary_key;
     let certifications =
         key.details.users.iter().flat_map(|user| &user.signatures).chain(&key.details.direct_signatures);
     let mut key_expired: bool = has_expired(primary, certifications.filter(|one| is_issuer(primary, one)));
     let mut is_revoked: bool = key.details.revocation_signatures.iter().any(|one| one.verify_key(primary).is_ok());
-    let is_sound: bool = if is_issuer(primary, signature) {
-        signature.verify(primary, content).is_ok()
+    let is_sound: Option<bool> = if is_issuer(primary, signature) {
+        matches(content, signature, primary)
     } else {
         let subkey = key.public_subkeys.iter().find(|subkey| {
-            is_issuer(&subkey.key, signature)
-                && subkey.signatures.iter().any(|binding| binding.key_flags().sign())
-                && subkey.verify_bindings(primary).is_ok()
+            is_issuer(&subkey.key, signature) && subkey.signatures.iter().any(|binding| binding.key_flags().sign())
         })?;
         key_expired |= has_expired(&subkey.key, subkey.signatures.iter());
         is_revoked |= subkey.signatures.iter().any(|one| one.typ() == Some(SignatureType::SubkeyRevocation));
-        signature.verify(&subkey.key, content).is_ok()
+        let is_odd =
+            |curve: Option<ECCCurve>| !matches!(curve, None | Some(ECCCurve::P256 | ECCCurve::P384 | ECCCurve::P521));
+        match subkey.verify_bindings(primary) {
+            Ok(()) => matches(content, signature, &subkey.key),
+            Err(_) if is_odd(curve_of(primary)) || is_odd(curve_of(&subkey.key)) => None,
+            Err(_) => return None,
+        }
     };
     let id: String = primary.legacy_key_id().to_string().to_uppercase();
     let lifetime: Option<u32> = signature.signature_expiration_time().and_then(|lifetime| lifetime.as_secs());
     Some(match (is_sound, is_revoked) {
-        (false, _) => Err(format!("does not match its signature by the key {id}")),
-        (true, true) => Err(format!("is signed by the key {id}, which has been revoked")),
-        (true, false) => {
-            Ok(Signer { key: id, key_expired, signature_expired: has_passed(signature.created(), lifetime) })
+        (None, _) => Err(Fault::Unsupported(id)),
+        (Some(false), _) => Err(Fault::Unverified(format!("does not match its signature by the key {id}"))),
+        (Some(true), true) => Err(Fault::Unverified(format!("is signed by the key {id}, which has been revoked"))),
+        (Some(true), false) => {
+            Ok(Signer { key: id, key_expired, signature_expired: is_out_of_date(signature.created(), lifetime) })
         }
     })
 }

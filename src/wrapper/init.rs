@@ -16,12 +16,13 @@ use super::lock::{self, Lock};
 use super::plan::{Plan, Planner, Ready};
 use super::relay::{self, Ended};
 use super::release::Release;
+use super::scratch;
 use super::supply::Supplier;
 use super::workdir::{self, Workdir};
 use crate::address::Address;
 use crate::blocks::Rules;
 use crate::config::{self, CACHE_VARIABLE, Config, Location, MAY_BREAK_VARIABLE};
-use crate::fetch::{FetchError, Sources};
+use crate::fetch::{self, FetchError, Sources};
 use crate::lockfile::{self, Locked};
 use crate::package::PackageId;
 use crate::parallel;
@@ -39,6 +40,7 @@ struct Prepared<'a> {
     workdir: Workdir,
     lock: Lock,
     plan: Plan,
+    sources: Sources,
     needs_private_cache: bool,
     /// The packages that the wrapper has linked into the working directory.
     linked: Vec<PackageId>,
@@ -112,7 +114,7 @@ fn prepare<'a>(
 
     let overridden: Vec<Address> = if release.skips_overridden() { config.overridden.clone() } else { Vec::new() };
     let is_trusting: bool = config.may_break || release.trusts_any_cache();
-    let sources: Sources = Sources::configured(release.client, config);
+    let sources: Sources = Sources::configured(release.client, config, scratch::memory());
     let supplier = Supplier { cache, sources: &sources, release: &release, progress };
     let planner = Planner {
         program,
@@ -140,6 +142,7 @@ fn prepare<'a>(
         // Shared copies are no cache that a client may install into.
         needs_private_cache: cache.copies().is_some() || plan.needs_private_cache(is_trusting),
         plan,
+        sources,
         linked: Vec::new(),
         installed: Vec::new(),
         _turn: turn,
@@ -251,8 +254,10 @@ impl Prepared<'_> {
             return false;
         }
         let Ok(config) = Config::load(self.release.client) else { return false };
-        let sources: Sources = Sources::configured(self.release.client, Config { retries: Some(0), ..config });
-        let answers = parallel::map(&self.plan.ready, |ready| sources.require_listed(&ready.address, &ready.version));
+        let sources: Sources = Sources::configured(self.release.client, Config { retries: Some(0), ..config }, None);
+        let answers = parallel::map(&self.plan.ready, |ready| {
+            fetch::contain(|| sources.require_listed(&ready.address, &ready.version))
+        });
         let failures: Vec<FetchError> = answers.into_iter().filter_map(Result::err).collect();
         let is_down = |failure: &FetchError| matches!(failure, FetchError::Remote(error) if error.is_transient());
         !failures.is_empty() && failures.iter().all(is_down) && !self.workdir.has_plugin_path()
@@ -285,6 +290,10 @@ impl Prepared<'_> {
         let mut used: Vec<&Ready> = Vec::new();
         for ready in &self.plan.ready {
             let Some(entry) = lock::entry_for(&mut entries, ready) else {
+                // The client has chosen another version, perhaps one that is newer than the list that the guess came from.
+                if !ready.is_locked {
+                    self.sources.forget(&ready.address);
+                }
                 if self.linked.contains(&ready.id) {
                     self.workdir.unlink(&ready.id);
                 }

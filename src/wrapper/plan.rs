@@ -13,7 +13,7 @@ use super::workdir::Workdir;
 use crate::address::{Address, Constraint, DEFAULT_HOST, DEFAULT_NAMESPACE, Version};
 use crate::blocks::Rules;
 use crate::config::Client;
-use crate::fetch::{Demand, FetchError, Wanted};
+use crate::fetch::{self, Demand, FetchError, Wanted};
 use crate::inbox::InboxError;
 use crate::lockfile::Locked;
 use crate::package::PackageId;
@@ -86,7 +86,9 @@ impl Planner<'_> {
             anyhow::bail!("the lock file lacks {address}, and -lockfile=readonly forbids adding it");
         }
         let demands: Vec<Demand> = self.demands(&requirements);
-        for (demand, outcome) in demands.iter().zip(parallel::map(&demands, |demand| self.prepare(demand))) {
+        for (demand, outcome) in
+            demands.iter().zip(parallel::map(&demands, |demand| fetch::contain(|| self.prepare(demand))))
+        {
             match outcome {
                 Ok(ready) => plan.ready.extend(ready),
                 Err(SupplyError::Unpacked) => plan.has_unpacked = true,

@@ -11,7 +11,7 @@ use super::client::Program;
 use super::copies::Copies;
 use super::workdir::Workdir;
 use crate::address::Platform;
-use crate::fetch::{Demand, Fetch, Report, Sources};
+use crate::fetch::{self, Demand, Fetch, Report, Sources};
 use crate::package::PackageId;
 use crate::progress::Progress;
 use crate::store::Cause;
@@ -32,7 +32,7 @@ pub fn hold_linked(program: &Program, project: &Path, store: &Path, progress: &d
     for demand in lock.into_iter().flat_map(Demand::all_of) {
         let is_its = |id: &&PackageId| id.selector() == demand.to_string();
         if let Some(id) = missing.iter().find(is_its)
-            && let Err(error) = fetch_again(program, &copies, id, demand, progress)
+            && let Err(error) = fetch::contain(|| fetch_again(program, &copies, id, demand, progress))
         {
             tracing::warn!("{id} has left the store, and cannot be fetched again: {error:#}");
         }

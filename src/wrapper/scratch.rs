@@ -1,12 +1,17 @@
-//! The user's own directory for what the wrapper can make again: its links, and the clients' versions.
+//! The user's own directory for what the wrapper can make again: its links, the clients' versions, and the sources' answers.
 
 use std::fs::DirBuilder;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 
-use crate::{config, sys};
+use crate::fetch::Memory;
+use crate::{config, sys, units};
+
+const REMEMBER_VARIABLE: &str = "PROVIDERFS_REMEMBER_FOR";
+const REMEMBER_FOR: Duration = Duration::from_secs(300);
 
 /// It is in the user's cache directory. A service with no home of its own gets one under `TMPDIR`.
 pub fn directory() -> Result<PathBuf> {
@@ -17,6 +22,16 @@ pub fn directory() -> Result<PathBuf> {
     places
         .find(|place| place.is_absolute() && make_own(place))
         .context("there is no directory of your own for the wrapper; set XDG_CACHE_HOME to one")
+}
+
+/// `None` if the sources are to be asked each time.
+pub fn memory() -> Option<Memory> {
+    let lifetime: Duration = config::variable(REMEMBER_VARIABLE)
+        .map_or(Ok(REMEMBER_FOR), |text| units::duration(&text))
+        .inspect_err(|remedy| tracing::warn!("{REMEMBER_VARIABLE} is taken as 0: {remedy}"))
+        .ok()
+        .filter(|lifetime| !lifetime.is_zero())?;
+    Some(Memory { directory: directory().ok()?.join("answers"), lifetime })
 }
 
 /// Programs are run from here, so nobody else may be able to change it.

@@ -86,7 +86,7 @@ impl Supplier<'_> {
         if let Some(record) = vouched.as_ref().filter(|record| self.has_told_everything(locked, record)) {
             return self.hold(wanted, record, None, false);
         }
-        let found: Found = match (self.sources.find(wanted), vouched) {
+        let mut found: Found = match (self.sources.find(wanted), vouched) {
             (Ok(found), _) => found,
             // The source could only have added more hashes, so an outage need not stop a locked project.
             (Err(FetchError::Remote(error)), Some(record)) if error.is_transient() => {
@@ -94,7 +94,7 @@ impl Supplier<'_> {
             }
             (Err(error), _) => return Err(error.into()),
         };
-        let (record, was_downloaded) = self.obtain(&found, locked)?;
+        let (record, was_downloaded) = self.obtain(wanted, &mut found, locked)?;
         self.hold(wanted, &record, found.offer(), was_downloaded)
     }
 
@@ -146,16 +146,9 @@ impl Supplier<'_> {
 
     /// Waits until the store has what the source offers, or until it is this process's turn to download it.
     /// Returns the package, and whether this process did.
-    fn obtain(&self, found: &Found, locked: &[String]) -> Result<(Record, bool), SupplyError> {
+    fn obtain(&self, wanted: &Wanted, found: &mut Found, locked: &[String]) -> Result<(Record, bool), SupplyError> {
         let zip: Option<Digest> = zip_digest(found)?;
-        let stored = || -> Result<Option<Record>, SupplyError> {
-            let record: Option<Record> = self.cache.record(&found.id)?;
-            record
-                .filter(|record| is_offered(record, found, zip))
-                .map(|record| require_locked(record, locked))
-                .transpose()
-        };
-        if let Some(record) = stored()? {
+        if let Some(record) = self.stored(found, zip, locked)? {
             return Ok((record, false));
         }
         let mut connection: Connection = self.cache.connect()?;
@@ -163,11 +156,11 @@ impl Supplier<'_> {
         let mut is_silent: bool = true;
         loop {
             let is_busy: bool = matches!(connection.ask(&Request::Claim { id: found.id.clone() })?, Reply::Busy);
-            if let Some(record) = stored()? {
+            if let Some(record) = self.stored(found, zip, locked)? {
                 return Ok((record, false));
             }
             if !is_busy || start.elapsed() > LONGEST_WAIT {
-                return Ok((self.deliver(found, locked, &mut connection)?, true));
+                break;
             }
             if is_silent && start.elapsed() > SILENT_WAIT {
                 tracing::info!("waiting for another process that is downloading {}", found.id);
@@ -175,6 +168,24 @@ impl Supplier<'_> {
             }
             std::thread::sleep((start.elapsed() / 8).clamp(Duration::from_millis(10), Duration::from_millis(200)));
         }
+        // An offer from the memory has no URL. The source may also have another zip by now, which the store may hold.
+        if found.offer().is_some_and(|offer| offer.download.is_none()) {
+            *found = self.sources.find_afresh(wanted)?;
+            let fresh: Option<Digest> = zip_digest(found)?;
+            if fresh != zip {
+                self.sources.forget(&wanted.address);
+            }
+            if let Some(record) = self.stored(found, fresh, locked)? {
+                return Ok((record, false));
+            }
+        }
+        Ok((self.deliver(found, locked, &mut connection)?, true))
+    }
+
+    /// The stored package, if it came from the zip that the source offers.
+    fn stored(&self, found: &Found, zip: Option<Digest>, locked: &[String]) -> Result<Option<Record>, SupplyError> {
+        let record: Option<Record> = self.cache.record(&found.id)?.filter(|record| is_offered(record, found, zip));
+        record.map(|record| require_locked(record, locked)).transpose()
     }
 
     /// Sends the zip to the store, and has it published if it passes the checks of `fetch`.

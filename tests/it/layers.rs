@@ -108,6 +108,7 @@ fn foreign_interfaces_have_one_home() {
         ("Filesystem for", "fuse"),
         ("zip::", "import"),
         ("ureq::", "remote"),
+        ("pgp::", "remote"),
         ("tokio::", "csi"),
     ] {
         let uses = |text: &str| text.replace("unix::", "").contains(word);

@@ -25,6 +25,7 @@ mod fetch;
 mod fetch_config;
 mod fetch_faults;
 mod fetch_locks;
+mod fetch_parity;
 mod healing;
 mod history;
 mod hosts;
@@ -41,6 +42,7 @@ mod lock;
 mod model;
 mod monitoring;
 mod moving;
+mod oci;
 mod reading;
 mod recovery;
 mod restarts;
@@ -72,6 +74,7 @@ fn main() -> std::process::ExitCode {
         fetch_config::TESTS,
         fetch_faults::TESTS,
         fetch_locks::TESTS,
+        fetch_parity::TESTS,
         healing::TESTS,
         history::TESTS,
         hosts::TESTS,
@@ -88,6 +91,8 @@ fn main() -> std::process::ExitCode {
         model::TESTS,
         monitoring::TESTS,
         moving::TESTS,
+        oci::mocked::TESTS,
+        oci::real::TESTS,
         reading::TESTS,
         recovery::TESTS,
         restarts::TESTS,
@@ -97,6 +102,7 @@ fn main() -> std::process::ExitCode {
         upgrade::TESTS,
         verify::TESTS,
         wrapper::faults::TESTS,
+        wrapper::memory::TESTS,
         wrapper::parity::TESTS,
         wrapper::placing::TESTS,
         wrapper::process::TESTS,

@@ -43,7 +43,7 @@ fetch:
   lockFiles: {}
   # The network mirror that all nodes share. Without it, each asks the registries.
   mirror: ""
-  # PEM, if a private authority signed the mirror's certificate. It replaces the public roots.
+  # PEM, if a private authority signed the mirror's certificate.
   caBundle: ""
   # For TF_TOKEN_* and HTTPS_PROXY.
   envFrom: []

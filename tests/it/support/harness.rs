@@ -249,3 +249,11 @@ pub fn tool(name: &str) -> &str {
     let _ = symlink(prefix.join("bin").join(program), Path::new("/tmp/bin").join(name));
     name
 }
+
+/// The command that runs a program from a Debian package which `tests/run` has unpacked.
+pub fn debian_program(path: &str, package: &str) -> String {
+    if !Path::new("/tmp/tools/debian").join(path).exists() {
+        leave_out(&format!("needs Debian's {package}: tests/run unpacks it on Debian"));
+    }
+    format!("env LD_LIBRARY_PATH=/tmp/tools/debian/usr/lib/{}-linux-gnu /tmp/tools/debian/{path}", env::consts::ARCH)
+}

@@ -7,32 +7,48 @@ use std::net::{TcpListener, TcpStream};
 use std::path::PathBuf;
 use std::sync::{Arc, LazyLock, Mutex};
 use std::thread;
+use std::time::Duration;
 
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
-use rustls::pki_types::PrivateKeyDer;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::{ServerConfig, ServerConnection, StreamOwned};
 use serde_json::Value;
 
 /// Only the first resolves, unless a test arranges it.
 pub const NAMES: [&str; 4] = ["localhost", "registry.terraform.io", "registry.opentofu.org", "my-own.example"];
+/// The server's certificate has this name too, which no test resolves.
+pub const BEHIND_PROXY: &str = "behind.example";
 
-static TLS: LazyLock<Arc<ServerConfig>> = LazyLock::new(|| {
+pub static TLS: LazyLock<Arc<ServerConfig>> = LazyLock::new(|| {
     let mut authority = CertificateParams::default();
     authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
     authority.distinguished_name.push(DnType::CommonName, "test authority");
     let authority = CertifiedIssuer::self_signed(authority, KeyPair::generate().unwrap()).unwrap();
     super::write("/tmp/authority.pem", authority.pem());
     let key = KeyPair::generate().unwrap();
-    let certificate = CertificateParams::new(NAMES.map(String::from)).unwrap().signed_by(&key, &authority).unwrap();
-    let key = PrivateKeyDer::Pkcs8(key.serialize_der().into());
+    let names: Vec<String> = NAMES.into_iter().chain([BEHIND_PROXY]).map(String::from).collect();
+    let certificate = CertificateParams::new(names).unwrap().signed_by(&key, &authority).unwrap();
+    tls_with(certificate.into(), PrivateKeyDer::Pkcs8(key.serialize_der().into()))
+});
+
+/// With the files `NAME.pem` and `NAME.key`.
+pub fn tls_from(name: &str) -> Arc<ServerConfig> {
+    let certificate = CertificateDer::from_pem_file(format!("{name}.pem")).unwrap();
+    tls_with(certificate, PrivateKeyDer::from_pem_file(format!("{name}.key")).unwrap())
+}
+
+fn tls_with(certificate: CertificateDer<'static>, key: PrivateKeyDer<'static>) -> Arc<ServerConfig> {
     let builder = ServerConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into());
     let builder = builder.with_safe_default_protocol_versions().unwrap().with_no_client_auth();
-    Arc::new(builder.with_single_cert(vec![certificate.into()], key).unwrap())
-});
+    Arc::new(builder.with_single_cert(vec![certificate], key).unwrap())
+}
 
 #[derive(Clone, Debug)]
 pub struct Request {
     pub path: String,
+    pub query: String,
+    pub body: String,
     /// By names in lower case.
     pub headers: HashMap<String, String>,
 }
@@ -50,6 +66,10 @@ pub struct Reply {
     pub body: Body,
     pub fault: Option<Fault>,
     pub takes_ranges: bool,
+    /// Before the first byte.
+    pub delay: Duration,
+    /// A request that fails this gets 401.
+    pub guard: fn(&Request) -> bool,
 }
 
 /// What happens after so many bytes of the body.
@@ -71,6 +91,8 @@ impl Reply {
             body: Body::Bytes(bytes.as_ref().into()),
             fault: None,
             takes_ranges: true,
+            delay: Duration::ZERO,
+            guard: |_| true,
         }
     }
 
@@ -90,37 +112,57 @@ impl Reply {
         Self { fault: Some(fault), ..self }
     }
 
+    pub fn only_if(self, guard: fn(&Request) -> bool) -> Self {
+        Self { guard, ..self }
+    }
+
     pub fn header(mut self, name: &'static str, value: impl ToString) -> Self {
         self.headers.insert(name, value.to_string());
         self
     }
 }
 
-/// Serves until the test ends. Returns the port, which is any free one for 0.
-pub fn serve(port: u16, answer: impl Fn(&Request) -> Reply + Send + Sync + 'static) -> u16 {
-    let (tls, answer) = (Arc::clone(&TLS), Arc::new(answer));
+/// Serves until the test ends, in plain HTTP if there is no `tls`. Returns the port, which is any free one for 0.
+pub fn serve(
+    port: u16,
+    tls: Option<Arc<ServerConfig>>,
+    answer: impl Fn(&Request) -> Reply + Send + Sync + 'static,
+) -> u16 {
+    let answer = Arc::new(answer);
     let listener = TcpListener::bind(("127.0.0.1", port)).unwrap();
     let port = listener.local_addr().unwrap().port();
     thread::spawn(move || {
         for socket in listener.incoming().flatten() {
-            let (connection, answer) = (ServerConnection::new(Arc::clone(&tls)).unwrap(), Arc::clone(&answer));
+            let (connection, answer) =
+                (tls.clone().map(|tls| ServerConnection::new(tls).unwrap()), Arc::clone(&answer));
             socket.set_nodelay(true).unwrap();
-            thread::spawn(move || converse(StreamOwned::new(connection, socket), &*answer));
+            thread::spawn(move || match connection {
+                Some(connection) => converse(StreamOwned::new(connection, socket), &*answer),
+                None => converse(socket, &*answer),
+            });
         }
     });
     port
 }
 
-fn converse(stream: StreamOwned<ServerConnection, TcpStream>, answer: &dyn Fn(&Request) -> Reply) -> io::Result<()> {
+fn converse(stream: impl Read + Write, answer: &dyn Fn(&Request) -> Reply) -> io::Result<()> {
     let mut stream = BufReader::new(stream);
     loop {
         let lines: Vec<String> =
             (&mut stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
         let Some(path) = lines.first().and_then(|line| line.split(' ').nth(1)) else { return Ok(()) };
         let headers = lines.iter().filter_map(|line| line.split_once(": "));
-        let headers = headers.map(|(name, value)| (name.to_lowercase(), value.to_owned())).collect();
-        let request = Request { path: path.split('?').next().unwrap().replace("%2B", "+"), headers };
+        let headers: HashMap<_, _> = headers.map(|(name, value)| (name.to_lowercase(), value.to_owned())).collect();
+        let body = io::read_to_string(
+            (&mut stream).take(headers.get("content-length").map_or(0, |length| length.parse().unwrap())),
+        )?;
+        let (path, query) = path.split_once('?').unwrap_or((path, ""));
+        let request = Request { path: path.replace("%2B", "+"), query: query.to_owned(), body, headers };
         let mut reply = answer(&request);
+        if !(reply.guard)(&request) {
+            reply = Reply { headers: reply.headers, ..Reply::status(401) };
+        }
+        thread::sleep(reply.delay);
         let (mut length, mut body): (u64, Box<dyn Read>) = match reply.body.clone() {
             Body::Bytes(bytes) => (bytes.len() as u64, Box::new(Cursor::new(bytes))),
             Body::File(path) => (path.metadata()?.len(), Box::new(File::open(path)?)),
@@ -135,6 +177,7 @@ fn converse(stream: StreamOwned<ServerConnection, TcpStream>, answer: &dyn Fn(&R
         let headers: String = reply.headers.iter().map(|(name, value)| format!("{name}: {value}\r\n")).collect();
         let out = stream.get_mut();
         out.write_all(format!("HTTP/1.1 {} -\r\n{headers}\r\n", reply.status).as_bytes())?;
+        let length = if lines[0].starts_with("HEAD ") { 0 } else { length };
         let sent = reply.fault.map_or(length, |(Fault::Cut(bytes) | Fault::Stall(bytes))| bytes);
         io::copy(&mut BufReader::with_capacity(1 << 16, body.take(sent)), out)?;
         out.flush()?;

@@ -7,6 +7,7 @@ pub mod https;
 pub mod mount;
 pub mod packages;
 pub mod projects;
+pub mod proxies;
 pub mod puppet;
 pub mod registry;
 pub mod shell;

@@ -31,9 +31,14 @@ impl Upstream {
     }
 
     pub fn on_port(port: u16) -> Self {
+        Self::with(port, Some(https::TLS.clone()))
+    }
+
+    /// With another certificate, or in plain HTTP.
+    pub fn with(port: u16, tls: Option<Arc<rustls::ServerConfig>>) -> Self {
         let state = Arc::new(Mutex::new(State::default()));
         let shared = Arc::clone(&state);
-        let port = https::serve(port, move |request| {
+        let port = https::serve(port, tls, move |request| {
             shared.lock().unwrap().requests.push(request.clone());
             wait_until("zips are let go", || !(request.path.ends_with(".zip") && shared.lock().unwrap().holding_zips));
             let mut state = shared.lock().unwrap();

@@ -79,7 +79,8 @@ fn the_next_in_line_downloads_when_the_first_is_killed() {
     registry.hold_zips(true);
     let first = background(wrapped(&init(terraform(), "p")));
     wait_until("the first downloads", || registry.downloads() == 1);
-    let second = background(wrapped(&init(terraform(), "second")));
+    // Its requests show how far it has come.
+    let second = background(format!("export PROVIDERFS_REMEMBER_FOR=0; {}", wrapped(&init(terraform(), "second"))));
     let signatures = || registry.requests().iter().filter(|request| request.path == release.signature).count();
     wait_until("the second waits", || signatures() == 2);
     signal(first.pid(), Signal::SIGKILL);

@@ -2,6 +2,7 @@
 
 mod cases;
 pub mod faults;
+pub mod memory;
 pub mod parity;
 pub mod placing;
 pub mod process;
