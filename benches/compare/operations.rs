@@ -27,14 +27,14 @@ fn aws() {
     mount_subjects().iter().for_each(|subject| subject.fill(AWS.mirror().to_str().unwrap()));
     write("p/main.tf", "resource \"aws_vpc\" \"a\" {}\n");
     sh(format!("export TF_PLUGIN_CACHE_MAY_BREAK_DEPENDENCY_LOCK_FILE=1; {}", warm_init(Subject::Peer))).ok();
-    compare_warm("AWS: warm `init` and `validate`", "plain directory", 3, |subject| {
+    compare_warm("AWS: warm `init` and `validate`", "plain directory", 5, |subject| {
         sh(format!("{} && {} validate", warm_init(subject), terraform())).ok();
     });
     let executable = |subject: Subject| format!("{}/{}/{}", subject.directory(), AWS.path(), AWS.file_name());
     let start = |subject: Subject, count: usize| {
         in_parallel(count, vec![executable(subject); count]).into_iter().for_each(|run| run.fails(&["is a plugin"]));
     };
-    compare_warm("AWS: one start", "plain directory", 2 * ROUNDS, |subject| start(subject, 1));
+    compare_warm("AWS: one start", "plain directory", 5 * ROUNDS, |subject| start(subject, 1));
     compare_warm("AWS: 15 starts at once", "plain directory", 6, |subject| start(subject, 15));
 
     let handshake: &str = "TF_PLUGIN_MAGIC_COOKIE=d602bf8f470bc67ca7faa0386276bbdd4330efaf76d1a219cb4d6991ca9872b2";
@@ -75,8 +75,8 @@ fn install() {
         sh(subject.command(&format!("mount {}", subject.flag()))).ok();
     }
     let init = |subject: Subject| drop(sh(format!("rm -f p/{LOCK_FILE}; {}", warm_init(subject))).ok());
-    compare_warm("`init` that unzips two cached providers again", "plain directory", 2 * ROUNDS, init);
-    Comparison::of_the_mount("`init` that installs two new providers", "plain directory", 2 * ROUNDS).run(|subject| {
+    compare_warm("`init` that unzips two cached providers again", "plain directory", 5 * ROUNDS, init);
+    Comparison::of_the_mount("`init` that installs two new providers", "plain directory", 5 * ROUNDS).run(|subject| {
         let empty: String = subject.command("gc --max-size 0 --min-idle 0");
         wait_until("its cache is empty", || {
             sh(if subject == Subject::Peer { "rm -r plain/*" } else { &empty }).ok();
@@ -172,7 +172,7 @@ fn crowd() {
 
 fn import() {
     let zip: String = AWS.zip().display().to_string();
-    Comparison::of_the_mount("`import` of the AWS zip, durable", "`unzip` and `sync`", 3).without_fallback().run(
+    Comparison::of_the_mount("`import` of the AWS zip, durable", "`unzip` and `sync`", ROUNDS).without_fallback().run(
         |subject| {
             sh(format!("rm -rf out && cat {zip} >/dev/null && sync")).ok();
             let peer: String = format!("unzip -q {zip} -d out && sync");
