@@ -159,6 +159,10 @@ impl Config {
                         names.filter_map(|name| Address::parse_on(client.default_host(), &name.key).ok()).collect();
                     Vec::new()
                 }
+                "host" => {
+                    self.add_hosts(value).map_err(|cause| at(*offset, cause))?;
+                    Vec::new()
+                }
                 "oci_default_credentials" => self.oci_credentials.set_defaults(value, path).err().into_iter().collect(),
                 kind => {
                     value.entries().filter_map(|block| self.add_block(kind, &block.key, &block.value).err()).collect()
@@ -170,6 +174,21 @@ impl Config {
         Ok(())
     }
 
+    /// A faulty label is an error only if the block is about providers, which would then come from the registry that it was to replace.
+    fn add_hosts(&mut self, blocks: &Value) -> Result<(), String> {
+        for block in blocks.entries() {
+            let url: Option<&str> = block.value.get("services").and_then(|all| all.text_at("providers.v1"));
+            match block.key.parse::<Host>() {
+                Ok(host) => _ = self.hosts.insert(host, url.map(str::to_owned)),
+                Err(_) if url.is_some() => {
+                    return Err("the label of a host block must be HOST[:PORT], with no scheme".to_owned());
+                }
+                Err(_) => {}
+            }
+        }
+        Ok(())
+    }
+
     /// A block with a label. Those that fetching has no use for are passed over.
     fn add_block(&mut self, kind: &str, label: &str, body: &Value) -> Result<(), String> {
         let host = || {
@@ -178,10 +197,6 @@ impl Config {
                 .map_err(|_| format!("the label of a {kind} block must be HOST[:PORT], with no scheme"))
         };
         match kind {
-            "host" => {
-                let url: Option<&str> = body.get("services").and_then(|all| all.text_at("providers.v1"));
-                self.hosts.insert(host()?, url.map(str::to_owned));
-            }
             "credentials" => self.credentials.set_token(host()?, body.text_at("token")),
             "credentials_helper" => self.credentials.set_helper(label, body.texts("args")?)?,
             "oci_credentials" => self.oci_credentials.add_block(label, body)?,

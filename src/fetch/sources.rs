@@ -205,19 +205,26 @@ impl Sources {
         }
     }
 
-    /// A constraint that names one version needs no source.
     pub fn choose(&self, demand: &Demand) -> Result<Version, FetchError> {
+        self.with_second_look(&demand.address, |asking| self.pick(demand, asking))
+    }
+
+    pub fn choose_afresh(&self, demand: &Demand) -> Result<Version, FetchError> {
+        self.forget(&demand.address);
+        self.pick(demand, Asking::Afresh)
+    }
+
+    /// A constraint that names one version needs no source.
+    fn pick(&self, demand: &Demand, asking: Asking) -> Result<Version, FetchError> {
         if let Some(version) = demand.constraint.exact() {
             return Ok(version.clone());
         }
-        self.with_second_look(&demand.address, |asking| {
-            let stocks: Vec<Stock> = self.stocks(&demand.address, demand.lock.as_slice(), asking)?;
-            demand
-                .constraint
-                .pick(all_versions(&stocks))
-                .cloned()
-                .ok_or_else(|| self.nothing_matches(&demand.address, &stocks))
-        })
+        let stocks: Vec<Stock> = self.stocks(&demand.address, demand.lock.as_slice(), asking)?;
+        demand
+            .constraint
+            .pick(all_versions(&stocks))
+            .cloned()
+            .ok_or_else(|| self.nothing_matches(&demand.address, &stocks))
     }
 
     /// Asks for the list of versions, as a client does even for a provider that is locked and cached.
@@ -241,26 +248,20 @@ impl Sources {
     }
 
     fn look_for(&self, wanted: &Wanted, asking: Asking) -> Result<Found, FetchError> {
-        let Wanted { id, address, version, locks, .. } = wanted;
+        let Wanted { id, address, locks, .. } = wanted;
         let stocks: Vec<Stock> = self.stocks(address, locks, asking)?;
         let mut platforms: Option<BTreeSet<String>> = None;
-        for Stock { site, versions } in &stocks {
-            let Some(listed) = versions.as_ref().and_then(|versions| versions.get(version)) else { continue };
-            let found = |place: Place| Ok(Found { id: id.clone(), name: site.name(), place });
-            if matches!(site, Site::Directory(_))
-                && let Some(source) = self.supplier(site, address)?.local().iter().find(|source| source.id == *id)
-            {
-                return found(Place::Local(source.clone()));
+        for (index, stock) in stocks.iter().enumerate() {
+            let mut lookup: Option<Lookup<Place>> = self.look_in(stock, wanted, asking)?;
+            // A mirror may have gained the package, so the memory's word is not enough to go past it.
+            if asking == Asking::Lately && index + 1 < stocks.len() && !matches!(lookup, Some(Lookup::Found(_))) {
+                lookup =
+                    self.look_in(&self.stock(stock.site.clone(), address, Asking::Afresh)?, wanted, Asking::Afresh)?;
             }
-            let lookup: Lookup<Offer> =
-                self.ask((site, address, asking), id.path(), |supplier| supplier.offer(wanted))?;
             match lookup {
-                Lookup::Found(offer) => {
-                    return found(Place::Remote(Http::new(&*self.config(address)?), Box::new(offer)));
-                }
-                Lookup::OnlyFor(others) => {
-                    platforms.get_or_insert_default().extend(others.into_iter().chain(listed.clone()))
-                }
+                Some(Lookup::Found(place)) => return Ok(Found { id: id.clone(), name: stock.site.name(), place }),
+                Some(Lookup::OnlyFor(others)) => platforms.get_or_insert_default().extend(others),
+                None => {}
             }
         }
         Err(match platforms {
@@ -270,6 +271,27 @@ impl Sources {
             Some(platforms) => FetchError::NoPlatform { platforms: text::some_of(platforms, 20) },
             None => self.nothing_matches(address, &stocks),
         })
+    }
+
+    /// `None` if the site does not list the version.
+    fn look_in(
+        &self,
+        Stock { site, versions }: &Stock,
+        wanted: &Wanted,
+        asking: Asking,
+    ) -> Result<Option<Lookup<Place>>, FetchError> {
+        let Wanted { id, address, version, .. } = wanted;
+        let Some(listed) = versions.as_ref().and_then(|versions| versions.get(version)) else { return Ok(None) };
+        if matches!(site, Site::Directory(_))
+            && let Some(source) = self.supplier(site, address)?.local().iter().find(|source| source.id == *id)
+        {
+            return Ok(Some(Lookup::Found(Place::Local(source.clone()))));
+        }
+        let lookup: Lookup<Offer> = self.ask((site, address, asking), id.path(), |supplier| supplier.offer(wanted))?;
+        Ok(Some(match lookup {
+            Lookup::Found(offer) => Lookup::Found(Place::Remote(Http::new(&*self.config(address)?), Box::new(offer))),
+            Lookup::OnlyFor(others) => Lookup::OnlyFor(&others | listed),
+        }))
     }
 
     fn nothing_matches(&self, address: &Address, stocks: &[Stock]) -> FetchError {

@@ -70,7 +70,11 @@ impl Access {
 
     /// A repository's credentials do not go to another repository of the same registry.
     pub fn covers(&self, url: &Url) -> bool {
-        let is_elsewhere = |own: &str| url.path().starts_with("/v2/") && !url.path().starts_with(own);
+        let is_elsewhere = |own: &str| {
+            // A repository's own paths, such as `blobs/DIGEST`, have two parts. A longer one is in a repository below it.
+            let is_own: bool = url.path().strip_prefix(own).is_some_and(|rest| rest.matches('/').count() == 1);
+            url.path().starts_with("/v2/") && !is_own
+        };
         url.origin() == self.origin && !self.repository.as_ref().is_some_and(|(own, _)| is_elsewhere(own))
     }
 

@@ -17,7 +17,7 @@ use crate::text;
 
 /// An attempt that gets this much further does not count as a failure.
 const HEADWAY: u64 = 1 << 20;
-/// A mirror that gets a zip only when it is asked sends nothing until it has it all. So after a stall before the first byte, the next
+/// A mirror that gets a zip only when it is asked sends nothing until it has it all. So after a stall before the first byte, one
 /// attempt waits this many times as long.
 const FILLING_FACTOR: u32 = 20;
 
@@ -73,12 +73,13 @@ pub fn download(
     http.retries = retries.unwrap_or(http.retries);
     let (hasher, usual_silence): (Hasher, Duration) = (Hasher::default(), http.silence);
     let mut transfer = Transfer { http, download, label, sink, hasher, length: 0, validator: None, can_resume: false };
-    let (mut failures, mut furthest): (u32, u64) = (0, 0);
+    let (mut failures, mut furthest, mut has_waited): (u32, u64, bool) = (0, 0, false);
     while let Err(error) = transfer.attempt(progress) {
         if transfer.length >= furthest + HEADWAY {
             (failures, furthest) = (0, transfer.length);
         }
-        let may_be_filling: bool = transfer.length == 0 && matches!(error, RemoteError::Stalled { .. });
+        let may_be_filling: bool = !has_waited && transfer.length == 0 && matches!(error, RemoteError::Stalled { .. });
+        has_waited |= may_be_filling;
         transfer.http.silence = if may_be_filling { usual_silence * FILLING_FACTOR } else { usual_silence };
         http.pause_after(error, &mut failures)?;
     }

@@ -291,7 +291,7 @@ impl Prepared<'_> {
         for ready in &self.plan.ready {
             let Some(entry) = lock::entry_for(&mut entries, ready) else {
                 // The client has chosen another version, perhaps one that is newer than the list that the guess came from.
-                if !ready.is_locked {
+                if !ready.is_locked || self.init.upgrade {
                     self.sources.forget(&ready.address);
                 }
                 if self.linked.contains(&ready.id) {

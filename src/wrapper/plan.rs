@@ -170,8 +170,15 @@ impl Planner<'_> {
 
     /// Returns `None` for a provider that the working directory has a copy of already.
     fn prepare(&self, demand: &Demand) -> Result<Option<Ready>, SupplyError> {
-        let version: Version = self.supplier.sources.choose(demand)?;
-        let wanted = Wanted::new(&demand.address, &version, &self.release().platform).map_err(FetchError::from)?;
+        let want = |version: Version| {
+            Wanted::new(&demand.address, &version, &self.release().platform).map_err(FetchError::from)
+        };
+        let mut wanted: Wanted = want(self.supplier.sources.choose(demand)?)?;
+        // The release that mends a blocked one may be newer than the list that is remembered.
+        if self.rules.check(&wanted.id).is_err() {
+            wanted = want(self.supplier.sources.choose_afresh(demand)?)?;
+        }
+        let version: Version = wanted.version.clone();
         self.rules.check(&wanted.id)?;
         let entry: Option<&Locked> = self.entry(&demand.address).filter(|locked| locked.version == version);
         let hashes: &[String] = entry.map_or(&[], |locked| &locked.hashes);

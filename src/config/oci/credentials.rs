@@ -114,6 +114,10 @@ impl OciCredentials {
         Ok(())
     }
 
+    pub fn has_block_for(&self, host: &str) -> bool {
+        self.blocks.iter().any(|(prefix, _)| prefix.as_deref() == Some(host))
+    }
+
     /// The rule with the longest prefix wins, and of equals the first.
     pub fn login(&self, repository: &OciRepository) -> Result<Option<OciLogin>, String> {
         let mut rules: Vec<Rule> = self.blocks.clone();

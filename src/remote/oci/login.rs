@@ -52,15 +52,13 @@ fn is_related(realm: &Url, registry: &Url) -> bool {
 }
 
 impl Asker {
-    fn login(&self, repository: &OciRepository) -> Result<Option<OciLogin>, RemoteError> {
-        self.config.oci_credentials.login(repository).map_err(RemoteError::Other)
-    }
-
     fn answer(&self, challenges: &str, refused: Option<&Secret>) -> Result<Option<Secret>, RemoteError> {
         let challenges: Vec<ChallengeRef<'_>> = http_auth::parse_challenges(challenges).unwrap_or_default();
         let of_scheme =
             |scheme: &str| challenges.iter().find(|challenge| challenge.scheme.eq_ignore_ascii_case(scheme));
-        match (of_scheme("bearer"), of_scheme("basic").is_some(), self.login(&self.repository)?) {
+        let login: Option<OciLogin> =
+            self.config.oci_credentials.login(&self.repository).map_err(RemoteError::Other)?;
+        match (of_scheme("bearer"), of_scheme("basic").is_some(), login) {
             (Some(_), _, Some(OciLogin::Tokens { access, .. })) if refused.is_none() => Ok(Some(bearer(&access))),
             (Some(challenge), _, login) => self.get_token(challenge, login).map(|token| Some(bearer(&token))),
             (None, true, Some(OciLogin::Password(login))) => Ok(Some(basic(&login))),
@@ -72,18 +70,23 @@ impl Asker {
         let realm: Option<Url> = parameter(challenge, "realm").and_then(|realm| realm.parse().ok());
         let mut realm: Url = (realm.filter(|realm| realm.scheme() == "https"))
             .ok_or_else(|| RemoteError::reply(&self.base, "it names no HTTPS server to ask for a token"))?;
+        // The scope is not the registry's choice, so that the token is good for nothing else.
+        let own: Vec<(String, String)> = realm.query_pairs().into_owned().filter(|(name, _)| name != "scope").collect();
+        realm.query_pairs_mut().clear().extend_pairs(own);
         realm.set_fragment(None);
-        let (login, remedy): (Option<OciLogin>, String) = if is_related(&realm, &self.base) {
+        // Only the registry's own login is ever sent, because the token that it earns goes to the registry.
+        let (host, registry) = (authority(&realm), &self.repository.host);
+        let (login, remedy): (Option<OciLogin>, String) = if is_related(&realm, &self.base)
+            || self.config.oci_credentials.has_block_for(&host)
+        {
             (login, remedy(&self.repository))
         } else {
-            let (host, registry) = (authority(&realm), &self.repository.host);
             let remedy: String = format!(
-                "{registry} has its tokens given there, but its login goes to no other domain: to allow it, put that login in an \
-                 `oci_credentials \"{host}\"` block"
+                "{registry} has its tokens given there, but its login goes to no other domain: to allow it, repeat that login in \
+                     an `oci_credentials \"{host}\"` block"
             );
-            (self.login(&OciRepository { host, ..self.repository.clone() })?, remedy)
+            (None, remedy)
         };
-        // The scope is not the challenge's, so that the token is good for nothing else.
         let scope: String = format!("repository:{}:pull", self.repository.path);
         let service: Option<String> = parameter(challenge, "service");
         let mut fields: Vec<(&str, &str)> = vec![("scope", &scope)];

@@ -84,6 +84,9 @@ fn credentials(table: &Table) {
         "credentials_helper \"a\" {}\ncredentials_helper \"b\" {}\ncredentials \"HOST\" { token = \"hush\" }",
     )
     .gives(REGISTRY);
+    let block =
+        "host \"https://registry.terraform.io\" { services = { \"providers.v1\" = \"https://localhost/v1/\" } }";
+    table.case("A `host` block for providers with a faulty label").config(block).differs([REGISTRY; 2], [REFUSED; 2]);
     let elsewhere = table.case_on("nowhere.example", "a host block in capitals");
     elsewhere
         .config("Host \"nowhere.example\" { Services = { \"providers.v1\" = \"https://localhost/v1/\" } }")

@@ -87,7 +87,7 @@ const PASSWORD: &str = "username = \"me\"\npassword = \"hush\"";
 
 fn a_token_is_asked_for_one_repository_and_renewed() {
     let (mock, realm) = (Mock::start(""), Upstream::start());
-    mock.require_token(&realm.url("/token?own=1"));
+    mock.require_token(&realm.url("/token?own=1&scope=repository:other:push"));
     realm.put("/token", Reply::json(&json!({ "token": "hush-token" })));
     both("", &mock.package).ok();
     let [asked] = &ours(&realm)[..] else { panic!("{:?}", ours(&realm)) };
@@ -123,7 +123,11 @@ fn credentials_stay_with_their_repository() {
     mock.server.put("/token", token.clone());
     mock.require_token(&mock.server.url("/token"));
     let (guarded, zip) = (mock.server.get(&mock.blob()), Reply::bytes(mock.package.zip()));
-    for (server, path) in [(&*stranger, "/bucket"), (&mock.server, "/v2/tofu/acme/other/blobs/a")] {
+    for (server, path) in [
+        (&*stranger, "/bucket"),
+        (&mock.server, "/v2/tofu/acme/other/blobs/a"),
+        (&mock.server, "/v2/tofu/acme/demo/below/blobs/a"),
+    ] {
         let challenge = format!("Bearer realm=\"{}\"", stranger.url("/token"));
         mock.server.put(
             &mock.blob(),
@@ -136,12 +140,16 @@ fn credentials_stay_with_their_repository() {
         assert!(!server.authorized().contains_key(path));
     }
 
-    // Nor does a login go to a realm in another domain, until the user puts it there.
+    // Nor does a login go to a realm in another domain, until the user allows it. That domain's own login never does.
     stranger.put("/token", token.only_if(|request| authorization(request) == "Basic bWU6aHVzaA=="));
     mock.require_token("https://my-own.example/token");
+    write("home/.docker/config.json", json!({ "auths": { "my-own.example": { "auth": "bWU6aHVzaA==" } } }).to_string());
     fetch("", &mock.package).fails(&["`oci_credentials \"my-own.example\"` block"]);
     assert_eq!(stranger.authorized().len(), 0);
     configure(mock.server.port, &format!("oci_credentials \"my-own.example\" {{\n{PASSWORD}\n}}"));
+    fetch("", &mock.package).fails(&["answered 401"]);
+    assert_eq!(stranger.authorized().len(), 0);
+    write("home/.terraform.d/a.tfrc", format!("oci_credentials \"localhost:{}\" {{\n{PASSWORD}\n}}", mock.server.port));
     fetch("", &mock.package).ok();
     mock.require_token("http://localhost/token");
     fetch("", &mock.package).fails(&["no HTTPS server"]);

@@ -6,6 +6,7 @@ use crate::support::*;
 tests![
     a_storm_makes_a_handful_of_requests: ANY,
     a_new_release_is_seen_at_once: ANY,
+    the_memory_neither_passes_a_mirror_nor_keeps_a_blocked_release: ANY,
     answers_expire_and_hold_no_secret: ANY,
     a_panic_in_fetch_stops_nothing: ANY,
 ];
@@ -53,6 +54,29 @@ fn a_new_release_is_seen_at_once() {
         let path = registry.everywhere("demo", version).0.path();
         assert!(init_anew("", constraint) == version && published().contains(&path));
     }
+}
+
+fn the_memory_neither_passes_a_mirror_nor_keeps_a_blocked_release() {
+    let (registry, ..) = demo();
+    install_from("network_mirror {\nurl = \"https://localhost/mirror/\"\n}\ndirect {}");
+    registry.everywhere("demo", "1.1.0");
+    assert_eq!(init_anew("", "1.0.0"), "1.0.0");
+    registry.add(&Package::new("demo", "1.1.0", "#!/bin/sh\necho patched\n"));
+    assert_eq!(init_anew("", ">= 1"), "patched");
+
+    sh("providerfs block acme/demo@1.1.0 --reason bad").ok();
+    sh(format!("rm -r p/.terraform*; {}", wrapped(&init(terraform(), "p")))).fails(&["bad"]);
+    sh("providerfs unblock acme/demo@1.1.0").ok();
+    assert_eq!(init_anew("", ">= 1"), "patched");
+    sh("providerfs block acme/demo@1.1.0 --reason bad").ok();
+    registry.everywhere("demo", "1.1.1");
+    assert_eq!(init_anew("", ">= 1"), "1.1.1");
+
+    // An upgrade notices a newer release too, although its guess was the locked one.
+    sh(wrapped(&format!("cd p && {} init -upgrade", terraform()))).ok();
+    registry.everywhere("demo", "1.2.0");
+    sh(wrapped(&format!("cd p && {} init -upgrade", terraform()))).ok();
+    assert_eq!(sh("ls home/.cache/providerfs/answers").ok(), "");
 }
 
 fn answers_expire_and_hold_no_secret() {
