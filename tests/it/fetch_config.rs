@@ -207,7 +207,7 @@ fn a_broken_configuration_is_named_but_not_quoted() {
         ("credentials \"a.example\" {\n  token = \"hush\n}", ".terraformrc:2: this string is not closed"),
         (
             "\n\nprovider_installation {\n  mirror {}\n}",
-            ".terraformrc:3: \"mirror\" is not a provider installation method",
+            ".terraformrc:4: \"mirror\" is not a provider installation method",
         ),
         ("provider_installation { network_mirror {} }", "network_mirror needs a url"),
         ("provider_installation { direct { include = [\"*/aws\"] } }", "not a pattern"),

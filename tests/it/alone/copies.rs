@@ -176,6 +176,7 @@ fn what_nothing_vouches_for_stays_private() {
     // A version that is published again with other bytes does not replace what others link to.
     sh(format!("rm -r p/.terraform*; {}", alone(&init(terraform(), "p")))).ok();
     registry.release(&local_build);
+    sh("touch -d '6 minutes ago' home/.cache/providerfs/answers/*").ok();
     sh(format!("rm -r p/.terraform*; {}", alone(&init(terraform(), "p")))).says(&["leaving", "other contents"]);
     assert_eq!((run_provider().as_str(), link_of("p", &package)), ("mine", None));
     assert_whole(&package);

@@ -53,6 +53,10 @@ fn methods(table: &Table) {
     let oci =
         "oci_mirror {\nrepository_template = \"localhost/${type}\"\ninclude = [\"example.com/other/*\"]\n}\nMIRROR";
     table.case("an OCI mirror for other providers").methods(oci).gives(MIRROR);
+    let lacking = table.case("A network mirror that lacks the version, before `direct`");
+    lacking
+        .methods("network_mirror { url = \"https://localhost/empty/\" }\ndirect {}")
+        .differs([REFUSED; 2], [REGISTRY; 2]);
     table.case("no methods").methods("").gives(REFUSED);
     table.case("dev_overrides first").methods("dev_overrides { \"a/b\" = \"/tmp\" }\nMIRROR").gives(MIRROR);
     let twice =

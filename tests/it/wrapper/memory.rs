@@ -74,7 +74,7 @@ fn the_memory_neither_passes_a_mirror_nor_keeps_a_blocked_release() {
 
     // An upgrade notices a newer release too, although its guess was the locked one.
     sh(wrapped(&format!("cd p && {} init -upgrade", terraform()))).ok();
-    registry.everywhere("demo", "1.2.0");
+    registry.add(&Package::small("demo", "1.2.0"));
     sh(wrapped(&format!("cd p && {} init -upgrade", terraform()))).ok();
     assert_eq!(sh("ls home/.cache/providerfs/answers").ok(), "");
 }
