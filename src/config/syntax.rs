@@ -105,7 +105,7 @@ impl Parser<'_> {
         loop {
             self.rest = self.rest.trim_start();
             self.rest = if self.rest.starts_with('#') || self.rest.starts_with("//") {
-                self.rest.split_once('\n').map_or("", |(_, rest)| rest)
+                self.rest.split_once(['\n', '\r']).map_or("", |(_, rest)| rest)
             } else if let Some(comment) = self.rest.strip_prefix("/*") {
                 comment.split_once("*/").ok_or((self.offset(), "this comment is not closed"))?.1
             } else {

@@ -30,6 +30,9 @@ fn syntax(table: &Table) {
     let with_equals =
         table.case("A byte order mark, or `=` before a block").config("provider_installation = {\n  MIRROR\n}");
     with_equals.differs([REGISTRY; 2], [MIRROR; 2]);
+    let old_mac =
+        table.case("Lines that end in a carriage return alone").config("# Ours\rprovider_installation {\rMIRROR\r}\r");
+    old_mac.differs([REGISTRY; 2], [MIRROR; 2]);
     let in_capitals = table.case("`Provider_Installation`").config("Provider_Installation {\n  MIRROR\n}");
     in_capitals.says(&["small letters"]).differs([REGISTRY; 2], [REFUSED; 2]);
 }
