@@ -24,7 +24,7 @@ affinity: {{ toJson .Values.affinity }}
 {{- end }}
 
 {{/*
-With the driver, a node's old pod goes only when its new one has been ready for a while. So some pod always has the mount's
+With the driver, a node's old pod goes only when its new one is ready. So some pod always has the mount's
 connection, in whatever order the two DaemonSets roll, and an image that cannot start replaces nothing. An old pod that is not ready
 is deleted at once, and for that case the driver waits for its successor by itself.
 */}}
@@ -33,7 +33,6 @@ updateStrategy:
   type: {{ .Values.updateStrategy }}
 {{- if and (.Values.csi).enabled (eq .Values.updateStrategy "RollingUpdate") }}
   rollingUpdate: {maxUnavailable: 0, maxSurge: {{ .Values.csi.nodesAtOnce | default 1 | toJson }}}
-minReadySeconds: 10
 {{- end }}
 {{- end }}
 

@@ -85,6 +85,9 @@ spec:
             {{- if (.Values.csi).enabled }}
             # During a rolling update, the old pod's server would answer `status`.
             tcpSocket: {port: 9743}
+            # A server that dies soon after its start must not replace the old one. minReadySeconds would say so too, but with a
+            # surge the DaemonSet's controller can miss the end of that time, and the rollout then stalls.
+            initialDelaySeconds: 10
             {{- else }}
             exec: {command: [providerfs, status, --check]}
             {{- end }}
