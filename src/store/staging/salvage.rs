@@ -1,13 +1,13 @@
 //! Taking over what an earlier server of the same mount has staged.
 
 use std::collections::HashMap;
-use std::fs::{File, Metadata};
+use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use super::{Area, Contents, Spool, Spooled, Staging};
+use super::{Area, Spool, Spooled, Staging};
 use crate::store::{Context, StoreError};
 
 pub struct Salvage<'a> {
@@ -41,9 +41,7 @@ impl Salvage<'_> {
         let (area, number): (&str, &str) = name.split_once('/').ok_or(io::ErrorKind::InvalidInput)?;
         let area: Arc<Area> = self.area(area)?;
         area.names.fetch_max(number.parse::<u64>().map_err(io::Error::other)? + 1, Ordering::Relaxed);
-        let file: Metadata = path.metadata()?;
-        let contents = Contents { length: file.len(), sealed: file.permissions().readonly(), ..Contents::default() };
-        Ok(Spool::new(path.to_owned(), area, contents))
+        Spool::reopen(path, area)
     }
 
     fn area(&mut self, name: &str) -> io::Result<Arc<Area>> {
