@@ -44,8 +44,9 @@ pub struct Blobs {
     reads: Mutex<HashMap<Digest, (u64, bool)>>,
 }
 
-fn buffer_for(entry: &FileEntry, offset: u64, size: usize) -> Vec<u8> {
-    vec![0; entry.size.saturating_sub(offset).min(size as u64) as usize]
+/// How many of these bytes come before the file's end.
+fn length_within(entry: &FileEntry, offset: u64, size: usize) -> usize {
+    entry.size.saturating_sub(offset).min(size as u64) as usize
 }
 
 impl Blobs {
@@ -105,7 +106,7 @@ impl Blobs {
     /// The result is shorter than `size` only at the end of the file.
     pub fn read(&self, blocking: Blocking, blob: &OpenBlob, offset: u64, size: usize) -> Result<Vec<u8>, Reason> {
         let PublishedFile { package, entry } = &blob.file;
-        let mut bytes: Vec<u8> = buffer_for(entry, offset, size);
+        let mut bytes: Vec<u8> = vec![0; length_within(entry, offset, size)];
         let read = self.descriptor(blocking, blob)?.read_exact_at(&mut bytes, offset);
         read.map_err(|error| Reason::unreadable(&package.id, format!("cannot read blob {}: {error}", entry.blob)))?;
         self.reads.lock().insert(entry.blob, (entry.size, true));
@@ -115,10 +116,7 @@ impl Blobs {
     /// The same as [`Self::read`] if the bytes are in memory, which spares a request its move to a worker.
     pub fn read_from_memory(&self, entry: &FileEntry, offset: u64, size: usize) -> Option<Vec<u8>> {
         let file: Arc<File> = self.descriptors.lock().get(&entry.blob).cloned()?;
-        let mut bytes: Vec<u8> = buffer_for(entry, offset, size);
-        if !sys::daemon::read_from_page_cache(&file, &mut bytes, offset) {
-            return None;
-        }
+        let bytes: Vec<u8> = sys::daemon::read_from_page_cache(&file, offset, length_within(entry, offset, size))?;
         self.reads.lock().insert(entry.blob, (entry.size, true));
         Some(bytes)
     }

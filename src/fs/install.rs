@@ -1,7 +1,7 @@
 //! One process's install of one package: a draft that only it sees, and the bytes that it has written.
 //!
 //! An install has two locks. `sinks` is held for the whole of a change, while the disk is written or the package is
-//! published, so only workers take it. `draft` is held for an instant, so lookups and the probe may take it.
+//! published, so only workers wait for it. `draft` is held for an instant, so lookups and the probe may take it.
 //!
 //! Each change to the draft is in the journal before it is answered, so the next server can go on with the install.
 
@@ -154,6 +154,18 @@ impl Install {
         Locked { install: self, blocking, sinks: self.sinks.lock() }
     }
 
+    /// Takes a write whose bytes its sink has in memory, and returns whether it did. This never waits. Nearly all writes
+    /// are like that: those of a rewrite, and those of a first install that another is ahead of.
+    pub fn write_from_memory(&self, blobs: &Blobs, writer: &Writer, offset: u64, data: &[u8]) -> bool {
+        let Some(sinks) = self.sinks.try_lock() else { return false };
+        let is_taken: bool = sinks.files.get(&writer.path).is_some_and(|sink| sink.has_in_memory(blobs, offset, data))
+            && self.draft().try_append(writer, offset, data.len() as u64);
+        if is_taken {
+            self.record_entry(&writer.path);
+        }
+        is_taken
+    }
+
     pub fn close(&self, writer: &Writer) {
         self.draft().close(writer);
         self.record_entry(&writer.path);
@@ -260,10 +272,7 @@ impl Locked<'_> {
     ) -> Result<Writer, FsError> {
         self.change(path, |this| {
             let sink: Sink = open_sink()?;
-            let mut writer: Writer = this.install.draft().create(path, executable)?;
-            if let Sink::Compare(blob, _) = &sink {
-                writer.published = Some(blob.file.entry.clone());
-            }
+            let writer: Writer = this.install.draft().create(path, executable)?;
             this.sinks.files.insert(path.to_owned(), sink);
             Ok(writer)
         })
@@ -274,9 +283,6 @@ impl Locked<'_> {
             this.install.draft().append(writer, offset, data.len() as u64)?;
             let sink: &mut Sink = this.sinks.files.get_mut(&writer.path).ok_or(Reason::Unsupported)?;
             sink.write(this.blocking, blobs, offset, data)?;
-            if matches!(sink, Sink::Stage(_)) {
-                this.install.draft().mark_staged(writer);
-            }
             // A zip may hold a name twice, and its last entry wins. So any other file that differs has until the
             // read-back to come right. TFLint makes no read-back.
             if matches!(sink, Sink::Discard) && this.install.id.is_executable(&writer.path) {
@@ -327,11 +333,7 @@ impl Locked<'_> {
     fn finish(&mut self, path: &str, length: u64) -> Result<Written, Reason> {
         self.recorded(path, |this| {
             let sink: &mut Sink = this.sinks.files.get_mut(path).ok_or(Reason::Unsupported)?;
-            let written: Written = sink.finish(length)?.ok_or_else(|| this.install.differs(path))?;
-            if let (Written::Staged(_), Some(file)) = (&written, this.install.draft().tree.files.get_mut(path)) {
-                file.is_staged = true;
-            }
-            Ok(written)
+            sink.finish(length)?.ok_or_else(|| this.install.differs(path))
         })
     }
 

@@ -11,8 +11,7 @@ use std::time::Instant;
 
 use crate::fs::error::Reason;
 use crate::fs::journal::{Bytes, EntryKind, EntryRecord, PhaseRecord};
-use crate::fs::path::PublishedFile;
-use crate::package::{self, FileEntry, Flaw, MAX_ENTRIES, Package, PackageId, Tree};
+use crate::package::{self, Flaw, MAX_ENTRIES, Package, PackageId, Tree};
 
 /// Each costs the server a descriptor. The clients write one file at a time.
 const MAX_OPEN_FILES: usize = 16;
@@ -64,8 +63,6 @@ pub struct Draft {
 pub struct DraftFile {
     pub length: u64,
     pub executable: bool,
-    /// Its bytes go to staging, so each later one must too, even if the published file has it.
-    pub is_staged: bool,
     serial: u64,
     /// The clients call `chmod` after a file's last write, and skip that if a write has failed.
     has_final_mode: bool,
@@ -74,8 +71,6 @@ pub struct DraftFile {
 /// The right to append to one file, until that file is created anew.
 pub struct Writer {
     pub path: String,
-    /// In a rewrite, the published file that the bytes are compared with.
-    pub published: Option<FileEntry>,
     pub serial: u64,
 }
 
@@ -95,9 +90,8 @@ impl Draft {
         self.mark_open(path)?;
         self.files_created += 1;
         let serial: u64 = self.files_created;
-        self.tree
-            .add_file(path, DraftFile { length: 0, executable, is_staged: false, serial, has_final_mode: false })?;
-        Ok(Writer { path: path.to_owned(), published: None, serial })
+        self.tree.add_file(path, DraftFile { length: 0, executable, serial, has_final_mode: false })?;
+        Ok(Writer { path: path.to_owned(), serial })
     }
 
     /// A write may also repeat the last one, as it does when the kernel sends it again to the next server.
@@ -111,12 +105,12 @@ impl Draft {
         self.mark_open(&writer.path)
     }
 
-    /// Appends, if that is sure to succeed, and returns whether it did. It is for bytes that need not reach a sink.
+    /// Appends, if that is sure to succeed, and returns whether it did. It is for bytes that the sink has already.
     pub fn try_append(&mut self, writer: &Writer, offset: u64, length: u64) -> bool {
         let is_sure: bool = matches!(self.phase, Phase::Writing)
             && self.open.contains(&writer.path)
             && package::check_size(self.bytes + length).is_ok()
-            && self.file_of(writer).is_some_and(|file| file.length == offset && !file.is_staged);
+            && self.file_of(writer).is_some_and(|file| file.length == offset);
         if is_sure {
             self.begin_change();
         }
@@ -129,12 +123,6 @@ impl Draft {
         }
         self.links.insert(path.to_owned());
         Ok(())
-    }
-
-    pub fn mark_staged(&mut self, writer: &Writer) {
-        if let Some(file) = self.file_of(writer) {
-            file.is_staged = true;
-        }
     }
 
     pub fn chmod(&mut self, path: &str, executable: bool) -> Result<(), Reason> {
@@ -208,8 +196,7 @@ impl Draft {
             EntryKind::Directory => self.tree.add_directory(path)?,
             EntryKind::Link => self.note_link(path)?,
             EntryKind::File { length, executable, serial, has_final_mode, is_open, is_read_back, ref bytes } => {
-                let is_staged: bool = matches!(bytes, Bytes::Staged { .. });
-                self.tree.add_file(path, DraftFile { length, executable, is_staged, serial, has_final_mode })?;
+                self.tree.add_file(path, DraftFile { length, executable, serial, has_final_mode })?;
                 self.places.insert(path.clone(), bytes.clone());
                 self.open.extend(is_open.then(|| path.clone()));
                 self.read_back.extend((is_read_back && *changes == self.changes).then(|| path.clone()));
@@ -217,15 +204,6 @@ impl Draft {
             }
         }
         Ok(())
-    }
-
-    /// A writer that an earlier server has given out.
-    pub fn writer(&self, path: String, serial: u64) -> Writer {
-        let published: Option<FileEntry> = match self.places.get(&path) {
-            Some(Bytes::Compared { file, .. }) => Some(PublishedFile::from(file.clone()).entry),
-            _ => None,
-        };
-        Writer { path, published, serial }
     }
 
     fn file_of(&mut self, writer: &Writer) -> Option<&mut DraftFile> {

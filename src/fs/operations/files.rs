@@ -51,10 +51,7 @@ pub fn write(request: &Request, handle: HandleId, offset: u64, data: &[u8]) -> R
     let blobs = &request.parts.blobs;
     match request.parts.handles.get(handle).as_deref() {
         Some(Handle::Writer(install, writer)) => {
-            // Nearly all writes are those of a rewrite, with the bytes that are published and in memory.
-            let published = writer.published.as_ref().and_then(|file| blobs.read_from_memory(file, offset, data.len()));
-            if published.as_deref() == Some(data) && install.draft().try_append(writer, offset, data.len() as u64) {
-                install.record_entry(&writer.path);
+            if install.write_from_memory(blobs, writer, offset, data) {
                 return Ok(());
             }
             install.lock(request.block_in(Lane::Install)?).write(blobs, writer, offset, data)

@@ -13,7 +13,7 @@ use crate::fs::handle::Handle;
 use crate::fs::host::{Blocking, Process};
 use crate::fs::ids::{InodeNo, InstallNo, ProcessId, ThreadId};
 use crate::fs::inode::Target;
-use crate::fs::install::{Install, Installer, Phase, Publication, Sink};
+use crate::fs::install::{Install, Installer, Phase, Publication, Sink, Writer};
 use crate::fs::journal::{Bytes, DraftRecord, EntryKind, EntryRecord, OpenDraftRecord, PhaseRecord, Purpose};
 use crate::fs::parts::Parts;
 use crate::package::PackageId;
@@ -128,10 +128,7 @@ impl<'a> Installs<'a> {
         let install: Arc<Install> = Arc::clone(self.restore_inode(node, install, path.clone())?);
         let ticket = self.parts.handles.quota.take(install.uid).ok();
         let open: Handle = match purpose {
-            Purpose::Write { serial } => {
-                let writer = install.draft().writer(path, serial);
-                Handle::Writer(install, writer)
-            }
+            Purpose::Write { serial } => Handle::Writer(install, Writer { path, serial }),
             Purpose::Read { spool } => Handle::Staged(self.salvage.take(&spool, &install.full_path(&path)).ok()?),
         };
         self.parts.handles.restore(handle, open, ticket, Some(request));

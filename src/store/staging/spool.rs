@@ -164,9 +164,15 @@ impl BlobWriter {
         Spooled(Arc::clone(&self.spool))
     }
 
-    /// Forgets the bytes beyond this length.
-    pub fn truncate(&mut self, length: u64) {
-        self.length = self.length.min(length);
+    /// Goes on from this offset. The bytes before it must be ones that it has written, or has found in [`Self::file_up_to`].
+    pub fn seek(&mut self, offset: u64) {
+        self.length = offset;
+    }
+
+    /// The spool's open file, if its bytes up to `end` are written and will not change. This never waits.
+    pub fn file_up_to(&self, end: u64) -> Option<&File> {
+        let length: u64 = self.spool.contents.try_lock()?.length;
+        self.file.as_ref().filter(|_| end <= length)
     }
 
     pub fn write(&mut self, data: &[u8]) -> Result<(), StoreError> {

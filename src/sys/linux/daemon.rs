@@ -122,13 +122,13 @@ pub fn drop_cached_pages(file: &File) {
     let _ = nix::fcntl::posix_fadvise(file, 0, 0, nix::fcntl::PosixFadviseAdvice::POSIX_FADV_DONTNEED);
 }
 
-/// Fills the buffer if that needs no wait for the disk, and returns whether it did. Not every filesystem can do this.
-pub fn read_from_page_cache(file: &File, buffer: &mut [u8], offset: u64) -> bool {
-    let Ok(offset) = offset.try_into() else { return false };
+/// Reads exactly this many bytes if that needs no wait for the disk. Not every filesystem can do this.
+pub fn read_from_page_cache(file: &File, offset: u64, size: usize) -> Option<Vec<u8>> {
+    let (offset, mut buffer): (libc::off_t, Vec<u8>) = (offset.try_into().ok()?, vec![0; size]);
     let vector = libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer.len() };
     // SAFETY: the one vector describes `buffer`, which is borrowed for the whole call.
     let length: isize = unsafe { libc::preadv2(file.as_raw_fd(), &vector, 1, offset, libc::RWF_NOWAIT) };
-    usize::try_from(length) == Ok(buffer.len())
+    (usize::try_from(length) == Ok(size)).then_some(buffer)
 }
 
 /// A path that leads to an open file, in this process only. Opening it gives a new open file, with locks of its own.
