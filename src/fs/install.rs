@@ -23,7 +23,7 @@ use super::journal::{DraftRecord, EntryRecord, Journal, Key, Record};
 use super::path::PublishedFile;
 use super::quota::Ticket;
 use crate::package::{self, FileEntry, Origin, Package, PackageId, Rank};
-use crate::store::{Candidate, Lease, Spooled, StagedBlob};
+use crate::store::{Backlog, Candidate, Lease, Spooled, StagedBlob};
 
 pub use draft::{Draft, DraftFile, Phase, Writer};
 pub use sink::{Sink, Written};
@@ -278,17 +278,24 @@ impl Locked<'_> {
         })
     }
 
-    pub fn write(&mut self, blobs: &Blobs, writer: &Writer, offset: u64, data: &[u8]) -> Result<(), FsError> {
+    /// The writer need not wait for the hashing that this returns. If it is dropped, the read-back does it.
+    pub fn write(
+        &mut self,
+        blobs: &Blobs,
+        writer: &Writer,
+        offset: u64,
+        data: &[u8],
+    ) -> Result<Option<Backlog>, FsError> {
         self.change(&writer.path, |this| {
             this.install.draft().append(writer, offset, data.len() as u64)?;
             let sink: &mut Sink = this.sinks.files.get_mut(&writer.path).ok_or(Reason::Unsupported)?;
-            sink.write(this.blocking, blobs, offset, data)?;
+            let backlog: Option<Backlog> = sink.write(this.blocking, blobs, offset, data)?;
             // A zip may hold a name twice, and its last entry wins. So any other file that differs has until the
             // read-back to come right. TFLint makes no read-back.
             if matches!(sink, Sink::Discard) && this.install.id.is_executable(&writer.path) {
                 return Err(this.install.differs(&writer.path));
             }
-            Ok(())
+            Ok(backlog)
         })
     }
 

@@ -7,7 +7,7 @@ use crate::fs::error::Reason;
 use crate::fs::host::Blocking;
 use crate::fs::journal::Bytes;
 use crate::fs::path::PublishedFile;
-use crate::store::{BlobWriter, Spooled, StagedBlob, Staging};
+use crate::store::{Backlog, BlobWriter, Spooled, StagedBlob, Staging};
 use crate::sys;
 
 pub enum Sink {
@@ -40,17 +40,21 @@ impl Sink {
         known.is_some_and(|known| known == data)
     }
 
-    pub fn write(&mut self, blocking: Blocking, blobs: &Blobs, offset: u64, data: &[u8]) -> Result<(), Reason> {
+    pub fn write(
+        &mut self,
+        blocking: Blocking,
+        blobs: &Blobs,
+        offset: u64,
+        data: &[u8],
+    ) -> Result<Option<Backlog>, Reason> {
         if let Self::Compare(blob, _) = self
             && blobs.read(blocking, blob, offset, data.len())? != data
         {
             self.diverge(offset)?;
         }
-        if let Self::Stage(writer) = self {
-            writer.seek(offset);
-            writer.write(data)?;
-        }
-        Ok(())
+        let Self::Stage(writer) = self else { return Ok(None) };
+        writer.seek(offset);
+        Ok(writer.write_unhashed(data)?)
     }
 
     pub fn spooled(&self) -> Option<Spooled> {

@@ -54,7 +54,11 @@ pub fn write(request: &Request, handle: HandleId, offset: u64, data: &[u8]) -> R
             if install.write_from_memory(blobs, writer, offset, data) {
                 return Ok(());
             }
-            install.lock(request.block_in(Lane::Install)?).write(blobs, writer, offset, data)
+            let backlog = install.lock(request.block_in(Lane::Install)?).write(blobs, writer, offset, data)?;
+            if let Some(backlog) = backlog {
+                request.parts.host.spawn(Lane::Install, install.uid, Box::new(move |_| backlog.hash()));
+            }
+            Ok(())
         }
         Some(Handle::Inbox(session)) => {
             request.block_in(Lane::Install)?;

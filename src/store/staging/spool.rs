@@ -14,18 +14,21 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use parking_lot::Mutex;
 
 use super::area::Area;
-use crate::digest::{Digest, Hasher};
+use super::hashing::{Backlog, CHUNK, Hashing};
+use crate::digest::Digest;
 use crate::store::{Context, StoreError, private_file};
 use crate::sys;
 
 /// So that the sync at the end has little left to wait for.
 const WRITE_BACK_EVERY: u64 = 32 << 20;
-const CHUNK: u64 = 256 << 10;
+/// How many bytes a writer that defers hashing adds for each [`Backlog`].
+const BACKLOG_EVERY: u64 = 1 << 20;
 
 pub struct Spool {
     path: PathBuf,
     pub area: Arc<Area>,
     contents: Mutex<Contents>,
+    hashing: Arc<Hashing>,
     synced: AtomicBool,
     /// Held across the sync, which may take seconds and must not stall the other writers.
     sync_failed: Mutex<bool>,
@@ -34,17 +37,14 @@ pub struct Spool {
 #[derive(Default)]
 struct Contents {
     length: u64,
-    hasher: Hasher,
-    /// This is less than `length` only in a spool that an earlier server began.
-    hashed: u64,
     /// Some writer has finished at this length, so it never grows again.
     sealed: bool,
 }
 
 impl Spool {
     fn new(path: PathBuf, area: Arc<Area>, contents: Contents) -> Arc<Self> {
-        let (synced, sync_failed) = Default::default();
-        Arc::new(Self { path, area, contents: Mutex::new(contents), synced, sync_failed })
+        let (hashing, synced, sync_failed) = Default::default();
+        Arc::new(Self { path, area, contents: Mutex::new(contents), hashing, synced, sync_failed })
     }
 
     pub fn create(area: Arc<Area>) -> Result<Arc<Self>, StoreError> {
@@ -56,7 +56,7 @@ impl Spool {
     /// One that an earlier server has left.
     pub fn reopen(path: &Path, area: Arc<Area>) -> io::Result<Arc<Self>> {
         let file: Metadata = path.metadata()?;
-        let contents = Contents { length: file.len(), sealed: file.permissions().readonly(), ..Contents::default() };
+        let contents = Contents { length: file.len(), sealed: file.permissions().readonly() };
         Ok(Self::new(path.to_owned(), area, contents))
     }
 
@@ -80,9 +80,6 @@ impl Spool {
         }
         // Part of a failed write may have landed, and the other writers go on from `length`.
         file.write_all_at(new, contents.length).inspect_err(|_| drop(file.set_len(contents.length)))?;
-        if contents.hashed == contents.length {
-            contents.hash(new);
-        }
         let before: u64 = contents.length;
         contents.length += new.len() as u64;
         if before / WRITE_BACK_EVERY != contents.length / WRITE_BACK_EVERY {
@@ -104,22 +101,7 @@ impl Spool {
             std::fs::set_permissions(&self.path, Permissions::from_mode(0o400))?;
             contents.sealed = true;
         }
-        if contents.hashed < length {
-            let (file, mut buffer): (File, Vec<u8>) = (File::open(&self.path)?, Vec::new());
-            while contents.hashed < length {
-                buffer.resize((length - contents.hashed).min(CHUNK) as usize, 0);
-                file.read_exact_at(&mut buffer, contents.hashed)?;
-                contents.hash(&buffer);
-            }
-        }
-        Ok(Some(contents.hasher.digest()))
-    }
-}
-
-impl Contents {
-    fn hash(&mut self, bytes: &[u8]) {
-        self.hasher.update(bytes);
-        self.hashed += bytes.len() as u64;
+        self.hashing.finish(&self.path, length).map(Some)
     }
 }
 
@@ -176,11 +158,22 @@ impl BlobWriter {
     }
 
     pub fn write(&mut self, data: &[u8]) -> Result<(), StoreError> {
+        let offset: u64 = self.length;
+        self.write_unhashed(data)?;
+        self.spool.hashing.add(offset, data);
+        Ok(())
+    }
+
+    /// For a caller that is waited for. Now and then this returns hashing that another thread can do meanwhile. Whatever is
+    /// not hashed by the end is left to [`Self::finish`].
+    pub fn write_unhashed(&mut self, data: &[u8]) -> Result<Option<Backlog>, StoreError> {
         while !self.spool.accept(&mut self.file, self.length, data).context("write", &self.spool.path)? {
             self.diverge()?;
         }
+        let before: u64 = self.length;
         self.length += data.len() as u64;
-        Ok(())
+        let is_due: bool = before / BACKLOG_EVERY != self.length / BACKLOG_EVERY;
+        Ok(is_due.then(|| self.spool.hashing.backlog(&self.spool.path, self.length)))
     }
 
     /// Moves to a spool of its own, with the bytes so far.
