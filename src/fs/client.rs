@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
+use super::host::Details;
 use super::ids::ProcessId;
 use super::install::Install;
 use super::journal::{ClientRecord, Journal, Key, Record};
@@ -19,6 +20,7 @@ use super::path::{is_above, is_published};
 use super::view::LISTING_GRACE;
 use crate::package::{self, PackageId};
 use crate::store::Generation;
+use crate::text;
 
 pub use policy::{Policy, Program};
 pub use table::Clients;
@@ -40,7 +42,7 @@ pub struct Client {
 
 #[derive(Default)]
 struct State {
-    name: String,
+    details: Arc<Details>,
     /// It has listed the root or taken a package's lock, as the clients do before each install.
     has_started_afresh: bool,
     installs: BTreeMap<PackageId, Arc<Install>>,
@@ -55,9 +57,15 @@ struct State {
 }
 
 impl Client {
-    /// The kernel's name for the process, when it was last identified.
-    pub fn name(&self) -> String {
-        self.state.lock().name.clone()
+    /// As they were when the process was last identified.
+    pub fn details(&self) -> Arc<Details> {
+        Arc::clone(&self.state.lock().details)
+    }
+
+    /// Its name for people to read, which the kernel may have cut short.
+    pub fn full_name(&self) -> String {
+        let details: Arc<Details> = self.details();
+        text::uncut_name(details.name.clone(), || details.executable.clone())
     }
 
     /// Whether the server is sure to see this process's next install from its first file.
@@ -97,7 +105,7 @@ impl Client {
         self.journal.put(&Record::Client(ClientRecord {
             pid: self.pid,
             started: self.started,
-            name: state.name.clone(),
+            name: state.details.name.clone(),
             has_started_afresh: state.has_started_afresh,
             listings: state.listings.iter().map(|(path, generation)| (Arc::clone(path), generation.number)).collect(),
             misses: state.misses.iter().take(RECORDED_MISSES).map(|(path, _)| path.clone()).collect(),

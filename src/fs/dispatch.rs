@@ -196,7 +196,7 @@ fn report(request: &Request, blocking: Blocking, operation: Operation, refused: 
         time: request.parts.host.wall_clock(),
         operation: if is_publication { "install" } else { operation.name() }.to_owned(),
         path,
-        program: client.map_or_else(|| "a process".to_owned(), |client| request.name_of(blocking, client)),
+        program: client.map_or_else(|| "a process".to_owned(), |client| client.full_name()),
         pid: client.map_or(0, |client| client.pid.0),
         uid: request.caller.uid,
         reason: reason.to_string(),

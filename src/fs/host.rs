@@ -46,7 +46,17 @@ pub struct Process {
     pub id: ProcessId,
     /// Counted from the machine's start. It tells a process from an earlier one with the same id.
     pub started: Duration,
+    pub details: Details,
+}
+
+/// What can change while a process lives.
+#[derive(Default)]
+pub struct Details {
+    /// The kernel's name for it.
     pub name: String,
+    /// These two are `None` if the server may not read them.
+    pub executable: Option<PathBuf>,
+    pub working_directory: Option<PathBuf>,
 }
 
 /// The clocks, the worker threads and `/proc`.
@@ -62,8 +72,6 @@ pub trait Host: Send + Sync {
     fn identify(&self, blocking: Blocking, thread: ThreadId) -> io::Result<Option<Process>>;
     /// Unlike `identify`, this never waits for the thread.
     fn process_of(&self, blocking: Blocking, thread: ThreadId) -> io::Result<Option<ProcessId>>;
-    fn executable(&self, blocking: Blocking, process: ProcessId) -> Option<PathBuf>;
-    fn working_directory(&self, blocking: Blocking, process: ProcessId) -> Option<PathBuf>;
     /// Reads an unpacked mirror's package with this process's view and rights.
     fn read_mirror(&self, blocking: Blocking, process: ProcessId, uid: u32, package: &Path) -> io::Result<Reader>;
     fn is_alive(&self, blocking: Blocking, process: ProcessId) -> bool;

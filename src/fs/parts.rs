@@ -66,8 +66,8 @@ impl Parts {
     }
 
     /// It is in the journal only once its process has it.
-    pub fn new_install(&self, id: PackageId, client: &Client, uid: u32, program: String) -> Result<Install, Reason> {
-        let is_guest: bool = !self.policy.speaks_for_owner(uid);
+    pub fn new_install(&self, id: PackageId, client: &Client, uid: u32) -> Result<Install, Reason> {
+        let (is_guest, program): (bool, String) = (!self.policy.speaks_for_owner(uid), client.full_name());
         let installer = Installer { pid: client.pid, process_started: client.started, uid, is_guest, program };
         let (number, ticket) = (InstallNo(self.handles.next_id().0), self.install_quota.take(uid)?);
         Ok(Install::new(number, id, installer, self.host.wall_clock(), ticket, Arc::clone(&self.journal)))

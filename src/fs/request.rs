@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::choice::{self, Stale};
-use super::client::{Client, Program};
+use super::client::Client;
 use super::error::{BAD_HANDLE, FsError, Reason};
 use super::handle::Handle;
 use super::host::{Blocking, Lane};
@@ -20,7 +20,6 @@ use super::parts::Parts;
 use super::path::is_published;
 use super::quota::{Quota, Ticket};
 use crate::store::Generation;
-use crate::text;
 
 const WAIT_FOR_RELEASES: Duration = Duration::from_secs(1);
 
@@ -75,19 +74,11 @@ impl<'a> Request<'a> {
         }
     }
 
-    /// The calling process, or why it may not install.
+    /// The calling process, or why it may not install. That is decided on a fresh reading of `/proc`.
     pub(super) fn installer(&self) -> Result<Result<&Arc<Client>, Reason>, FsError> {
-        let blocking: Blocking = self.block_in(Lane::Process)?;
+        self.block_in(Lane::Process)?;
         let Some(client) = self.client()? else { return Ok(Err(Reason::Invisible)) };
-        Ok(self.parts.policy.admit(self.caller.uid, &client.name(), self.program(blocking, client)).map(|()| client))
-    }
-
-    pub(super) fn name_of(&self, blocking: Blocking, client: &Client) -> String {
-        text::uncut_name(client.name(), || self.parts.host.executable(blocking, client.pid))
-    }
-
-    pub(super) fn program(&self, blocking: Blocking, client: &Client) -> Program {
-        self.parts.policy.program(&client.name(), || self.parts.host.executable(blocking, client.pid))
+        Ok(self.parts.policy.admit(self.caller.uid, &client.details()).map(|()| client))
     }
 
     pub(super) fn inode(&self, number: InodeNo) -> Result<Inode, FsError> {

@@ -1,10 +1,11 @@
 //! Who may install. The uid is the security boundary; the program's name only prevents accidents.
 
-use std::path::PathBuf;
+use std::path::Path;
 
 use globset::{Glob, GlobMatcher};
 
 use crate::fs::error::Reason;
+use crate::fs::host::Details;
 use crate::mount_options::{Installers, MountOptions};
 
 const CLIENTS: [&str; 3] = ["terraform", "tofu", "tflint"];
@@ -45,9 +46,8 @@ impl Policy {
         }
     }
 
-    /// The path of the executable is asked for only if the process's name does not decide.
-    pub fn program(&self, name: &str, executable: impl FnOnce() -> Option<PathBuf>) -> Program {
-        if self.is_installer(name) || executable().is_some_and(|path| self.is_installer_path(path)) {
+    pub fn program(&self, Details { name, executable, .. }: &Details) -> Program {
+        if self.is_installer(name) || executable.as_deref().is_some_and(|path| self.is_installer_path(path)) {
             Program::Client
         } else if name.starts_with("terragrunt") {
             Program::Terragrunt
@@ -56,8 +56,9 @@ impl Policy {
         }
     }
 
-    pub fn admit(&self, uid: u32, name: &str, program: Program) -> Result<(), Reason> {
-        match program {
+    pub fn admit(&self, uid: u32, details: &Details) -> Result<(), Reason> {
+        let name: &str = &details.name;
+        match self.program(details) {
             Program::Other if self.read_only => Err(Reason::ReadOnlyMount),
             Program::Other if EVERYDAY_TOOLS.contains(&name) => Err(Reason::ByHand),
             Program::Other => Err(Reason::NotAnInstaller(name.to_owned())),
@@ -86,9 +87,9 @@ impl Policy {
         (starts(&CLIENTS) && !starts(&PLUGINS)) || self.programs.iter().any(|glob| glob.is_match(name))
     }
 
-    fn is_installer_path(&self, path: PathBuf) -> bool {
+    fn is_installer_path(&self, path: &Path) -> bool {
         path.file_name().is_some_and(|name| self.is_installer(&name.to_string_lossy()))
-            || self.programs.iter().any(|glob| glob.is_match(&path))
+            || self.programs.iter().any(|glob| glob.is_match(path))
     }
 }
 
@@ -106,6 +107,6 @@ mod tests {
         for name in ["terragrunt", "terraform-provi", "terraform-provider-aws", "tflint-ruleset-aws", "cp", "tf"] {
             assert!(!policy.is_installer(name), "{name}");
         }
-        assert!(policy.is_installer_path("/opt/bin/tf".into()) && policy.is_installer_path("/x/tofu".into()));
+        assert!(policy.is_installer_path("/opt/bin/tf".as_ref()) && policy.is_installer_path("/x/tofu".as_ref()));
     }
 }

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::Client;
-use crate::fs::host::{Blocking, Host, Process};
+use crate::fs::host::{Blocking, Details, Host, Process};
 use crate::fs::ids::{Caller, ProcessId, ThreadId};
 use crate::fs::journal::{ClientRecord, Journal, Key};
 use crate::store::Generation;
@@ -44,8 +44,8 @@ impl Clients {
     /// drops the process if it has ended.
     pub fn restore(&self, record: ClientRecord, mut generation: impl FnMut(u64) -> Arc<Generation>, now: Instant) {
         let listings = record.listings.into_iter().map(|(path, number)| (path, generation(number))).collect();
-        let client: Arc<Client> =
-            self.of_process(Process { id: record.pid, started: record.started, name: record.name });
+        let details = Details { name: record.name, ..Details::default() };
+        let client: Arc<Client> = self.of_process(Process { id: record.pid, started: record.started, details });
         let mut state = client.state.lock();
         (state.listings, state.last_listed, state.has_started_afresh) =
             (listings, Some(now), record.has_started_afresh);
@@ -68,7 +68,7 @@ impl Clients {
         Ok(client)
     }
 
-    pub fn of_process(&self, Process { id, started, name }: Process) -> Arc<Client> {
+    pub fn of_process(&self, Process { id, started, details }: Process) -> Arc<Client> {
         // The kernel rounds a start down to a hundredth of a second.
         let predates_mount: bool = started + Duration::from_millis(20) < self.mounted;
         let new = || {
@@ -81,8 +81,7 @@ impl Clients {
             })
         };
         let client: Arc<Client> = Arc::clone(self.table.lock().processes.entry((id, started)).or_insert_with(new));
-        // An exec changes the name.
-        client.state.lock().name = name;
+        client.state.lock().details = Arc::new(details);
         client
     }
 

@@ -1,13 +1,13 @@
 //! The real host.
 
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
 
-use super::{Blocking, Host, Job, Lane, Process};
+use super::{Blocking, Details, Host, Job, Lane, Process};
 use crate::fs::ids::{ProcessId, ThreadId};
 use crate::mirror_reader::Reader;
 use crate::sys::process::{self, Process as Proc};
@@ -49,21 +49,15 @@ impl Host for Linux {
         let read = || -> io::Result<Process> {
             let found: Proc = Proc::open(Proc::id_of_thread(thread.0)?)?;
             let (name, started) = found.name_and_start()?;
-            Ok(Process { id: ProcessId(found.pid), started, name })
+            let details =
+                Details { name, executable: found.executable(), working_directory: found.working_directory() };
+            Ok(Process { id: ProcessId(found.pid), started, details })
         };
         if_visible(read())
     }
 
     fn process_of(&self, _: Blocking, thread: ThreadId) -> io::Result<Option<ProcessId>> {
         if_visible(Proc::id_of_thread(thread.0).map(ProcessId))
-    }
-
-    fn executable(&self, _: Blocking, process: ProcessId) -> Option<PathBuf> {
-        Proc::open(process.0).ok()?.executable()
-    }
-
-    fn working_directory(&self, _: Blocking, process: ProcessId) -> Option<PathBuf> {
-        Proc::open(process.0).ok()?.working_directory()
     }
 
     fn read_mirror(&self, _: Blocking, process: ProcessId, uid: u32, package: &Path) -> io::Result<Reader> {

@@ -54,7 +54,7 @@ pub fn begin<'a>(request: &Request, path: &'a str, is_file: bool) -> Result<(Arc
     if !fits {
         return Err(Reason::NotAPackage.at(path));
     }
-    if id.is_provider() && request.program(blocking, client) == Program::Terragrunt {
+    if id.is_provider() && parts.policy.program(&client.details()) == Program::Terragrunt {
         return Err(Reason::ProviderCacheServer.at(path));
     }
     parts.require_store().and_then(|()| parts.require_unblocked(&id)).map_err(|reason| reason.at(path))?;
@@ -67,7 +67,7 @@ pub fn begin<'a>(request: &Request, path: &'a str, is_file: bool) -> Result<(Arc
     if id.is_provider() && !client.may_begin_install() {
         return Err(Reason::Interrupted.at(path));
     }
-    let install = parts.new_install(id, client, request.caller.uid, request.name_of(blocking, client));
+    let install = parts.new_install(id, client, request.caller.uid);
     let install: Arc<Install> = client.add_install(install.map_err(|reason| reason.at(path))?);
     // Without the record, the next server could publish this install's later files without its first.
     if !install.record() {

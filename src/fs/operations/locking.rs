@@ -43,9 +43,7 @@ pub fn keep_if_locked(request: &Request, client: &Client, path: &str) -> Result<
     }
     let Some(package) = request.generation.packages.get(path) else { return Ok(()) };
     let (blocking, uid) = (request.block_in(Lane::Read)?, request.caller.uid);
-    if let (Ok(_), Ok(install)) =
-        (request.installer()?, parts.new_install(package.id.clone(), client, uid, client.name()))
-    {
+    if let (Ok(_), Ok(install)) = (request.installer()?, parts.new_install(package.id.clone(), client, uid)) {
         let (generation, leases) = (request.generation.number, parts.blobs.lease(blocking, package));
         install.lock(blocking).keep(Publication {
             package: Arc::clone(package),

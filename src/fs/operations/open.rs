@@ -13,7 +13,7 @@ use crate::fs::choice::{self, Access, Action, Kind, Open};
 use crate::fs::client::Program;
 use crate::fs::error::{FsError, NOT_FOUND, Reason};
 use crate::fs::handle::Handle;
-use crate::fs::host::{Blocking, Lane};
+use crate::fs::host::{Blocking, Details, Lane};
 use crate::fs::ids::{InodeNo, ThreadId};
 use crate::fs::inode::{Inode, Target};
 use crate::fs::install::{Install, Written};
@@ -155,7 +155,7 @@ fn serve(
     let ticket = request.ticket(&parts.handles.quota, &path)?;
     let record = (&file).into();
     let mut blob = parts.blobs.open(blocking, file).map_err(explain)?;
-    if let Some(user) = user(request, blocking, access) {
+    if let Some(user) = user(request, access) {
         parts.blobs.begin_use(&mut blob, Some(user));
     }
     let mut backing = None;
@@ -179,13 +179,14 @@ fn serve(
 
 /// The caller, if this open is a use of the package: a start, or a client's read. So a backup is none. A caller that the
 /// server cannot see may be a client.
-fn user(request: &Request, blocking: Blocking, access: Access) -> Option<User> {
+fn user(request: &Request, access: Access) -> Option<User> {
     let (parts, uid) = (request.parts, request.caller.uid);
     // The lookup has just identified it.
     let client = parts.clients.recall(request.caller, request.now).or_else(|| Some(request.client().ok()?.cloned()));
     let Some(client) = client.flatten() else { return Some(User::new(uid, None)) };
-    let is_use: bool = access == Access::Run || request.program(blocking, &client) != Program::Other;
-    is_use.then(|| User::new(uid, parts.host.working_directory(blocking, client.pid).as_deref()))
+    let details: Arc<Details> = client.details();
+    let is_use: bool = access == Access::Run || parts.policy.program(&details) != Program::Other;
+    is_use.then(|| User::new(uid, details.working_directory.as_deref()))
 }
 
 /// Lets a private inode stand for a new file of the caller's install.

@@ -10,7 +10,7 @@ use super::generations::Generations;
 use crate::fs::client::Client;
 use crate::fs::error::Reason;
 use crate::fs::handle::Handle;
-use crate::fs::host::{Blocking, Process};
+use crate::fs::host::{Blocking, Details, Process};
 use crate::fs::ids::{InodeNo, InstallNo, ProcessId, ThreadId};
 use crate::fs::inode::Target;
 use crate::fs::install::{Install, Installer, Phase, Publication, Sink, Writer};
@@ -43,7 +43,8 @@ impl<'a> Installs<'a> {
     ) -> Option<()> {
         let parts = self.parts;
         let DraftRecord { number, program, process_started, started, phase, .. } = record;
-        let process = Process { id: pid, started: process_started, name: program.clone() };
+        let details = Details { name: program.clone(), ..Details::default() };
+        let process = Process { id: pid, started: process_started, details };
         let installer = Installer { pid, process_started, uid, is_guest: !parts.policy.speaks_for_owner(uid), program };
         let ticket = parts.install_quota.take(uid).ok()?;
         let install = Install::new(number, id, installer, started, ticket, Arc::clone(&parts.journal));
@@ -70,7 +71,7 @@ impl<'a> Installs<'a> {
     pub fn restore_as_failed(&self, pid: ProcessId, uid: u32, id: PackageId) -> Option<()> {
         let parts = self.parts;
         let client: Arc<Client> = parts.clients.identify(self.blocking, &*parts.host, ThreadId(pid.0), uid).ok()??;
-        let install: Install = parts.new_install(id, &client, uid, client.name()).ok()?;
+        let install: Install = parts.new_install(id, &client, uid).ok()?;
         self.fail(&client.add_install(install), Reason::Interrupted);
         Some(())
     }

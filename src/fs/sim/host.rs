@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
@@ -12,7 +12,7 @@ use jiff::Timestamp;
 use parking_lot::{Mutex, MutexGuard};
 
 use super::{Mode, blocking};
-use crate::fs::host::{Blocking, Host, Job, Kernel, Lane, Process};
+use crate::fs::host::{Blocking, Details, Host, Job, Kernel, Lane, Process};
 use crate::fs::ids::{BackingId, InodeNo, ProcessId, ThreadId};
 
 /// The machine has run for this long when the simulation begins.
@@ -126,7 +126,12 @@ impl Host for FakeHost {
 
     fn identify(&self, blocking: Blocking, thread: ThreadId) -> io::Result<Option<Process>> {
         let Some(id) = self.process_of(blocking, thread)? else { return Ok(None) };
-        Ok(self.read_proc(thread.0, |entry| Process { id, started: entry.started, name: entry.name.to_owned() }))
+        let details = |name: &str| Details {
+            name: name.to_owned(),
+            executable: Some(format!("/bin/{name}").into()),
+            working_directory: Some("/project".into()),
+        };
+        Ok(self.read_proc(thread.0, |entry| Process { id, started: entry.started, details: details(entry.name) }))
     }
 
     fn process_of(&self, _: Blocking, thread: ThreadId) -> io::Result<Option<ProcessId>> {
@@ -134,14 +139,6 @@ impl Host for FakeHost {
             return Err(io::Error::from_raw_os_error(libc::EMFILE));
         }
         Ok(self.read_proc(thread.0, |_| ProcessId(thread.0 - thread.0 % THREADS)))
-    }
-
-    fn executable(&self, _: Blocking, process: ProcessId) -> Option<PathBuf> {
-        self.read_proc(process.0, |entry| format!("/bin/{}", entry.name).into())
-    }
-
-    fn working_directory(&self, _: Blocking, process: ProcessId) -> Option<PathBuf> {
-        self.read_proc(process.0, |_| "/project".into())
     }
 
     fn read_mirror(&self, _: Blocking, _: ProcessId, _: u32, _: &Path) -> io::Result<crate::mirror_reader::Reader> {
