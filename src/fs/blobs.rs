@@ -33,11 +33,25 @@ pub struct OpenBlob {
     spare: Option<Arc<File>>,
 }
 
+impl OpenBlob {
+    /// Ends the lease. Returns the descriptor if nothing else has it, because closing a deleted blob frees its space.
+    pub fn close(self) -> Option<File> {
+        self.spare.and_then(Arc::into_inner)
+    }
+}
+
+#[derive(Clone)]
+struct Descriptor {
+    file: Arc<File>,
+    /// How many names the blob had when it was opened.
+    links: Option<u32>,
+}
+
 pub struct Blobs {
     host: Arc<dyn Host>,
     store: Store,
     leases: Arc<Leases>,
-    descriptors: Mutex<LruCache<Digest, Arc<File>>>,
+    descriptors: Mutex<LruCache<Digest, Descriptor>>,
     spares: Mutex<HashMap<Digest, Weak<File>>>,
     uses: Mutex<LruCache<(PackageId, Option<User>), Instant>>,
     /// The blobs that the server has read, each with its size and whether that was since the last sweep.
@@ -55,24 +69,35 @@ impl Blobs {
         Self { host, store, leases, descriptors, spares: Mutex::default(), uses, reads: Mutex::default() }
     }
 
-    pub fn open(&self, blocking: Blocking, file: PublishedFile) -> Result<OpenBlob, Reason> {
-        let mut blob =
-            OpenBlob { lease: Arc::new(self.leases.hold_blob(file.entry.blob)?), file, is_use: false, spare: None };
-        // A cached descriptor would not prove that the blob still existed when the lease was taken.
-        let descriptor: Arc<File> = self.open_descriptor(blocking, &blob.file)?;
-        blob.spare = self.spare_for(&blob.file, descriptor);
-        Ok(blob)
+    pub fn open(&self, blocking: Blocking, file: &PublishedFile) -> Result<(OpenBlob, Arc<File>), Reason> {
+        let lease: Lease = self.leases.hold_blob(file.entry.blob)?;
+        Ok(self.opened(file, lease, self.open_descriptor(blocking, file)?))
+    }
+
+    /// The same as [`Self::open`] if the blob has a descriptor, which spares a request its move to a worker. A lease is
+    /// only a lock in the kernel's memory.
+    pub fn open_from_memory(&self, file: &PublishedFile) -> Option<(OpenBlob, Arc<File>)> {
+        let Descriptor { file: descriptor, links } = self.descriptors.lock().get(&file.entry.blob).cloned()?;
+        let lease: Lease = self.leases.hold_blob(file.entry.blob).ok()?;
+        // The blob may have been deleted or replaced before the lease was taken, and it would then have lost a name.
+        let is_unchanged: bool = sys::daemon::links_and_size(&descriptor)? == (links?, file.entry.size);
+        is_unchanged.then(|| self.opened(file, lease, descriptor))
+    }
+
+    fn opened(&self, file: &PublishedFile, lease: Lease, descriptor: Arc<File>) -> (OpenBlob, Arc<File>) {
+        let spare: Option<Arc<File>> = self.spare_for(file, &descriptor);
+        (OpenBlob { file: file.clone(), lease: Arc::new(lease), is_use: false, spare }, descriptor)
     }
 
     /// All opens of one executable share a descriptor, and only so many executables get one.
-    fn spare_for(&self, PublishedFile { package, entry }: &PublishedFile, descriptor: Arc<File>) -> Option<Arc<File>> {
+    fn spare_for(&self, PublishedFile { package, entry }: &PublishedFile, descriptor: &Arc<File>) -> Option<Arc<File>> {
         if !package.id.is_executable(&entry.path) {
             return None;
         }
         let mut spares = self.spares.lock();
         spares.retain(|_, spare| spare.strong_count() > 0);
         if spares.len() < DESCRIPTORS.get() {
-            spares.entry(entry.blob).or_insert_with(|| Arc::downgrade(&descriptor));
+            spares.entry(entry.blob).or_insert_with(|| Arc::downgrade(descriptor));
         }
         spares.get(&entry.blob)?.upgrade()
     }
@@ -83,9 +108,12 @@ impl Blobs {
         blobs.into_iter().filter_map(|blob| self.leases.hold_blob(blob).ok()).collect()
     }
 
-    pub fn descriptor(&self, blocking: Blocking, blob: &OpenBlob) -> Result<Arc<File>, Reason> {
-        let cached: Option<Arc<File>> = self.descriptors.lock().get(&blob.file.entry.blob).cloned();
-        cached.map_or_else(
+    fn cached_descriptor(&self, blob: Digest) -> Option<Arc<File>> {
+        self.descriptors.lock().get(&blob).map(|descriptor| Arc::clone(&descriptor.file))
+    }
+
+    fn descriptor(&self, blocking: Blocking, blob: &OpenBlob) -> Result<Arc<File>, Reason> {
+        self.cached_descriptor(blob.file.entry.blob).map_or_else(
             || self.open_descriptor(blocking, &blob.file).or_else(|error| blob.spare.clone().ok_or(error)),
             Ok,
         )
@@ -98,8 +126,9 @@ impl Blobs {
     ) -> Result<Arc<File>, Reason> {
         let opened = self.store.open_blob(entry.blob, entry.size);
         let file: Arc<File> = Arc::new(opened.map_err(|error| Reason::unreadable(&package.id, error))?);
+        let links: Option<u32> = sys::daemon::links_and_size(&file).map(|(links, _)| links);
         // Closing a deleted blob frees its space, so that happens after the lock is released.
-        let _evicted = self.descriptors.lock().push(entry.blob, Arc::clone(&file));
+        let _evicted = self.descriptors.lock().push(entry.blob, Descriptor { file: Arc::clone(&file), links });
         Ok(file)
     }
 
@@ -115,7 +144,7 @@ impl Blobs {
 
     /// The same as [`Self::read`] if the bytes are in memory, which spares a request its move to a worker.
     pub fn read_from_memory(&self, entry: &FileEntry, offset: u64, size: usize) -> Option<Vec<u8>> {
-        let file: Arc<File> = self.descriptors.lock().get(&entry.blob).cloned()?;
+        let file: Arc<File> = self.cached_descriptor(entry.blob)?;
         let bytes: Vec<u8> = sys::daemon::read_from_page_cache(&file, offset, length_within(entry, offset, size))?;
         self.reads.lock().insert(entry.blob, (entry.size, true));
         Some(bytes)

@@ -96,6 +96,10 @@ impl Inodes {
         table.insert(number, (inode, nlookup));
     }
 
+    pub fn set_kind(&self, number: InodeNo, kind: Kind) {
+        self.state.lock().table.entry(number).and_modify(|(inode, _)| inode.kind = kind);
+    }
+
     /// Counts one lookup of an inode whose kind is decided.
     pub fn look_up(&self, inode: Inode) -> InodeNo {
         let number: InodeNo = match &inode.target {

@@ -82,6 +82,11 @@ impl Parts {
         Ok(self.view.follower.rules().check(id)?)
     }
 
+    /// Logs from any thread.
+    pub fn warn(&self, message: String) {
+        self.host.spawn(Lane::Background, 0, Box::new(move |_| tracing::warn!("{message}")));
+    }
+
     pub fn notify_other_mounts(&self) {
         let store: Store = self.store.clone();
         self.host.spawn(Lane::Background, 0, Box::new(move |_| store.notify_mounts()));

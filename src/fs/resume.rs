@@ -111,8 +111,8 @@ impl Resumption<'_> {
                 let file: PublishedFile = file.into();
                 self.restore_inode(node, file.clone(), true);
                 let backing = backing.and_then(|id| parts.handles.backings.of(node, || Ok(id)).ok());
-                let open: Handle = match parts.blobs.open(self.blocking, file) {
-                    Ok(mut blob) => {
+                let open: Handle = match parts.blobs.open(self.blocking, &file) {
+                    Ok((mut blob, _)) => {
                         parts.blobs.begin_use(&mut blob, None);
                         Handle::Blob { blob, _backing: backing }
                     }

@@ -135,7 +135,11 @@ pub fn release(request: &Request, id: HandleId, was_delivered: bool) -> Result<(
     let closing: Closing = parts.handles.remove(id);
     let (lane, close): (Lane, Job) = match Arc::into_inner(handle) {
         // The backing is closed at once, because without its record the next server would never close it.
-        Some(Handle::Blob { blob, _backing }) => (Lane::Read, Box::new(move |_| drop((blob, closing)))),
+        Some(Handle::Blob { blob, _backing: backing }) => {
+            drop(backing);
+            let Some(descriptor) = blob.close() else { return Ok(()) };
+            (Lane::Read, Box::new(move |_| drop((descriptor, closing))))
+        }
         Some(Handle::Writer(install, writer)) => {
             let close = move |blocking: Blocking| {
                 install.lock(blocking).close_descriptor(&writer);

@@ -109,7 +109,7 @@ pub fn open_sink(request: &Request, blocking: Blocking, install: &Install, inner
     let Some(package) = request.generation.packages.get(&install.id) else { return stage() };
     let gives_way: bool = parts.store.gives_way(package, &install.origin(), false)?;
     match PublishedFile::find(package, inner) {
-        Some(file) => Ok(Sink::Compare(parts.blobs.open(blocking, file)?, gives_way.then(|| parts.staging.clone()))),
+        Some(file) => Ok(Sink::Compare(parts.blobs.open(blocking, &file)?.0, gives_way.then(|| parts.staging.clone()))),
         None if gives_way => stage(),
         None => Err(Reason::Differs { id: install.id.clone(), difference: format!("{inner:?} is a new file") }),
     }

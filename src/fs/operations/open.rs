@@ -10,7 +10,7 @@ use super::installing::{
 use super::locking::open_lock;
 use super::resolve::own_install;
 use crate::fs::choice::{self, Access, Action, Kind, Open};
-use crate::fs::client::Program;
+use crate::fs::client::{Client, Program};
 use crate::fs::error::{FsError, NOT_FOUND, Reason};
 use crate::fs::handle::Handle;
 use crate::fs::host::{Blocking, Details, Lane};
@@ -51,11 +51,14 @@ pub fn open(request: &Request, number: InodeNo, flags: i32) -> Result<OpenFile, 
             }
             // Until the install is published, a retry would only find the draft again.
             Written::Published(file) if install.published().is_none() => {
-                serve(request, request.block_in(Lane::Install)?, number, file, reading)
+                serve(request, Lane::Install, number, &file, reading)
             }
             Written::Published(file) => {
                 let action: Action = choose(request, Kind::Private, &file, reading, false);
-                act(request, request.block_in(Lane::Install)?, number, Kind::Private, file, reading, action)
+                if action == Action::Serve {
+                    parts.inodes.set(number, Inode { target: Target::File(file.clone()), kind: Kind::InUse });
+                }
+                act(request, Lane::Install, number, Kind::InUse, &file, reading, action)
             }
         },
         (_, true) => refuse_change(request, number),
@@ -77,11 +80,7 @@ fn open_published(
     access: Access,
 ) -> Result<OpenFile, FsError> {
     let action: Action = choose(request, kind, file, access, is_withdrawn(request, file)?);
-    if let Action::Redirect(stale) = action {
-        return Err(request.redirect(stale, Some(request.parts.inodes.numbers.of_file(file))));
-    }
-    let blocking: Blocking = request.block_in(if access == Access::Write { Lane::Install } else { Lane::Read })?;
-    act(request, blocking, number, kind, file.clone(), access, action)
+    act(request, Lane::Read, number, kind, file, access, action)
 }
 
 /// An installer keeps what it has just installed.
@@ -97,30 +96,33 @@ fn choose(request: &Request, kind: Kind, file: &PublishedFile, access: Access, i
     choice::on_open(Open { kind, access, retry, has_passthrough: request.parts.has_passthrough(), is_withdrawn })
 }
 
+/// `lane` is where the blob is opened, if that needs the disk.
 fn act(
     request: &Request,
-    blocking: Blocking,
+    lane: Lane,
     number: InodeNo,
     kind: Kind,
-    file: PublishedFile,
+    file: &PublishedFile,
     access: Access,
     action: Action,
 ) -> Result<OpenFile, FsError> {
     let inodes = &request.parts.inodes;
-    let change_kind = |kind: Kind| inodes.set(number, Inode { target: Target::File(file.clone()), kind });
     match action {
-        Action::Serve if kind == Kind::Private => change_kind(Kind::InUse),
-        Action::Serve => {}
-        Action::RetireAndServe => {
-            change_kind(Kind::Retired);
-            wait_for_possible_writers(request, blocking, number)?;
+        Action::Serve if kind == Kind::Private => {
+            serve(request, lane, number, file, access).inspect(|_| inodes.set_kind(number, Kind::InUse))
         }
-        Action::Rewrite => return rewrite(request, number),
-        Action::Redirect(stale) => return Err(request.redirect(stale, Some(inodes.numbers.of_file(&file)))),
-        Action::NotFound => return Err(NOT_FOUND),
-        Action::Refuse => return refuse_change(request, number),
+        Action::Serve => serve(request, lane, number, file, access),
+        Action::RetireAndServe => {
+            let blocking: Blocking = request.block_in(lane)?;
+            inodes.set_kind(number, Kind::Retired);
+            wait_for_possible_writers(request, blocking, number)?;
+            serve(request, lane, number, file, access)
+        }
+        Action::Rewrite => rewrite(request, number),
+        Action::Redirect(stale) => Err(request.redirect(stale, Some(inodes.numbers.of_file(file)))),
+        Action::NotFound => Err(NOT_FOUND),
+        Action::Refuse => refuse_change(request, number),
     }
-    serve(request, blocking, number, file, access)
 }
 
 /// Any other thread that has got this inode from a lookup may be about to open it for writing, which the kernel would
@@ -140,9 +142,9 @@ fn wait_for_possible_writers(request: &Request, blocking: Blocking, number: Inod
 
 fn serve(
     request: &Request,
-    blocking: Blocking,
+    lane: Lane,
     number: InodeNo,
-    file: PublishedFile,
+    file: &PublishedFile,
     access: Access,
 ) -> Result<OpenFile, FsError> {
     let (parts, path) = (request.parts, file.path());
@@ -153,25 +155,28 @@ fn serve(
     let explain =
         |reason: Reason| if is_gone { NOT_FOUND } else { parts.require_store().err().unwrap_or(reason).at(&path) };
     let ticket = request.ticket(&parts.handles.quota, &path)?;
-    let record = (&file).into();
-    let mut blob = parts.blobs.open(blocking, file).map_err(explain)?;
-    if let Some(user) = user(request, access) {
-        parts.blobs.begin_use(&mut blob, Some(user));
+    let user: Option<User> = user(request, access)?;
+    let (mut blob, descriptor) = match parts.blobs.open_from_memory(file) {
+        Some(opened) => opened,
+        None => parts.blobs.open(request.block_in(lane)?, file).map_err(explain)?,
+    };
+    if user.is_some() {
+        parts.blobs.begin_use(&mut blob, user);
     }
     let mut backing = None;
     if parts.has_passthrough() {
-        let descriptor = parts.blobs.descriptor(blocking, &blob).map_err(explain)?;
         match parts.handles.backings.of(number, || parts.kernel.open_backing(&descriptor)) {
             Ok(registered) => backing = Some(registered),
-            Err(error) => tracing::warn!("serving {path:?} without passthrough: {error}"),
+            Err(error) => parts.warn(format!("serving {path:?} without passthrough: {error}")),
         }
     }
     let backing_id = backing.as_ref().map(|backing| backing.id);
     let handle = request.add_handle(Handle::Blob { blob, _backing: backing }, ticket);
     let (uid, request) = (Some(request.caller.uid), Some(request.caller.request));
     // Serving it unrecorded risks a failure at a restart, while refusing it would be a sure one.
-    if !parts.journal.put(&Record::File { handle, node: number, backing: backing_id, file: record, uid, request }) {
-        tracing::warn!("{path:?} is open but not in the journal, so it will be lost if the server restarts");
+    if !parts.journal.put(&Record::File { handle, node: number, backing: backing_id, file: file.into(), uid, request })
+    {
+        parts.warn(format!("{path:?} is open but not in the journal, so it will be lost if the server restarts"));
     }
     parts.report.count(|counters| counters.opens += 1);
     Ok(OpenFile { handle, io: backing_id.map_or(Io::Cached, Io::Passthrough) })
@@ -179,14 +184,17 @@ fn serve(
 
 /// The caller, if this open is a use of the package: a start, or a client's read. So a backup is none. A caller that the
 /// server cannot see may be a client.
-fn user(request: &Request, access: Access) -> Option<User> {
+fn user(request: &Request, access: Access) -> Result<Option<User>, FsError> {
     let (parts, uid) = (request.parts, request.caller.uid);
-    // The lookup has just identified it.
-    let client = parts.clients.recall(request.caller, request.now).or_else(|| Some(request.client().ok()?.cloned()));
-    let Some(client) = client.flatten() else { return Some(User::new(uid, None)) };
+    // The lookup has just identified it, so a worker need not read `/proc` again.
+    let client: Option<Arc<Client>> = match parts.clients.recall(request.caller, request.now) {
+        Some(client) => client,
+        None => request.block_in(Lane::Process).map(|_| request.client().ok().flatten().cloned())?,
+    };
+    let Some(client) = client else { return Ok(Some(User::new(uid, None))) };
     let details: Arc<Details> = client.details();
     let is_use: bool = access == Access::Run || parts.policy.program(&details) != Program::Other;
-    is_use.then(|| User::new(uid, details.working_directory.as_deref()))
+    Ok(is_use.then(|| User::new(uid, details.working_directory.as_deref())))
 }
 
 /// Lets a private inode stand for a new file of the caller's install.

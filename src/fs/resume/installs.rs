@@ -112,7 +112,7 @@ impl<'a> Installs<'a> {
             Bytes::Staged { spool } => Sink::Stage(self.salvage.take(&spool, path)?.writer_at(length)),
             Bytes::Compared { file, may_differ } => {
                 let staging = may_differ.then(|| Arc::clone(&self.parts.staging));
-                Sink::Compare(self.parts.blobs.open(self.blocking, file.into())?, staging)
+                Sink::Compare(self.parts.blobs.open(self.blocking, &file.into())?.0, staging)
             }
             Bytes::Discarded => Sink::Discard,
         })

@@ -131,6 +131,17 @@ pub fn read_from_page_cache(file: &File, offset: u64, size: usize) -> Option<Vec
     (usize::try_from(length) == Ok(size)).then_some(buffer)
 }
 
+/// An open file's number of names and its size, as the kernel has them in memory. It asks no filesystem's server for them.
+pub fn links_and_size(file: &File) -> Option<(u32, u64)> {
+    let (flags, wanted) = (libc::AT_EMPTY_PATH | libc::AT_STATX_DONT_SYNC, libc::STATX_NLINK | libc::STATX_SIZE);
+    // SAFETY: `statx` is plain integers. The call reads a terminated path, and fills the one structure.
+    unsafe {
+        let mut found: libc::statx = std::mem::zeroed();
+        let result: i32 = libc::statx(file.as_raw_fd(), c"".as_ptr(), flags, wanted, &raw mut found);
+        (result == 0).then_some((found.stx_nlink, found.stx_size))
+    }
+}
+
 /// A path that leads to an open file, in this process only. Opening it gives a new open file, with locks of its own.
 pub fn path_of(file: &File) -> PathBuf {
     format!("/proc/self/fd/{}", file.as_raw_fd()).into()
