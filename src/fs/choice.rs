@@ -25,8 +25,8 @@ pub enum Kind {
     /// The file's one inode with a lasting page cache. It is given only to the retry of a read or a start, or on a
     /// read-only mount.
     Shared,
-    /// The file's one inode for threads that keep invalidating each other's private dentries. It may be read, but
-    /// whoever would write or run it is sent to another.
+    /// The file's one inode for scans, and for threads that keep invalidating each other's private dentries. It may be
+    /// read, but whoever would write or run it is sent to another.
     Contended,
     /// A contended inode that may be running. It was started by a caller with no path to look up again, or it comes from
     /// an earlier server. No lookup gets it any more.
@@ -72,13 +72,15 @@ pub struct Lookup {
     pub is_read_only: bool,
     /// This thread keeps looking the file up without getting as far as an open.
     pub is_contended: bool,
+    /// This is probably a client's `lstat` in a scan. An inode that stays the same from scan to scan spares it a second lookup.
+    pub is_scan: bool,
     pub has_retired_inode: bool,
 }
 
 pub fn on_lookup(lookup: Lookup) -> Kind {
     if lookup.is_read_only || lookup.retry == Retry::ToShared {
         Kind::Shared
-    } else if lookup.retry == Retry::Unused && lookup.is_contended && !lookup.has_retired_inode {
+    } else if lookup.retry == Retry::Unused && (lookup.is_contended || lookup.is_scan) && !lookup.has_retired_inode {
         Kind::Contended
     } else {
         Kind::Private

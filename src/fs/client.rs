@@ -125,6 +125,11 @@ impl Client {
         self.record(&state);
     }
 
+    /// Whether this is in the directory that it has listed last.
+    pub fn has_just_listed(&self, path: &str) -> bool {
+        self.state.lock().listings.last().is_some_and(|(listed, _)| package::parent(path) == Some(listed))
+    }
+
     /// An earlier generation in which it has just seen this path.
     pub fn generation_listed(&self, path: &str) -> Option<Arc<Generation>> {
         let state = self.state.lock();

@@ -121,6 +121,7 @@ impl Inodes {
         thread: ThreadId,
         file: &PublishedFile,
         is_read_only: bool,
+        is_scan: bool,
         now: Instant,
     ) -> (InodeNo, Kind, bool) {
         let shared: InodeNo = self.numbers.of_file(file);
@@ -129,7 +130,7 @@ impl Inodes {
         let has_retired_inode: bool = contended.is_some_and(|(inode, _)| inode.kind == Kind::Retired);
         let is_contended: bool = state.walks.count_lookup(thread, shared, now);
         let retry = state.walks.retry(thread, shared, now);
-        let kind: Kind = choice::on_lookup(Lookup { retry, is_read_only, is_contended, has_retired_inode });
+        let kind: Kind = choice::on_lookup(Lookup { retry, is_read_only, is_contended, is_scan, has_retired_inode });
         let number: InodeNo = self.numbers.of_kind(shared, kind);
         state.walks.note_given(thread, number, file, kind, retry);
         (number, kind, state.count_lookup(number, Inode { target: Target::File(file.clone()), kind }))

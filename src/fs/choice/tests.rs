@@ -12,7 +12,13 @@ fn flags(count: u32) -> impl Iterator<Item = impl Fn(u32) -> bool> {
 
 fn every_lookup() -> Vec<Lookup> {
     let with = |retry| {
-        flags(3).map(move |is| Lookup { retry, is_read_only: is(0), is_contended: is(1), has_retired_inode: is(2) })
+        flags(4).map(move |is| Lookup {
+            retry,
+            is_read_only: is(0),
+            is_contended: is(1),
+            is_scan: is(3),
+            has_retired_inode: is(2),
+        })
     };
     RETRIES.into_iter().flat_map(with).collect()
 }
@@ -50,7 +56,7 @@ fn opens_after_walk(retry: Retry, access: Access) -> Vec<Open> {
 
 #[test]
 fn no_caller_gets_estale_twice_and_no_writer_gets_an_inode_that_can_be_running() {
-    assert_eq!((every_lookup().len(), every_open().len()), (32, 240));
+    assert_eq!((every_lookup().len(), every_open().len()), (64, 240));
     let mut first_tries: Vec<(Access, Stale)> = ACCESSES.map(|access| (access, on_unknown_inode())).into();
     for first in every_open() {
         let Action::Redirect(stale) = on_open(first) else { continue };

@@ -7,6 +7,7 @@ use super::attributes::{Entry, FOR_EVER, entry, new_entry};
 use super::locking::keep_if_locked;
 use super::resolve::resolve;
 use crate::fs::choice::Kind;
+use crate::fs::client::Program;
 use crate::fs::error::{FsError, NOT_FOUND};
 use crate::fs::host::Lane;
 use crate::fs::ids::InodeNo;
@@ -35,7 +36,7 @@ pub fn lookup(request: &Request, parent: InodeNo, name: &OsStr) -> Result<Entry,
         (_, None) => resolve_with_misses(request, &path)?,
     };
     match target.ok_or(NOT_FOUND)? {
-        Target::File(file) => Ok(look_up_file(request, file)),
+        Target::File(file) => Ok(look_up_file(request, file, is_scan(request, &path)?)),
         Target::Directory(path) => {
             let entry: Entry = new_entry(request, Target::Directory(Arc::clone(&path)).into());
             request.parts.inodes.walks().note_directory(request.caller.thread, entry.inode, &path);
@@ -69,10 +70,17 @@ fn resolve_with_misses(request: &Request, path: &str) -> Result<Option<Target>, 
     Ok(target)
 }
 
-fn look_up_file(request: &Request, file: PublishedFile) -> Entry {
+/// Other programs are left out, because one may go on to start the file through a descriptor or a bind mount.
+fn is_scan(request: &Request, path: &str) -> Result<bool, FsError> {
+    let Some(client) = request.client_at(path)? else { return Ok(false) };
+    Ok(client.has_just_listed(path) && request.parts.policy.program(&client.details()) == Program::Client)
+}
+
+fn look_up_file(request: &Request, file: PublishedFile, is_scan: bool) -> Entry {
     let parts = request.parts;
     let is_read_only: bool = parts.policy.read_only;
-    let (number, kind, is_new) = parts.inodes.look_up_file(request.caller.thread, &file, is_read_only, request.now);
+    let (number, kind, is_new) =
+        parts.inodes.look_up_file(request.caller.thread, &file, is_read_only, is_scan, request.now);
     if kind == Kind::Shared && is_new && !is_read_only && !parts.has_passthrough() {
         let (kernel, name) = (Arc::clone(&parts.kernel), alias(request, number));
         parts.host.spawn(Lane::Background, 0, Box::new(move |blocking| kernel.pin_inode(blocking, name)));
