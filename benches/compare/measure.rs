@@ -32,6 +32,12 @@ pub enum Record {
         /// Those of an earlier build, on each read path.
         earlier: Vec<Vec<Sample>>,
     },
+    /// Work that has no peer: our samples and an earlier build's, on each read path.
+    Change {
+        work: String,
+        ours: Vec<Vec<Sample>>,
+        earlier: Vec<Vec<Sample>>,
+    },
     Figure {
         name: String,
         value: String,
@@ -46,6 +52,31 @@ impl Record {
 
 pub fn figure(name: &str, value: String) {
     Record::Figure { name: name.into(), value }.print();
+}
+
+/// `samples` has our subjects first, and then any of an earlier build.
+pub fn change(work: &str, subjects: &[Subject], mut samples: Vec<Vec<Sample>>) {
+    let earlier: Vec<Vec<Sample>> = split_off_earlier(subjects, &mut samples);
+    Record::Change { work: work.into(), ours: samples, earlier }.print();
+}
+
+fn split_off_earlier(subjects: &[Subject], samples: &mut Vec<Vec<Sample>>) -> Vec<Vec<Sample>> {
+    samples.split_off(subjects.iter().filter(|subject| !subject.is_earlier()).count())
+}
+
+/// Each subject's results, by round. A run leaves work behind for the next, such as pages to write or free. So each round
+/// starts with another subject, and their order is shuffled whenever each has been first.
+pub fn in_rounds<T>(subjects: &[Subject], rounds: usize, run: impl Fn(Subject) -> T) -> Vec<Vec<T>> {
+    let mut results: Vec<Vec<T>> = subjects.iter().map(|_| Vec::new()).collect();
+    let (mut order, mut random) = (Vec::from_iter(0..subjects.len()), fastrand::Rng::with_seed(0));
+    for round in 0..rounds {
+        if round % subjects.len() == 0 {
+            random.shuffle(&mut order);
+        }
+        order.iter().for_each(|index| results[*index].push(run(subjects[*index])));
+        order.rotate_left(1);
+    }
+    results
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -189,18 +220,10 @@ impl<'a> Comparison<'a> {
         Self { subjects: if self.subjects.contains(&SOME[2]) { &SOME } else { &SOME[..2] }, ..self }
     }
 
-    /// Each round runs every subject once, and starts with another one.
     pub fn run(self, run: impl Fn(Subject) -> Sample) {
         let Self { table, work, peer, subjects, rounds } = self;
-        let mut samples: Vec<Vec<Sample>> = vec![Vec::new(); subjects.len()];
-        for round in 0..rounds {
-            for turn in 0..subjects.len() {
-                let index: usize = (round + turn) % subjects.len();
-                samples[index].push(run(subjects[index]));
-            }
-        }
-        // The earlier build's subjects come last, in the order of ours.
-        let earlier = samples.split_off(subjects.iter().filter(|subject| !subject.is_earlier()).count());
+        let mut samples: Vec<Vec<Sample>> = in_rounds(subjects, rounds, run);
+        let earlier: Vec<Vec<Sample>> = split_off_earlier(subjects, &mut samples);
         Record::Comparison { earlier, table, work: work.into(), peer: peer.into(), samples }.print();
     }
 }

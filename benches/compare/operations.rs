@@ -1,6 +1,8 @@
 //! Single operations, and what grows with the number of packages.
 
+use std::cell::Cell;
 use std::io::Read;
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
 use crate::measure::*;
@@ -143,31 +145,44 @@ fn scan() {
     mount_subjects().iter().for_each(|subject| subject.note_memory());
 }
 
-/// 200 threads open a file for three seconds: each its own, and then all the same one. The kernel treats threads as it
+/// 200 threads open a file for a second: each its own, and then all the same one. The kernel treats threads as it
 /// does processes here.
 fn crowd() {
     const CROWD: usize = 200;
     let mirror: String = many(CROWD);
     let files: Vec<String> =
         sh(format!("cd {mirror} && find . -name LICENSE")).ok().lines().map(str::to_owned).collect();
-    let mut values: Vec<String> = Vec::new();
-    for subject in [Subject::Passthrough, Subject::Fallback] {
-        subject.fill(&mirror);
-        let opens = |distinct: usize| -> f64 {
-            let end: Instant = Instant::now() + Duration::from_secs(3);
-            let count = |index: usize| -> usize {
-                let path: String = format!("{}/{}", subject.directory(), files[index % distinct]);
-                std::iter::from_fn(|| (Instant::now() < end).then(|| fs::File::open(&path).unwrap())).count()
-            };
-            std::thread::scope(|scope| {
-                let threads: Vec<_> = (0..CROWD).map(|index| scope.spawn(move || count(index))).collect();
-                threads.into_iter().map(|thread| thread.join().unwrap() as f64).sum()
-            })
+    let subjects: &[Subject] = &mount_subjects()[1..];
+    subjects.iter().for_each(|subject| subject.fill(&mirror));
+    let one_open = |subject: Subject, distinct: usize| -> Sample {
+        let (end, opens) = (Instant::now() + Duration::from_secs(1), AtomicU32::new(0));
+        let open_until_the_end = |index: usize| {
+            let path: String = format!("{}/{}", subject.directory(), files[index % distinct]);
+            while Instant::now() < end {
+                fs::File::open(&path).unwrap();
+                opens.fetch_add(1, Ordering::Relaxed);
+            }
         };
-        let ratio: f64 = median((0..3).map(|_| opens(1) / opens(CROWD)).collect());
-        values.push(format!("{} {ratio:.2}", &subject.directory()[5..]));
-    }
-    figure("The rate at which 200 threads open one file, against a file for each", values.join(", "));
+        let all: Sample = time(|| {
+            std::thread::scope(|scope| {
+                (0..CROWD).for_each(|index| drop(scope.spawn(move || open_until_the_end(index))))
+            })
+        });
+        let opens: f64 = opens.into_inner().into();
+        Sample { seconds: all.seconds / opens, cpu: all.cpu / opens }
+    };
+    let pairs: Vec<Vec<[Sample; 2]>> =
+        in_rounds(subjects, ROUNDS, |subject| [CROWD, 1].map(|distinct| one_open(subject, distinct)));
+    let rate = |index: usize| median(pairs[index].iter().map(|[own, same]| own.seconds / same.seconds).collect());
+    let value: String = format!("passthrough {:.2}, fallback {:.2}", rate(0), rate(1));
+    figure("The rate at which 200 threads open one file, against a file for each", value);
+    change("An open by one of 200 threads, each of its own file", subjects, column(&pairs, 0));
+    change("An open by one of 200 threads, all of one file", subjects, column(&pairs, 1));
+}
+
+/// One of the samples that each run has given.
+fn column<const N: usize>(results: &[Vec<[Sample; N]>], index: usize) -> Vec<Vec<Sample>> {
+    results.iter().map(|rounds| rounds.iter().map(|samples| samples[index]).collect()).collect()
 }
 
 fn import() {
@@ -182,31 +197,38 @@ fn import() {
     );
 }
 
+/// Each build has its own store, and they take turns at one mount point.
 fn scale() {
-    let milliseconds = |run: &dyn Fn(usize) -> Sample| {
-        format!("{:.0} ms", 1000.0 * median((0..ROUNDS).map(|round| run(round).seconds).collect()))
+    const STEPS: [&str; 4] = ["mount", "install", "import", "serving after `kill -9`"];
+    let subjects: Vec<Subject> =
+        mount_subjects()[1..].iter().copied().filter(|subject| subject.flag().is_empty()).collect();
+    let run = |subject: Subject, command: &str| {
+        sh(format!("{} --store {}.store {command}", subject.program(), subject.directory())).ok();
     };
     for count in [1000, 10_000] {
-        sh(format!("rm -rf store && providerfs import {} 2>/dev/null && sync", many(count))).ok();
-        let mounting: String = milliseconds(&|_| {
-            unmount();
-            time(|| drop(sh("providerfs mount").ok()))
-        });
-        let installing: String = milliseconds(&|round| {
+        let mirror: String = many(count);
+        sh("rm -rf *.store").ok();
+        subjects.iter().for_each(|subject| run(*subject, &format!("import {mirror} 2>/dev/null && sync")));
+        let version: Cell<usize> = Cell::new(0);
+        let results: Vec<Vec<[Sample; 4]>> = in_rounds(&subjects, 5 * ROUNDS, |subject| {
+            let package = |name: &str| Package::small(name, &format!("{}.0.0", version.replace(version.get() + 1)));
+            let (installed, zip) = (package("installed"), package("imported").pack_into("zips"));
+            let mounting: Sample = time(|| run(subject, "mount"));
             let mut installer: Puppet = Puppet::named("terraform");
-            time(|| drop(installer.install(&Package::small("installed", &format!("{round}.0.0"))).unwrap()))
+            let installing: Sample = time(|| drop(installer.install(&installed).unwrap()));
+            let samples = [mounting, installing, time(|| run(subject, &format!("import {zip}"))), time(kill_server)];
+            run(subject, "unmount");
+            samples
         });
-        let importing: String = milliseconds(&|round| {
-            let zip: String = Package::small("imported", &format!("{round}.0.0")).pack_into("zips");
-            time(|| drop(sh(format!("providerfs import {zip}")).ok()))
-        });
-        sh("ls -lR cache >/dev/null").ok();
+        let mut values: Vec<String> = Vec::new();
+        for (index, step) in STEPS.into_iter().enumerate() {
+            let seconds: f64 = median(results[0].iter().map(|samples| samples[index].seconds).collect());
+            values.push(format!("{step} {:.0} ms", 1000.0 * seconds));
+            change(&format!("With {count} packages: {step}"), &subjects, column(&results, index));
+        }
+        figure(&format!("With {count} packages"), values.join(", "));
+        run(Subject::Passthrough, "mount && ls -lR cache >/dev/null");
         figure("resident", format!("{}", peak_resident_mib() * 1024.0));
-        let recovering: String = milliseconds(&|_| time(kill_server));
-        let value: String =
-            format!("mount {mounting}, install {installing}, import {importing}, serving after `kill -9` {recovering}");
-        figure(&format!("With {count} packages"), value);
-        figure("resident", format!("{}", peak_resident_mib() * 1024.0));
-        unmount();
+        run(Subject::Passthrough, "unmount");
     }
 }

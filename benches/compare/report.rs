@@ -17,6 +17,13 @@ fn cell(peer: &[Sample], ours: &[Sample]) -> String {
     format!("**{ratio:.2}**{range}, CPU {cpu:.2}")
 }
 
+/// Empty if there is no earlier build.
+fn change_row(work: &str, ours: &[Vec<Sample>], earlier: &[Vec<Sample>]) -> String {
+    let Some(rounds) = earlier.first().map(Vec::len) else { return String::new() };
+    let cells: Vec<String> = earlier.iter().zip(ours).map(|(then, now)| cell(then, now)).collect();
+    format!("| {work} | {rounds} | {} |\n", cells.join(" | "))
+}
+
 pub fn write_all(directory: &str) {
     let records: Vec<Record> =
         read(format!("{directory}/log")).lines().filter_map(|line| serde_json::from_str(line).ok()).collect();
@@ -32,10 +39,7 @@ pub fn write_all(directory: &str) {
         match record {
             Record::Comparison { table, work, peer, samples, earlier } => {
                 let (theirs, ours) = samples.split_first().unwrap();
-                if !earlier.is_empty() {
-                    let cells: Vec<String> = earlier.iter().zip(ours).map(|(then, now)| cell(then, now)).collect();
-                    changes += &format!("| {work} | {} | {} |\n", theirs.len(), cells.join(" | "));
-                }
+                changes += &change_row(&work, ours, &earlier);
                 let mut cells: Vec<String> = ours.iter().map(|ours| cell(theirs, ours)).collect();
                 cells.resize(if table == Table::WrapperAlone { 1 } else { 2 }, String::new());
                 let seconds: f64 = median(theirs.iter().map(|sample| sample.seconds).collect());
@@ -46,6 +50,7 @@ pub fn write_all(directory: &str) {
                     bars.push((work.replace('`', ""), medians.collect()));
                 }
             }
+            Record::Change { work, ours, earlier } => changes += &change_row(&work, &ours, &earlier),
             Record::Figure { name, value } if name == "resident" => resident = resident.max(value.parse().unwrap()),
             Record::Figure { name, value } => figures += &format!("| {name} | {value} |\n"),
         }
