@@ -7,6 +7,7 @@
 
 mod draft;
 mod sink;
+mod tail;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -19,11 +20,12 @@ use super::blobs::Blobs;
 use super::error::{FsError, NOT_FOUND, Reason, Refused};
 use super::host::Blocking;
 use super::ids::{InstallNo, ProcessId};
-use super::journal::{DraftRecord, EntryRecord, Journal, Key, Record};
+use super::journal::{DraftRecord, EntryRecord, Journal, Key, Record, TailRecord};
 use super::path::PublishedFile;
 use super::quota::Ticket;
 use crate::package::{self, FileEntry, Origin, Package, PackageId, Rank};
 use crate::store::{Backlog, Candidate, Lease, Spooled, StagedBlob};
+use tail::{Tail, Waiting};
 
 pub use draft::{Draft, DraftFile, Phase, Writer};
 pub use sink::{Sink, Written};
@@ -60,12 +62,25 @@ pub struct Publication {
 }
 
 /// What an install holds in the store.
-#[derive(Default)]
 struct Sinks {
     files: HashMap<String, Sink>,
+    tail: Tail,
     /// These keep the blobs once the package is published.
-    _leases: Vec<Lease>,
-    _ticket: Option<Ticket>,
+    leases: Vec<Lease>,
+    ticket: Option<Ticket>,
+}
+
+impl Sinks {
+    fn drop_bytes(&mut self) {
+        self.files.clear();
+        self.tail.free();
+    }
+
+    /// Lets go of everything, and holds these leases instead.
+    fn end(&mut self, leases: Vec<Lease>) {
+        self.drop_bytes();
+        (self.files, self.leases, self.ticket) = (HashMap::new(), leases, None);
+    }
 }
 
 /// An install that nobody else can change meanwhile.
@@ -73,6 +88,8 @@ pub struct Locked<'a> {
     pub install: &'a Install,
     blocking: Blocking,
     sinks: MutexGuard<'a, Sinks>,
+    /// The hashing that its writes have left. If nobody takes it, the read-back does it.
+    pub backlog: Option<Backlog>,
 }
 
 impl Install {
@@ -84,7 +101,8 @@ impl Install {
         ticket: Ticket,
         journal: Arc<Journal>,
     ) -> Self {
-        let sinks = Mutex::new(Sinks { _ticket: Some(ticket), ..Sinks::default() });
+        let tail = Tail::new(number, Arc::clone(&journal));
+        let sinks = Mutex::new(Sinks { files: HashMap::new(), tail, leases: Vec::new(), ticket: Some(ticket) });
         Self {
             number,
             id,
@@ -151,15 +169,24 @@ impl Install {
     }
 
     pub fn lock(&self, blocking: Blocking) -> Locked<'_> {
-        Locked { install: self, blocking, sinks: self.sinks.lock() }
+        Locked { install: self, blocking, sinks: self.sinks.lock(), backlog: None }
     }
 
-    /// Takes a write whose bytes its sink has in memory, and returns whether it did. This never waits. Nearly all writes
-    /// are like that: those of a rewrite, and those of a first install that another is ahead of.
-    pub fn write_from_memory(&self, blobs: &Blobs, writer: &Writer, offset: u64, data: &[u8]) -> bool {
-        let Some(sinks) = self.sinks.try_lock() else { return false };
-        let is_taken: bool = sinks.files.get(&writer.path).is_some_and(|sink| sink.has_in_memory(blobs, offset, data))
-            && self.draft().try_append(writer, offset, data.len() as u64);
+    /// Takes a write if that needs no disk, as nearly all do, and returns whether it did. This never waits.
+    pub fn write_in_memory(&self, blobs: &Blobs, writer: &Writer, offset: u64, data: &[u8]) -> bool {
+        let Some(mut sinks) = self.sinks.try_lock() else { return false };
+        if !self.draft().can_append(writer, offset, data.len() as u64) {
+            return false;
+        }
+        let is_kept: bool = match sinks.files.get(&writer.path) {
+            Some(Sink::Compare(blob, _)) => {
+                blobs.read_from_memory(&blob.file.entry, offset, data.len()).is_some_and(|published| published == data)
+            }
+            // A small file needs no tail. TFLint can have none, because it checks no call after its last write.
+            Some(Sink::Stage(_)) => offset > 0 && self.id.is_provider() && sinks.tail.push(&writer.path, offset, data),
+            Some(Sink::Discard) | None => false,
+        };
+        let is_taken: bool = is_kept && self.draft().try_append(writer, offset, data.len() as u64);
         if is_taken {
             self.record_entry(&writer.path);
         }
@@ -205,7 +232,7 @@ impl Install {
     /// Gives its space and leases back, unless a change that is under way takes longer than `patience`.
     pub fn free(&self, _: Blocking, patience: Duration) {
         if let Some(mut sinks) = self.sinks.try_lock_for(patience) {
-            *sinks = Sinks::default();
+            sinks.end(Vec::new());
         }
     }
 
@@ -230,7 +257,23 @@ impl Locked<'_> {
         if is_first {
             self.install.record();
         }
-        self.recorded(path, apply).map_err(|reason| self.fail(reason).at(self.install.full_path(path)))
+        let outcome: Result<T, Reason> = self.stage_tail().and_then(|()| self.recorded(path, apply));
+        outcome.map_err(|reason| self.fail(reason).at(self.install.full_path(path)))
+    }
+
+    /// Moves the tail's bytes to staging. That can be repeated, should the server die before the tail is cleared.
+    fn stage_tail(&mut self) -> Result<(), Reason> {
+        let Some(Waiting { path, offset, bytes }) = self.sinks.tail.waiting()? else { return Ok(()) };
+        self.backlog = self.recorded(&path, |this| {
+            let Some(Sink::Stage(staged)) = this.sinks.files.get_mut(&path) else { return Err(Reason::Interrupted) };
+            staged.seek(offset);
+            let backlog: Option<Backlog> = staged.write_unhashed(&bytes)?;
+            // The installer may have closed the file already.
+            staged.pause();
+            Ok(backlog)
+        })?;
+        self.sinks.tail.clear();
+        Ok(())
     }
 
     /// Does something to one name, and writes the outcome to the journal.
@@ -248,12 +291,16 @@ impl Locked<'_> {
     fn fail(&mut self, reason: Reason) -> Reason {
         self.install.draft().phase = Phase::Failed(reason.errno());
         self.install.record();
-        self.sinks.files.clear();
+        self.sinks.drop_bytes();
         reason
     }
 
     pub fn restore_sink(&mut self, path: String, sink: Sink) {
         self.sinks.files.insert(path, sink);
+    }
+
+    pub fn restore_tail(&mut self, record: TailRecord) {
+        self.sinks.tail.restore(record);
     }
 
     pub fn refuse<T>(&mut self, path: &str, reason: Reason) -> Result<T, FsError> {
@@ -278,24 +325,17 @@ impl Locked<'_> {
         })
     }
 
-    /// The writer need not wait for the hashing that this returns. If it is dropped, the read-back does it.
-    pub fn write(
-        &mut self,
-        blobs: &Blobs,
-        writer: &Writer,
-        offset: u64,
-        data: &[u8],
-    ) -> Result<Option<Backlog>, FsError> {
+    pub fn write(&mut self, blobs: &Blobs, writer: &Writer, offset: u64, data: &[u8]) -> Result<(), FsError> {
         self.change(&writer.path, |this| {
             this.install.draft().append(writer, offset, data.len() as u64)?;
             let sink: &mut Sink = this.sinks.files.get_mut(&writer.path).ok_or(Reason::Unsupported)?;
-            let backlog: Option<Backlog> = sink.write(this.blocking, blobs, offset, data)?;
+            this.backlog = sink.write(this.blocking, blobs, offset, data)?.or(this.backlog.take());
             // A zip may hold a name twice, and its last entry wins. So any other file that differs has until the
             // read-back to come right. TFLint makes no read-back.
             if matches!(sink, Sink::Discard) && this.install.id.is_executable(&writer.path) {
                 return Err(this.install.differs(&writer.path));
             }
-            Ok(backlog)
+            Ok(())
         })
     }
 
@@ -311,7 +351,7 @@ impl Locked<'_> {
         self.install.draft().tree.files.remove(path).ok_or(NOT_FOUND)?;
         self.install.abandon();
         self.install.journal.remove(&Key::Entry(self.install.number, path.to_owned()));
-        self.sinks.files.clear();
+        self.sinks.drop_bytes();
         Ok(())
     }
 
@@ -338,6 +378,7 @@ impl Locked<'_> {
     }
 
     fn finish(&mut self, path: &str, length: u64) -> Result<Written, Reason> {
+        self.stage_tail()?;
         self.recorded(path, |this| {
             let sink: &mut Sink = this.sinks.files.get_mut(path).ok_or(Reason::Unsupported)?;
             sink.finish(length)?.ok_or_else(|| this.install.differs(path))
@@ -359,7 +400,7 @@ impl Locked<'_> {
     pub fn keep(&mut self, Publication { package, generation, leases, time }: Publication) {
         self.install.draft().phase = Phase::Published { package, generation, since: time };
         self.install.record();
-        *self.sinks = Sinks { _leases: leases, ..Sinks::default() };
+        self.sinks.end(leases);
     }
 
     fn candidate(&mut self) -> Result<Candidate, Reason> {

@@ -1,12 +1,14 @@
 //! What the next server must know if this one dies. It is a file in memory, which the supervisor holds.
 //!
 //! A record is written before the reply that depends on it. Each has a page to itself and is written in one call,
-//! which a kill cannot tear.
+//! which a kill cannot tear. An install may also have a *buffer*: a run of pages for bytes that are on their way to the disk.
 
+mod buffers;
 mod records;
 
 use std::collections::{BTreeSet, HashMap};
 use std::fs::File;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
 use parking_lot::Mutex;
@@ -17,7 +19,7 @@ use crate::sys;
 
 pub use records::{
     Bytes, ClientRecord, DraftRecord, EntryKind, EntryRecord, Key, OpenDraftRecord, PhaseRecord, Purpose, Record,
-    ServerRecord, VERSION,
+    ServerRecord, TailRecord, VERSION,
 };
 
 const PAGE: u64 = 4096;
@@ -59,6 +61,7 @@ pub struct Journal {
 #[derive(Default)]
 struct Pages {
     used: HashMap<Key, u64>,
+    buffers: HashMap<InstallNo, Range<u64>>,
     free: BTreeSet<u64>,
     count: u64,
 }
@@ -78,6 +81,11 @@ impl Journal {
             }
             pages.count += 1;
         }
+        for record in &records {
+            if let Record::Tail(tail) = record {
+                pages.take_buffer(tail.install, tail.page);
+            }
+        }
         (Self { file, pages: Mutex::new(pages) }, records)
     }
 
@@ -85,24 +93,28 @@ impl Journal {
     pub fn put(&self, record: &Record) -> bool {
         let Ok(mut bytes) = serde_json::to_vec(record) else { return false };
         bytes.push(0);
-        let Pages { used, free, count } = &mut *self.pages.lock();
+        let Pages { used, free, count, .. } = &mut *self.pages.lock();
         let page: u64 = *used.entry(record.key()).or_insert_with(|| free.pop_first().unwrap_or(*count));
         *count = (*count).max(page + 1);
         bytes.len() as u64 <= PAGE && self.file.write_all_at(&bytes, page * PAGE).is_ok()
     }
 
+    /// A tail's record takes its buffer along.
     pub fn remove(&self, key: &Key) {
         let mut pages = self.pages.lock();
-        if let Some(page) = pages.used.remove(key) {
-            let _ = sys::daemon::punch_hole(&self.file, page * PAGE, PAGE);
-            pages.free.insert(page);
+        let record: Option<Range<u64>> = pages.used.remove(key).map(|page| page..page + 1);
+        let buffer: Option<Range<u64>> =
+            if let Key::Tail(install) = key { pages.buffers.remove(install) } else { None };
+        for run in record.into_iter().chain(buffer) {
+            let _ = sys::daemon::punch_hole(&self.file, run.start * PAGE, (run.end - run.start) * PAGE);
+            pages.free.extend(run);
         }
     }
 
     /// Cuts off the free pages at the end.
     pub fn trim(&self) {
-        let Pages { used, free, count } = &mut *self.pages.lock();
-        *count = used.values().max().map_or(0, |last| last + 1);
+        let Pages { used, buffers, free, count } = &mut *self.pages.lock();
+        *count = used.values().map(|page| page + 1).chain(buffers.values().map(|run| run.end)).max().unwrap_or(0);
         free.retain(|page| page < count);
         used.shrink_to_fit();
         let _ = self.file.set_len(*count * PAGE);

@@ -100,6 +100,7 @@ impl Resumption<'_> {
             }
             Record::Install { pid, uid, package, draft: None } => self.installs.restore_as_failed(pid, uid, package)?,
             Record::Entry(entry) => self.installs.restore_entry(entry)?,
+            Record::Tail(tail) => self.installs.restore_tail(tail)?,
             Record::OpenDraft(open) => self.installs.restore_handle(open)?,
             Record::Stale { thread, directory } => self.restore_walk(thread, &directory),
             Record::Retry { thread, node, file } => {

@@ -196,20 +196,6 @@ mod tests {
     }
 
     #[test]
-    fn a_writer_may_skip_what_another_has_written() {
-        let scratch = tempfile::tempdir().unwrap();
-        let staging = Store::open(scratch.path()).unwrap().staging();
-        let [mut ahead, mut behind] = [(); 2].map(|()| staging.shared_writer("k").unwrap());
-        ahead.write(b"abcdef").unwrap();
-        behind.write(b"a").unwrap();
-        assert!(behind.file_up_to(6).is_some() && behind.file_up_to(7).is_none());
-        behind.seek(4);
-        behind.write(b"X").unwrap();
-        assert_eq!(contents(&mut behind).0, b"abcdX");
-        assert_eq!(contents(&mut ahead).0, b"abcdef");
-    }
-
-    #[test]
     fn a_sweep_takes_dead_areas_only() {
         let scratch = tempfile::tempdir().unwrap();
         let store = Store::open(scratch.path()).unwrap();

@@ -105,12 +105,17 @@ impl Draft {
         self.mark_open(&writer.path)
     }
 
-    /// Appends, if that is sure to succeed, and returns whether it did. It is for bytes that the sink has already.
-    pub fn try_append(&mut self, writer: &Writer, offset: u64, length: u64) -> bool {
-        let is_sure: bool = matches!(self.phase, Phase::Writing)
+    /// Whether [`Self::append`] is sure to succeed, and is no repeat.
+    pub fn can_append(&mut self, writer: &Writer, offset: u64, length: u64) -> bool {
+        matches!(self.phase, Phase::Writing)
             && self.open.contains(&writer.path)
             && package::check_size(self.bytes + length).is_ok()
-            && self.file_of(writer).is_some_and(|file| file.length == offset);
+            && self.file_of(writer).is_some_and(|file| file.length == offset)
+    }
+
+    /// Appends if that holds, and returns whether it did.
+    pub fn try_append(&mut self, writer: &Writer, offset: u64, length: u64) -> bool {
+        let is_sure: bool = self.can_append(writer, offset, length);
         if is_sure {
             self.begin_change();
         }

@@ -8,7 +8,6 @@ use crate::fs::host::Blocking;
 use crate::fs::journal::Bytes;
 use crate::fs::path::PublishedFile;
 use crate::store::{Backlog, BlobWriter, Spooled, StagedBlob, Staging};
-use crate::sys;
 
 pub enum Sink {
     /// A new package: into staging.
@@ -28,18 +27,6 @@ pub enum Written {
 }
 
 impl Sink {
-    /// Whether it has these bytes already, as far as that can be told without the disk.
-    pub fn has_in_memory(&self, blobs: &Blobs, offset: u64, data: &[u8]) -> bool {
-        let known: Option<Vec<u8>> = match self {
-            Self::Stage(writer) => writer
-                .file_up_to(offset.saturating_add(data.len() as u64))
-                .and_then(|file| sys::daemon::read_from_page_cache(file, offset, data.len())),
-            Self::Compare(blob, _) => blobs.read_from_memory(&blob.file.entry, offset, data.len()),
-            Self::Discard => None,
-        };
-        known.is_some_and(|known| known == data)
-    }
-
     pub fn write(
         &mut self,
         blocking: Blocking,

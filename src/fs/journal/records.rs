@@ -60,6 +60,7 @@ pub enum Record {
         draft: Option<DraftRecord>,
     },
     Entry(EntryRecord),
+    Tail(TailRecord),
     OpenDraft(OpenDraftRecord),
     /// A lock file that is open, and who has locked it through this handle.
     Lock {
@@ -160,6 +161,16 @@ pub enum Bytes {
     Discarded,
 }
 
+/// Bytes of a draft's file that may not be in staging yet. They are in the install's buffer, which starts at `page`.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct TailRecord {
+    pub install: InstallNo,
+    pub page: u64,
+    pub path: String,
+    pub offset: u64,
+    pub length: usize,
+}
+
 /// A file of an install that is open.
 #[derive(Serialize, Deserialize)]
 pub struct OpenDraftRecord {
@@ -199,6 +210,7 @@ pub enum Key {
     Complete,
     Install(ProcessId, PackageId),
     Entry(InstallNo, String),
+    Tail(InstallNo),
     LockFile(String),
     Directory(String),
     Client(ProcessId, Duration),
@@ -216,6 +228,7 @@ impl Record {
             Self::Complete { .. } => Key::Complete,
             Self::Install { pid, package, .. } => Key::Install(*pid, package.clone()),
             Self::Entry(entry) => Key::Entry(entry.install, entry.path.clone()),
+            Self::Tail(tail) => Key::Tail(tail.install),
             Self::LockFile { path, .. } => Key::LockFile(path.clone()),
             Self::Directory { path, .. } => Key::Directory(path.clone()),
             Self::Client(client) => Key::Client(client.pid, client.started),

@@ -51,11 +51,12 @@ pub fn write(request: &Request, handle: HandleId, offset: u64, data: &[u8]) -> R
     let blobs = &request.parts.blobs;
     match request.parts.handles.get(handle).as_deref() {
         Some(Handle::Writer(install, writer)) => {
-            if install.write_from_memory(blobs, writer, offset, data) {
+            if install.write_in_memory(blobs, writer, offset, data) {
                 return Ok(());
             }
-            let backlog = install.lock(request.block_in(Lane::Install)?).write(blobs, writer, offset, data)?;
-            if let Some(backlog) = backlog {
+            let mut locked = install.lock(request.block_in(Lane::Install)?);
+            locked.write(blobs, writer, offset, data)?;
+            if let Some(backlog) = locked.backlog.take() {
                 request.parts.host.spawn(Lane::Install, install.uid, Box::new(move |_| backlog.hash()));
             }
             Ok(())

@@ -14,7 +14,9 @@ use crate::fs::host::{Blocking, Details, Process};
 use crate::fs::ids::{InodeNo, InstallNo, ProcessId, ThreadId};
 use crate::fs::inode::Target;
 use crate::fs::install::{Install, Installer, Phase, Publication, Sink, Writer};
-use crate::fs::journal::{Bytes, DraftRecord, EntryKind, EntryRecord, OpenDraftRecord, PhaseRecord, Purpose};
+use crate::fs::journal::{
+    Bytes, DraftRecord, EntryKind, EntryRecord, OpenDraftRecord, PhaseRecord, Purpose, TailRecord,
+};
 use crate::fs::parts::Parts;
 use crate::package::PackageId;
 use crate::status::Refusal;
@@ -116,6 +118,12 @@ impl<'a> Installs<'a> {
             }
             Bytes::Discarded => Sink::Discard,
         })
+    }
+
+    pub fn restore_tail(&self, tail: TailRecord) -> Option<()> {
+        let install = self.installs.get(&tail.install).filter(|install| install.draft().is_pending())?;
+        install.lock(self.blocking).restore_tail(tail);
+        Some(())
     }
 
     pub fn restore_inode(&self, node: InodeNo, install: InstallNo, path: String) -> Option<&Arc<Install>> {

@@ -146,15 +146,9 @@ impl BlobWriter {
         Spooled(Arc::clone(&self.spool))
     }
 
-    /// Goes on from this offset. The bytes before it must be ones that it has written, or has found in [`Self::file_up_to`].
+    /// Goes on from this offset. The spool must have this writer's bytes up to there.
     pub fn seek(&mut self, offset: u64) {
         self.length = offset;
-    }
-
-    /// The spool's open file, if its bytes up to `end` are written and will not change. This never waits.
-    pub fn file_up_to(&self, end: u64) -> Option<&File> {
-        let length: u64 = self.spool.contents.try_lock()?.length;
-        self.file.as_ref().filter(|_| end <= length)
     }
 
     pub fn write(&mut self, data: &[u8]) -> Result<(), StoreError> {
