@@ -1,0 +1,222 @@
+//! The changes to an install that may wait for the disk. A worker makes them while it holds the install's `sinks`.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use parking_lot::MutexGuard;
+
+use super::tail::Waiting;
+use super::{DraftFile, Install, Phase, Sink, Sinks, Writer, Written};
+use crate::fs::blobs::Blobs;
+use crate::fs::error::{FsError, NOT_FOUND, Reason, Refused};
+use crate::fs::host::Blocking;
+use crate::fs::journal::{Key, TailRecord};
+use crate::fs::path::PublishedFile;
+use crate::package::{FileEntry, Origin, Package};
+use crate::store::{Backlog, Candidate, Lease, Spooled, StagedBlob};
+
+/// The package that an install has ended with, and a generation that has it.
+pub struct Publication {
+    pub package: Arc<Package>,
+    pub generation: u64,
+    pub leases: Vec<Lease>,
+    pub time: Instant,
+}
+
+/// An install that nobody else can change meanwhile.
+pub struct Locked<'a> {
+    pub install: &'a Install,
+    blocking: Blocking,
+    sinks: MutexGuard<'a, Sinks>,
+    /// The hashing that its writes have left. If nobody takes it, the read-back does it.
+    pub backlog: Option<Backlog>,
+}
+
+impl Install {
+    pub fn lock(&self, blocking: Blocking) -> Locked<'_> {
+        Locked { install: self, blocking, sinks: self.sinks.lock(), backlog: None }
+    }
+
+    fn differs(&self, path: &str) -> Reason {
+        Reason::Differs { id: self.id.clone(), difference: format!("{:?} has other bytes", self.id.file_name(path)) }
+    }
+}
+
+impl Locked<'_> {
+    /// Makes a change to the draft. If the change is refused, the whole install has failed.
+    fn change<T>(&mut self, path: &str, apply: impl FnOnce(&mut Self) -> Result<T, Reason>) -> Result<T, FsError> {
+        let mut draft = self.install.draft();
+        let is_first: bool = matches!(draft.phase, Phase::Hidden);
+        match draft.phase {
+            Phase::Hidden | Phase::Writing => draft.begin_change(),
+            Phase::Publishing | Phase::Published { .. } => {
+                return Err(Reason::Immutable.at(self.install.full_path(path)));
+            }
+            Phase::Failed(errno) => return Err(FsError::Errno(errno)),
+        }
+        drop(draft);
+        if is_first {
+            self.install.record();
+        }
+        let outcome: Result<T, Reason> = self.stage_tail().and_then(|()| self.recorded(path, apply));
+        outcome.map_err(|reason| self.fail(reason).at(self.install.full_path(path)))
+    }
+
+    /// Moves the tail's bytes to staging. That can be repeated, should the server die before the tail is cleared.
+    fn stage_tail(&mut self) -> Result<(), Reason> {
+        let Some(Waiting { path, offset, bytes }) = self.sinks.tail.waiting()? else { return Ok(()) };
+        self.backlog = self.recorded(&path, |this| {
+            let Some(Sink::Stage(staged)) = this.sinks.files.get_mut(&path) else { return Err(Reason::Interrupted) };
+            staged.seek(offset);
+            let backlog: Option<Backlog> = staged.write_unhashed(&bytes)?;
+            // The installer may have closed the file already.
+            staged.pause();
+            Ok(backlog)
+        })?;
+        self.sinks.tail.clear();
+        Ok(())
+    }
+
+    /// Does something to one name, and writes the outcome to the journal.
+    fn recorded<T>(&mut self, path: &str, apply: impl FnOnce(&mut Self) -> Result<T, Reason>) -> Result<T, Reason> {
+        // The bytes may move to another spool. The one that the journal names must stay until the journal has changed.
+        let _earlier: Option<Spooled> = self.sinks.files.get(path).and_then(Sink::spooled);
+        let value: T = apply(self)?;
+        if let Some(sink) = self.sinks.files.get(path) {
+            self.install.draft().places.insert(path.to_owned(), sink.place());
+        }
+        self.install.record_entry(path);
+        Ok(value)
+    }
+
+    fn fail(&mut self, reason: Reason) -> Reason {
+        self.install.draft().phase = Phase::Failed(reason.errno());
+        self.install.record();
+        self.sinks.drop_bytes();
+        reason
+    }
+
+    pub fn restore_sink(&mut self, path: String, sink: Sink) {
+        self.sinks.files.insert(path, sink);
+    }
+
+    pub fn restore_tail(&mut self, record: TailRecord) {
+        self.sinks.tail.restore(record);
+    }
+
+    pub fn refuse<T>(&mut self, path: &str, reason: Reason) -> Result<T, FsError> {
+        self.change(path, |_| Err(reason))
+    }
+
+    pub fn make_directory(&mut self, path: &str) -> Result<(), FsError> {
+        self.change(path, |this| Ok(this.install.draft().tree.add_directory(path)?))
+    }
+
+    pub fn create(
+        &mut self,
+        path: &str,
+        executable: bool,
+        open_sink: impl FnOnce() -> Result<Sink, Reason>,
+    ) -> Result<Writer, FsError> {
+        self.change(path, |this| {
+            let sink: Sink = open_sink()?;
+            let writer: Writer = this.install.draft().create(path, executable)?;
+            this.sinks.files.insert(path.to_owned(), sink);
+            Ok(writer)
+        })
+    }
+
+    pub fn write(&mut self, blobs: &Blobs, writer: &Writer, offset: u64, data: &[u8]) -> Result<(), FsError> {
+        self.change(&writer.path, |this| {
+            this.install.draft().append(writer, offset, data.len() as u64)?;
+            let sink: &mut Sink = this.sinks.files.get_mut(&writer.path).ok_or(Reason::Unsupported)?;
+            this.backlog = sink.write(this.blocking, blobs, offset, data)?.or(this.backlog.take());
+            // A zip may hold a name twice, and its last entry wins. So any other file that differs has until the
+            // read-back to come right. TFLint makes no read-back.
+            if matches!(sink, Sink::Discard) && this.install.id.is_executable(&writer.path) {
+                return Err(this.install.differs(&writer.path));
+            }
+            Ok(())
+        })
+    }
+
+    pub fn chmod(&mut self, path: &str, executable: bool) -> Result<(), FsError> {
+        self.change(path, |this| this.install.draft().chmod(path, executable))
+    }
+
+    /// A client unlinks a file only when it has given up on it, so this fails the install.
+    pub fn unlink(&mut self, path: &str) -> Result<(), FsError> {
+        if self.install.published().is_some() {
+            return Err(Reason::Immutable.at(self.install.full_path(path)));
+        }
+        self.install.draft().tree.files.remove(path).ok_or(NOT_FOUND)?;
+        self.install.abandon();
+        self.install.journal.remove(&Key::Entry(self.install.number, path.to_owned()));
+        self.sinks.drop_bytes();
+        Ok(())
+    }
+
+    /// Closes the staging file of a writer that has been released.
+    pub fn close_descriptor(&mut self, writer: &Writer) {
+        if let Some(Sink::Stage(staged)) = self.sinks.files.get_mut(&writer.path) {
+            staged.pause();
+        }
+    }
+
+    /// What the installer reads if it opens this file now.
+    pub fn contents(&mut self, path: &str) -> Result<Written, FsError> {
+        let phase: Phase = self.install.draft().phase.clone();
+        match phase {
+            Phase::Published { package, .. } => {
+                PublishedFile::find(&package, path).map(Written::Published).ok_or(NOT_FOUND)
+            }
+            Phase::Failed(errno) => Err(FsError::Errno(errno)),
+            Phase::Hidden | Phase::Writing | Phase::Publishing => {
+                let length: u64 = self.install.draft().tree.files.get(path).ok_or(NOT_FOUND)?.length;
+                self.finish(path, length).map_err(|reason| self.fail(reason).at(self.install.full_path(path)))
+            }
+        }
+    }
+
+    fn finish(&mut self, path: &str, length: u64) -> Result<Written, Reason> {
+        self.stage_tail()?;
+        self.recorded(path, |this| {
+            let sink: &mut Sink = this.sinks.files.get_mut(path).ok_or(Reason::Unsupported)?;
+            sink.finish(length)?.ok_or_else(|| this.install.differs(path))
+        })
+    }
+
+    /// Hands the complete draft to `publish`, which returns the package that the store then holds.
+    pub fn publish(&mut self, publish: impl FnOnce(Candidate) -> Result<Publication, Reason>) -> Result<(), FsError> {
+        self.install.draft().phase = Phase::Publishing;
+        let publication: Publication = self.candidate().and_then(publish).map_err(|reason| {
+            let path: String = self.install.full_path("");
+            FsError::Refused(Box::new(Refused { path, reason: self.fail(reason), is_publication: true }))
+        })?;
+        self.keep(publication);
+        Ok(())
+    }
+
+    /// Ends the install with this published package, which its process then sees even if it is withdrawn.
+    pub fn keep(&mut self, Publication { package, generation, leases, time }: Publication) {
+        self.install.draft().phase = Phase::Published { package, generation, since: time };
+        self.install.record();
+        self.sinks.end(leases);
+    }
+
+    fn candidate(&mut self) -> Result<Candidate, Reason> {
+        let drafted = self.install.draft().tree.files.clone();
+        let mut files: Vec<FileEntry> = Vec::new();
+        let mut blobs: Vec<StagedBlob> = Vec::new();
+        for (path, DraftFile { length, executable, .. }) in drafted {
+            let blob = match self.finish(&path, length)? {
+                Written::Published(published) => published.entry.blob,
+                Written::Staged(staged) => blobs.push_mut(staged).digest,
+            };
+            files.push(FileEntry { path, size: length, blob, executable });
+        }
+        let directories = self.install.draft().tree.directories.clone();
+        let origin: Origin = self.install.origin();
+        Ok(Candidate { package: Arc::new(Package::new(self.install.id.clone(), files, directories, origin)), blobs })
+    }
+}
