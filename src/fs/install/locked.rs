@@ -5,7 +5,6 @@ use std::time::Instant;
 
 use parking_lot::MutexGuard;
 
-use super::tail::Waiting;
 use super::{DraftFile, Install, Phase, Sink, Sinks, Writer, Written};
 use crate::fs::blobs::Blobs;
 use crate::fs::error::{FsError, NOT_FOUND, Reason, Refused};
@@ -64,14 +63,18 @@ impl Locked<'_> {
 
     /// Moves the tail's bytes to staging. That can be repeated, should the server die before the tail is cleared.
     fn stage_tail(&mut self) -> Result<(), Reason> {
-        let Some(Waiting { path, offset, bytes }) = self.sinks.tail.waiting()? else { return Ok(()) };
-        self.backlog = self.recorded(&path, |this| {
-            let Some(Sink::Stage(staged)) = this.sinks.files.get_mut(&path) else { return Err(Reason::Interrupted) };
-            staged.seek(offset);
-            let backlog: Option<Backlog> = staged.write_unhashed(&bytes)?;
+        let Some(path) = self.sinks.tail.path() else { return Ok(()) };
+        self.recorded(&path, |this| {
+            let Sinks { files, tail, .. } = &mut *this.sinks;
+            let Some(Sink::Stage(staged)) = files.get_mut(&path) else { return Err(Reason::Interrupted) };
+            for piece in tail.pieces() {
+                let (offset, bytes) = piece?;
+                staged.seek(offset);
+                this.backlog = staged.write_unhashed(&bytes)?.or(this.backlog.take());
+            }
             // The installer may have closed the file already.
             staged.pause();
-            Ok(backlog)
+            Ok(())
         })?;
         self.sinks.tail.clear();
         Ok(())

@@ -10,18 +10,14 @@ use crate::fs::error::Reason;
 use crate::fs::ids::InstallNo;
 use crate::fs::journal::{Journal, Key, Record, TailRecord};
 
+/// The allocator would give a much larger piece back to the kernel each time, and then fault it in again.
+const PIECE: usize = 32 << 10;
+
 pub struct Tail {
     install: InstallNo,
     journal: Arc<Journal>,
     /// `None` while it has no buffer.
     record: Option<TailRecord>,
-}
-
-/// What a tail holds.
-pub struct Waiting {
-    pub path: String,
-    pub offset: u64,
-    pub bytes: Vec<u8>,
 }
 
 impl Tail {
@@ -45,10 +41,19 @@ impl Tail {
             && self.put(TailRecord { length: record.length + bytes.len(), ..record })
     }
 
-    pub fn waiting(&self) -> Result<Option<Waiting>, Reason> {
-        let Some(record) = self.record.as_ref().filter(|record| record.length > 0) else { return Ok(None) };
-        let bytes: Vec<u8> = self.journal.read_buffer(record.page, record.length).ok_or(Reason::Interrupted)?;
-        Ok(Some(Waiting { path: record.path.clone(), offset: record.offset, bytes }))
+    /// The file whose bytes it holds, if it holds any.
+    pub fn path(&self) -> Option<String> {
+        self.record.as_ref().filter(|record| record.length > 0).map(|record| record.path.clone())
+    }
+
+    /// Those bytes, each piece with its offset in the file.
+    pub fn pieces(&self) -> impl Iterator<Item = Result<(u64, Vec<u8>), Reason>> {
+        self.record.iter().flat_map(move |record| {
+            (0..record.length).step_by(PIECE).map(move |start| {
+                let bytes = self.journal.read_buffer(record.page, start..record.length.min(start + PIECE));
+                Ok((record.offset + start as u64, bytes.ok_or(Reason::Interrupted)?))
+            })
+        })
     }
 
     /// Call this once the journal says where else the bytes are. It keeps its buffer.

@@ -57,15 +57,15 @@ impl Journal {
         self.file.write_all_at(&spaced, first * PAGE + spaced_length(position) as u64).is_ok()
     }
 
-    /// The first `length` bytes of that buffer.
-    pub fn read_buffer(&self, first: u64, length: usize) -> Option<Vec<u8>> {
-        let mut bytes: Vec<u8> = vec![0; spaced_length(length)];
-        self.file.read_exact_at(&mut bytes, first * PAGE).ok()?;
-        for start in (0..length).step_by(BYTES_IN_A_PAGE) {
-            bytes.copy_within(spaced_length(start) + 1..spaced_length(length.min(start + BYTES_IN_A_PAGE)), start);
-        }
-        bytes.truncate(length);
-        Some(bytes)
+    /// The bytes at these positions in that buffer.
+    pub fn read_buffer(&self, first: u64, positions: Range<usize>) -> Option<Vec<u8>> {
+        let start: usize = spaced_length(positions.start);
+        let mut spaced: Vec<u8> = vec![0; spaced_length(positions.end) - start];
+        self.file.read_exact_at(&mut spaced, first * PAGE + start as u64).ok()?;
+        let (head, pages) = spaced.split_at(spaced.len().min(start.next_multiple_of(PAGE as usize) - start));
+        let pieces: Vec<&[u8]> =
+            [head].into_iter().chain(pages.chunks(PAGE as usize).filter_map(|page| page.get(1..))).collect();
+        Some(pieces.concat())
     }
 }
 
@@ -86,11 +86,10 @@ mod tests {
             let first = journal.add_buffer(InstallNo(1)).unwrap();
             for (index, piece) in bytes.chunks(size).enumerate() {
                 assert!(journal.write_buffer(first, index * size, piece));
-                let end = index * size + piece.len();
-                assert!(index > 3 || journal.read_buffer(first, end).unwrap() == bytes[..end]);
+                assert!(journal.read_buffer(first, index * size..index * size + piece.len()).unwrap() == piece);
             }
             assert!(!journal.write_buffer(first, BUFFER_SIZE, b"x"));
-            assert!(journal.read_buffer(first, BUFFER_SIZE).unwrap() == bytes);
+            assert!(journal.read_buffer(first, 0..BUFFER_SIZE).unwrap() == bytes);
         }
     }
 
@@ -108,7 +107,7 @@ mod tests {
         next.put(&Record::Complete { epoch: 2 });
         assert!(next.write_buffer(next.add_buffer(InstallNo(2)).unwrap(), 0, b"other"));
         next.trim();
-        assert!(next.read_buffer(page, forged.len()).unwrap() == forged);
+        assert!(next.read_buffer(page, 0..forged.len()).unwrap() == forged);
         [Key::Tail(install), Key::Tail(InstallNo(2)), Key::Complete].iter().for_each(|key| next.remove(key));
         next.trim();
         assert_eq!(next.file.metadata().unwrap().len(), 0);

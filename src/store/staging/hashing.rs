@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 
 use crate::digest::{Digest, Hasher};
 
-pub const CHUNK: u64 = 256 << 10;
+pub const CHUNK: u64 = 64 << 10;
 
 #[derive(Default)]
 pub struct Hashing(Mutex<Hashed>);
