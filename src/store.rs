@@ -52,7 +52,7 @@ pub use leases::{Claims, Lease, Leases};
 #[cfg(target_os = "linux")]
 pub use live::{Socket, Sockets};
 pub use publish::Candidate;
-pub use staging::{Backlog, BlobWriter, Salvage, Spooled, StagedBlob, Staging};
+pub use staging::{BlobWriter, Salvage, Spooled, StagedBlob, Staging};
 pub use usage::{Usage, User};
 pub use verify::Verdict;
 

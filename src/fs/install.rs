@@ -20,11 +20,10 @@ use parking_lot::{Mutex, MutexGuard};
 use super::blobs::Blobs;
 use super::host::Blocking;
 use super::ids::{InstallNo, ProcessId};
-use super::journal::{DraftRecord, EntryRecord, Journal, Key, Record};
+use super::journal::{DraftRecord, EntryRecord, Journal, Key, Record, TailRecord};
 use super::quota::Ticket;
 use crate::package::{self, Origin, Package, PackageId, Rank};
 use crate::store::Lease;
-use tail::Tail;
 
 pub use draft::{Draft, DraftFile, Phase, Writer};
 pub use locked::{Locked, Publication};
@@ -53,26 +52,20 @@ pub struct Installer {
     pub program: String,
 }
 
-/// What an install holds in the store.
-struct Sinks {
-    files: HashMap<String, Sink>,
-    tail: Tail,
-    /// These keep the blobs once the package is published.
-    leases: Vec<Lease>,
-    ticket: Option<Ticket>,
+pub enum TailWrite {
+    Declined,
+    Taken,
+    /// It was taken, and [`Locked::stage_tail`] should now run in the background.
+    NeedsWorker,
 }
 
-impl Sinks {
-    fn drop_bytes(&mut self) {
-        self.files.clear();
-        self.tail.free();
-    }
-
-    /// Lets go of everything, and holds these leases instead.
-    fn end(&mut self, leases: Vec<Lease>) {
-        self.drop_bytes();
-        (self.files, self.leases, self.ticket) = (HashMap::new(), leases, None);
-    }
+/// What an install holds in the store.
+#[derive(Default)]
+struct Sinks {
+    files: HashMap<String, Sink>,
+    /// These keep the blobs once the package is published.
+    _leases: Vec<Lease>,
+    _ticket: Option<Ticket>,
 }
 
 impl Install {
@@ -84,8 +77,7 @@ impl Install {
         ticket: Ticket,
         journal: Arc<Journal>,
     ) -> Self {
-        let tail = Tail::new(number, Arc::clone(&journal));
-        let sinks = Mutex::new(Sinks { files: HashMap::new(), tail, leases: Vec::new(), ticket: Some(ticket) });
+        let sinks = Mutex::new(Sinks { _ticket: Some(ticket), ..Sinks::default() });
         Self {
             number,
             id,
@@ -151,25 +143,47 @@ impl Install {
         self.draft.lock()
     }
 
-    /// Takes a write if that needs no disk, as nearly all do, and returns whether it did. This never waits.
-    pub fn write_in_memory(&self, blobs: &Blobs, writer: &Writer, offset: u64, data: &[u8]) -> bool {
-        let Some(mut sinks) = self.sinks.try_lock() else { return false };
-        if !self.draft().can_append(writer, offset, data.len() as u64) {
+    /// Takes a write whose bytes its sink has in memory, and returns whether it did. This never waits. It serves a rewrite,
+    /// and a first install that another is ahead of.
+    pub fn write_known(&self, blobs: &Blobs, writer: &Writer, offset: u64, data: &[u8]) -> bool {
+        let Some(sinks) = self.sinks.try_lock() else { return false };
+        if !sinks.files.get(&writer.path).is_some_and(|sink| sink.has_in_memory(blobs, offset, data)) {
             return false;
         }
-        let is_kept: bool = match sinks.files.get(&writer.path) {
-            Some(Sink::Compare(blob, _)) => {
-                blobs.read_from_memory(&blob.file.entry, offset, data.len()).is_some_and(|published| published == data)
-            }
-            // A small file needs no tail. TFLint can have none, because it checks no call after its last write.
-            Some(Sink::Stage(_)) => offset > 0 && self.id.is_provider() && sinks.tail.push(&writer.path, offset, data),
-            Some(Sink::Discard) | None => false,
-        };
-        let is_taken: bool = is_kept && self.draft().try_append(writer, offset, data.len() as u64);
+        let mut draft = self.draft();
+        // Bytes in the tail may yet move the file to another spool, which would lack these.
+        let is_taken: bool = draft.tail.waiting().is_none() && draft.try_append(writer, offset, data.len() as u64);
+        drop(draft);
         if is_taken {
             self.record_entry(&writer.path);
         }
         is_taken
+    }
+
+    /// Takes a write into the tail, if it can. This never waits.
+    pub fn write_to_tail(&self, writer: &Writer, offset: u64, data: &[u8]) -> TailWrite {
+        let mut draft = self.draft();
+        let was_half_full: bool = draft.tail.is_half_full();
+        let is_taken: bool = draft.tail.writer == Some(writer.serial)
+            && draft.can_append(writer, offset, data.len() as u64)
+            && draft.tail.push(&self.journal, self.number, &writer.path, offset, data)
+            && draft.try_append(writer, offset, data.len() as u64);
+        if !is_taken {
+            return TailWrite::Declined;
+        }
+        let needs_worker: bool = draft.tail.is_half_full() && !was_half_full;
+        drop(draft);
+        self.record_entry(&writer.path);
+        if needs_worker { TailWrite::NeedsWorker } else { TailWrite::Taken }
+    }
+
+    pub fn restore_tail(&self, record: TailRecord) {
+        self.draft().tail.record = Some(record);
+    }
+
+    /// Only the holder of `sinks` may call this, because a worker reads the tail's bytes under that lock alone.
+    fn free_tail(&self) {
+        self.draft().tail.free(&self.journal);
     }
 
     pub fn close(&self, writer: &Writer) {
@@ -211,7 +225,8 @@ impl Install {
     /// Gives its space and leases back, unless a change that is under way takes longer than `patience`.
     pub fn free(&self, _: Blocking, patience: Duration) {
         if let Some(mut sinks) = self.sinks.try_lock_for(patience) {
-            sinks.end(Vec::new());
+            self.free_tail();
+            *sinks = Sinks::default();
         }
     }
 }

@@ -8,6 +8,7 @@ mod records;
 
 use std::collections::{BTreeSet, HashMap};
 use std::fs::File;
+use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
@@ -17,6 +18,7 @@ use super::ids::InstallNo;
 use crate::store::CutInstalls;
 use crate::sys;
 
+pub use buffers::BUFFER_SIZE;
 pub use records::{
     Bytes, ClientRecord, DraftRecord, EntryKind, EntryRecord, Key, OpenDraftRecord, PhaseRecord, Purpose, Record,
     ServerRecord, TailRecord, VERSION,
@@ -106,9 +108,13 @@ impl Journal {
         let buffer: Option<Range<u64>> =
             if let Key::Tail(install) = key { pages.buffers.remove(install) } else { None };
         for run in record.into_iter().chain(buffer) {
-            let _ = sys::daemon::punch_hole(&self.file, run.start * PAGE, (run.end - run.start) * PAGE);
+            let _ = self.erase(&run);
             pages.free.extend(run);
         }
+    }
+
+    fn erase(&self, run: &Range<u64>) -> io::Result<()> {
+        sys::daemon::punch_hole(&self.file, run.start * PAGE, (run.end - run.start) * PAGE)
     }
 
     /// Cuts off the free pages at the end.

@@ -1,10 +1,9 @@
-//! Bytes on their way into the store.
+//! Bytes on their way into the store, hashed as they arrive.
 //!
 //! Each process stages in a directory of its own and holds a `flock` on it, so that the next one can
 //! tell a dead process's leftovers from a live one's work. A mount's directory has a lease too, which outlasts its server.
 
 mod area;
-mod hashing;
 mod salvage;
 mod spool;
 
@@ -22,7 +21,6 @@ use crate::package::FileEntry;
 use area::Area;
 use spool::Spool;
 
-pub use hashing::Backlog;
 pub use salvage::Salvage;
 pub use spool::{BlobWriter, Spooled, StagedBlob};
 
@@ -176,23 +174,17 @@ mod tests {
     }
 
     #[test]
-    fn the_hash_is_right_whichever_backlogs_are_hashed_and_whenever() {
+    fn a_writer_may_skip_what_another_has_written() {
         let scratch = tempfile::tempdir().unwrap();
         let staging = Store::open(scratch.path()).unwrap().staging();
-        let bytes: Vec<u8> = (0..4_000_000u32).map(|index| (index % 251) as u8).collect();
-        for early in [vec![], vec![0, 1, 2], vec![1], vec![2, 0]] {
-            let [mut writer, mut other] = [(); 2].map(|()| staging.shared_writer("k").unwrap());
-            let written = bytes.chunks(300_000).filter_map(|chunk| writer.write_unhashed(chunk).unwrap());
-            let mut backlogs: Vec<_> = written.map(Some).collect();
-            assert_eq!(backlogs.len(), 3);
-            other.write(&bytes[..1000]).unwrap();
-            early.into_iter().for_each(|index| backlogs[index].take().unwrap().hash());
-            other.write(&bytes[1000..2000]).unwrap();
-            assert!(contents(&mut writer).0 == bytes);
-            drop((writer, other));
-            assert_eq!(std::fs::read_dir(scratch.path().join("staging")).unwrap().count(), 0);
-            backlogs.into_iter().flatten().for_each(Backlog::hash);
-        }
+        let [mut ahead, mut behind] = [(); 2].map(|()| staging.shared_writer("k").unwrap());
+        ahead.write(b"abcdef").unwrap();
+        behind.write(b"a").unwrap();
+        assert!(behind.file_up_to(6).is_some() && behind.file_up_to(7).is_none());
+        behind.seek(4);
+        behind.write(b"X").unwrap();
+        assert_eq!(contents(&mut behind).0, b"abcdX");
+        assert_eq!(contents(&mut ahead).0, b"abcdef");
     }
 
     #[test]

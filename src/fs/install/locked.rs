@@ -5,14 +5,14 @@ use std::time::Instant;
 
 use parking_lot::MutexGuard;
 
-use super::{DraftFile, Install, Phase, Sink, Sinks, Writer, Written};
+use super::{DraftFile, Install, Phase, Sink, Sinks, Writer, Written, tail};
 use crate::fs::blobs::Blobs;
 use crate::fs::error::{FsError, NOT_FOUND, Reason, Refused};
 use crate::fs::host::Blocking;
-use crate::fs::journal::{Key, TailRecord};
+use crate::fs::journal::Key;
 use crate::fs::path::PublishedFile;
 use crate::package::{FileEntry, Origin, Package};
-use crate::store::{Backlog, Candidate, Lease, Spooled, StagedBlob};
+use crate::store::{Candidate, Lease, Spooled, StagedBlob};
 
 /// The package that an install has ended with, and a generation that has it.
 pub struct Publication {
@@ -27,13 +27,11 @@ pub struct Locked<'a> {
     pub install: &'a Install,
     blocking: Blocking,
     sinks: MutexGuard<'a, Sinks>,
-    /// The hashing that its writes have left. If nobody takes it, the read-back does it.
-    pub backlog: Option<Backlog>,
 }
 
 impl Install {
     pub fn lock(&self, blocking: Blocking) -> Locked<'_> {
-        Locked { install: self, blocking, sinks: self.sinks.lock(), backlog: None }
+        Locked { install: self, blocking, sinks: self.sinks.lock() }
     }
 
     fn differs(&self, path: &str) -> Reason {
@@ -57,26 +55,36 @@ impl Locked<'_> {
         if is_first {
             self.install.record();
         }
-        let outcome: Result<T, Reason> = self.stage_tail().and_then(|()| self.recorded(path, apply));
+        let outcome: Result<T, Reason> = self.empty_tail().and_then(|()| self.recorded(path, apply));
         outcome.map_err(|reason| self.fail(reason).at(self.install.full_path(path)))
     }
 
-    /// Moves the tail's bytes to staging. That can be repeated, should the server die before the tail is cleared.
-    fn stage_tail(&mut self) -> Result<(), Reason> {
-        let Some(path) = self.sinks.tail.path() else { return Ok(()) };
-        self.recorded(&path, |this| {
-            let Sinks { files, tail, .. } = &mut *this.sinks;
-            let Some(Sink::Stage(staged)) = files.get_mut(&path) else { return Err(Reason::Interrupted) };
-            for piece in tail.pieces() {
+    /// Stages all of the tail, and lets no more into it.
+    fn empty_tail(&mut self) -> Result<(), Reason> {
+        self.install.draft().tail.writer = None;
+        self.stage_tail()
+    }
+
+    /// Moves the bytes that are in the tail now to staging. After a failure or the server's death they are still there, and
+    /// this can be repeated.
+    pub fn stage_tail(&mut self) -> Result<(), Reason> {
+        let install: &Install = self.install;
+        let Some(waiting) = install.draft().tail.waiting().cloned() else { return Ok(()) };
+        self.recorded(&waiting.path, |this| {
+            let Some(Sink::Stage(staged)) = this.sinks.files.get_mut(&waiting.path) else {
+                return Err(Reason::Interrupted);
+            };
+            for piece in tail::read(&install.journal, &waiting) {
                 let (offset, bytes) = piece?;
                 staged.seek(offset);
-                this.backlog = staged.write_unhashed(&bytes)?.or(this.backlog.take());
+                staged.write(&bytes)?;
             }
-            // The installer may have closed the file already.
-            staged.pause();
+            if !install.draft().is_open(&waiting.path) {
+                staged.pause();
+            }
             Ok(())
         })?;
-        self.sinks.tail.clear();
+        install.draft().tail.pop(&install.journal, waiting.length);
         Ok(())
     }
 
@@ -84,27 +92,24 @@ impl Locked<'_> {
     fn recorded<T>(&mut self, path: &str, apply: impl FnOnce(&mut Self) -> Result<T, Reason>) -> Result<T, Reason> {
         // The bytes may move to another spool. The one that the journal names must stay until the journal has changed.
         let _earlier: Option<Spooled> = self.sinks.files.get(path).and_then(Sink::spooled);
-        let value: T = apply(self)?;
+        let outcome: Result<T, Reason> = apply(self);
         if let Some(sink) = self.sinks.files.get(path) {
             self.install.draft().places.insert(path.to_owned(), sink.place());
         }
         self.install.record_entry(path);
-        Ok(value)
+        outcome
     }
 
     fn fail(&mut self, reason: Reason) -> Reason {
         self.install.draft().phase = Phase::Failed(reason.errno());
         self.install.record();
-        self.sinks.drop_bytes();
+        self.install.free_tail();
+        self.sinks.files.clear();
         reason
     }
 
     pub fn restore_sink(&mut self, path: String, sink: Sink) {
         self.sinks.files.insert(path, sink);
-    }
-
-    pub fn restore_tail(&mut self, record: TailRecord) {
-        self.sinks.tail.restore(record);
     }
 
     pub fn refuse<T>(&mut self, path: &str, reason: Reason) -> Result<T, FsError> {
@@ -133,7 +138,11 @@ impl Locked<'_> {
         self.change(&writer.path, |this| {
             this.install.draft().append(writer, offset, data.len() as u64)?;
             let sink: &mut Sink = this.sinks.files.get_mut(&writer.path).ok_or(Reason::Unsupported)?;
-            this.backlog = sink.write(this.blocking, blobs, offset, data)?.or(this.backlog.take());
+            sink.write(this.blocking, blobs, offset, data)?;
+            // TFLint gets no tail, because it checks no call after its last write.
+            if matches!(sink, Sink::Stage(_)) && this.install.id.is_provider() {
+                this.install.draft().tail.writer = Some(writer.serial);
+            }
             // A zip may hold a name twice, and its last entry wins. So any other file that differs has until the
             // read-back to come right. TFLint makes no read-back.
             if matches!(sink, Sink::Discard) && this.install.id.is_executable(&writer.path) {
@@ -155,7 +164,8 @@ impl Locked<'_> {
         self.install.draft().tree.files.remove(path).ok_or(NOT_FOUND)?;
         self.install.abandon();
         self.install.journal.remove(&Key::Entry(self.install.number, path.to_owned()));
-        self.sinks.drop_bytes();
+        self.install.free_tail();
+        self.sinks.files.clear();
         Ok(())
     }
 
@@ -175,14 +185,17 @@ impl Locked<'_> {
             }
             Phase::Failed(errno) => Err(FsError::Errno(errno)),
             Phase::Hidden | Phase::Writing | Phase::Publishing => {
-                let length: u64 = self.install.draft().tree.files.get(path).ok_or(NOT_FOUND)?.length;
-                self.finish(path, length).map_err(|reason| self.fail(reason).at(self.install.full_path(path)))
+                if !self.install.draft().tree.files.contains_key(path) {
+                    return Err(NOT_FOUND);
+                }
+                self.finish(path).map_err(|reason| self.fail(reason).at(self.install.full_path(path)))
             }
         }
     }
 
-    fn finish(&mut self, path: &str, length: u64) -> Result<Written, Reason> {
-        self.stage_tail()?;
+    fn finish(&mut self, path: &str) -> Result<Written, Reason> {
+        self.empty_tail()?;
+        let length: u64 = self.install.draft().tree.files.get(path).ok_or(Reason::Unsupported)?.length;
         self.recorded(path, |this| {
             let sink: &mut Sink = this.sinks.files.get_mut(path).ok_or(Reason::Unsupported)?;
             sink.finish(length)?.ok_or_else(|| this.install.differs(path))
@@ -204,7 +217,8 @@ impl Locked<'_> {
     pub fn keep(&mut self, Publication { package, generation, leases, time }: Publication) {
         self.install.draft().phase = Phase::Published { package, generation, since: time };
         self.install.record();
-        self.sinks.end(leases);
+        self.install.free_tail();
+        *self.sinks = Sinks { _leases: leases, ..Sinks::default() };
     }
 
     fn candidate(&mut self) -> Result<Candidate, Reason> {
@@ -212,7 +226,7 @@ impl Locked<'_> {
         let mut files: Vec<FileEntry> = Vec::new();
         let mut blobs: Vec<StagedBlob> = Vec::new();
         for (path, DraftFile { length, executable, .. }) in drafted {
-            let blob = match self.finish(&path, length)? {
+            let blob = match self.finish(&path)? {
                 Written::Published(published) => published.entry.blob,
                 Written::Staged(staged) => blobs.push_mut(staged).digest,
             };

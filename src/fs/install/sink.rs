@@ -7,7 +7,8 @@ use crate::fs::error::Reason;
 use crate::fs::host::Blocking;
 use crate::fs::journal::Bytes;
 use crate::fs::path::PublishedFile;
-use crate::store::{Backlog, BlobWriter, Spooled, StagedBlob, Staging};
+use crate::store::{BlobWriter, Spooled, StagedBlob, Staging};
+use crate::sys;
 
 pub enum Sink {
     /// A new package: into staging.
@@ -27,21 +28,29 @@ pub enum Written {
 }
 
 impl Sink {
-    pub fn write(
-        &mut self,
-        blocking: Blocking,
-        blobs: &Blobs,
-        offset: u64,
-        data: &[u8],
-    ) -> Result<Option<Backlog>, Reason> {
+    /// Whether it has these bytes already, as far as that can be told without the disk.
+    pub fn has_in_memory(&self, blobs: &Blobs, offset: u64, data: &[u8]) -> bool {
+        let known: Option<Vec<u8>> = match self {
+            Self::Stage(writer) => writer
+                .file_up_to(offset.saturating_add(data.len() as u64))
+                .and_then(|file| sys::daemon::read_from_page_cache(file, offset, data.len())),
+            Self::Compare(blob, _) => blobs.read_from_memory(&blob.file.entry, offset, data.len()),
+            Self::Discard => None,
+        };
+        known.is_some_and(|known| known == data)
+    }
+
+    pub fn write(&mut self, blocking: Blocking, blobs: &Blobs, offset: u64, data: &[u8]) -> Result<(), Reason> {
         if let Self::Compare(blob, _) = self
             && blobs.read(blocking, blob, offset, data.len())? != data
         {
             self.diverge(offset)?;
         }
-        let Self::Stage(writer) = self else { return Ok(None) };
-        writer.seek(offset);
-        Ok(writer.write_unhashed(data)?)
+        if let Self::Stage(writer) = self {
+            writer.seek(offset);
+            writer.write(data)?;
+        }
+        Ok(())
     }
 
     pub fn spooled(&self) -> Option<Spooled> {

@@ -1,84 +1,90 @@
 //! The latest bytes of the file that an install is staging, which wait in the journal.
 //!
 //! Clients write 32 KiB at a time, and waking a worker for each piece takes longer than writing it. So a request thread puts
-//! the pieces here, where they outlive the server. A worker moves them to staging when no more fit, and before any other
-//! change to the install. A full disk is therefore reported by a later write, or by the `chmod` that follows the last.
+//! the pieces in a ring buffer, where they outlive the server. A worker moves them to staging in the background, and before
+//! any other change to the install. A full disk is therefore reported by a later write, or by the `chmod` that follows the last.
 
-use std::sync::Arc;
+use std::ops::Range;
 
 use crate::fs::error::Reason;
 use crate::fs::ids::InstallNo;
-use crate::fs::journal::{Journal, Key, Record, TailRecord};
+use crate::fs::journal::{BUFFER_SIZE, Journal, Key, Record, TailRecord};
 
-/// The allocator would give a much larger piece back to the kernel each time, and then fault it in again.
-const PIECE: usize = 32 << 10;
+/// The most that is copied at once. The allocator would give a larger piece back to the kernel each time.
+const PIECE: usize = BUFFER_SIZE / 8;
 
+#[derive(Default)]
 pub struct Tail {
-    install: InstallNo,
-    journal: Arc<Journal>,
+    /// The serial number of the one writer that may add to it.
+    pub writer: Option<u64>,
     /// `None` while it has no buffer.
-    record: Option<TailRecord>,
+    pub record: Option<TailRecord>,
 }
 
 impl Tail {
-    pub fn new(install: InstallNo, journal: Arc<Journal>) -> Self {
-        Self { install, journal, record: None }
+    /// Says which bytes it holds, if it holds any.
+    pub fn waiting(&self) -> Option<&TailRecord> {
+        self.record.as_ref().filter(|record| record.length > 0)
     }
 
-    pub fn restore(&mut self, record: TailRecord) {
-        self.record = Some(record);
+    /// Whether a worker should be sent to it.
+    pub fn is_half_full(&self) -> bool {
+        self.waiting().is_some_and(|record| record.length >= BUFFER_SIZE / 2)
     }
 
     /// Adds bytes if they fit and follow those that it holds, and returns whether it did.
-    pub fn push(&mut self, path: &str, offset: u64, bytes: &[u8]) -> bool {
-        let Some(mut record) = self.record.clone().or_else(|| self.add_buffer()) else { return false };
-        if record.length == 0 {
-            (record.path, record.offset) = (path.to_owned(), offset);
+    pub fn push(&mut self, journal: &Journal, install: InstallNo, path: &str, offset: u64, bytes: &[u8]) -> bool {
+        let empty = |page: u64| TailRecord { install, page, path: path.to_owned(), offset, length: 0 };
+        if self.waiting().is_none() {
+            let page: Option<u64> = self.record.as_ref().map(|record| record.page);
+            self.record = page.or_else(|| journal.add_buffer(install)).map(empty);
         }
-        let follows: bool = record.path == path && record.offset + record.length as u64 == offset;
-        follows
-            && self.journal.write_buffer(record.page, record.length, bytes)
-            && self.put(TailRecord { length: record.length + bytes.len(), ..record })
+        let Some(record) = &mut self.record else { return false };
+        let longer = TailRecord { length: record.length + bytes.len(), ..record.clone() };
+        let write = |(start, positions): (u64, Range<usize>)| {
+            let piece: Option<&[u8]> =
+                bytes.get((start - offset) as usize..).and_then(|rest| rest.get(..positions.len()));
+            piece.is_some_and(|piece| journal.write_buffer(longer.page, positions.start, piece))
+        };
+        let is_added: bool = record.offset + record.length as u64 == offset
+            && longer.length <= BUFFER_SIZE
+            && pieces(offset, bytes.len()).all(write)
+            && journal.put(&Record::Tail(longer.clone()));
+        if is_added {
+            *record = longer;
+        }
+        is_added
     }
 
-    /// The file whose bytes it holds, if it holds any.
-    pub fn path(&self) -> Option<String> {
-        self.record.as_ref().filter(|record| record.length > 0).map(|record| record.path.clone())
+    /// Drops its first bytes. Call this once the journal says where else they are.
+    pub fn pop(&mut self, journal: &Journal, length: usize) {
+        let Some(record) = &mut self.record else { return };
+        (record.offset, record.length) = (record.offset + length as u64, record.length.saturating_sub(length));
+        // This replaces a record in the page that it has, so it needs no memory and cannot fail.
+        journal.put(&Record::Tail(record.clone()));
     }
 
-    /// Those bytes, each piece with its offset in the file.
-    pub fn pieces(&self) -> impl Iterator<Item = Result<(u64, Vec<u8>), Reason>> {
-        self.record.iter().flat_map(move |record| {
-            (0..record.length).step_by(PIECE).map(move |start| {
-                let bytes = self.journal.read_buffer(record.page, start..record.length.min(start + PIECE));
-                Ok((record.offset + start as u64, bytes.ok_or(Reason::Interrupted)?))
-            })
-        })
-    }
-
-    /// Call this once the journal says where else the bytes are. It keeps its buffer.
-    pub fn clear(&mut self) {
-        if self.record.clone().is_some_and(|record| !self.put(TailRecord { length: 0, ..record })) {
-            self.free();
+    pub fn free(&mut self, journal: &Journal) {
+        if let Some(record) = std::mem::take(self).record {
+            journal.remove(&Key::Tail(record.install));
         }
     }
+}
 
-    pub fn free(&mut self) {
-        self.record = None;
-        self.journal.remove(&Key::Tail(self.install));
-    }
+/// The bytes that this record names, each piece with its offset in the file. They stay as they are until they are popped.
+pub fn read(journal: &Journal, record: &TailRecord) -> impl Iterator<Item = Result<(u64, Vec<u8>), Reason>> {
+    pieces(record.offset, record.length).map(|(offset, positions)| {
+        Ok((offset, journal.read_buffer(record.page, positions).ok_or(Reason::Interrupted)?))
+    })
+}
 
-    fn add_buffer(&mut self) -> Option<TailRecord> {
-        let page: u64 = self.journal.add_buffer(self.install)?;
-        self.record = Some(TailRecord { install: self.install, page, path: String::new(), offset: 0, length: 0 });
-        self.record.clone()
-    }
-
-    fn put(&mut self, record: TailRecord) -> bool {
-        let is_written: bool = self.journal.put(&Record::Tail(record.clone()));
-        if is_written {
-            self.record = Some(record);
-        }
-        is_written
-    }
+/// Splits a part of a file into pieces, none of which goes round the buffer's end. Each has its offset in the file and its
+/// positions in the buffer.
+fn pieces(offset: u64, length: usize) -> impl Iterator<Item = (u64, Range<usize>)> {
+    let (piece, end): (u64, u64) = (PIECE as u64, offset + length as u64);
+    (offset / piece..end.div_ceil(piece)).map(move |index| {
+        let (start, stop): (u64, u64) = (offset.max(index * piece), end.min((index + 1) * piece));
+        let position: usize = (start % BUFFER_SIZE as u64) as usize;
+        (start, position..position + (stop - start) as usize)
+    })
 }

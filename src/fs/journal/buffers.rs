@@ -8,10 +8,10 @@ use std::os::unix::fs::FileExt;
 use super::{Journal, PAGE, Pages};
 use crate::fs::ids::InstallNo;
 
-const PAGES_FOR_EACH: u64 = 128;
+pub const BUFFER_SIZE: usize = 512 << 10;
 const BYTES_IN_A_PAGE: usize = PAGE as usize - 1;
-const BUFFER_SIZE: usize = PAGES_FOR_EACH as usize * BYTES_IN_A_PAGE;
-/// Together they take 16 MiB. An install that gets none is only slower.
+const PAGES_FOR_EACH: u64 = BUFFER_SIZE.div_ceil(BYTES_IN_A_PAGE) as u64;
+/// Together they take about 16 MiB. An install that gets none is only slower.
 const MAX_BUFFERS: usize = 32;
 
 /// How much of a buffer this many bytes take, with the zeros before them.
@@ -38,6 +38,8 @@ impl Journal {
         let is_free = |page: u64| page >= pages.count || pages.free.contains(&page);
         let starts_a_run = |first: &u64| (*first..first + PAGES_FOR_EACH).all(is_free);
         let first: u64 = pages.free.iter().copied().find(starts_a_run).unwrap_or(pages.count);
+        // A free page may hold a record that this build does not know.
+        self.erase(&(first..first + PAGES_FOR_EACH)).ok()?;
         pages.take_buffer(install, first);
         Some(first)
     }

@@ -162,6 +162,7 @@ pub enum Bytes {
 }
 
 /// Bytes of a draft's file that may not be in staging yet. They are in the install's buffer, which starts at `page`.
+/// A byte's position there is its offset in the file, modulo the buffer's size.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct TailRecord {
     pub install: InstallNo,

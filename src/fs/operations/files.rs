@@ -9,7 +9,7 @@ use crate::fs::error::{BAD_HANDLE, FsError, Reason};
 use crate::fs::handle::{Closing, Handle};
 use crate::fs::host::{Blocking, Job, Lane};
 use crate::fs::ids::{HandleId, LockOwner};
-use crate::fs::install::{Install, Phase, Writer};
+use crate::fs::install::{Install, Phase, TailWrite, Writer};
 use crate::fs::journal::Key;
 use crate::fs::request::Request;
 
@@ -48,19 +48,8 @@ pub fn read(request: &Request, handle: HandleId, offset: u64, size: usize) -> Re
 }
 
 pub fn write(request: &Request, handle: HandleId, offset: u64, data: &[u8]) -> Result<(), FsError> {
-    let blobs = &request.parts.blobs;
     match request.parts.handles.get(handle).as_deref() {
-        Some(Handle::Writer(install, writer)) => {
-            if install.write_in_memory(blobs, writer, offset, data) {
-                return Ok(());
-            }
-            let mut locked = install.lock(request.block_in(Lane::Install)?);
-            locked.write(blobs, writer, offset, data)?;
-            if let Some(backlog) = locked.backlog.take() {
-                request.parts.host.spawn(Lane::Install, install.uid, Box::new(move |_| backlog.hash()));
-            }
-            Ok(())
-        }
+        Some(Handle::Writer(install, writer)) => write_to_install(request, install, writer, offset, data),
         Some(Handle::Inbox(session)) => {
             request.block_in(Lane::Install)?;
             session.write(offset, data).map_err(FsError::Errno)
@@ -73,6 +62,31 @@ pub fn write(request: &Request, handle: HandleId, offset: u64, data: &[u8]) -> R
         Some(_) => Err(BAD_HANDLE),
         // An earlier server opened it.
         None => Err(FsError::Errno(libc::EIO)),
+    }
+}
+
+/// Nearly all writes are answered from memory, in one of two ways. The first write to a staged file never is.
+fn write_to_install(
+    request: &Request,
+    install: &Arc<Install>,
+    writer: &Writer,
+    offset: u64,
+    data: &[u8],
+) -> Result<(), FsError> {
+    let parts = request.parts;
+    if install.write_known(&parts.blobs, writer, offset, data) {
+        return Ok(());
+    }
+    match install.write_to_tail(writer, offset, data) {
+        TailWrite::Declined => install.lock(request.block_in(Lane::Install)?).write(&parts.blobs, writer, offset, data),
+        TailWrite::Taken => Ok(()),
+        TailWrite::NeedsWorker => {
+            let (uid, install): (u32, Arc<Install>) = (install.uid, Arc::clone(install));
+            // After a failure, the install's next request on a worker tries again, and has a caller to tell.
+            let stage = move |blocking: Blocking| drop(install.lock(blocking).stage_tail());
+            parts.host.spawn(Lane::Install, uid, Box::new(stage));
+            Ok(())
+        }
     }
 }
 

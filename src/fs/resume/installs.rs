@@ -122,7 +122,7 @@ impl<'a> Installs<'a> {
 
     pub fn restore_tail(&self, tail: TailRecord) -> Option<()> {
         let install = self.installs.get(&tail.install).filter(|install| install.draft().is_pending())?;
-        install.lock(self.blocking).restore_tail(tail);
+        install.restore_tail(tail);
         Some(())
     }
 

@@ -9,26 +9,25 @@ use std::io::{self, Read};
 use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use parking_lot::Mutex;
 
 use super::area::Area;
-use super::hashing::{Backlog, CHUNK, Hashing};
-use crate::digest::Digest;
+use crate::digest::{Digest, Hasher};
 use crate::store::{Context, StoreError, private_file};
 use crate::sys;
 
 /// So that the sync at the end has little left to wait for.
-const WRITE_BACK_EVERY: u64 = 32 << 20;
-/// How many bytes a writer that defers hashing adds for each [`Backlog`].
-const BACKLOG_EVERY: u64 = 1 << 20;
+const WRITE_BACK_EVERY: u64 = 2 << 20;
+const CHUNK: u64 = 256 << 10;
 
 pub struct Spool {
     path: PathBuf,
     pub area: Arc<Area>,
     contents: Mutex<Contents>,
-    hashing: Arc<Hashing>,
+    /// A copy of the length in `contents`, which can be read while a write is under way.
+    length: AtomicU64,
     synced: AtomicBool,
     /// Held across the sync, which may take seconds and must not stall the other writers.
     sync_failed: Mutex<bool>,
@@ -37,14 +36,24 @@ pub struct Spool {
 #[derive(Default)]
 struct Contents {
     length: u64,
+    hasher: Hasher,
+    /// This is less than `length` only in a spool that an earlier server began.
+    hashed: u64,
     /// Some writer has finished at this length, so it never grows again.
     sealed: bool,
 }
 
 impl Spool {
     fn new(path: PathBuf, area: Arc<Area>, contents: Contents) -> Arc<Self> {
-        let (hashing, synced, sync_failed) = Default::default();
-        Arc::new(Self { path, area, contents: Mutex::new(contents), hashing, synced, sync_failed })
+        let (synced, sync_failed) = Default::default();
+        Arc::new(Self {
+            path,
+            area,
+            length: contents.length.into(),
+            contents: Mutex::new(contents),
+            synced,
+            sync_failed,
+        })
     }
 
     pub fn create(area: Arc<Area>) -> Result<Arc<Self>, StoreError> {
@@ -56,7 +65,7 @@ impl Spool {
     /// One that an earlier server has left.
     pub fn reopen(path: &Path, area: Arc<Area>) -> io::Result<Arc<Self>> {
         let file: Metadata = path.metadata()?;
-        let contents = Contents { length: file.len(), sealed: file.permissions().readonly() };
+        let contents = Contents { length: file.len(), sealed: file.permissions().readonly(), ..Contents::default() };
         Ok(Self::new(path.to_owned(), area, contents))
     }
 
@@ -80,8 +89,12 @@ impl Spool {
         }
         // Part of a failed write may have landed, and the other writers go on from `length`.
         file.write_all_at(new, contents.length).inspect_err(|_| drop(file.set_len(contents.length)))?;
+        if contents.hashed == contents.length {
+            contents.hash(new);
+        }
         let before: u64 = contents.length;
         contents.length += new.len() as u64;
+        self.length.store(contents.length, Ordering::Release);
         if before / WRITE_BACK_EVERY != contents.length / WRITE_BACK_EVERY {
             sys::start_write_back(file);
         }
@@ -101,7 +114,22 @@ impl Spool {
             std::fs::set_permissions(&self.path, Permissions::from_mode(0o400))?;
             contents.sealed = true;
         }
-        self.hashing.finish(&self.path, length).map(Some)
+        if contents.hashed < length {
+            let (file, mut buffer): (File, Vec<u8>) = (File::open(&self.path)?, Vec::new());
+            while contents.hashed < length {
+                buffer.resize((length - contents.hashed).min(CHUNK) as usize, 0);
+                file.read_exact_at(&mut buffer, contents.hashed)?;
+                contents.hash(&buffer);
+            }
+        }
+        Ok(Some(contents.hasher.digest()))
+    }
+}
+
+impl Contents {
+    fn hash(&mut self, bytes: &[u8]) {
+        self.hasher.update(bytes);
+        self.hashed += bytes.len() as u64;
     }
 }
 
@@ -146,28 +174,22 @@ impl BlobWriter {
         Spooled(Arc::clone(&self.spool))
     }
 
-    /// Goes on from this offset. The spool must have this writer's bytes up to there.
+    /// Goes on from this offset. The bytes before it must be ones that it has written, or has found in [`Self::file_up_to`].
     pub fn seek(&mut self, offset: u64) {
         self.length = offset;
     }
 
-    pub fn write(&mut self, data: &[u8]) -> Result<(), StoreError> {
-        let offset: u64 = self.length;
-        self.write_unhashed(data)?;
-        self.spool.hashing.add(offset, data);
-        Ok(())
+    /// The spool's open file, if its bytes up to `end` are written and will not change. This never waits.
+    pub fn file_up_to(&self, end: u64) -> Option<&File> {
+        self.file.as_ref().filter(|_| end <= self.spool.length.load(Ordering::Acquire))
     }
 
-    /// For a caller that is waited for. Now and then this returns hashing that another thread can do meanwhile. Whatever is
-    /// not hashed by the end is left to [`Self::finish`].
-    pub fn write_unhashed(&mut self, data: &[u8]) -> Result<Option<Backlog>, StoreError> {
+    pub fn write(&mut self, data: &[u8]) -> Result<(), StoreError> {
         while !self.spool.accept(&mut self.file, self.length, data).context("write", &self.spool.path)? {
             self.diverge()?;
         }
-        let before: u64 = self.length;
         self.length += data.len() as u64;
-        let is_due: bool = before / BACKLOG_EVERY != self.length / BACKLOG_EVERY;
-        Ok(is_due.then(|| self.spool.hashing.backlog(&self.spool.path, self.length)))
+        Ok(())
     }
 
     /// Moves to a spool of its own, with the bytes so far.
