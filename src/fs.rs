@@ -31,8 +31,9 @@
 //!    these is held while the disk is waited for.
 //! 5. The journal's, which writes to a file in memory.
 //!
-//! Request threads take only 4 and 5, and send no reply under either. Any operation, even a lookup, may move to a worker
-//! and take the others there. The probe never does.
+//! Request threads wait only for 4 and 5, and send no reply under either. A write also takes its install's `sinks` if nobody
+//! has it, to compare bytes in memory. Any operation, even a lookup, may move to a worker and take the others there. The
+//! probe never does.
 
 mod blobs;
 mod choice;

@@ -2,6 +2,7 @@
 //!
 //! An install has two locks. `sinks` is held for the whole of a change, while the disk is written or the package is
 //! published, so only workers wait for it. `draft` is held for an instant, so lookups and the probe may take it.
+//! The changes that need `sinks` are in `locked`. This file has the two kinds of write that a request thread can answer.
 //!
 //! Each change to the draft is in the journal before it is answered, so the next server can go on with the install.
 
@@ -55,7 +56,7 @@ pub struct Installer {
 pub enum TailWrite {
     Declined,
     Taken,
-    /// It was taken, and [`Locked::stage_tail`] should now run in the background.
+    /// It was taken, and [`Install::stage_tail`] should now run in the background.
     NeedsWorker,
 }
 
@@ -163,7 +164,7 @@ impl Install {
     /// Takes a write into the tail, if it can. This never waits.
     pub fn write_to_tail(&self, writer: &Writer, offset: u64, data: &[u8]) -> TailWrite {
         let mut draft = self.draft();
-        let was_half_full: bool = draft.tail.is_half_full();
+        let was_due: bool = draft.tail.is_due();
         let is_taken: bool = draft.tail.writer == Some(writer.serial)
             && draft.can_append(writer, offset, data.len() as u64)
             && draft.tail.push(&self.journal, self.number, &writer.path, offset, data)
@@ -171,7 +172,7 @@ impl Install {
         if !is_taken {
             return TailWrite::Declined;
         }
-        let needs_worker: bool = draft.tail.is_half_full() && !was_half_full;
+        let needs_worker: bool = draft.tail.is_due() && !was_due;
         drop(draft);
         self.record_entry(&writer.path);
         if needs_worker { TailWrite::NeedsWorker } else { TailWrite::Taken }

@@ -11,6 +11,7 @@ mod process;
 mod programs;
 mod regressions;
 mod scenarios;
+mod shortcuts;
 mod timers;
 
 use std::cell::{Cell, RefCell};

@@ -34,6 +34,11 @@ impl Install {
         Locked { install: self, blocking, sinks: self.sinks.lock() }
     }
 
+    /// For a worker that no caller waits for. After a failure, the installer's next change tries again and reports it.
+    pub fn stage_tail(&self, blocking: Blocking) {
+        while self.lock(blocking).stage_tail().is_ok() && self.draft().tail.is_due() {}
+    }
+
     fn differs(&self, path: &str) -> Reason {
         Reason::Differs { id: self.id.clone(), difference: format!("{:?} has other bytes", self.id.file_name(path)) }
     }
@@ -67,7 +72,7 @@ impl Locked<'_> {
 
     /// Moves the bytes that are in the tail now to staging. After a failure or the server's death they are still there, and
     /// this can be repeated.
-    pub fn stage_tail(&mut self) -> Result<(), Reason> {
+    fn stage_tail(&mut self) -> Result<(), Reason> {
         let install: &Install = self.install;
         let Some(waiting) = install.draft().tail.waiting().cloned() else { return Ok(()) };
         self.recorded(&waiting.path, |this| {

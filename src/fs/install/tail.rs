@@ -1,7 +1,7 @@
 //! The latest bytes of the file that an install is staging, which wait in the journal.
 //!
-//! Clients write 32 KiB at a time, and waking a worker for each piece takes longer than writing it. So a request thread puts
-//! the pieces in a ring buffer, where they outlive the server. A worker moves them to staging in the background, and before
+//! Clients write 32 KiB at a time, and waiting for a worker to wake takes longer than such a write. So a request thread puts
+//! the bytes in a ring buffer, where they outlive the server. A worker moves them to staging in the background, and before
 //! any other change to the install. A full disk is therefore reported by a later write, or by the `chmod` that follows the last.
 
 use std::ops::Range;
@@ -10,7 +10,8 @@ use crate::fs::error::Reason;
 use crate::fs::ids::InstallNo;
 use crate::fs::journal::{BUFFER_SIZE, Journal, Key, Record, TailRecord};
 
-/// The most that is copied at once. The allocator would give a larger piece back to the kernel each time.
+/// A worker starts when this much is waiting, so that it has finished before the client has unzipped its next write. It is also
+/// the most that is copied at once, because the allocator would give a larger piece back to the kernel each time.
 const PIECE: usize = BUFFER_SIZE / 8;
 
 #[derive(Default)]
@@ -28,8 +29,8 @@ impl Tail {
     }
 
     /// Whether a worker should be sent to it.
-    pub fn is_half_full(&self) -> bool {
-        self.waiting().is_some_and(|record| record.length >= BUFFER_SIZE / 2)
+    pub fn is_due(&self) -> bool {
+        self.waiting().is_some_and(|record| record.length >= PIECE)
     }
 
     /// Adds bytes if they fit and follow those that it holds, and returns whether it did.

@@ -82,9 +82,7 @@ fn write_to_install(
         TailWrite::Taken => Ok(()),
         TailWrite::NeedsWorker => {
             let (uid, install): (u32, Arc<Install>) = (install.uid, Arc::clone(install));
-            // After a failure, the install's next request on a worker tries again, and has a caller to tell.
-            let stage = move |blocking: Blocking| drop(install.lock(blocking).stage_tail());
-            parts.host.spawn(Lane::Install, uid, Box::new(stage));
+            parts.host.spawn(Lane::Install, uid, Box::new(move |blocking| install.stage_tail(blocking)));
             Ok(())
         }
     }

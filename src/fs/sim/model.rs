@@ -29,6 +29,9 @@ pub enum Program {
     /// A client with an unpacked mirror.
     DeleteAndCopy,
     Scan,
+    /// These two meet the inode of a scan.
+    ListAndInstall,
+    ListAndRun,
     Read,
     Run,
     RunWithoutPath,
@@ -237,7 +240,7 @@ impl Model {
         let has_met_other_bytes = self.builds_since(start, build.0).contains(&Some(1 - build.1));
         match program {
             _ if errno == KERNEL_ETXTBSY => false,
-            Program::Install | Program::LockAndInstall | Program::DeleteAndCopy => {
+            Program::Install | Program::ListAndInstall | Program::LockAndInstall | Program::DeleteAndCopy => {
                 let seconds = if program == Program::DeleteAndCopy { 10 } else { 600 };
                 // The directory that it has just found can be gone before it has made its first file there. Either it has
                 // been withdrawn, or the call that missed it then found the dentry of its publication.
@@ -252,15 +255,21 @@ impl Model {
                     || self.has_lapsed(start, seconds)
             }
             Program::Scan => self.has_lapsed(start, 60),
-            Program::Read | Program::Run | Program::Overwrite => is_gone,
+            Program::Read | Program::Run | Program::ListAndRun | Program::Overwrite => is_gone,
             Program::RunWithoutPath => is_gone || errno == ETXTBSY || (errno == ESTALE && self.has_restarted(start)),
         }
     }
 
     async fn run(&self, process: &Process, program: Program, build: Build, start: Moment) -> Outcome<()> {
         let path = build.executable();
+        if matches!(program, Program::ListAndInstall | Program::ListAndRun) {
+            // The directory need not exist.
+            let _ = process.list(crate::package::parent(&path).unwrap()).await;
+        }
         let file = match program {
-            Program::Install => return self.install(process, build, start, async || Ok(())).await,
+            Program::Install | Program::ListAndInstall => {
+                return self.install(process, build, start, async || Ok(())).await;
+            }
             Program::LockAndInstall => return self.lock_and_install(process, build, start).await,
             Program::DeleteAndCopy => {
                 process.mkdir_all(build.parent()).await?;
@@ -275,7 +284,7 @@ impl Model {
                 return expect(process.unlink(&path).await, EROFS);
             }
             Program::Read => process.open(&path, READ).await?,
-            Program::Run => process.open(&path, RUN).await?,
+            Program::Run | Program::ListAndRun => process.open(&path, RUN).await?,
             Program::RunWithoutPath => process.reopen(&process.find(&path).await?, RUN).await?,
         };
         let bytes = process.read(&file).await?;
@@ -406,7 +415,8 @@ fn random_steps(seed: u64) -> Vec<Step> {
         let index = if random.bool() { random.usize(..64) } else { random.usize(..3) };
         let any = [
             Install,
-            Install,
+            ListAndInstall,
+            ListAndRun,
             LockAndInstall,
             LockAndInstall,
             DeleteAndCopy,
@@ -419,7 +429,7 @@ fn random_steps(seed: u64) -> Vec<Step> {
         match random.u32(..2000) {
             0..12 => steps.push(Step::Start(random.choice(any).unwrap(), build)),
             12..15 => {
-                let crowd = [Read, Read, Run, RunWithoutPath, Overwrite, Install];
+                let crowd = [Read, Read, Run, RunWithoutPath, Overwrite, Install, ListAndInstall, ListAndRun];
                 steps.extend((0..6).map(|_| Step::Start(random.choice(crowd).unwrap(), build)));
             }
             15..17 => steps.push(Step::Kill(index)),
@@ -477,7 +487,7 @@ fn random_steps_keep_the_promises(mode: Mode) {
         counts.into_iter().for_each(|(program, count)| *successes.entry(program).or_default() += count);
     }
     println!("{} steps; successes: {successes:?}", episodes as usize * STEPS);
-    assert!(successes.len() == 8 && successes.values().all(|count| *count as u64 > episodes / 5), "{successes:?}");
+    assert!(successes.len() == 10 && successes.values().all(|count| *count as u64 > episodes / 5), "{successes:?}");
 }
 
 #[test]

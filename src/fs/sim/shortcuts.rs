@@ -1,0 +1,125 @@
+//! What spares a caller a worker or a request: an install's tail, a blob's cached descriptor, and a scan's inode.
+
+use super::kernel::Outcome;
+use super::process::{CREATE, File, Process, READ, RUN};
+use super::programs::{PLUGIN, PROVIDER};
+use super::{Mode, Sim};
+use crate::fs::host::Lane;
+
+/// It divides neither a page nor the tail's buffer.
+const WRITE: usize = 50_000;
+
+/// More than the tail's buffer holds.
+fn large() -> Vec<u8> {
+    (0..13 * WRITE).map(|index| (index % 251) as u8).collect()
+}
+
+async fn write_in_pieces(process: &Process, path: &str, bytes: &[u8]) -> Outcome<File> {
+    process.mkdir_all(crate::package::parent(path).unwrap()).await?;
+    let file = process.open(path, CREATE).await?;
+    for (index, piece) in bytes.chunks(WRITE).enumerate() {
+        process.write(&file, index * WRITE, piece).await?;
+    }
+    Ok(file)
+}
+
+fn writes(process: &Process) -> usize {
+    process.requests().iter().filter(|name| **name == "write").count()
+}
+
+#[test]
+fn writes_go_on_without_a_worker_until_the_tail_is_full_and_tflint_has_none() {
+    for (name, build, sent) in [("terraform", PROVIDER, 12), ("tflint", PLUGIN, 2)] {
+        Sim::run(Mode::Passthrough, |sim| {
+            let installer = Process::start(sim, name);
+            let writing =
+                installer.begin(async move |one| write_in_pieces(one, &build.executable(), &large()).await.map(drop));
+            sim.until(|| writes(&installer) == 2);
+            sim.host.state().stalled = vec![Lane::Install];
+            sim.settle();
+            assert_eq!((writes(&installer), writing.is_done()), (sent, false));
+            sim.host.state().stalled.clear();
+            sim.finish(writing).unwrap();
+        });
+    }
+}
+
+#[test]
+fn two_installers_keep_their_own_bytes_whenever_the_server_dies() {
+    let mut other = large();
+    other[11 * WRITE + 7] ^= 1;
+    // Workers are held up for a few rounds at a time, so that the tails are at every level.
+    for (death, held_up) in (0..).step_by(2).zip([0, 5, 29].into_iter().cycle()) {
+        let mut has_died = false;
+        Sim::run(Mode::Passthrough, |sim| {
+            let installs = [large(), other.clone()].map(|bytes| {
+                Process::start(sim, "terraform").begin(async move |installer| {
+                    // Without a `chmod` nothing is published, so each reads what it has staged.
+                    write_in_pieces(installer, &PROVIDER.executable(), &bytes).await?;
+                    installer.read_file(&PROVIDER.executable()).await.map(|read| read == bytes)
+                })
+            });
+            for round in (0..).take_while(|_| !installs.iter().all(|install| install.is_done())) {
+                sim.host.state().stalled = if round % (held_up + 1) == 0 { vec![] } else { vec![Lane::Install] };
+                sim.round();
+                if round == death {
+                    sim.restart();
+                    has_died = true;
+                }
+            }
+            assert_eq!(installs.map(|install| sim.finish(install)), [Ok(true), Ok(true)], "{death} {held_up}");
+        });
+        if !has_died && held_up == 29 {
+            return assert!(death > 100);
+        }
+    }
+}
+
+#[test]
+fn a_file_that_is_created_again_gets_nothing_from_its_first_writer() {
+    Sim::run(Mode::Passthrough, |sim| {
+        Process::start(sim, "terraform").call(async |installer| {
+            let path = PROVIDER.executable();
+            let first = installer.start_file(&path, b"the first try").await.unwrap();
+            installer.start_file(&path, b"the other try").await.unwrap();
+            assert_eq!(installer.read_file(&path).await.unwrap(), b"the other try");
+            assert_eq!(installer.write(&first, 13, b"more").await, Err(libc::EROFS));
+        });
+    });
+}
+
+#[test]
+fn a_second_open_needs_no_worker_unless_the_blob_has_gone() {
+    Sim::run(Mode::Passthrough, |sim| {
+        sim.import(PROVIDER);
+        let reader = Process::start(sim, "terraform").on_one_thread();
+        let reopen = async |reader: &Process| reader.close(reader.open(&PROVIDER.executable(), READ).await?).await;
+        reader.call(reopen).unwrap();
+        sim.host.state().stalled = vec![Lane::Process, Lane::Read];
+        reader.call(reopen).unwrap();
+        sim.settle();
+        assert_eq!(sim.fs().open_files(), 0);
+        sim.host.state().stalled.clear();
+        let blob = crate::digest::Digest::of(&PROVIDER.bytes());
+        std::fs::remove_file(sim.store.root().join(format!("blobs/{blob}"))).unwrap();
+        assert_eq!(reader.call(reopen), Err(libc::EIO));
+    });
+}
+
+#[test]
+fn a_client_looks_a_scanned_file_up_once_and_can_still_run_or_rewrite_it() {
+    for (name, lookups) in [("terraform", 1), ("find", 2)] {
+        Sim::run(Mode::Passthrough, |sim| {
+            sim.import(PROVIDER);
+            let scanner = Process::start(sim, name);
+            scanner.call(async |scanner| scanner.scan("").await).unwrap();
+            let before = scanner.requests().len();
+            scanner.call(async |scanner| scanner.lstat(&PROVIDER.executable()).await.map(drop)).unwrap();
+            assert_eq!(scanner.requests()[before..], [vec!["lookup"; lookups], vec!["stat"]].concat());
+            scanner.call(async |scanner| scanner.open(&PROVIDER.executable(), RUN).await.map(drop)).unwrap();
+            let installer = Process::start(sim, "terraform");
+            installer.call(async |installer| installer.scan("").await).unwrap();
+            installer.call(async |installer| installer.open(&PROVIDER.executable(), CREATE).await.map(drop)).unwrap();
+        });
+    }
+}
