@@ -223,7 +223,7 @@ impl Process {
     /// Even with passthrough this asks the server, which shows that it still holds the blob.
     pub async fn read(&self, file: &File) -> Outcome<Vec<u8>> {
         let handle = file.handle;
-        self.enter()?.send(ByHandle("read"), move |request| operations::read(request, handle, 0, 1 << 16)).await
+        self.enter()?.send(ByHandle("read"), move |request| operations::read(request, handle, 0, 1 << 20)).await
     }
 
     pub async fn write(&self, file: &File, offset: usize, bytes: &[u8]) -> Outcome<()> {
