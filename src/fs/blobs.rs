@@ -43,7 +43,7 @@ impl OpenBlob {
 #[derive(Clone)]
 struct Descriptor {
     file: Arc<File>,
-    /// How many names the blob had when it was opened.
+    /// How many names the blob had when it was opened. `None` if it had lost them all by then.
     links: Option<u32>,
 }
 
@@ -126,7 +126,7 @@ impl Blobs {
     ) -> Result<Arc<File>, Reason> {
         let opened = self.store.open_blob(entry.blob, entry.size);
         let file: Arc<File> = Arc::new(opened.map_err(|error| Reason::unreadable(&package.id, error))?);
-        let links: Option<u32> = sys::daemon::links_and_size(&file).map(|(links, _)| links);
+        let links: Option<u32> = sys::daemon::links_and_size(&file).map(|(links, _)| links).filter(|links| *links > 0);
         // Closing a deleted blob frees its space, so that happens after the lock is released.
         let _evicted = self.descriptors.lock().push(entry.blob, Descriptor { file: Arc::clone(&file), links });
         Ok(file)

@@ -9,6 +9,9 @@
 //! 1. A thread that has used its retry is not answered `ESTALE` again, and its lookups get no inode that would need it.
 //! 2. No writer gets an inode that can be running.
 //!
+//! The first cannot hold across a restart for a caller with no path, such as one that reopens a descriptor: its retry comes back
+//! to the same inode, which the next server may not know.
+//!
 //! The second has one exception. If a retry leaves the mount before it comes back to the file, as when a symlink on its path
 //! has just changed, the server cannot tell. For 5 seconds, that thread's next lookup of the file then gets the shared inode.
 
@@ -28,8 +31,8 @@ pub enum Kind {
     /// The file's one inode for scans, and for threads that keep invalidating each other's private dentries. It may be
     /// read, but whoever would write or run it is sent to another.
     Contended,
-    /// A contended inode that may be running. It was started by a caller with no path to look up again, or it comes from
-    /// an earlier server. No lookup gets it any more.
+    /// A contended inode that may be running. It was started by a caller with no path to look up again. No lookup gets it
+    /// any more.
     Retired,
 }
 
@@ -142,8 +145,8 @@ pub fn on_open(open: Open) -> Action {
     }
 }
 
-/// The kernel has named an inode that only an earlier server knew. This cannot be a retry's second `ESTALE`, because
-/// the inode that a retry finds is in the journal.
+/// The kernel has named an inode that only an earlier server knew. For a caller with a path this cannot be a second
+/// `ESTALE`, because the inode that a retry finds is in the journal.
 pub fn on_unknown_inode() -> Stale {
     Stale(Retry::ToPrivate)
 }

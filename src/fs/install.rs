@@ -130,7 +130,7 @@ impl Install {
         self.put(None)
     }
 
-    /// Takes it out of the journal for good.
+    /// Takes it out of the journal for good, except for its tail, which goes with [`Self::free`].
     pub fn forget(&self) {
         let mut draft = self.draft();
         draft.is_forgotten = true;

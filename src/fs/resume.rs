@@ -10,6 +10,7 @@ mod installs;
 use std::collections::HashSet;
 use std::sync::Arc;
 
+use super::choice::Kind;
 use super::handle::Handle;
 use super::host::Blocking;
 use super::ids::{InodeNo, ThreadId};
@@ -105,12 +106,12 @@ impl Resumption<'_> {
             Record::Stale { thread, directory } => self.restore_walk(thread, &directory),
             Record::Retry { thread, node, file } => {
                 self.restore_walk(thread, &file.directory());
-                self.restore_inode(node, file.into(), false);
+                self.restore_inode(node, file.into(), false, false);
             }
             Record::RetryDraft { node, install, path, .. } => drop(self.installs.restore_inode(node, install, path)),
-            Record::File { handle, node, backing, file, uid, request } => {
+            Record::File { handle, node, backing, file, uid, request, is_start } => {
                 let file: PublishedFile = file.into();
-                self.restore_inode(node, file.clone(), true);
+                self.restore_inode(node, file.clone(), true, is_start != Some(false));
                 let backing = backing.and_then(|id| parts.handles.backings.of(node, || Ok(id)).ok());
                 let open: Handle = match parts.blobs.open(self.blocking, &file) {
                     Ok((mut blob, _)) => {
@@ -158,8 +159,13 @@ impl Resumption<'_> {
         self.add_directory(directory);
     }
 
-    fn restore_inode(&self, number: InodeNo, file: PublishedFile, is_open: bool) {
-        let kind = self.parts.inodes.numbers.kind_of(number, &file, is_open);
+    /// A contended inode is retired if any of its records says that it may be running.
+    fn restore_inode(&self, number: InodeNo, file: PublishedFile, is_open: bool, may_be_running: bool) {
+        let is_retired: bool = self.parts.inodes.get(number).is_some_and(|inode| inode.kind == Kind::Retired);
+        let kind: Kind = match self.parts.inodes.numbers.kind_of(number, &file, is_open) {
+            Kind::Contended if may_be_running || is_retired => Kind::Retired,
+            kind => kind,
+        };
         self.parts.inodes.set(number, Inode { target: Target::File(file), kind });
     }
 }

@@ -59,11 +59,11 @@ impl Numbers {
         }
     }
 
-    /// The kind of an inode that an earlier server gave out. A contended one may be running, so it counts as retired.
+    /// The kind of an inode that an earlier server gave out.
     pub fn kind_of(&self, number: InodeNo, file: &PublishedFile, is_open: bool) -> Kind {
         match (is_hashed(number), is_open) {
             (true, _) if number == self.of_file(file) => Kind::Shared,
-            (true, _) => Kind::Retired,
+            (true, _) => Kind::Contended,
             (false, true) => Kind::InUse,
             (false, false) => Kind::Private,
         }

@@ -14,7 +14,7 @@ use crate::fs::path::PublishedFile;
 use crate::package::{self, FileEntry, Origin, Package, PackageId};
 
 /// The first release's journal has no [`ServerRecord`], and counts as version 1. A server refuses a later version than its own.
-pub const VERSION: u32 = 2;
+pub const VERSION: u32 = 3;
 
 /// The `request` of an open file is the one that opened it. If the kernel sends that again, it never got the handle.
 #[derive(Serialize, Deserialize)]
@@ -29,6 +29,8 @@ pub enum Record {
         file: FileRecord,
         uid: Option<u32>,
         request: Option<RequestId>,
+        /// It was opened to be run. Versions before 3 do not say.
+        is_start: Option<bool>,
     },
     /// A thread that has been told to look its path up again, and the directory that it has reached since.
     Stale {

@@ -173,9 +173,17 @@ fn serve(
     let backing_id = backing.as_ref().map(|backing| backing.id);
     let handle = request.add_handle(Handle::Blob { blob, _backing: backing }, ticket);
     let (uid, request) = (Some(request.caller.uid), Some(request.caller.request));
+    let is_start: Option<bool> = Some(access == Access::Run);
     // Serving it unrecorded risks a failure at a restart, while refusing it would be a sure one.
-    if !parts.journal.put(&Record::File { handle, node: number, backing: backing_id, file: file.into(), uid, request })
-    {
+    if !parts.journal.put(&Record::File {
+        handle,
+        node: number,
+        backing: backing_id,
+        file: file.into(),
+        uid,
+        request,
+        is_start,
+    }) {
         parts.warn(format!("{path:?} is open but not in the journal, so it will be lost if the server restarts"));
     }
     parts.report.count(|counters| counters.opens += 1);

@@ -35,7 +35,7 @@ fn writes_go_on_without_a_worker_until_the_tail_is_full_and_tflint_has_none() {
             let writing =
                 installer.begin(async move |one| write_in_pieces(one, &build.executable(), &large()).await.map(drop));
             sim.until(|| writes(&installer) == 2);
-            sim.host.state().stalled = vec![Lane::Install];
+            sim.host.state().stalled = vec![Lane::Install, Lane::Tail];
             sim.settle();
             assert_eq!((writes(&installer), writing.is_done()), (sent, false));
             sim.host.state().stalled.clear();
@@ -60,7 +60,8 @@ fn two_installers_keep_their_own_bytes_whenever_the_server_dies() {
                 })
             });
             for round in (0..).take_while(|_| !installs.iter().all(|install| install.is_done())) {
-                sim.host.state().stalled = if round % (held_up + 1) == 0 { vec![] } else { vec![Lane::Install] };
+                sim.host.state().stalled =
+                    if round % (held_up + 1) == 0 { vec![] } else { vec![Lane::Install, Lane::Tail] };
                 sim.round();
                 if round == death {
                     sim.restart();
@@ -120,6 +121,24 @@ fn a_client_looks_a_scanned_file_up_once_and_can_still_run_or_rewrite_it() {
             let installer = Process::start(sim, "terraform");
             installer.call(async |installer| installer.scan("").await).unwrap();
             installer.call(async |installer| installer.open(&PROVIDER.executable(), CREATE).await.map(drop)).unwrap();
+        });
+    }
+}
+
+#[test]
+fn a_restart_retires_a_contended_inode_only_if_it_runs() {
+    for flags in [vec![READ], vec![RUN, READ], vec![READ, RUN]] {
+        Sim::run(Mode::Passthrough, |sim| {
+            sim.import(PROVIDER);
+            let holder = Process::start(sim, "cp");
+            let contended = holder.find_contended();
+            for flags in flags.clone() {
+                let inode = contended.clone();
+                holder.call(async move |holder| holder.reopen(&inode, flags).await).unwrap();
+            }
+            sim.restart();
+            let found = Process::start(sim, "cp").find_contended();
+            assert_eq!(found.number == contended.number, !flags.contains(&RUN), "{flags:?}");
         });
     }
 }
