@@ -8,7 +8,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::ops::Bound;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -85,6 +85,8 @@ pub struct Generation {
     /// These two are its manifest's.
     id: Option<String>,
     pub(super) stamp: Option<Stamp>,
+    /// Every probe asks for it.
+    size: OnceLock<u64>,
 }
 
 impl Generation {
@@ -97,14 +99,26 @@ impl Generation {
         for id in &manifest.removed {
             self.packages.remove(id);
         }
-        self.packages.extend(manifest.added.into_iter().map(|package| (package.id.clone(), package)));
+        let added = manifest.added.into_iter().map(|package| (package.id.clone(), package));
+        if self.packages.is_empty() {
+            // Building a whole map is much faster than inserting into one.
+            self.packages = added.collect();
+        } else {
+            self.packages.extend(added);
+        }
+        self.size = OnceLock::new();
         (self.number, self.created) = (manifest.number, manifest.created);
         (self.id, self.stamp) = (manifest.id, manifest.stamp);
     }
 
     /// The packages that `other` lacks, or has in another form.
     pub fn not_in<'a>(&'a self, other: &'a Self) -> impl Iterator<Item = &'a PackageId> {
-        self.packages.iter().filter(|(id, package)| other.packages.get(*id) != Some(package)).map(|(id, _)| id)
+        // Both maps are in order, and neighbouring generations share nearly all their packages, so this seldom reads one.
+        let mut others = other.packages.iter().peekable();
+        self.packages.iter().filter_map(move |(id, package)| {
+            while others.next_if(|(other_id, same)| !Arc::ptr_eq(same, package) && *other_id < id).is_some() {}
+            others.next_if(|(_, same)| Arc::ptr_eq(same, package) || *same == package).is_none().then_some(id)
+        })
     }
 
     /// A blob comes once for each file that has it.
@@ -114,8 +128,14 @@ impl Generation {
 
     /// The bytes of its blobs, each counted once.
     pub fn size(&self) -> u64 {
-        let blobs = self.packages.values().flat_map(|package| &package.files).map(|file| (file.blob, file.size));
-        blobs.collect::<std::collections::HashMap<_, u64>>().values().sum()
+        *self.size.get_or_init(|| {
+            // The first 64 bits tell blobs apart well enough for a sum.
+            let files = self.packages.values().flat_map(|package| &package.files);
+            let mut blobs: Vec<(u64, u64)> = files.map(|file| (file.blob.prefix(), file.size)).collect();
+            blobs.sort_unstable_by_key(|(prefix, _)| *prefix);
+            blobs.dedup();
+            blobs.iter().map(|(_, size)| size).sum()
+        })
     }
 
     /// `directory` is above the packages.
@@ -343,6 +363,19 @@ mod tests {
             assert_eq!(store.advance(made).unwrap().packages, history[80].packages);
         }
         assert!(matches!(store.generation(81), Err(StoreError::NoGeneration { .. })));
+    }
+
+    #[test]
+    fn a_difference_has_what_is_missing_or_changed_and_no_equal_copy() {
+        let [a, b, c, d, e] = ["a", "b", "c", "d", "e"].map(|name| package(&format!("h/n/{name}/1.0.0/a_b")));
+        let of = |packages: &[&Arc<Package>]| Generation {
+            packages: packages.iter().map(|package| (package.id.clone(), Arc::clone(package))).collect(),
+            ..Default::default()
+        };
+        let (copy, changed) = (Arc::new((*c).clone()), Arc::new(Package { h1: "other".into(), ..(*d).clone() }));
+        let (one, other) = (of(&[&a, &c, &d, &e]), of(&[&b, &copy, &changed, &e]));
+        assert_eq!(one.not_in(&other).collect::<Vec<_>>(), [&a.id, &d.id]);
+        assert_eq!(other.not_in(&one).collect::<Vec<_>>(), [&b.id, &d.id]);
     }
 
     #[test]
