@@ -67,8 +67,14 @@ pub fn summary(mount: &Path) -> Option<Summary> {
     serde_json::from_slice(&read_status(mount).ok()?).ok()
 }
 
-/// Has the mount catch up with its store, and returns what it says then.
-pub fn refresh(mount: &Path) -> Option<Summary> {
+/// Has the mount catch up with its store.
+pub fn refresh(mount: &Path) {
+    let path: PathBuf = mount.join(REFRESH_FILE);
+    within(PATIENCE, move || drop(path.symlink_metadata()));
+}
+
+/// The same, and returns what it says then.
+pub fn fresh_summary(mount: &Path) -> Option<Summary> {
     let mount: PathBuf = mount.to_owned();
     within(PATIENCE, move || {
         let _not_found = mount.join(REFRESH_FILE).symlink_metadata();

@@ -72,6 +72,8 @@ impl Import {
         if self.json {
             output::json(&json!({ "generation": report.generation.number, "packages": packages, "errors": errors }))?;
         }
+        // The process is about to exit, which frees a large generation faster.
+        std::mem::forget(report.generation);
         if errors.is_empty() { Ok(()) } else { Err(Reported.into()) }
     }
 }

@@ -44,7 +44,7 @@ impl StorePlace {
         let Some(store) = sys::filesystem_of(&point).and_then(|found| found.served_store) else {
             return self.path_to_mount(&point);
         };
-        let is_in_reach: bool = match live_mount::refresh(&point).unwrap_or_default() {
+        let is_in_reach: bool = match live_mount::fresh_summary(&point).unwrap_or_default() {
             Summary { store_problem: Some(_), .. } => true,
             Summary { store_id: Some(id), .. } => Store::id_at(&store) == Some(id),
             Summary { .. } => Store::id_at(&store).is_some(),
@@ -76,16 +76,20 @@ impl StorePlace {
         let mut rules: Rules = Rules::of_environment();
         rules.faults.iter().for_each(|fault| tracing::warn!("{fault}"));
         // A mount's block file holds for its store.
-        let of_mounts = self.refresh_mounts().into_iter().flat_map(|summary| summary.blocks);
+        let of_mounts =
+            self.mounts().filter_map(|mount| live_mount::fresh_summary(&mount)).flat_map(|summary| summary.blocks);
         rules.add(of_mounts.filter(|rule| rule.file.is_some()));
         store.obey(rules);
         Ok(store)
     }
 
     /// Has each mount of the store that was opened show what it holds now.
-    pub fn refresh_mounts(&self) -> Vec<Summary> {
-        let mounts = self.opened.get().into_iter().flat_map(|store| sys::mounts_of(store));
-        mounts.filter_map(|mount| live_mount::refresh(&mount)).collect()
+    pub fn refresh_mounts(&self) {
+        self.mounts().for_each(|mount| live_mount::refresh(&mount));
+    }
+
+    fn mounts(&self) -> impl Iterator<Item = PathBuf> {
+        self.opened.get().into_iter().flat_map(|store| sys::mounts_of(store))
     }
 }
 

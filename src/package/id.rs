@@ -107,9 +107,8 @@ impl FromStr for PackageId {
                 "it must be HOST/NAMESPACE/TYPE/VERSION/OS_ARCH or HOST/OWNER/REPO/VERSION/tflint-ruleset-NAME",
             ));
         }
-        let is_bad =
-            |part: &str| matches!(part, "" | "." | "..") || part.len() > 255 || part.contains(text::is_unprintable);
-        if path.split('/').any(is_bad) {
+        let is_bad = |part: &[u8]| matches!(part, b"" | b"." | b"..") || part.len() > 255;
+        if path.as_bytes().split(|byte| *byte == b'/').any(is_bad) || path.contains(text::is_unprintable) {
             return Err(invalid("each part must be a printable name of at most 255 bytes"));
         }
         let id: Self = Self(path.into());

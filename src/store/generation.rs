@@ -184,7 +184,10 @@ impl Store {
         // The stamp comes first, so that a change during the read shows later.
         let stamp: Option<Stamp> = path.metadata().ok().map(Stamp::from);
         let bytes: Vec<u8> = std::fs::read(&path).context("read", &path)?;
-        let cause: String = match serde_json::from_slice::<Manifest>(&bytes) {
+        // Checking the whole text at once is faster than leaving that to the parser.
+        let parsed =
+            str::from_utf8(&bytes).map_err(serde::de::Error::custom).and_then(serde_json::from_str::<Manifest>);
+        let cause: String = match parsed {
             Ok(manifest) if manifest.number == number => {
                 match manifest
                     .added
