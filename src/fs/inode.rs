@@ -61,6 +61,8 @@ struct State {
     /// Each with its count of lookups, which FUSE calls `nlookup`.
     table: HashMap<InodeNo, (Inode, u64)>,
     walks: Walks,
+    /// The shared inodes whose alias is about to be looked up. Each has one lookup more than the kernel has made.
+    awaiting_pins: HashSet<InodeNo>,
 }
 
 impl State {
@@ -76,7 +78,7 @@ impl Inodes {
         let table = HashMap::from([(ROOT, (Target::Directory("".into()).into(), 1))]);
         Self {
             numbers: Numbers::new(seed, epoch),
-            state: Mutex::new(State { table, walks }),
+            state: Mutex::new(State { table, walks, awaiting_pins: HashSet::new() }),
             has_predecessor: epoch > 0,
         }
     }
@@ -136,6 +138,22 @@ impl Inodes {
         (number, kind, state.count_lookup(number, Inode { target: Target::File(file.clone()), kind }))
     }
 
+    /// Keeps an inode until [`Self::end_wait_for_pin`] or the next sweep. On a busy machine the kernel forgets it before the pin
+    /// arrives, and each open would otherwise ask for another pin that comes too late.
+    pub fn await_pin(&self, number: InodeNo) {
+        let State { table, awaiting_pins, .. } = &mut *self.state.lock();
+        if let Some((_, nlookup)) = table.get_mut(&number) {
+            *nlookup += u64::from(awaiting_pins.insert(number));
+        }
+    }
+
+    pub fn end_wait_for_pin(&self, number: InodeNo) {
+        let was_waiting: bool = self.state.lock().awaiting_pins.remove(&number);
+        if was_waiting {
+            self.forget(number, 1);
+        }
+    }
+
     pub fn forget(&self, number: InodeNo, forgotten: u64) {
         let table = &mut self.state.lock().table;
         let Some((_, nlookup)) = table.get_mut(&number).filter(|_| number != ROOT) else { return };
@@ -150,7 +168,9 @@ impl Inodes {
     /// Drops the inodes that seem forgotten. If the kernel does still know one, its next user is sent round again. That is
     /// not possible for a walk that is under way or for an open file, so their inodes stay.
     pub fn sweep(&self, generation: &Generation) {
-        let State { table, walks } = &mut *self.state.lock();
+        let unpinned: HashSet<InodeNo> = std::mem::take(&mut self.state.lock().awaiting_pins);
+        unpinned.into_iter().for_each(|number| self.forget(number, 1));
+        let State { table, walks, .. } = &mut *self.state.lock();
         let in_walks: HashSet<InodeNo> = walks.inodes().collect();
         table.retain(|number, (inode, nlookup)| {
             let may_be_open = || matches!(&inode.target, Target::File(file) if file.is_in(generation));

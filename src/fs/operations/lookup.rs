@@ -82,6 +82,7 @@ fn look_up_file(request: &Request, file: PublishedFile, is_scan: bool) -> Entry 
     let (number, kind, is_new) =
         parts.inodes.look_up_file(request.caller.thread, &file, is_read_only, is_scan, request.now);
     if kind == Kind::Shared && is_new && !is_read_only && !parts.has_passthrough() {
+        parts.inodes.await_pin(number);
         let (kernel, name) = (Arc::clone(&parts.kernel), alias(request, number));
         parts.host.spawn(Lane::Background, 0, Box::new(move |blocking| kernel.pin_inode(blocking, name)));
     }
@@ -98,6 +99,10 @@ fn alias(request: &Request, number: InodeNo) -> String {
 fn look_up_alias(request: &Request, name: &str) -> Option<Entry> {
     let number = InodeNo(name.rsplit('-').next()?.parse().ok()?);
     let inode: Inode = request.parts.inodes.get(number)?;
-    (inode.kind == Kind::Shared && alias(request, number) == name)
-        .then(|| Entry { ttl: FOR_EVER, ..new_entry(request, inode) })
+    if inode.kind != Kind::Shared || alias(request, number) != name {
+        return None;
+    }
+    let entry: Entry = new_entry(request, inode);
+    request.parts.inodes.end_wait_for_pin(number);
+    Some(Entry { ttl: FOR_EVER, ..entry })
 }

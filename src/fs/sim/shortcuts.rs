@@ -142,3 +142,25 @@ fn a_restart_retires_a_contended_inode_only_if_it_runs() {
         });
     }
 }
+
+#[test]
+fn a_pin_that_comes_after_the_kernel_has_forgotten_its_inode_still_holds() {
+    Sim::run(Mode::Fallback, |sim| {
+        sim.import(PROVIDER);
+        let reader = Process::start(sim, "cat");
+        let read_and_replace_the_dentry = || {
+            reader.call(async |reader| reader.read_file(&PROVIDER.executable()).await).unwrap();
+            reader.call(async |reader| reader.lstat(&PROVIDER.executable()).await.map(drop)).unwrap();
+            sim.settle();
+        };
+        sim.host.state().stalled = vec![Lane::Background];
+        (0..3).for_each(|_| read_and_replace_the_dentry());
+        assert_eq!(sim.host.job_count(), 1);
+        sim.host.state().stalled.clear();
+        sim.settle();
+        sim.wait(std::time::Duration::ZERO);
+        sim.host.state().stalled = vec![Lane::Background];
+        read_and_replace_the_dentry();
+        assert_eq!(sim.host.job_count(), 0);
+    });
+}
