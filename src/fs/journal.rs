@@ -101,15 +101,18 @@ impl Journal {
         bytes.len() as u64 <= PAGE && self.file.write_all_at(&bytes, page * PAGE).is_ok()
     }
 
-    /// A tail's record takes its buffer along.
+    /// A tail's record takes its buffer along. The record's page is likely to be used again, so only [`Self::trim`] frees its memory.
     pub fn remove(&self, key: &Key) {
         let mut pages = self.pages.lock();
-        let record: Option<Range<u64>> = pages.used.remove(key).map(|page| page..page + 1);
-        let buffer: Option<Range<u64>> =
-            if let Key::Tail(install) = key { pages.buffers.remove(install) } else { None };
-        for run in record.into_iter().chain(buffer) {
-            let _ = self.erase(&run);
-            pages.free.extend(run);
+        if let Some(page) = pages.used.remove(key) {
+            let _ = self.file.write_all_at(&[0], page * PAGE);
+            pages.free.insert(page);
+        }
+        if let Key::Tail(install) = key
+            && let Some(buffer) = pages.buffers.remove(install)
+        {
+            let _ = self.erase(&buffer);
+            pages.free.extend(buffer);
         }
     }
 
@@ -117,11 +120,14 @@ impl Journal {
         sys::daemon::punch_hole(&self.file, run.start * PAGE, (run.end - run.start) * PAGE)
     }
 
-    /// Cuts off the free pages at the end.
+    /// Gives back the memory of the free pages, and cuts off those at the end.
     pub fn trim(&self) {
         let Pages { used, buffers, free, count } = &mut *self.pages.lock();
         *count = used.values().map(|page| page + 1).chain(buffers.values().map(|run| run.end)).max().unwrap_or(0);
         free.retain(|page| page < count);
+        for run in Vec::from_iter(free.iter().copied()).chunk_by(|page, next| page + 1 == *next) {
+            let _ = run.first().map(|first| self.erase(&(*first..first + run.len() as u64)));
+        }
         used.shrink_to_fit();
         let _ = self.file.set_len(*count * PAGE);
     }

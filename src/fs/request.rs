@@ -17,8 +17,9 @@ use super::host::{Blocking, Lane};
 use super::ids::{Caller, HandleId, InodeNo};
 use super::inode::{Inode, Target};
 use super::parts::Parts;
-use super::path::is_published;
+use super::path::{PublishedFile, is_published};
 use super::quota::{Quota, Ticket};
+use crate::package;
 use crate::store::Generation;
 
 const WAIT_FOR_RELEASES: Duration = Duration::from_secs(1);
@@ -93,9 +94,11 @@ impl<'a> Request<'a> {
         }
     }
 
-    /// Uses up the caller's one retry. `file` is the shared inode of the file that the caller is opening.
-    pub(super) fn redirect(&self, stale: Stale, file: Option<InodeNo>) -> FsError {
-        self.parts.inodes.walks().begin_retry(self.caller.thread, stale, file, self.now);
+    /// Uses up the caller's one retry. `file` is the one that the caller is opening.
+    pub(super) fn redirect(&self, stale: Stale, file: Option<&PublishedFile>) -> FsError {
+        let (inodes, path) = (&self.parts.inodes, file.map(PublishedFile::path).unwrap_or_default());
+        let (shared, directory) = (file.map(|file| inodes.numbers.of_file(file)), package::parent(&path).unwrap_or(""));
+        inodes.walks().begin_retry(self.caller.thread, stale, shared, directory, self.now);
         FsError::Stale(stale)
     }
 

@@ -155,7 +155,9 @@ impl Resumption<'_> {
     }
 
     fn restore_walk(&mut self, thread: ThreadId, directory: &str) {
-        self.parts.inodes.walks().restore_directory(thread, self.parts.inodes.numbers.of_path(directory));
+        for path in ancestors(directory).chain([directory]) {
+            self.parts.inodes.walks().restore_directory(thread, self.parts.inodes.numbers.of_path(path));
+        }
         self.add_directory(directory);
     }
 

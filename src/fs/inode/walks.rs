@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use crate::fs::choice::{Kind, Retry, Stale};
 use crate::fs::ids::{InodeNo, InstallNo, ThreadId};
 use crate::fs::journal::{Journal, Key, Record};
-use crate::fs::path::PublishedFile;
+use crate::fs::path::{PublishedFile, is_above};
 
 /// A retry normally comes within microseconds. After this long, a lookup may be that of a later call, which may write.
 const TO_SHARED_FOR: Duration = Duration::from_secs(5);
@@ -35,8 +35,10 @@ struct Walk {
     /// The number of the shared inode of the file that it is after.
     file: Option<InodeNo>,
     lookups: u32,
-    /// The last directory that a retry has gone through.
-    directory: Option<InodeNo>,
+    /// The last directory that a retry has gone through, or all that it may be in after a restart.
+    directories: Vec<InodeNo>,
+    /// The directory that its record names, which also stands for those above it.
+    recorded_directory: String,
     /// The inode that its latest lookup of a file has got.
     given: Option<InodeNo>,
     /// It has asked for the attributes of what it found, so another lookup would be that of a new call.
@@ -47,7 +49,18 @@ struct Walk {
 
 impl Walk {
     fn new(retry: Retry, since: Instant, is_recorded: bool) -> Self {
-        Self { retry, file: None, lookups: 0, directory: None, given: None, has_arrived: false, since, is_recorded }
+        let (directories, recorded_directory) = Default::default();
+        Self {
+            retry,
+            file: None,
+            lookups: 0,
+            directories,
+            recorded_directory,
+            given: None,
+            has_arrived: false,
+            since,
+            is_recorded,
+        }
     }
 }
 
@@ -89,18 +102,32 @@ impl Walks {
         }
     }
 
-    pub fn begin_retry(&mut self, thread: ThreadId, stale: Stale, file: Option<InodeNo>, now: Instant) {
-        self.journal.put(&Record::Stale { thread, directory: String::new() });
+    /// `file` is the shared inode of the file that the thread is opening, and `directory` is where the retry is likely to lead.
+    pub fn begin_retry(
+        &mut self,
+        thread: ThreadId,
+        stale: Stale,
+        file: Option<InodeNo>,
+        directory: &str,
+        now: Instant,
+    ) {
+        self.journal.put(&Record::Stale { thread, directory: directory.to_owned() });
         // Until its next lookup, the thread may still hold the inode that it was given for writing. A start must wait for that.
         let given: Option<InodeNo> = self.threads.get(&thread).and_then(|walk| walk.given);
-        self.threads.insert(thread, Walk { file, given, ..Walk::new(stale.retry(), now, true) });
+        self.threads.insert(
+            thread,
+            Walk { file, given, recorded_directory: directory.to_owned(), ..Walk::new(stale.retry(), now, true) },
+        );
     }
 
     /// The next server must know a directory that a retry goes through, even if that has been withdrawn by then.
     pub fn note_directory(&mut self, thread: ThreadId, inode: InodeNo, directory: &str) {
         if let Some(walk) = self.threads.get_mut(&thread).filter(|walk| walk.retry != Retry::Unused) {
-            walk.directory = Some(inode);
-            self.journal.put(&Record::Stale { thread, directory: directory.to_owned() });
+            walk.directories = vec![inode];
+            if directory != walk.recorded_directory && !is_above(directory, &walk.recorded_directory) {
+                walk.recorded_directory = directory.to_owned();
+                self.journal.put(&Record::Stale { thread, directory: directory.to_owned() });
+            }
         }
     }
 
@@ -108,13 +135,14 @@ impl Walks {
     pub fn note_draft(&mut self, thread: ThreadId, node: InodeNo, install: InstallNo, path: &str) {
         if let Some(walk) = self.threads.get_mut(&thread).filter(|walk| walk.retry != Retry::Unused) {
             walk.given = Some(node);
+            walk.recorded_directory.clear();
             self.journal.put(&Record::RetryDraft { thread, node, install, path: path.to_owned() });
         }
     }
 
     /// The same for a directory that the last server has recorded.
     pub fn restore_directory(&mut self, thread: ThreadId, inode: InodeNo) {
-        self.threads.entry(thread).and_modify(|walk| walk.directory = Some(inode));
+        self.threads.entry(thread).and_modify(|walk| walk.directories.push(inode));
     }
 
     /// Counts a lookup of a file. Returns whether the thread has made so many that others must be in its way.
@@ -142,6 +170,7 @@ impl Walks {
         let Some(walk) = self.threads.get_mut(&thread) else { return };
         walk.given = Some(node);
         if walk.retry != Retry::Unused || retry == Retry::Unknown || kind == Kind::Contended {
+            walk.recorded_directory.clear();
             walk.is_recorded |= self.journal.put(&Record::Retry { thread, node, file: file.into() });
         }
     }
@@ -177,7 +206,7 @@ impl Walks {
 
     /// The inodes that walks may use next.
     pub(super) fn inodes(&self) -> impl Iterator<Item = InodeNo> {
-        self.threads.values().flat_map(|walk| [walk.directory, walk.given]).flatten()
+        self.threads.values().flat_map(|walk| walk.directories.iter().copied().chain(walk.given))
     }
 
     /// Drops the walks that have been over for a while.

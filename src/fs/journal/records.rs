@@ -32,7 +32,7 @@ pub enum Record {
         /// It was opened to be run. Versions before 3 do not say.
         is_start: Option<bool>,
     },
-    /// A thread that has been told to look its path up again, and the directory that it has reached since.
+    /// A thread that has been told to look its path up again, and a directory that it has reached or is on its way to.
     Stale {
         thread: ThreadId,
         directory: String,

@@ -119,7 +119,7 @@ fn act(
             serve(request, lane, number, file, access)
         }
         Action::Rewrite => rewrite(request, number),
-        Action::Redirect(stale) => Err(request.redirect(stale, Some(inodes.numbers.of_file(file)))),
+        Action::Redirect(stale) => Err(request.redirect(stale, Some(file))),
         Action::NotFound => Err(NOT_FOUND),
         Action::Refuse => refuse_change(request, number),
     }
