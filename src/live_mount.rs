@@ -1,6 +1,7 @@
 //! What any process can learn from a live mount, and ask of it, through unlisted names in its root.
 
-use std::io;
+use std::fs::File;
+use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -37,12 +38,19 @@ pub fn within<T: Send + 'static>(limit: Duration, call: impl FnOnce() -> T + Sen
 pub fn read_status(mount: &Path) -> io::Result<Vec<u8>> {
     let path: PathBuf = mount.join(STATUS_FILE);
     for _ in 0..3 {
-        match std::fs::read(&path) {
+        match read(&path) {
             Err(error) if matches!(error.raw_os_error(), Some(libc::EBADF | libc::ESTALE | libc::ECONNABORTED)) => {}
             outcome => return outcome,
         }
     }
-    std::fs::read(path)
+    read(&path)
+}
+
+/// Unlike `std::fs::read`, this does not ask the server for the file's size, and takes a usual status in one request.
+fn read(path: &Path) -> io::Result<Vec<u8>> {
+    let mut bytes: Vec<u8> = Vec::with_capacity(8 << 10);
+    File::open(path)?.take(u64::MAX).read_to_end(&mut bytes)?;
+    Ok(bytes)
 }
 
 /// Why the kernel keeps this process out of the providerfs mount at this resolved path, and the remedy.

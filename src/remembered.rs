@@ -31,13 +31,18 @@ impl Remembered {
         serde_json::from_slice(&std::fs::read(path(point)?).ok()?).ok()
     }
 
+    /// A new record is not synced, so that `mount` does not wait for the disk. If the power fails before the kernel has
+    /// written it, the mount is only not made again.
     pub fn save(&self, point: &Path) -> io::Result<()> {
         let path: PathBuf = path(point).ok_or(io::ErrorKind::NotFound)?;
+        let bytes: Vec<u8> = serde_json::to_vec_pretty(self)?;
+        if std::fs::read(&path).is_ok_and(|saved| saved == bytes) {
+            return Ok(());
+        }
         let directory: &Path = path.parent().unwrap_or(&path);
         std::fs::create_dir_all(directory)?;
         let mut file: NamedTempFile = NamedTempFile::new_in(directory)?;
-        file.write_all(&serde_json::to_vec_pretty(self)?)?;
-        file.as_file().sync_all()?;
+        file.write_all(&bytes)?;
         file.persist(&path)?;
         Ok(())
     }

@@ -16,7 +16,7 @@ use crate::sys::process::Process;
 use crate::{live_mount, sys};
 
 const REFRESH_TIMEOUT: Duration = Duration::from_millis(200);
-const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
+pub const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
 /// Long enough for another `mount` to import a large cache.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(900);
 const LOOK_EVERY: Duration = Duration::from_millis(50);
@@ -70,6 +70,11 @@ impl MountPoint {
         // The server would notice by itself within moments that its store has gone. A stalled disk must not fail the probe.
         let path: PathBuf = self.0.join(REFRESH_FILE);
         live_mount::within(REFRESH_TIMEOUT.min(timeout), move || path.exists());
+        self.state_as_shown(timeout)
+    }
+
+    /// The state of a mount that is known to be there, and to have just caught up with its store.
+    pub fn state_as_shown(&self, timeout: Duration) -> Result<State> {
         // The status file is never cached, unlike the directory's attributes. The read may never return.
         let path: PathBuf = self.0.clone();
         let error: io::Error = match live_mount::within(timeout, move || live_mount::read_status(&path)) {

@@ -138,7 +138,7 @@ fn attempt(
     }
     launch::start_supervisor(&plan, taken.as_ref())?;
     drop(taken);
-    match point.state()? {
+    match point.state_as_shown(super::point::ANSWER_TIMEOUT)? {
         State::Serving(status) => Ok(Started::Background(status)),
         state => Err(anyhow!(point.problem(&state).unwrap_or_default())),
     }

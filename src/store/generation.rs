@@ -140,9 +140,13 @@ impl Generation {
 
     /// `directory` is above the packages.
     pub fn packages_under(&self, directory: &str) -> impl Iterator<Item = &Arc<Package>> {
-        let prefix: String = if directory.is_empty() { String::new() } else { format!("{directory}/") };
-        let rest = self.packages.range::<str, _>((Bound::Included(prefix.as_str()), Bound::Unbounded));
-        rest.take_while(move |(id, _)| id.path().starts_with(&prefix)).map(|(_, package)| package)
+        // '0' follows '/', so these two enclose exactly what lies under the directory.
+        let (first, end): (String, String) = (format!("{directory}/"), format!("{directory}0"));
+        let bounds = match directory {
+            "" => (Bound::Unbounded, Bound::Unbounded),
+            _ => (Bound::Included(first.as_str()), Bound::Excluded(end.as_str())),
+        };
+        self.packages.range::<str, _>(bounds).map(|(_, package)| package)
     }
 
     /// The names in a directory above packages, each with whether it is a directory itself.

@@ -99,6 +99,11 @@ pub fn flush(request: &Request, handle: HandleId, owner: LockOwner) -> Result<()
 }
 
 fn close_writer(request: &Request, install: &Install, writer: &Writer) -> Result<(), FsError> {
+    let known = request.parts.clients.recall(request.caller, request.now).flatten();
+    if install.id.is_provider() && known.is_some_and(|closer| closer.pid == install.pid) {
+        install.close(writer);
+        return Ok(());
+    }
     let (blocking, host, thread) = (request.block_in(Lane::Process)?, &request.parts.host, request.caller.thread);
     let closer = host.process_of(blocking, thread);
     // A forked child closes what it has inherited, which says nothing about the install.
