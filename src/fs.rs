@@ -73,7 +73,7 @@ pub use error::FsError;
 pub use handle::{Caching, Listing};
 pub use host::{Blocking, Host, Kernel, Linux};
 pub use ids::{BackingId, Caller, HandleId, InodeNo, LockOwner, ProcessId, RequestId, ThreadId};
-pub use journal::{VERSION as JOURNAL_VERSION, last_server, unfinished_installs};
+pub use journal::{VERSION as JOURNAL_VERSION, journal_version, last_server, unfinished_installs};
 pub use locks::{Holder, Wish};
 pub use request::Request;
 

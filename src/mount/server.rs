@@ -87,7 +87,7 @@ fn from_first_release(plan: &Plan) -> Result<(Handover, u64)> {
 
 /// Reads the store, while the last server may still be serving. The epoch is known only once that has ended.
 fn load(plan: &Plan, handover: &Handover) -> Result<Setup> {
-    let version: u32 = fs::last_server(&handover.journal).map_or(1, |last| last.version);
+    let version: u32 = fs::journal_version(&handover.journal);
     ensure!(
         version <= fs::JOURNAL_VERSION,
         "the mount's journal has version {version}, which is newer than this build's {}; use the later providerfs",

@@ -17,6 +17,7 @@ tests![
     nothing_is_collected_between_two_servers: BOTH,
     a_damaged_current_costs_no_mount: ANY,
     nor_does_a_metrics_port_that_is_taken: ANY,
+    nor_does_a_journal_that_only_the_installed_build_can_read: ANY,
     a_server_that_hangs_is_replaced: ANY,
     so_is_a_supervisor_that_dies: ALL,
     an_unmount_never_leaves_part_of_a_package_to_adopt: ALL,
@@ -182,6 +183,24 @@ fn nor_does_a_metrics_port_that_is_taken() {
     drop(squatter);
     wait_until("it has the port", || std::net::TcpStream::connect("127.0.0.1:9742").is_ok());
     assert_has(&ask_metrics_port("/metrics"), &["providerfs_restarts_total 2"]);
+}
+
+fn nor_does_a_journal_that_only_the_installed_build_can_read() {
+    let package = Package::small("demo", "1.0.0").import();
+    need_fuse();
+    sh("cp bin/providerfs home && home/providerfs mount --takeover-timeout 20s").ok();
+    let journal = sh(format!("find /proc/{}/fd -lname '/memfd:*' -print -quit", supervisor_pid())).ok();
+    let journal = journal.trim();
+    let before_version = r#"{"server":{"version":"#;
+    let position = read(journal).find(before_version).unwrap() + before_version.len();
+    let set_version = |digit| format!("printf {digit} | dd of={journal} bs=1 seek={position} conv=notrunc status=none");
+    // This script stands for a later build, whose first start fails.
+    let start = format!("{} && exec /tmp/bin/providerfs \"$@\"", set_version(3));
+    write("home/later", format!("#!/bin/sh\nmkdir /tmp/tried 2>/dev/null && exit 1\n{start}\n"));
+    sh(format!("chmod +x home/later && mv home/later home/providerfs && {}", set_version(9))).ok();
+    kill_server();
+    assert_eq!(sh(package.executable()).ok(), "demo 1.0.0");
+    assert_logged(&["journal has version 9", "did not start serving"]);
 }
 
 fn a_server_that_hangs_is_replaced() {

@@ -13,7 +13,7 @@ use crate::fs::ids::{BackingId, HandleId, InodeNo, InstallNo, LockOwner, Process
 use crate::fs::path::PublishedFile;
 use crate::package::{self, FileEntry, Origin, Package, PackageId};
 
-/// The first release's journal has no [`ServerRecord`], and counts as version 1. A server refuses a later version than its own.
+/// A server refuses a journal of a later version than its own.
 pub const VERSION: u32 = 3;
 
 /// The `request` of an open file is the one that opened it. If the kernel sends that again, it never got the handle.

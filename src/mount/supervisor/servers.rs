@@ -14,7 +14,7 @@ use crate::mount::handover::{Handover, LEAVE_SIGNAL, MADE_WAY, RELOAD_SIGNAL, of
 use crate::mount::launch::{self, HEARTBEAT, Plan, RELOAD_REQUEST, Role, START_TIMEOUT};
 use crate::mount::listener::Listener;
 use crate::store::Lease;
-use crate::{sys, units};
+use crate::{fs, sys, units};
 
 const TICK: Duration = Duration::from_secs(1);
 /// A server that has been silent for this many ticks is killed. Counting ticks, and not time, spares one that has been
@@ -206,7 +206,7 @@ impl<'a> Servers<'a> {
             (Err(cause), Some(_)) => tracing::error!("the reload has failed, and nothing has changed: {cause}"),
             (Err(cause), None) => {
                 // The build that a reload has brought may be gone or broken by now.
-                self.program = this_program();
+                self.go_back();
                 self.note_failure(cause.clone());
             }
             (Ok(()), _) => {}
@@ -237,8 +237,14 @@ impl<'a> Servers<'a> {
         self.next_start = Instant::now() + (BACKOFF * self.failures).min(TICK);
         self.failures += 1;
         if self.failures >= FAILURES_BEFORE_GOING_BACK {
-            self.program = this_program();
+            self.go_back();
         }
+    }
+
+    /// Gives up the build that a reload has brought, unless that has left a journal which this build would refuse.
+    fn go_back(&mut self) {
+        let is_too_new: bool = fs::journal_version(&self.handover.journal) > fs::JOURNAL_VERSION;
+        self.program = if is_too_new { self.around.installed.clone() } else { this_program() };
     }
 
     fn tick(&mut self) {
@@ -248,7 +254,7 @@ impl<'a> Servers<'a> {
             let _ = server.child.kill();
             // Ten hangs in a row would take longer than the clients wait.
             if self.failures > 0 {
-                self.program = this_program();
+                self.go_back();
             }
         }
         if self.starting.as_ref().is_some_and(|(server, _)| server.since.elapsed() > START_TIMEOUT) {
