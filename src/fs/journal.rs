@@ -70,6 +70,8 @@ struct Pages {
     used: HashMap<Key, u64>,
     buffers: HashMap<InstallNo, Range<u64>>,
     free: BTreeSet<u64>,
+    /// The pages that have lost a record since the last trim, and so may be free but still take memory.
+    vacated: BTreeSet<u64>,
     count: u64,
 }
 
@@ -88,6 +90,7 @@ impl Journal {
             }
             pages.count += 1;
         }
+        pages.vacated = pages.free.clone();
         for record in &records {
             if let Record::Tail(tail) = record {
                 pages.take_buffer(tail.install, tail.page);
@@ -112,6 +115,7 @@ impl Journal {
         if let Some(page) = pages.used.remove(key) {
             let _ = self.file.write_all_at(&[0], page * PAGE);
             pages.free.insert(page);
+            pages.vacated.insert(page);
         }
         if let Key::Tail(install) = key
             && let Some(buffer) = pages.buffers.remove(install)
@@ -127,10 +131,11 @@ impl Journal {
 
     /// Gives back the memory of the free pages, and cuts off those at the end.
     pub fn trim(&self) {
-        let Pages { used, buffers, free, count } = &mut *self.pages.lock();
+        let Pages { used, buffers, free, vacated, count } = &mut *self.pages.lock();
         *count = used.values().map(|page| page + 1).chain(buffers.values().map(|run| run.end)).max().unwrap_or(0);
         free.retain(|page| page < count);
-        for run in Vec::from_iter(free.iter().copied()).chunk_by(|page, next| page + 1 == *next) {
+        let unused: Vec<u64> = std::mem::take(vacated).intersection(free).copied().collect();
+        for run in unused.chunk_by(|page, next| page + 1 == *next) {
             let _ = run.first().map(|first| self.erase(&(*first..first + run.len() as u64)));
         }
         used.shrink_to_fit();
