@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 use tempfile::NamedTempFile;
 
-use crate::config;
 use crate::digest::Digest;
+use crate::{config, sys};
 
 #[derive(Serialize, Deserialize)]
 pub struct Remembered {
@@ -31,8 +31,8 @@ impl Remembered {
         serde_json::from_slice(&std::fs::read(path(point)?).ok()?).ok()
     }
 
-    /// A new record is not synced, so that `mount` does not wait for the disk. If the power fails before the kernel has
-    /// written it, the mount is only not made again.
+    /// `mount` does not wait for a new record to reach the disk. If the power fails in the few seconds until the filesystem's
+    /// next commit, the record is lost, and `run` or `env` then mounts with the default store and flags.
     pub fn save(&self, point: &Path) -> io::Result<()> {
         let path: PathBuf = path(point).ok_or(io::ErrorKind::NotFound)?;
         let bytes: Vec<u8> = serde_json::to_vec_pretty(self)?;
@@ -43,7 +43,7 @@ impl Remembered {
         std::fs::create_dir_all(directory)?;
         let mut file: NamedTempFile = NamedTempFile::new_in(directory)?;
         file.write_all(&bytes)?;
-        file.persist(&path)?;
+        sys::start_write_back(&file.persist(&path)?);
         Ok(())
     }
 
