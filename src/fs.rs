@@ -25,10 +25,10 @@
 //! A thread that holds one of these takes only locks from further down the list.
 //!
 //! 1. One install's `sinks`, or one inbox session. It is held while the disk is written and the package is published.
-//! 2. The store's lock and the locks inside `store`, apart from the leases'. They are released before the next.
+//! 2. The store's lock and the locks inside `store`, apart from the leases' and the block rules'. They are released before the next.
 //! 3. The view's `swapping`, which is held while the next generation is read and the kernel is told of it.
-//! 4. **One** of the other locks: a client's, a draft's, a table's, the inbox's tables', the leases' or the worker pool's. None of
-//!    these is held while the disk is waited for.
+//! 4. **One** of the other locks: a client's, a draft's, a table's, the inbox's tables', the leases', the block rules' or the
+//!    worker pool's. None of these is held while the disk is waited for.
 //! 5. The journal's, which writes to a file in memory.
 //!
 //! Request threads wait only for 4 and 5, and send no reply under either. A write also takes its install's `sinks` if nobody

@@ -31,8 +31,8 @@ pub enum Kind {
     /// The file's one inode for scans, and for threads that keep invalidating each other's private dentries. It may be
     /// read, but whoever would write or run it is sent to another.
     Contended,
-    /// A contended inode that may be running. It was started by a caller with no path to look up again. No lookup gets it
-    /// any more.
+    /// A contended inode that may be running. It was started by a caller with no path to look up again, or it is open and a
+    /// journal before version 3 does not say for what. No lookup gets it any more.
     Retired,
 }
 
