@@ -34,7 +34,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 #[cfg(all(target_os = "linux", any(test, fuzzing)))]
 pub use mounting::mount_flags;
@@ -65,7 +65,9 @@ struct Arguments {
     command: Command,
 }
 
+// Defining the flags of every subcommand would take an eighth of a short command's time.
 #[derive(Subcommand)]
+#[command(defer = true)]
 enum Command {
     Run(env::Run),
     Env(env::Env),
@@ -105,7 +107,7 @@ pub fn main() -> ExitCode {
         return code;
     }
     let Arguments { store, log_format, command } =
-        mounting::translate(Arguments::parse()).unwrap_or_else(|error| error.exit());
+        parse().and_then(mounting::translate).unwrap_or_else(|error| error.exit());
     mounting::pass_on(log_format);
     log::start(
         log_format,
@@ -126,6 +128,15 @@ pub fn main() -> ExitCode {
             ExitCode::FAILURE
         }
     }
+}
+
+/// The help comes as an error. It lists every subcommand's description, so it needs their deferred definitions.
+fn parse() -> Result<Arguments, clap::Error> {
+    Arguments::try_parse().or_else(|_| {
+        let mut whole: clap::Command = Arguments::command();
+        whole.build();
+        Arguments::from_arg_matches(&whole.try_get_matches()?)
+    })
 }
 
 fn dispatch(store: &StorePlace, command: Command) -> Result<()> {

@@ -29,6 +29,7 @@ use crate::store::Store;
 use crate::{sys, text};
 
 #[derive(clap::Subcommand)]
+#[command(defer = true)]
 pub enum Command {
     Mount(mount::Mount),
     Unmount(mount::Unmount),
@@ -87,12 +88,8 @@ impl Command {
 pub(super) fn translate(arguments: Arguments) -> Result<Arguments, clap::Error> {
     let super::Command::Mounting(Command::Fstab(fstab)) = &arguments.command else { return Ok(arguments) };
     let mut definition: clap::Command = <Arguments as clap::CommandFactory>::command();
-    let flags: Vec<&str> = definition
-        .find_subcommand("mount")
-        .into_iter()
-        .flat_map(|mount| mount.get_arguments())
-        .filter_map(clap::Arg::get_long)
-        .collect();
+    let mount: clap::Command = <mount::Mount as clap::Args>::augment_args(clap::Command::new("mount"));
+    let flags: Vec<&str> = mount.get_arguments().filter_map(clap::Arg::get_long).collect();
     let words: Result<Vec<OsString>, String> = fstab.arguments(|name| name == "log-format" || flags.contains(&name));
     let translated: Arguments = clap::Parser::try_parse_from(
         words.map_err(|message| definition.error(clap::error::ErrorKind::InvalidValue, message))?,
