@@ -18,6 +18,7 @@ mod leases;
 mod live;
 mod pins;
 mod publish;
+mod replacement;
 mod reserve;
 mod staging;
 mod usage;
@@ -25,7 +26,7 @@ mod verify;
 
 use std::collections::HashMap;
 use std::fs::{DirBuilder, File, OpenOptions, Permissions};
-use std::io::{self, Write};
+use std::io;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -52,6 +53,7 @@ pub use leases::{Claims, Lease, Leases};
 #[cfg(target_os = "linux")]
 pub use live::{Socket, Sockets};
 pub use publish::Candidate;
+use replacement::replace_file;
 pub use staging::{BlobWriter, Salvage, Spooled, StagedBlob, Staging};
 pub use usage::{Usage, User};
 pub use verify::Verdict;
@@ -241,17 +243,4 @@ fn private_file() -> OpenOptions {
 
 fn make_private_directory(path: &Path) -> Result<(), StoreError> {
     DirBuilder::new().recursive(true).mode(0o700).create(path).context("create", path)
-}
-
-/// Replaces a file atomically and durably. The lock makes one temporary name enough.
-fn replace_file(_lock: &StoreLock, path: &Path, contents: &[u8]) -> Result<(), StoreError> {
-    let temporary: PathBuf = path.with_extension("new");
-    let write = || -> io::Result<()> {
-        let mut file: File = private_file().truncate(true).open(&temporary)?;
-        file.write_all(contents)?;
-        file.sync_all()?;
-        std::fs::rename(&temporary, path)?;
-        sys::files::sync_directory(path.parent().unwrap_or(path))
-    };
-    write().context("write", path).inspect_err(|_| drop(std::fs::remove_file(&temporary)))
 }

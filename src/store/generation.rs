@@ -14,7 +14,8 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::identity::Stamp;
-use super::{Context, Store, StoreError, StoreLock, replace_file};
+use super::replacement::Replacement;
+use super::{Context, Store, StoreError, StoreLock};
 use crate::digest::Digest;
 use crate::package::{Package, PackageId};
 use crate::sys;
@@ -288,14 +289,22 @@ impl Store {
         (earlier + 1..=later).any(|number| !self.manifest(number).is_ok_and(|manifest| manifest.removed.is_empty()))
     }
 
-    pub(super) fn write_manifest(&self, lock: &StoreLock, manifest: &Manifest) -> Result<(), StoreError> {
+    pub(super) fn begin_manifest<'a>(
+        &self,
+        lock: &'a StoreLock,
+        manifest: &Manifest,
+    ) -> Result<Replacement<'a>, StoreError> {
         let path: PathBuf = self.manifest_path(manifest.number);
-        replace_file(lock, &path, &serde_json::to_vec(manifest).map_err(io::Error::from).context("write", &path)?)
+        let bytes: Vec<u8> = serde_json::to_vec(manifest).map_err(io::Error::from).context("write", &path)?;
+        Replacement::begin(lock, path, &bytes)
     }
 
     pub(super) fn make_current(&self, lock: &StoreLock, manifest: &Manifest) -> Result<(), StoreError> {
-        self.write_manifest(lock, manifest)?;
-        replace_file(lock, &self.root.join("current"), format!("{}\n", manifest.number).as_bytes())
+        let number: String = format!("{}\n", manifest.number);
+        let described: Replacement = self.begin_manifest(lock, manifest)?;
+        let current: Replacement = Replacement::begin(lock, self.root.join("current"), number.as_bytes())?;
+        described.finish()?;
+        current.finish()
     }
 
     /// Makes the next generation current, and deletes the shared copies of what it removes or replaces. `base`

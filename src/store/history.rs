@@ -100,7 +100,7 @@ impl Store {
         let mut manifest: Manifest = self.manifest(oldest)?;
         if manifest.kept.is_none() {
             manifest.list_the_rest(&*self.generation(oldest)?);
-            self.write_manifest(lock, &manifest)?;
+            self.begin_manifest(lock, &manifest)?.finish()?;
         }
         // The latest go first, so that whatever a crash leaves can still be loaded.
         for number in self.manifest_numbers()?.into_iter().rev().filter(|number| *number < oldest) {

@@ -35,7 +35,9 @@ impl Store {
         if fresh.is_empty() {
             return Ok((base, outcomes));
         }
-        blobs_of(&fresh).values().try_for_each(|blob| blob.sync())?;
+        let blobs: HashMap<Digest, &StagedBlob> = blobs_of(&fresh);
+        blobs.values().for_each(|blob| blob.start_write_back());
+        blobs.values().try_for_each(|blob| blob.sync())?;
 
         let lock: StoreLock = self.lock()?;
         let base: Arc<Generation> = self.advance(&base)?;

@@ -249,6 +249,11 @@ impl StagedBlob {
         self.spooled().open()
     }
 
+    /// Blobs that are all on their way to the disk before the first is synced share most of the wait for it.
+    pub(in crate::store) fn start_write_back(&self) {
+        let _the_sync_reports_it = self.open().map(|file| sys::start_write_back(&file));
+    }
+
     pub(in crate::store) fn sync(&self) -> Result<(), StoreError> {
         let mut failed = self.spool.sync_failed.lock();
         // The kernel reports lost pages once, so a second sync would succeed without them.
