@@ -1,7 +1,7 @@
 //! What any process can learn from a live mount, and ask of it, through unlisted names in its root.
 
 use std::fs::File;
-use std::io::{self, Read};
+use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -37,20 +37,14 @@ pub fn within<T: Send + 'static>(limit: Duration, call: impl FnOnce() -> T + Sen
 /// A read fails if the server is replaced in the middle of it. That says nothing about the mount, so it is repeated.
 pub fn read_status(mount: &Path) -> io::Result<Vec<u8>> {
     let path: PathBuf = mount.join(STATUS_FILE);
+    let read = || File::open(&path).and_then(sys::files::read_unsized);
     for _ in 0..3 {
-        match read(&path) {
+        match read() {
             Err(error) if matches!(error.raw_os_error(), Some(libc::EBADF | libc::ESTALE | libc::ECONNABORTED)) => {}
             outcome => return outcome,
         }
     }
-    read(&path)
-}
-
-/// Unlike `std::fs::read`, this does not ask the server for the file's size, and takes a usual status in one request.
-fn read(path: &Path) -> io::Result<Vec<u8>> {
-    let mut bytes: Vec<u8> = Vec::with_capacity(8 << 10);
-    File::open(path)?.take(u64::MAX).read_to_end(&mut bytes)?;
-    Ok(bytes)
+    read()
 }
 
 /// Why the kernel keeps this process out of the providerfs mount at this resolved path, and the remedy.

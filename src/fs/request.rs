@@ -14,7 +14,7 @@ use super::client::Client;
 use super::error::{BAD_HANDLE, FsError, Reason};
 use super::handle::Handle;
 use super::host::{Blocking, Lane};
-use super::ids::{Caller, HandleId, InodeNo};
+use super::ids::{Caller, HandleId, InodeNo, ProcessId};
 use super::inode::{Inode, Target};
 use super::parts::Parts;
 use super::path::{PublishedFile, is_published};
@@ -73,6 +73,13 @@ impl<'a> Request<'a> {
             Err(FsError::Refused(_)) if is_published(&self.generation, path) => Ok(None),
             outcome => outcome,
         }
+    }
+
+    /// Whether the caller is a thread of this process. Unlike [`Self::client`], this reads `/proc` only if it must.
+    pub(super) fn is_from(&self, process: ProcessId) -> Result<bool, FsError> {
+        let known: Option<Arc<Client>> = self.parts.clients.recall(self.caller, self.now).flatten();
+        Ok(known.is_some_and(|client| client.pid == process)
+            || self.client()?.is_some_and(|client| client.pid == process))
     }
 
     /// The calling process, or why it may not install. That is decided on a fresh reading of `/proc`.

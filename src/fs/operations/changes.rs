@@ -91,7 +91,7 @@ pub fn setattr(request: &Request, number: InodeNo, changes: Changes) -> Result<A
             policy.admit_uid(request.caller.uid).map_err(|reason| reason.at(path))?;
         }
         target if !keeps_owner => return Err(Reason::FixedPermissions.at(path_of(target))),
-        Target::Draft(install, path) if request.client()?.is_some_and(|client| client.pid == install.pid) => {
+        Target::Draft(install, path) if request.is_from(install.pid)? => {
             let mut locked = install.lock(request.block_in(Lane::Install)?);
             if changes.size.is_some_and(|size| size != before.size) {
                 return locked.refuse(path, Reason::Unsupported);

@@ -218,7 +218,7 @@ fn rewrite(request: &Request, number: InodeNo) -> Result<OpenFile, FsError> {
 /// The open that completes an install publishes it, and is answered only after that.
 fn read_back(request: &Request, install: &Arc<Install>, path: &str) -> Result<Written, FsError> {
     let blocking: Blocking = request.block_in(lane_to_complete(request, install))?;
-    if request.client()?.is_none_or(|client| client.pid != install.pid) {
+    if !request.is_from(install.pid)? {
         return Err(NOT_FOUND);
     }
     let mut locked = install.lock(blocking);

@@ -12,6 +12,8 @@ use nix::errno::Errno;
 use nix::mount::{MntFlags, umount2};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
+use crate::sys::files::read_unsized;
+
 const TABLE: &str = "/proc/self/mountinfo";
 /// The mount table shows the type as `fuse.providerfs`.
 pub const SUBTYPE: &str = "providerfs";
@@ -40,7 +42,7 @@ impl MountEntry {
 
 /// Every mount, the later ones on top.
 pub fn table() -> io::Result<Vec<MountEntry>> {
-    Ok(parse(&std::fs::read(TABLE)?))
+    Ok(parse(&read_unsized(File::open(TABLE)?)?))
 }
 
 /// The mount that a resolved path is on.

@@ -4,7 +4,7 @@
 //! descriptor fails, so a reused id is never taken for it.
 
 use std::fs::File;
-use std::io::{self, Read};
+use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -16,6 +16,7 @@ use nix::time::{ClockId, clock_gettime};
 use nix::unistd::{SysconfVar, sysconf};
 
 use super::mounts::{self, MountEntry};
+use crate::sys::files::read_unsized;
 
 /// The flag in `stat` that a thread has from the moment it starts to die.
 const PF_EXITING: u64 = 0x4;
@@ -54,10 +55,8 @@ impl Process {
     }
 
     fn read(&self, name: &str) -> io::Result<String> {
-        let mut file: File = openat(&self.directory, name, OFlag::O_RDONLY | OFlag::O_CLOEXEC, Mode::empty())?.into();
-        let mut bytes: Vec<u8> = Vec::with_capacity(2048);
-        file.read_to_end(&mut bytes)?;
-        Ok(String::from_utf8_lossy(&bytes).into_owned())
+        let file: File = openat(&self.directory, name, OFlag::O_RDONLY | OFlag::O_CLOEXEC, Mode::empty())?.into();
+        Ok(String::from_utf8_lossy(&read_unsized(file)?).into_owned())
     }
 
     fn link(&self, name: &str) -> Option<PathBuf> {

@@ -1,7 +1,7 @@
 //! File locks, durability and free space.
 
 use std::fs::{File, TryLockError};
-use std::io;
+use std::io::{self, Read};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
@@ -11,6 +11,14 @@ use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 
 /// [`set_link`] makes each link under such a name first.
 pub const LINK_PREFIX: &str = ".link-";
+
+/// Reads a file that is made as it is read, such as one in `/proc`. Unlike `std::fs::read`, this does not ask for its size, and
+/// takes a usual one in one call.
+pub fn read_unsized(file: File) -> io::Result<Vec<u8>> {
+    let mut bytes: Vec<u8> = Vec::with_capacity(8 << 10);
+    file.take(u64::MAX).read_to_end(&mut bytes)?;
+    Ok(bytes)
+}
 
 pub fn sync_directory(path: &Path) -> io::Result<()> {
     File::open(path)?.sync_all()
