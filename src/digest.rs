@@ -62,17 +62,9 @@ impl FromStr for Digest {
     type Err = NotADigest;
 
     fn from_str(text: &str) -> Result<Self, NotADigest> {
-        if text.len() != 64 {
-            return Err(NotADigest);
-        }
         let mut bytes: [u8; 32] = [0; 32];
-        let mut digits = text.bytes().map(|digit| char::from(digit).to_digit(16));
-        for byte in &mut bytes {
-            let high: u32 = digits.next().flatten().ok_or(NotADigest)?;
-            let low: u32 = digits.next().flatten().ok_or(NotADigest)?;
-            *byte = (high << 4 | low) as u8;
-        }
-        Ok(Self(bytes))
+        let is_whole: bool = base16ct::mixed::decode(text, &mut bytes).is_ok_and(|decoded| decoded.len() == 32);
+        is_whole.then_some(Self(bytes)).ok_or(NotADigest)
     }
 }
 
