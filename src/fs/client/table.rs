@@ -13,9 +13,9 @@ use crate::fs::ids::{Caller, ProcessId, ThreadId};
 use crate::fs::journal::{ClientRecord, Journal, Key};
 use crate::store::Generation;
 
-/// For this long a thread's id is taken to mean the same thread, without another look at `/proc`. The kernel
-/// reuses an id only after it has gone through all the others.
-const THREAD_TRUSTED_FOR: Duration = Duration::from_millis(200);
+/// For this long after a thread's last request, its id is taken to mean the same thread. The kernel reuses an id only after it
+/// has gone through all the others. What `/proc` has said of a process is trusted for as long, because an `exec` changes it.
+const TRUSTED_FOR: Duration = Duration::from_millis(200);
 
 /// `None` for a caller that the server cannot see.
 type Identity = Option<Arc<Client>>;
@@ -31,8 +31,10 @@ pub struct Clients {
 struct Table {
     /// By id and time of start.
     processes: BTreeMap<(ProcessId, Duration), Arc<Client>>,
-    /// By thread and uid, with when `/proc` was read.
+    /// By thread and uid, with when it was last known to be that caller.
     threads: HashMap<(ThreadId, u32), (Identity, Instant)>,
+    /// When `/proc` was last read for any thread of each process.
+    identified: HashMap<ProcessId, Instant>,
 }
 
 impl Clients {
@@ -57,14 +59,21 @@ impl Clients {
         if caller.thread == ThreadId::OUTSIDER {
             return Some(None);
         }
-        let table = self.table.lock();
-        let (client, identified) = table.threads.get(&(caller.thread, caller.uid))?;
-        (now - *identified < THREAD_TRUSTED_FOR).then(|| client.clone())
+        let Table { threads, identified, .. } = &mut *self.table.lock();
+        let is_recent = |time: &Instant| now - *time < TRUSTED_FOR;
+        let (identity, seen) = threads.get_mut(&(caller.thread, caller.uid)).filter(|(_, seen)| is_recent(seen))?;
+        if let Some(client) = identity {
+            identified.get(&client.pid).filter(|time| is_recent(time))?;
+            *seen = now.max(*seen);
+        }
+        Some(identity.clone())
     }
 
     pub fn identify(&self, blocking: Blocking, host: &dyn Host, thread: ThreadId, uid: u32) -> io::Result<Identity> {
         let client: Identity = host.identify(blocking, thread)?.map(|process| self.of_process(process));
-        self.table.lock().threads.insert((thread, uid), (client.clone(), host.now()));
+        let (now, mut table) = (host.now(), self.table.lock());
+        table.identified.extend(client.as_ref().map(|client| (client.pid, now)));
+        table.threads.insert((thread, uid), (client.clone(), now));
         Ok(client)
     }
 
@@ -103,8 +112,10 @@ impl Clients {
     pub fn sweep(&self, blocking: Blocking, host: &dyn Host) {
         let now: Instant = host.now();
         let mut table = self.table.lock();
-        table.threads.retain(|_, (_, identified)| now - *identified < THREAD_TRUSTED_FOR);
+        table.threads.retain(|_, (_, seen)| now - *seen < TRUSTED_FOR);
         table.threads.shrink_to_fit();
+        table.identified.retain(|_, time| now - *time < TRUSTED_FOR);
+        table.identified.shrink_to_fit();
         // A client that a request still holds may be about to gain an install, so it is left alone.
         let idle = table.processes.iter().filter(|(_, client)| Arc::strong_count(client) == 1);
         let idle: Vec<((ProcessId, Duration), Arc<Client>)> =

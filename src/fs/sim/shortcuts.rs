@@ -1,10 +1,13 @@
-//! What spares a caller a worker or a request: an install's tail, a blob's cached descriptor, and a scan's inode.
+//! What spares a caller a worker or a request: an install's tail, a blob's cached descriptor, a scan's inode, and a known thread.
+
+use std::time::Duration;
 
 use super::kernel::Outcome;
 use super::process::{CREATE, File, Process, READ, RUN};
 use super::programs::{PLUGIN, PROVIDER};
-use super::{Mode, Sim};
-use crate::fs::host::Lane;
+use super::{Mode, Sim, blocking};
+use crate::fs::host::{Host, Lane};
+use crate::fs::ids::{Caller, RequestId, ThreadId};
 
 /// It divides neither a page nor the tail's buffer.
 const WRITE: usize = 50_000;
@@ -162,5 +165,28 @@ fn a_pin_that_comes_after_the_kernel_has_forgotten_its_inode_still_holds() {
         sim.host.state().stalled = vec![Lane::Background];
         read_and_replace_the_dentry();
         assert_eq!(sim.host.job_count(), 0);
+    });
+}
+
+#[test]
+fn busy_threads_need_one_reading_of_their_process_and_an_idle_one_needs_its_own() {
+    Sim::run(Mode::Passthrough, |sim| {
+        let _process = Process::start(sim, "terraform");
+        let (fs, pid) = (sim.fs(), *sim.host.state().processes.keys().next_back().unwrap());
+        let clients = &fs.0.parts.clients;
+        let identify = |thread| clients.identify(blocking(), &*sim.host, ThreadId(thread), 0).unwrap().unwrap();
+        let is_known = |thread| {
+            let caller = Caller { thread: ThreadId(thread), uid: 0, request: RequestId(0) };
+            clients.recall(caller, sim.host.now()).is_some()
+        };
+        let (first, busy, idle) = (pid, pid + 1, pid + 2);
+        let _identified = [first, busy, idle].map(identify);
+        sim.host.advance(Duration::from_millis(150));
+        assert!(is_known(busy));
+        sim.host.advance(Duration::from_millis(150));
+        assert!(!is_known(busy), "its process may have become another program");
+        identify(first);
+        assert!(is_known(busy));
+        assert!(!is_known(idle), "its id may be another thread's");
     });
 }
