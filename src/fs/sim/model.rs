@@ -12,7 +12,7 @@ use libc::{ENOENT, EROFS, ESTALE, ETXTBSY, SIGKILL};
 
 use super::kernel::Outcome;
 use super::process::{CREATE, KERNEL_ETXTBSY, Process, READ, RUN};
-use super::programs::Build;
+use super::programs::{Build, PLUGIN};
 use super::{Mode, Sim, blocking, pause};
 use crate::digest::Digest;
 use crate::package::Rank;
@@ -449,7 +449,15 @@ fn random_steps(seed: u64) -> Vec<Step> {
                 let build = Build(random.usize(..3), build.1);
                 steps.extend([Step::Start(program, build), Step::KillAtCall(random.u32(2..20).min(random.u32(2..20)))]);
             }
-            48..350 => steps.push(Step::Work(index)),
+            // A killed TFLint and a queue for a lock matter only while the package is missing, which chance seldom arranges.
+            48..52 => {
+                steps.extend([Step::Remove(PLUGIN), Step::Start(Install, PLUGIN), Step::KillAtCall(random.u32(4..12))]);
+            }
+            52..55 => {
+                let (other, install) = (Build(1, 0), Step::Start(LockAndInstall, Build(1, 0)));
+                steps.extend([Step::Remove(other), install, install]);
+            }
+            55..350 => steps.push(Step::Work(index)),
             _ => steps.push(Step::Poll(index)),
         }
     }

@@ -261,3 +261,15 @@ fn a_package_that_another_publishes_after_a_miss_is_still_installed() {
         late.call(async |late| late.install(PROVIDER).await).unwrap();
     });
 }
+
+#[test]
+fn a_tflint_that_is_killed_in_its_file_publishes_nothing() {
+    Sim::run(Mode::Passthrough, |sim| {
+        Process::start(sim, "tflint").call(async |tflint| {
+            tflint.start_file(PLUGIN.path(), &PLUGIN.bytes()).await.unwrap();
+            tflint.signal(libc::SIGKILL);
+            tflint.exit().await;
+        });
+        assert_eq!(sim.store.current_number().unwrap(), 0);
+    });
+}
