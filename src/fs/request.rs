@@ -77,9 +77,12 @@ impl<'a> Request<'a> {
 
     /// Whether the caller is a thread of this process. Unlike [`Self::client`], this reads `/proc` only if it must.
     pub(super) fn is_from(&self, process: ProcessId) -> Result<bool, FsError> {
-        let known: Option<Arc<Client>> = self.parts.clients.recall(self.caller, self.now).flatten();
-        Ok(known.is_some_and(|client| client.pid == process)
-            || self.client()?.is_some_and(|client| client.pid == process))
+        Ok(self.is_known_to_be_from(process) || self.client()?.is_some_and(|client| client.pid == process))
+    }
+
+    /// The same from memory alone, so `false` proves nothing.
+    pub(super) fn is_known_to_be_from(&self, process: ProcessId) -> bool {
+        self.parts.clients.recall(self.caller, self.now).flatten().is_some_and(|client| client.pid == process)
     }
 
     /// The calling process, or why it may not install. That is decided on a fresh reading of `/proc`.

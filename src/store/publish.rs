@@ -65,9 +65,8 @@ impl Store {
 
     /// Packages share small files, such as a licence. Hashing the store's copy costs less than syncing another.
     fn has_small_and_intact(&self, blob: Digest) -> bool {
-        let path: PathBuf = self.blob_path(blob);
-        path.symlink_metadata().is_ok_and(|file| file.is_file() && file.len() <= SMALL_BLOB)
-            && std::fs::read(path).is_ok_and(|bytes| Digest::of(&bytes) == blob)
+        self.blob_path(blob).symlink_metadata().is_ok_and(|file| file.is_file() && file.len() <= SMALL_BLOB)
+            && self.examine(blob, |_| {}).is_none()
     }
 
     fn add_blobs(&self, fresh: &[Candidate], created: &mut Vec<PathBuf>) -> Result<(), StoreError> {

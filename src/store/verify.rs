@@ -27,7 +27,7 @@ pub struct Verdict {
 
 impl Store {
     /// What is wrong with a blob, if anything.
-    fn examine(&self, blob: Digest, advance: impl Fn(u64)) -> Option<String> {
+    pub(super) fn examine(&self, blob: Digest, advance: impl Fn(u64)) -> Option<String> {
         match File::open(self.blob_path(blob)).and_then(|file| Digest::of_reader(file, advance)) {
             Ok(found) => (found != blob).then(|| "has other bytes than its hash says".to_owned()),
             Err(error) if error.kind() == io::ErrorKind::NotFound => Some("is missing".to_owned()),

@@ -99,8 +99,7 @@ pub fn flush(request: &Request, handle: HandleId, owner: LockOwner) -> Result<()
 }
 
 fn close_writer(request: &Request, install: &Install, writer: &Writer) -> Result<(), FsError> {
-    let known = request.parts.clients.recall(request.caller, request.now).flatten();
-    if install.id.is_provider() && known.is_some_and(|closer| closer.pid == install.pid) {
+    if install.id.is_provider() && request.is_known_to_be_from(install.pid) {
         install.close(writer);
         return Ok(());
     }
