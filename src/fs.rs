@@ -68,7 +68,7 @@ use crate::status::{MountInfo, Status};
 use crate::store::{Generation, Store, StoreError};
 
 pub use client::Policy;
-pub use dispatch::{Operation, Reply, Work};
+pub use dispatch::{Operation, Reply, Work, WorkOn};
 pub use error::FsError;
 pub use handle::{Caching, Listing};
 pub use host::{Blocking, Host, Kernel, Linux};
@@ -158,6 +158,18 @@ impl Fs {
     /// Carries out one of the [`operations`], and passes its result to `reply`, perhaps later and on another thread.
     pub fn run<T: 'static>(&self, caller: Caller, operation: Operation, work: impl Work<T>, reply: impl Reply<T>) {
         self.0.run(caller, operation, work, reply);
+    }
+
+    /// The same, with an argument that is copied only if the operation moves to a worker.
+    pub fn run_on<A: ToOwned<Owned: Send + 'static> + ?Sized, T: 'static>(
+        &self,
+        caller: Caller,
+        operation: Operation,
+        argument: &A,
+        work: impl WorkOn<A, T>,
+        reply: impl Reply<T>,
+    ) {
+        self.0.run_on(caller, operation, argument, work, reply);
     }
 
     /// Takes an `fcntl` lock. A caller that must wait is put in a queue, and holds no thread.

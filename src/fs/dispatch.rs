@@ -5,6 +5,7 @@
 //! Whether an outsider is being killed cannot be seen, so any signal ends its wait for the store's lock. Only the wrapper
 //! can wait for that as an outsider, and it then leaves the install to the client.
 
+use std::borrow::Borrow;
 use std::collections::HashMap;
 use std::sync::Arc;
 
@@ -44,6 +45,10 @@ impl Operation {
 /// An operation with its arguments. It may be attempted more than once.
 pub trait Work<T>: Fn(&Request) -> Result<T, FsError> + Send + 'static {}
 impl<T, F: Fn(&Request) -> Result<T, FsError> + Send + 'static> Work<T> for F {}
+
+/// An operation that borrows its last argument.
+pub trait WorkOn<A: ?Sized, T>: Fn(&Request, &A) -> Result<T, FsError> + Send + 'static {}
+impl<A: ?Sized, T, F: Fn(&Request, &A) -> Result<T, FsError> + Send + 'static> WorkOn<A, T> for F {}
 
 /// Sends the result, or an error number, to the kernel.
 pub trait Reply<T>: FnOnce(Result<T, i32>) + Send + 'static {}
@@ -86,16 +91,30 @@ impl Dispatcher {
         work: impl Work<T>,
         reply: impl Reply<T>,
     ) {
+        self.run_on(caller, operation, &(), move |request: &Request, (): &()| work(request), reply);
+    }
+
+    /// The same, with an argument that is still in the kernel's request. It is copied only if a worker needs it.
+    pub fn run_on<A: ToOwned<Owned: Send + 'static> + ?Sized, T: 'static>(
+        self: &Arc<Self>,
+        caller: Caller,
+        operation: Operation,
+        argument: &A,
+        work: impl WorkOn<A, T>,
+        reply: impl Reply<T>,
+    ) {
         if let Operation::ByPath(_) = operation
             && let Some(handle) = self.parts.handles.take_undelivered(caller.request)
         {
             self.release_undelivered(caller, handle);
         }
         let request = Request::new(&self.parts, caller, None);
-        let lane: Lane = match conclude(&request, operation, work(&request)) {
+        let lane: Lane = match conclude(&request, operation, work(&request, argument)) {
             Ok(answer) => return reply(answer),
             Err(lane) => lane,
         };
+        let argument: A::Owned = argument.to_owned();
+        let work = move |request: &Request| work(request, argument.borrow());
         let reply = Arc::new(Mutex::new(Some(reply)));
         let shared = Arc::clone(&reply);
         let interrupt = move || {

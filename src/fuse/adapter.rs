@@ -1,7 +1,7 @@
 //! Passes each FUSE request to the core's operation of the same name. The core decides everything else, including
 //! which thread answers.
 
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsStr;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -19,6 +19,7 @@ use crate::fs::Operation::{ByHandle, ByPath, Getattr, Lookup};
 use crate::fs::operations::{self, Changes};
 use crate::fs::{
     self, Caller, Fs, FsError, HandleId, Holder, InodeNo, LockOwner, Operation, ProcessId, RequestId, ThreadId, Wish,
+    Work, WorkOn,
 };
 
 pub struct Adapter {
@@ -37,15 +38,21 @@ fn caller(request: &Request) -> Caller {
 }
 
 impl Adapter {
-    fn run<T: 'static>(
+    fn run<T: 'static>(&self, request: &Request, operation: Operation, reply: impl Carries<T>, work: impl Work<T>) {
+        self.run_on(request, operation, &(), reply, move |core, ()| work(core));
+    }
+
+    /// For an operation on bytes or a name that the request holds.
+    fn run_on<A: ToOwned<Owned: Send + 'static> + ?Sized, T: 'static>(
         &self,
         request: &Request,
         operation: Operation,
+        argument: &A,
         reply: impl Carries<T>,
-        work: impl Fn(&fs::Request) -> Result<T, FsError> + Send + 'static,
+        work: impl WorkOn<A, T>,
     ) {
-        self.gate
-            .pass(matches!(operation, Lookup), || self.fs.run(caller(request), operation, work, reply.into_reply()));
+        let run = || self.fs.run_on(caller(request), operation, argument, work, reply.into_reply());
+        self.gate.pass(matches!(operation, Lookup), run);
     }
 
     /// For an operation on a name in a directory.
@@ -57,8 +64,7 @@ impl Adapter {
         reply: impl Carries<T>,
         work: impl Fn(&fs::Request, InodeNo, &OsStr) -> Result<T, FsError> + Send + 'static,
     ) {
-        let name: OsString = name.to_owned();
-        self.run(request, operation, reply, move |core| work(core, InodeNo(parent.0), &name));
+        self.run_on(request, operation, name, reply, move |core, name| work(core, InodeNo(parent.0), name));
     }
 }
 
@@ -235,9 +241,8 @@ impl Filesystem for Adapter {
         _: Option<fuser::LockOwner>,
         reply: ReplyWrite,
     ) {
-        let data: Vec<u8> = data.to_vec();
-        self.run(request, ByHandle("write"), reply, move |core| {
-            operations::write(core, HandleId(handle.0), offset, &data).map(|()| data.len())
+        self.run_on(request, ByHandle("write"), data, reply, move |core, data| {
+            operations::write(core, HandleId(handle.0), offset, data).map(|()| data.len())
         });
     }
 

@@ -124,11 +124,14 @@ pub fn drop_cached_pages(file: &File) {
 
 /// Reads exactly this many bytes if that needs no wait for the disk. Not every filesystem can do this.
 pub fn read_from_page_cache(file: &File, offset: u64, size: usize) -> Option<Vec<u8>> {
-    let (offset, mut buffer): (libc::off_t, Vec<u8>) = (offset.try_into().ok()?, vec![0; size]);
-    let vector = libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer.len() };
-    // SAFETY: the one vector describes `buffer`, which is borrowed for the whole call.
-    let length: isize = unsafe { libc::preadv2(file.as_raw_fd(), &vector, 1, offset, libc::RWF_NOWAIT) };
-    (usize::try_from(length) == Ok(size)).then_some(buffer)
+    let (offset, mut buffer): (libc::off_t, Vec<u8>) = (offset.try_into().ok()?, Vec::with_capacity(size));
+    let vector = libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: size };
+    // SAFETY: the one vector describes room in `buffer`, which gets its length only if the call has filled that room.
+    unsafe {
+        let length: isize = libc::preadv2(file.as_raw_fd(), &vector, 1, offset, libc::RWF_NOWAIT);
+        (usize::try_from(length) == Ok(size)).then(|| buffer.set_len(size))?;
+    }
+    Some(buffer)
 }
 
 /// An open file's number of names and its size, as the kernel has them in memory. It asks no filesystem's server for them.
