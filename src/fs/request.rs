@@ -13,7 +13,7 @@ use super::choice::{self, Stale};
 use super::client::Client;
 use super::error::{BAD_HANDLE, FsError, Reason};
 use super::handle::Handle;
-use super::host::{Blocking, Lane};
+use super::host::{Blocking, Job, Lane};
 use super::ids::{Caller, HandleId, InodeNo, ProcessId};
 use super::inode::{Inode, Target};
 use super::parts::Parts;
@@ -32,6 +32,8 @@ pub struct Request<'a> {
     /// What the reply gives the kernel. It must be taken back if the caller has been killed meanwhile.
     pub(super) new_inode: Cell<Option<InodeNo>>,
     pub(super) new_handle: Cell<Option<HandleId>>,
+    /// A job that starts after the reply, with its lane and its uid.
+    follow_up: Cell<Option<(Lane, u32, Job)>>,
     worker: Option<(Lane, Blocking)>,
     client: OnceCell<Option<Arc<Client>>>,
 }
@@ -39,8 +41,21 @@ pub struct Request<'a> {
 impl<'a> Request<'a> {
     pub(super) fn new(parts: &'a Parts, caller: Caller, worker: Option<(Lane, Blocking)>) -> Self {
         let (generation, now) = (parts.view.current(), parts.host.now());
-        let (new_inode, new_handle, client) = Default::default();
-        Self { parts, caller, generation, now, new_inode, new_handle, worker, client }
+        let (new_inode, new_handle, follow_up, client) = Default::default();
+        Self { parts, caller, generation, now, new_inode, new_handle, follow_up, worker, client }
+    }
+
+    /// Starts one job once the caller has its answer. A worker that woke earlier would take the core that the waiting caller
+    /// has left idle, and the caller would then queue behind it.
+    pub(super) fn spawn_after_reply(&self, lane: Lane, uid: u32, job: Job) {
+        self.follow_up.set(Some((lane, uid, job)));
+    }
+
+    /// Call this when the request has been answered.
+    pub(super) fn finish(self) {
+        if let Some((lane, uid, job)) = self.follow_up.into_inner() {
+            self.parts.host.spawn(lane, uid, job);
+        }
     }
 
     /// Permission to do this kind of slow work. Any worker may read `/proc`, and one that publishes may also stage.

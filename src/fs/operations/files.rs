@@ -82,7 +82,7 @@ fn write_to_install(
         TailWrite::Taken => Ok(()),
         TailWrite::NeedsWorker => {
             let (uid, install): (u32, Arc<Install>) = (install.uid, Arc::clone(install));
-            parts.host.spawn(Lane::Tail, uid, Box::new(move |blocking| install.stage_tail(blocking)));
+            request.spawn_after_reply(Lane::Tail, uid, Box::new(move |blocking| install.stage_tail(blocking)));
             Ok(())
         }
     }

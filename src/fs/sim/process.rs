@@ -43,7 +43,7 @@ impl std::ops::Deref for Process {
 #[derive(Clone)]
 pub struct File {
     pub inode: Rc<Inode>,
-    handle: HandleId,
+    pub handle: HandleId,
     io: Io,
     /// What it has added to the inode's count of writers.
     writes: i32,

@@ -8,6 +8,7 @@ use super::programs::{PLUGIN, PROVIDER};
 use super::{Mode, Sim, blocking};
 use crate::fs::host::{Host, Lane};
 use crate::fs::ids::{Caller, RequestId, ThreadId};
+use crate::fs::{Operation, Request, operations};
 
 /// It divides neither a page nor the tail's buffer.
 const WRITE: usize = 50_000;
@@ -45,6 +46,21 @@ fn writes_go_on_without_a_worker_until_the_tail_is_full_and_tflint_has_none() {
             sim.finish(writing).unwrap();
         });
     }
+}
+
+#[test]
+fn the_tails_worker_starts_only_after_the_write_is_answered() {
+    Sim::run(Mode::Passthrough, |sim| {
+        let installer = Process::start(sim, "terraform");
+        let file = installer.call(async |one| one.start_file(&PROVIDER.executable(), b"the start").await).unwrap();
+        sim.settle();
+        let caller = Caller { thread: ThreadId::OUTSIDER, uid: 0, request: RequestId(0) };
+        let (handle, host, (sender, answer)) = (file.handle, sim.host.clone(), std::sync::mpsc::channel());
+        let write = move |request: &Request, bytes: &[u8]| operations::write(request, handle, 9, bytes);
+        let reply = move |outcome| _ = sender.send((outcome, host.job_count()));
+        sim.fs().run_on(caller, Operation::ByHandle("write"), &large()[..2 * WRITE], write, reply);
+        assert_eq!((answer.try_recv(), sim.host.job_count()), (Ok((Ok(()), 0)), 1));
+    });
 }
 
 #[test]
