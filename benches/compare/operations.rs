@@ -10,7 +10,9 @@ use crate::support::*;
 
 tests![aws: ANY, install: ANY, reads: ANY, scan: ANY, crowd: ANY, import: ANY, scale: ANY];
 
-const ROUNDS: usize = 9;
+/// One round's ratio varies by 5 to 10%. Each comparison has enough rounds for its median to show a change of 5%, so a
+/// noisier one has a multiple of this.
+const ROUNDS: usize = 10;
 
 /// Runs each subject once first, which fills the page cache.
 fn compare_warm(work: &str, peer: &str, rounds: usize, run: impl Fn(Subject)) {
@@ -29,7 +31,7 @@ fn aws() {
     mount_subjects().iter().for_each(|subject| subject.fill(AWS.mirror().to_str().unwrap()));
     write("p/main.tf", "resource \"aws_vpc\" \"a\" {}\n");
     sh(format!("export TF_PLUGIN_CACHE_MAY_BREAK_DEPENDENCY_LOCK_FILE=1; {}", warm_init(Subject::Peer))).ok();
-    compare_warm("AWS: warm `init` and `validate`", "plain directory", 5, |subject| {
+    compare_warm("AWS: warm `init` and `validate`", "plain directory", ROUNDS, |subject| {
         sh(format!("{} && {} validate", warm_init(subject), terraform())).ok();
     });
     let executable = |subject: Subject| format!("{}/{}/{}", subject.directory(), AWS.path(), AWS.file_name());
@@ -37,7 +39,7 @@ fn aws() {
         in_parallel(count, vec![executable(subject); count]).into_iter().for_each(|run| run.fails(&["is a plugin"]));
     };
     compare_warm("AWS: one start", "plain directory", 5 * ROUNDS, |subject| start(subject, 1));
-    compare_warm("AWS: 15 starts at once", "plain directory", 6, |subject| start(subject, 15));
+    compare_warm("AWS: 15 starts at once", "plain directory", 2 * ROUNDS, |subject| start(subject, 15));
 
     let handshake: &str = "TF_PLUGIN_MAGIC_COOKIE=d602bf8f470bc67ca7faa0386276bbdd4330efaf76d1a219cb4d6991ca9872b2";
     for subject in [Subject::Passthrough, Subject::Fallback] {
@@ -77,8 +79,8 @@ fn install() {
         sh(subject.command(&format!("mount {}", subject.flag()))).ok();
     }
     let init = |subject: Subject| drop(sh(format!("rm -f p/{LOCK_FILE}; {}", warm_init(subject))).ok());
-    compare_warm("`init` that unzips two cached providers again", "plain directory", 5 * ROUNDS, init);
-    Comparison::of_the_mount("`init` that installs two new providers", "plain directory", 5 * ROUNDS).run(|subject| {
+    compare_warm("`init` that unzips two cached providers again", "plain directory", 9 * ROUNDS, init);
+    Comparison::of_the_mount("`init` that installs two new providers", "plain directory", 6 * ROUNDS).run(|subject| {
         let empty: String = subject.command("gc --max-size 0 --min-idle 0");
         wait_until("its cache is empty", || {
             sh(if subject == Subject::Peer { "rm -r plain/*" } else { &empty }).ok();
@@ -99,7 +101,7 @@ fn reads() {
             while file.read(&mut buffer).unwrap() > 0 {}
         }
     };
-    Comparison::of_the_mount("Read a provider in 32 KiB calls, 50 times", "plain file", 10 * ROUNDS).run(|subject| {
+    Comparison::of_the_mount("Read a provider in 32 KiB calls, 50 times", "plain file", 9 * ROUNDS).run(|subject| {
         subject.fill(NULL.mirror().to_str().unwrap());
         if subject == Subject::Peer {
             // The size of the writes decides that of the cached pieces, and Terraform writes 32 KiB at a time.
@@ -172,7 +174,7 @@ fn crowd() {
         Sample { seconds: all.seconds / opens, cpu: all.cpu / opens }
     };
     let pairs: Vec<Vec<[Sample; 2]>> =
-        in_rounds(subjects, ROUNDS, |subject| [CROWD, 1].map(|distinct| one_open(subject, distinct)));
+        in_rounds(subjects, 2 * ROUNDS, |subject| [CROWD, 1].map(|distinct| one_open(subject, distinct)));
     let rate = |index: usize| median(pairs[index].iter().map(|[own, same]| own.seconds / same.seconds).collect());
     let value: String = format!("passthrough {:.2}, fallback {:.2}", rate(0), rate(1));
     figure("The rate at which 200 threads open one file, against a file for each", value);
