@@ -25,15 +25,16 @@
 //! A thread that holds one of these takes only locks from further down the list.
 //!
 //! 1. One install's `sinks`, or one inbox session. It is held while the disk is written and the package is published.
-//! 2. The store's lock and the locks inside `store`, apart from the leases' and the block rules'. They are released before the next.
+//! 2. The store's lock, and then the locks inside `store`, apart from the leases' and the block rules'. All are released
+//!    before `swapping` is taken.
 //! 3. The view's `swapping`, which is held while the next generation is read and the kernel is told of it.
 //! 4. **One** of the other locks: a client's, a draft's, a table's, the inbox's tables', the leases', the block rules' or the
-//!    worker pool's. None of these is held while the disk is waited for.
+//!    worker pool's. None of these is held while the disk or the log is waited for.
 //! 5. The journal's, which writes to a file in memory.
 //!
 //! Request threads wait only for 4 and 5, and send no reply under either. A write also takes its install's `sinks` if nobody
 //! has it, to compare bytes in memory. Any operation, even a lookup, may move to a worker and take the others there. The
-//! probe never does.
+//! probe moves only when its uid is at its limit of open probes, and never takes 1 to 3.
 
 mod blobs;
 mod choice;

@@ -7,7 +7,7 @@
 //! the open, **but only once for each system call**: a second `ESTALE` reaches the application. Hence two rules:
 //!
 //! 1. A thread that has used its retry is not answered `ESTALE` again, and its lookups get no inode that would need it.
-//! 2. No writer gets an inode that can be running.
+//! 2. No lookup gives a writer an inode that can be running.
 //!
 //! The first cannot hold across a restart for a caller with no path, such as one that reopens a descriptor: its retry comes back
 //! to the same inode, which the next server may not know.

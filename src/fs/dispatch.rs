@@ -195,7 +195,7 @@ fn conclude<T>(request: &Request, operation: Operation, outcome: Result<T, FsErr
         Err(FsError::Errno(errno)) => Err(errno),
         Err(FsError::Stale(stale)) => return Ok(Err(stale.errno())),
         Err(FsError::WouldBlock(lane)) => return Err(lane),
-        // Logging is slow work. An attempt on a request thread changes nothing before it refuses, so it can be repeated.
+        // Logging is slow work. Whatever an attempt on a request thread does before it refuses can be repeated.
         Err(FsError::Refused(refused)) => match request.block_in(Lane::Process) {
             Ok(blocking) => Err(report(request, blocking, operation, *refused)),
             Err(_) => return Err(Lane::Process),

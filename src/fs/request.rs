@@ -46,7 +46,8 @@ impl<'a> Request<'a> {
     }
 
     /// Starts one job once the caller has its answer. A worker that woke earlier would take the core that the waiting caller
-    /// has left idle, and the caller would then queue behind it.
+    /// has left idle, and the caller would then queue behind it. Call this last, because an attempt that moves to a worker
+    /// drops the job.
     pub(super) fn spawn_after_reply(&self, lane: Lane, uid: u32, job: Job) {
         self.follow_up.set(Some((lane, uid, job)));
     }

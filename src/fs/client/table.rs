@@ -13,8 +13,9 @@ use crate::fs::ids::{Caller, ProcessId, ThreadId};
 use crate::fs::journal::{ClientRecord, Journal, Key};
 use crate::store::Generation;
 
-/// For this long after a thread's last request, its id is taken to mean the same thread. The kernel reuses an id only after it
-/// has gone through all the others. What `/proc` has said of a process is trusted for as long, because an `exec` changes it.
+/// For this long after a thread was last identified or recalled, its id is taken to mean the same thread. The kernel reuses an
+/// id only after it has gone through all the others. What `/proc` has said of a process is trusted for as long, because an `exec`
+/// changes it.
 const TRUSTED_FOR: Duration = Duration::from_millis(200);
 
 /// `None` for a caller that the server cannot see.
