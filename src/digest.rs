@@ -1,7 +1,7 @@
 //! SHA-256 digests, and the `h1:` and `zh:` package hashes of Terraform's lock files.
 
 use std::fmt;
-use std::io::{self, Read};
+use std::io::{self, BufRead, BufReader, Read};
 use std::str::FromStr;
 
 use base64::Engine as _;
@@ -30,15 +30,17 @@ impl Digest {
     }
 
     /// `take` gets each piece that is read.
-    pub fn of_pieces(mut reader: impl Read, mut take: impl FnMut(&[u8]) -> io::Result<()>) -> io::Result<Self> {
+    pub fn of_pieces(reader: impl Read, mut take: impl FnMut(&[u8]) -> io::Result<()>) -> io::Result<Self> {
         let mut hasher: Hasher = Hasher::default();
-        let mut buffer: Vec<u8> = vec![0; 256 << 10];
-        loop {
-            let length: usize = reader.read(&mut buffer)?;
-            let Some(chunk @ [_, ..]) = buffer.get(..length) else { return Ok(hasher.digest()) };
-            hasher.update(chunk);
-            take(chunk)?;
+        // This does not clear its buffer for a file, which would cost more than hashing a small one.
+        let mut reader = BufReader::with_capacity(256 << 10, reader);
+        while let piece @ [_, ..] = reader.fill_buf()? {
+            hasher.update(piece);
+            take(piece)?;
+            let length: usize = piece.len();
+            reader.consume(length);
         }
+        Ok(hasher.digest())
     }
 
     /// The first 64 bits.
