@@ -12,6 +12,7 @@ use parking_lot::{Mutex, RwLock};
 use super::host::Blocking;
 use super::journal::Journal;
 use super::path::{ancestors, is_published};
+use crate::package::PackageId;
 use crate::store::{Generation, Leases, Store, StoreError};
 
 pub use empty_dirs::{EmptyDirs, Visibility};
@@ -61,14 +62,15 @@ impl View {
         if Arc::ptr_eq(&next, &old) {
             return false;
         }
-        if old.not_in(&next).next().is_some() {
+        let withdrawn: Vec<&PackageId> = old.not_in(&next).collect();
+        if !withdrawn.is_empty() {
             let mut replaced = self.replaced.lock();
             replaced.truncate(OUTSIDER_GENERATIONS - 1);
             replaced.push_front((now, Arc::clone(&old)));
         }
-        let packages = old.not_in(&next).chain(next.not_in(&old));
+        let packages = withdrawn.iter().copied().chain(next.not_in(&old));
         let directories: BTreeSet<&str> = packages.flat_map(|id| ancestors(id.path()).chain([id.path()])).collect();
-        for directory in old.not_in(&next).flat_map(|id| ancestors(id.path())) {
+        for directory in withdrawn.iter().flat_map(|id| ancestors(id.path())) {
             if !is_published(&next, directory) {
                 self.empty_dirs.add_unlisted(directory, now);
             }
