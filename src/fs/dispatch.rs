@@ -110,10 +110,7 @@ impl Dispatcher {
         }
         let request = Request::new(&self.parts, caller, None);
         let lane: Lane = match conclude(&request, operation, work(&request, argument)) {
-            Ok(answer) => {
-                reply(answer);
-                return request.finish();
-            }
+            Ok(answer) => return reply(answer),
             Err(lane) => lane,
         };
         let argument: A::Owned = argument.to_owned();
@@ -144,7 +141,6 @@ impl Dispatcher {
                 Some(reply) => reply(answer),
                 None => this.take_back(&request),
             }
-            request.finish();
         };
         self.parts.host.spawn(lane, uid, Box::new(attempt));
     }

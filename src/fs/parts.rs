@@ -87,11 +87,6 @@ impl Parts {
         self.host.spawn(Lane::Background, 0, Box::new(move |_| tracing::warn!("{message}")));
     }
 
-    pub fn notify_other_mounts(&self) {
-        let store: Store = self.store.clone();
-        self.host.spawn(Lane::Background, 0, Box::new(move |_| store.notify_mounts()));
-    }
-
     /// Takes an install from its process. It may be in a write or a publication, so its space is freed in the background.
     pub fn discard(&self, _: Blocking, client: &Client, install: Arc<Install>) {
         if !client.remove_install(&install) {

@@ -5,7 +5,7 @@
 //! `client`, `installer` and `ticket` can do the same. So **an operation must make these calls before it changes anything**.
 //! It must also keep to one of the disk's lanes, because a worker of another lane sends it on again.
 
-use std::cell::{Cell, OnceCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -20,7 +20,7 @@ use super::parts::Parts;
 use super::path::{PublishedFile, is_published};
 use super::quota::{Quota, Ticket};
 use crate::package;
-use crate::store::Generation;
+use crate::store::{Generation, Store};
 
 const WAIT_FOR_RELEASES: Duration = Duration::from_secs(1);
 
@@ -32,8 +32,8 @@ pub struct Request<'a> {
     /// What the reply gives the kernel. It must be taken back if the caller has been killed meanwhile.
     pub(super) new_inode: Cell<Option<InodeNo>>,
     pub(super) new_handle: Cell<Option<HandleId>>,
-    /// A job that starts after the reply, with its lane and its uid.
-    follow_up: Cell<Option<(Lane, u32, Job)>>,
+    /// The jobs that start when this attempt is over, each with its lane and its uid.
+    follow_ups: RefCell<Vec<(Lane, u32, Job)>>,
     worker: Option<(Lane, Blocking)>,
     client: OnceCell<Option<Arc<Client>>>,
 }
@@ -41,22 +41,20 @@ pub struct Request<'a> {
 impl<'a> Request<'a> {
     pub(super) fn new(parts: &'a Parts, caller: Caller, worker: Option<(Lane, Blocking)>) -> Self {
         let (generation, now) = (parts.view.current(), parts.host.now());
-        let (new_inode, new_handle, follow_up, client) = Default::default();
-        Self { parts, caller, generation, now, new_inode, new_handle, follow_up, worker, client }
+        let (new_inode, new_handle, follow_ups, client) = Default::default();
+        Self { parts, caller, generation, now, new_inode, new_handle, follow_ups, worker, client }
     }
 
-    /// Starts one job once the caller has its answer. A worker that woke earlier would take the core that the waiting caller
-    /// has left idle, and the caller would then queue behind it. Call this last, because an attempt that moves to a worker
-    /// drops the job.
+    /// Starts a job once the caller has its answer, or the request has moved to another worker. A worker that woke earlier
+    /// would take the core that the waiting caller has left idle, and the caller would then queue behind it.
     pub(super) fn spawn_after_reply(&self, lane: Lane, uid: u32, job: Job) {
-        self.follow_up.set(Some((lane, uid, job)));
+        self.follow_ups.borrow_mut().push((lane, uid, job));
     }
 
-    /// Call this when the request has been answered.
-    pub(super) fn finish(self) {
-        if let Some((lane, uid, job)) = self.follow_up.into_inner() {
-            self.parts.host.spawn(lane, uid, job);
-        }
+    /// Tells the store's other mounts of a generation that this request has published.
+    pub(super) fn notify_other_mounts(&self) {
+        let store: Store = self.parts.store.clone();
+        self.spawn_after_reply(Lane::Background, 0, Box::new(move |_| store.notify_mounts()));
     }
 
     /// Permission to do this kind of slow work. Any worker may read `/proc`, and one that publishes may also stage.
@@ -153,5 +151,13 @@ impl<'a> Request<'a> {
         self.parts.handles.insert(id, handle, Some(ticket));
         self.new_handle.set(Some(id));
         id
+    }
+}
+
+impl Drop for Request<'_> {
+    fn drop(&mut self) {
+        for (lane, uid, job) in self.follow_ups.take() {
+            self.parts.host.spawn(lane, uid, job);
+        }
     }
 }

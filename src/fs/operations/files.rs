@@ -36,7 +36,7 @@ pub fn read(request: &Request, handle: HandleId, offset: u64, size: usize) -> Re
             let (mut answer, published) = session.answer(&request.generation);
             if let Some(generation) = published {
                 parts.catch_up(blocking, &generation);
-                parts.notify_other_mounts();
+                request.notify_other_mounts();
             }
             answer.truncate(size);
             Ok(answer)

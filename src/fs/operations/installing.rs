@@ -192,7 +192,7 @@ fn add_to_store(
                 _ => tracing::info!("{event}"),
             }
             parts.report.count(|counters| counters.published += 1);
-            parts.notify_other_mounts();
+            request.notify_other_mounts();
         }
         Some(Outcome::Present) | None => parts.report.count(|counters| counters.rewrites += 1),
     }
