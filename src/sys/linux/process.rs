@@ -50,8 +50,10 @@ impl Process {
 
     /// The id of the process that a thread belongs to.
     pub fn id_of_thread(thread: u32) -> io::Result<u32> {
-        let status: String = Self::open(thread)?.read("status")?;
-        field(&status, "Tgid").and_then(|id| id.parse().ok()).ok_or(io::ErrorKind::NotFound.into())
+        let status: Vec<u8> = read_unsized(File::open(format!("/proc/{thread}/status"))?)?;
+        field(&String::from_utf8_lossy(&status), "Tgid")
+            .and_then(|id| id.parse().ok())
+            .ok_or(io::ErrorKind::NotFound.into())
     }
 
     fn read(&self, name: &str) -> io::Result<String> {
