@@ -343,7 +343,6 @@ impl Store {
             }
             self.make_current(lock, &manifest)?;
             self.set_reserve_aside(lock);
-            manifest.added.iter().for_each(|package| self.make_use_record(&package.id));
         }
         manifest.stamp = self.manifest_path(manifest.number).metadata().ok().map(Stamp::from);
         let mut next: Generation = base.clone();

@@ -101,7 +101,7 @@ impl Store {
         let _ = made.and_then(|file| file.set_modified(SystemTime::UNIX_EPOCH));
     }
 
-    /// For the packages that an earlier release has published.
+    /// For the packages of an earlier release, or of a publisher that was killed.
     pub fn make_missing_use_records(&self, generation: &Generation) -> Result<(), StoreError> {
         let present: HashSet<PathBuf> = self.use_records()?.collect();
         for id in generation.packages.keys().filter(|id| !present.contains(&self.use_path(id))) {
