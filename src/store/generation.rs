@@ -284,9 +284,9 @@ impl Store {
         self.load(&Generation::default(), number).map(Arc::new)
     }
 
-    /// Whether any generation after `earlier`, up to `later`, may have withdrawn a package.
-    pub fn has_withdrawn_since(&self, earlier: u64, later: u64) -> bool {
-        (earlier + 1..=later).any(|number| !self.manifest(number).is_ok_and(|manifest| manifest.removed.is_empty()))
+    /// Whether this generation may have withdrawn a package.
+    pub fn may_have_withdrawn(&self, number: u64) -> bool {
+        !self.manifest(number).is_ok_and(|manifest| manifest.removed.is_empty())
     }
 
     pub(super) fn begin_manifest<'a>(

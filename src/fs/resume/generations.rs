@@ -13,16 +13,24 @@ pub struct Generations<'a> {
     store: &'a Store,
     current: Arc<Generation>,
     earlier: HashMap<u64, Arc<Generation>>,
+    /// No generation after this one has withdrawn a package. Each client's records name several generations, and this spares
+    /// reading the manifests again for each.
+    whole_since: u64,
+    has_found_withdrawal: bool,
 }
 
 impl<'a> Generations<'a> {
     pub fn new(store: &'a Store, current: Arc<Generation>) -> Self {
-        Self { store, current, earlier: HashMap::new() }
+        Self { store, whole_since: current.number, current, earlier: HashMap::new(), has_found_withdrawal: false }
     }
 
     /// One that has every name that the generation with this number had, if possible.
     pub fn with_names_of(&mut self, number: u64) -> Arc<Generation> {
-        let is_needed: bool = self.store.has_withdrawn_since(number, self.current.number);
+        while number < self.whole_since && !self.has_found_withdrawal {
+            self.has_found_withdrawal = self.store.may_have_withdrawn(self.whole_since);
+            self.whole_since -= u64::from(!self.has_found_withdrawal);
+        }
+        let is_needed: bool = number < self.whole_since;
         is_needed.then(|| self.earlier(number)).flatten().unwrap_or_else(|| Arc::clone(&self.current))
     }
 
