@@ -144,7 +144,7 @@ impl fmt::Display for Address {
 }
 
 /// `os_arch`, in Go's names.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, serde::Serialize, serde::Deserialize)]
 pub struct Platform {
     pub os: String,
     pub arch: String,

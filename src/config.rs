@@ -16,7 +16,10 @@ use crate::text;
 use syntax::{Entry, Value};
 
 pub use credentials::{Credentials, Secret, netrc_login};
-pub use environment::{home, is_program, named_file, path_variable, program_on_path, search_path, variable};
+pub use environment::{
+    home, is_program, is_stream, named_file, path_variable, program_on_path, search_path, streamed_config,
+    streamed_input, variable,
+};
 pub use method::{Location, Method};
 pub use oci::{OciCredentials, OciLogin, OciRepository};
 
@@ -30,7 +33,7 @@ pub const TFLINT_PLUGINS: &str = ".tflint.d/plugins";
 pub const NO_MOUNT_VARIABLE: &str = "PROVIDERFS_NO_MOUNT";
 const MAX_SIZE: u64 = 1 << 20;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, clap::ValueEnum, serde::Serialize, serde::Deserialize)]
 pub enum Client {
     Terraform,
     #[value(name = "opentofu", alias = "tofu")]
@@ -98,8 +101,6 @@ pub struct Config {
     /// The faults that the clients only warn of, and that cannot change where a provider comes from.
     pub warnings: Vec<ConfigError>,
     pub plugin_cache_dir: Option<PathBuf>,
-    /// Whether the client is told to take a cached package that no lock file vouches for.
-    pub may_break: bool,
     pub retries: Option<u32>,
     pub timeout_seconds: Option<u32>,
 }
@@ -118,7 +119,6 @@ impl Config {
         let positive = |name: &str| variable(name)?.parse::<u32>().ok().filter(|number| *number > 0);
         config.retries = positive("TF_REGISTRY_DISCOVERY_RETRY").or(config.retries);
         config.timeout_seconds = positive("TF_REGISTRY_CLIENT_TIMEOUT").or(config.timeout_seconds);
-        config.may_break |= variable(MAY_BREAK_VARIABLE).is_some_and(|value| value != "0");
         Ok(config)
     }
 
@@ -209,7 +209,6 @@ impl Config {
     fn add_settings(&mut self, document: &Value) {
         let cache: Option<PathBuf> = document.text("plugin_cache_dir").map(environment::expand);
         self.plugin_cache_dir = self.plugin_cache_dir.take().or(cache.filter(|path| !path.as_os_str().is_empty()));
-        self.may_break |= document.text("plugin_cache_may_break_dependency_lock_file").is_some_and(is_true);
         let number = |name: &str| document.get("registry_protocols")?.text(name)?.parse::<u32>().ok();
         self.retries = self.retries.or_else(|| number("retry_count"));
         self.timeout_seconds =

@@ -6,7 +6,6 @@
 mod demand;
 mod error;
 mod found;
-mod memory;
 mod sources;
 mod supplier;
 
@@ -24,7 +23,6 @@ use crate::store::{Candidate, Cause, Claims, Existing, Generation, Outcome, Stag
 pub use demand::{Demand, Lock, Wanted};
 pub use error::{FetchError, contain};
 pub use found::{Found, Place};
-pub use memory::Memory;
 pub use sources::Sources;
 
 /// After this long, a process that holds a claim is taken to be stopped.

@@ -1,8 +1,10 @@
 //! How the wrapper reaches the store through the mount, as any uid and from any container.
 //!
-//! Two kinds of unlisted file carry the protocol:
+//! Three kinds of unlisted file carry the protocol:
 //!
-//! - `OS_ARCH.providerfs`, beside each provider, holds its [`Record`]. Anybody may read it.
+//! - `OS_ARCH.providerfs`, beside each provider, holds its [`Record`]. Anybody may read it. While it is open, no
+//!   collection takes the provider, and that counts as no use of it.
+//! - `.providerfs-recent`, in the root, lists the providers that the reader may offer to a client, the last used first.
 //! - `.providerfs-inbox`, in the root, takes zips from the uids that may install. Each open is one
 //!   session. A write at offset 0 is a [`Request`], and the next read returns the [`Reply`]. The bytes
 //!   of a zip are written in order from [`ZIP_OFFSET`], and a write at that offset starts the zip again.
@@ -21,10 +23,11 @@ use serde::{Deserialize, Serialize};
 
 use crate::package::{Origin, Package, PackageId};
 
-pub use client::{Connection, InboxError, read_record};
+pub use client::{Connection, InboxError, open_record, read_recent};
 pub use server::{Inbox, MAX_SESSIONS, Savings, Sender, Session};
 
 pub const FILE_NAME: &str = ".providerfs-inbox";
+pub const RECENT_FILE: &str = ".providerfs-recent";
 const RECORD_SUFFIX: &str = ".providerfs";
 const ZIP_OFFSET: u64 = 1 << 20;
 /// The kernel passes a read or a write of this size on in one piece.
@@ -41,7 +44,7 @@ pub fn described_package(path: &str) -> Option<PackageId> {
 }
 
 /// What the store knows of a provider, apart from its files. The fields are those of [`Package`].
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Record {
     pub h1: String,
     pub zh: Option<String>,
@@ -85,7 +88,13 @@ pub enum Request {
         /// The sender has matched the zip to a hash from its source or from a lock file.
         #[serde(default)]
         is_checked: bool,
+        /// See [`Origin::zip_ids`].
+        #[serde(default)]
+        zip_id: Option<String>,
     },
+    /// Publishes files that a client has unzipped, if they have this `h1:`. The zip that was written only carries them, so its
+    /// own hashes are not recorded.
+    Install { id: PackageId, h1: String, program: String, zip_id: Option<String> },
     /// Counts packages that needed no download.
     Reused { ids: Vec<PackageId> },
 }

@@ -15,7 +15,7 @@ use crate::digest::{self, Digest};
 use crate::executable::{self, ReadAt};
 
 pub use id::{PACKAGE_DEPTH, PackageId, RULESET_PREFIX, split_path};
-pub use origin::{Origin, Rank, Voucher};
+pub use origin::{OWNER, Origin, Rank, Voucher};
 pub use selector::Selector;
 pub use tree::{
     Flaw, MAX_ENTRIES, MAX_ZIP_SIZE, Tree, check_ratio, check_size, children, clean_archive_name, join, parent,

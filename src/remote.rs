@@ -15,11 +15,9 @@ mod urls;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use serde::{Deserialize, Serialize};
-
 use crate::digest::Digest;
 
-pub use download::{Download, Sink, download};
+pub use download::{Download, Downloaded, Sink, download, is_unchanged};
 pub use error::RemoteError;
 pub use http::Http;
 pub use mirror::Mirror;
@@ -29,11 +27,8 @@ pub use registry::Registry;
 pub use {oci::next_page, signature::read_keys};
 
 /// A zip that a registry or a mirror offers.
-#[derive(Default, Serialize, Deserialize)]
 pub struct Offer {
-    /// An offer that has been kept on disk lacks this, because a URL can hold a secret and can expire.
-    #[serde(skip)]
-    pub download: Option<Download>,
+    pub download: Download,
     /// What a registry's checksum file or an OCI manifest says. It must match.
     pub digest: Option<Digest>,
     /// What a mirror says. If there are any, one must match.
@@ -43,9 +38,17 @@ pub struct Offer {
     pub checksums: Vec<String>,
     /// The hashes of each platform's package, where the registry lists them and OpenTofu would believe it.
     pub listed: BTreeMap<String, Vec<String>>,
+    /// What OpenTofu would warn of when it checked this package's signature.
+    pub warning: Option<&'static str>,
 }
 
 impl Offer {
+    /// An offer that says nothing about its zip.
+    fn of(download: Download) -> Self {
+        let (hashes, checksums, listed) = Default::default();
+        Self { download, digest: None, hashes, signing_key: None, checksums, listed, warning: None }
+    }
+
     /// Whether the source gives a hash to check the zip by.
     pub fn has_hash(&self) -> bool {
         self.digest.is_some() || !self.hashes.is_empty()
@@ -60,7 +63,6 @@ impl Offer {
     }
 }
 
-#[derive(Serialize, Deserialize)]
 pub enum Lookup<T> {
     Found(T),
     /// The version exists, but only for these platforms.

@@ -14,7 +14,7 @@ use super::{mounting, output};
 use crate::config::{TFLINT_PLUGINS, TFLINT_VARIABLE};
 use crate::mount_options::{Impossible, MountOptions};
 use crate::store::{Cause, Collection, Limits, Store};
-use crate::{blocks, config, sys, text, units};
+use crate::{blocks, config, sys, text, units, wrapper};
 
 /// Mount if need be, put the wrapper in front of the clients, and become a command
 ///
@@ -46,9 +46,11 @@ impl Run {
     pub fn run(self, store: &StorePlace) -> Result<()> {
         let command: Vec<OsString> = self.settings.wrapped(&self.command);
         let (program, arguments) = command.split_first().context("no command was given")?;
+        let is_client: bool = Path::new(program).file_name().is_some_and(wrapper::is_client_name);
+        let dir: Option<PathBuf> = self.dir.clone().or_else(|| wrapper::named_cache(arguments).filter(|_| is_client));
         let mut served: Option<PathBuf> = None;
         let mount = || -> Result<PathBuf> {
-            let (point, store) = mounting::provide(store, self.dir.clone(), &self.options)?;
+            let (point, store) = mounting::provide(store, dir, &self.options)?;
             served = Some(store);
             Ok(point)
         };

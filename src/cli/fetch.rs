@@ -11,7 +11,7 @@ use super::places::StorePlace;
 use super::progress::Bars;
 use super::{Reported, arrival, output};
 use crate::address::{Address, Constraint, Invalid, Platform};
-use crate::config::{Client, Location};
+use crate::config::{self, Client, Location};
 use crate::fetch::{self, Demand, Fetched, Report, Sources};
 use crate::lockfile::{self, LockFile};
 use crate::remote::Mirror;
@@ -167,6 +167,13 @@ pub fn read_lock_files(paths: &[PathBuf]) -> (Vec<LockFile>, Failures) {
 /// Fetches for the lock files under the working directory. The client can still install what fails here.
 pub fn prefetch(store: Result<Store>, program: &Path) {
     let is_tofu: bool = program.file_name().is_some_and(|name| name.to_string_lossy().starts_with("tofu"));
+    if let Some(path) = [Client::Terraform, Client::OpenTofu].into_iter().find_map(config::streamed_input) {
+        tracing::warn!(
+            "nothing was prefetched: {} is a pipe or a device, which only the client may read",
+            path.display()
+        );
+        return;
+    }
     let fetch: Fetch =
         Fetch { lock: vec![".".into()], client: is_tofu.then_some(Client::OpenTofu), ..Fetch::default() };
     match store.and_then(|store| anyhow::Ok((fetch::contain(|| fetch.fetch(&store))?, store))) {

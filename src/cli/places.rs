@@ -114,7 +114,9 @@ pub fn mount_point(given: Option<PathBuf>) -> Result<PathBuf> {
     let usual: Option<PathBuf> = home().map(|home| home.join(".terraform.d/plugin-cache"));
     let configured = || {
         // Most commands need nothing else from that file, so they do not warn of its absence.
-        if config::named_file().is_some_and(|file| !file.exists()) {
+        if config::named_file().is_some_and(|file| !file.exists())
+            || config::streamed_config(Client::installed()).is_some()
+        {
             return None;
         }
         let cache: PathBuf =

@@ -11,7 +11,7 @@ use clap::ValueEnum;
 use super::places::StorePlace;
 use super::progress::Bars;
 use super::{log, mounting};
-use crate::{config, text, wrapper};
+use crate::{config, sys, text, wrapper};
 
 /// What a shell answers for a command that it cannot find.
 const NOT_FOUND: u8 = 127;
@@ -68,10 +68,14 @@ pub fn act_as_client() -> Option<ExitCode> {
     let format = config::variable("PROVIDERFS_LOG_FORMAT").and_then(|name| log::Format::from_str(&name, true).ok());
     log::start(format.unwrap_or(log::Format::Text), log::Style::Wrapper);
     if !config::wants_no_mount() {
-        mounting::mount_again(None);
+        mounting::mount_again(wrapper::named_cache(arguments));
     }
     let store: Option<PathBuf> = StorePlace::new(None).own_path().ok();
-    let Err(error) = wrapper::run(invoked_as, arguments, store.as_deref(), &Bars);
-    tracing::error!("{error:#}");
-    Some(ExitCode::from(NOT_FOUND))
+    match wrapper::run(invoked_as, arguments, store.as_deref(), &Bars) {
+        Ok(status) => sys::child::exit_like(status),
+        Err(error) => {
+            tracing::error!("{error:#}");
+            Some(if error.is::<wrapper::NotRun>() { ExitCode::from(NOT_FOUND) } else { ExitCode::FAILURE })
+        }
+    }
 }

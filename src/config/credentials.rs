@@ -103,8 +103,7 @@ impl Credentials {
 
 /// `login:password` for `HOST[:PORT]`, from `$NETRC` or `~/.netrc`.
 pub fn netrc_login(host: &str) -> Option<Secret> {
-    let path: PathBuf = environment::path_variable("NETRC").or_else(|| Some(environment::home()?.join(".netrc")))?;
-    find_login(&text::read_file(&path, super::MAX_SIZE).ok()?, host)
+    find_login(&text::read_file(&environment::netrc_file()?, super::MAX_SIZE).ok()?, host)
 }
 
 fn find_login(netrc: &str, host: &str) -> Option<Secret> {

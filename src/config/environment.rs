@@ -83,6 +83,29 @@ pub(super) fn files(client: Client) -> Vec<PathBuf> {
     main.into_iter().flatten().find(|path| path.exists()).into_iter().chain(others).collect()
 }
 
+/// Whether a read would use up what the client is to read, as from a pipe or a terminal.
+pub fn is_stream(path: &Path) -> bool {
+    let is_special: bool = path.metadata().is_ok_and(|found| !found.is_file() && !found.is_dir());
+    // On macOS, opening `/dev/fd/N` shares the offset of a regular file too.
+    let is_shared: bool = cfg!(target_os = "macos") && path.starts_with("/dev");
+    (is_special || is_shared) && !path.canonicalize().is_ok_and(|path| path == Path::new("/dev/null"))
+}
+
+pub(super) fn netrc_file() -> Option<PathBuf> {
+    path_variable("NETRC").or_else(|| Some(home()?.join(".netrc")))
+}
+
+/// A file of the CLI configuration that [is a stream](is_stream). Whatever runs before a client must not load that configuration.
+pub fn streamed_config(client: Client) -> Option<PathBuf> {
+    named_file().map_or_else(|| files(client), |only| vec![only]).into_iter().find(|path| is_stream(path))
+}
+
+/// The same for any file that a request to a source reads. Whatever runs before a client must then make no request.
+pub fn streamed_input(client: Client) -> Option<PathBuf> {
+    let others = [netrc_file(), path_variable("SSL_CERT_FILE")].into_iter().flatten();
+    streamed_config(client).into_iter().chain(others).find(|path| is_stream(path))
+}
+
 /// Where credentials helpers are, and the first implicit mirrors.
 pub(super) fn plugin_directories(client: Client) -> impl Iterator<Item = PathBuf> {
     directory(client).into_iter().chain(opentofu_directory(client, "XDG_DATA_HOME")).map(|base| base.join("plugins"))

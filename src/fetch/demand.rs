@@ -54,6 +54,7 @@ impl fmt::Display for Demand {
     }
 }
 
+#[derive(Clone)]
 pub struct Wanted {
     pub id: PackageId,
     pub address: Address,

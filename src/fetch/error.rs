@@ -50,6 +50,13 @@ pub enum FetchError {
     Store(#[from] StoreError),
 }
 
+impl FetchError {
+    /// Whether a source is down or cannot be reached. A refusal is no outage.
+    pub fn is_outage(&self) -> bool {
+        matches!(self, Self::Remote(error) if error.is_transient())
+    }
+}
+
 /// Turns a panic into an error, so that no fault in fetching keeps a client from running.
 pub fn contain<T, E: From<FetchError>>(work: impl FnOnce() -> Result<T, E>) -> Result<T, E> {
     std::panic::catch_unwind(std::panic::AssertUnwindSafe(work)).unwrap_or_else(|_| Err(FetchError::Bug.into()))

@@ -9,17 +9,15 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
-use serde::Serialize;
-use serde::de::DeserializeOwned;
 
 use super::FetchError;
 use super::demand::{Demand, Lock, Wanted};
 use super::found::{Found, Place};
-use super::memory::Memory;
 use super::supplier::{Connected, Supplier, Versions};
 use crate::address::{Address, Host, OPENTOFU_HOST, Version};
-use crate::config::{self, Client, Config, ConfigError, Location, Method, OciRepository};
-use crate::remote::{Http, Lookup, Mirror, Offer, Registry, RemoteError, Repository};
+use crate::config::{self, Client, Config, ConfigError, Location, OciRepository};
+use crate::import::Source;
+use crate::remote::{Http, Lookup, Mirror, Registry, RemoteError, Repository};
 use crate::{import, text};
 
 /// Works each answer out once, however many threads ask at the same moment.
@@ -53,22 +51,14 @@ struct Stock {
     versions: Option<Arc<Versions>>,
 }
 
-/// Whether an answer may come from the [`Memory`].
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-enum Asking {
-    Lately,
-    Afresh,
-}
-
 pub struct Sources {
     /// What the user has chosen, if anything.
     client: Option<Client>,
     /// A source that replaces every configured method.
     only: Option<Location>,
-    memory: Option<Memory>,
     configs: Memo<Client, Result<Arc<Config>, ConfigError>>,
     suppliers: Memo<(Client, Site), Connected>,
-    versions: Memo<(Site, Address, Asking), Listing>,
+    versions: Memo<(Site, Address), Listing>,
 }
 
 impl Site {
@@ -97,13 +87,13 @@ impl Site {
 
 impl Sources {
     pub fn new(client: Option<Client>, only: Option<Location>) -> Self {
-        Self { client, only, memory: None, configs: Memo::new(), suppliers: Memo::new(), versions: Memo::new() }
+        Self { client, only, configs: Memo::new(), suppliers: Memo::new(), versions: Memo::new() }
     }
 
     /// With a configuration that the caller has loaded, and may have changed. Its warnings are left to the client.
-    pub fn configured(client: Client, config: Config, memory: Option<Memory>) -> Self {
-        let sources: Self = Self { memory, ..Self::new(Some(client), None) };
-        let _stored = sources.configs.get(client, || Ok(Arc::new(config)));
+    pub fn configured(client: Client, config: Arc<Config>) -> Self {
+        let sources: Self = Self::new(Some(client), None);
+        let _stored = sources.configs.get(client, || Ok(config));
         sources
     }
 
@@ -132,94 +122,53 @@ impl Sources {
         })
     }
 
-    /// Puts a question about a provider to its site, unless the memory has the answer and may give it.
-    fn ask<T: Serialize + DeserializeOwned>(
-        &self,
-        (site, address, asking): (&Site, &Address, Asking),
-        question: &str,
-        ask: impl FnOnce(&Supplier) -> Result<T, RemoteError>,
-    ) -> Result<T, RemoteError> {
-        let ask = || ask(&*self.supplier(site, address)?);
-        let (Some(memory), Ok(config), Asking::Lately) = (&self.memory, self.config(address), asking) else {
-            return ask();
-        };
-        if matches!(site, Site::Directory(_)) {
-            return ask();
-        }
-        let rules = ["VALIDATION", "EXPIRATION"].map(|name| config::variable(&format!("OPENTOFU_ENFORCE_GPG_{name}")));
-        let circumstances = (env!("CARGO_PKG_VERSION"), self.client, site, config.hosts.get(&address.host), rules);
-        memory.recall(address, &format!("{question} {circumstances:?}"), ask)
-    }
-
-    fn stocks(&self, address: &Address, locks: &[Lock], asking: Asking) -> Result<Vec<Stock>, FetchError> {
+    /// The places that may have the provider. With no `provider_installation` block, these are the implicit mirrors.
+    fn locations(&self, address: &Address, locks: &[Lock]) -> Result<Vec<Location>, FetchError> {
         let config: Arc<Config> = self.config(address)?;
-        let stock = |location: &Location| self.stock(Site::of(location, address)?, address, asking);
         if let Some(location) = &self.only {
-            return Ok(vec![stock(location)?]);
+            return Ok(vec![location.clone()]);
         }
         if let Some(methods) = &config.methods {
-            let covering: Vec<&Method> = methods.iter().filter(|method| method.covers(address)).collect();
-            return if covering.is_empty() {
-                Err(FetchError::NoMethod)
-            } else {
-                covering.iter().map(|one| stock(&one.location)).collect()
-            };
+            let covering = methods.iter().filter(|method| method.covers(address));
+            let locations: Vec<Location> = covering.map(|method| method.location.clone()).collect();
+            return if locations.is_empty() { Err(FetchError::NoMethod) } else { Ok(locations) };
         }
         // A provider that is in an implicit mirror is not looked up in its registry.
         let projects = locks.iter().map(Lock::project).chain(locks.is_empty().then_some(Path::new(".")));
-        let mut local: Vec<Stock> = Vec::new();
+        let mut local: Vec<Location> = Vec::new();
         for path in config::implicit_mirrors(self.client_for(address.host.as_str()), projects) {
-            local.extend(Some(stock(&Location::Directory(path))?).filter(|stock| stock.versions.is_some()));
+            let location = Location::Directory(path);
+            local.extend(self.stock(&location, address)?.versions.map(|_| location));
         }
-        Ok(if local.is_empty() { vec![stock(&Location::Direct)?] } else { local })
+        Ok(if local.is_empty() { vec![Location::Direct] } else { local })
     }
 
-    fn stock(&self, site: Site, address: &Address, asking: Asking) -> Result<Stock, FetchError> {
-        let list = |supplier: &Supplier| {
-            let named =
-                |all: Versions| all.into_iter().map(|(version, platforms)| (version.to_string(), platforms)).collect();
-            Ok(supplier.versions(address)?.map(named))
+    fn stocks(&self, address: &Address, locks: &[Lock]) -> Result<Vec<Stock>, FetchError> {
+        self.locations(address, locks)?.iter().map(|location| self.stock(location, address)).collect()
+    }
+
+    fn stock(&self, location: &Location, address: &Address) -> Result<Stock, FetchError> {
+        let site: Site = Site::of(location, address)?;
+        let listing = || -> Listing { Ok(self.supplier(&site, address)?.versions(address)?.map(Arc::new)) };
+        Ok(Stock { versions: self.versions.get((site.clone(), address.clone()), listing)?, site })
+    }
+
+    /// Whether only registries and network mirrors can supply the provider. This makes no request.
+    pub fn is_remote(&self, address: &Address) -> bool {
+        let is_remote = |location: &Location| match location {
+            Location::Directory(_) => self.stock(location, address).is_ok_and(|stock| stock.versions.is_none()),
+            Location::Faulty(_) => false,
+            Location::Direct | Location::Network(_) | Location::Oci(_) => true,
         };
-        let listing = || -> Listing {
-            let named: Option<Vec<(String, BTreeSet<String>)>> =
-                self.ask((&site, address, asking), "versions", list)?;
-            let parse = |(version, platforms): (String, BTreeSet<String>)| Some((version.parse().ok()?, platforms));
-            Ok(named.map(|all| Arc::new(all.into_iter().filter_map(parse).collect())))
-        };
-        Ok(Stock { versions: self.versions.get((site.clone(), address.clone(), asking), listing)?, site })
-    }
-
-    /// What the memory does not know may have been released since, so it is looked for again.
-    fn with_second_look<T>(
-        &self,
-        address: &Address,
-        look: impl Fn(Asking) -> Result<T, FetchError>,
-    ) -> Result<T, FetchError> {
-        let Some(memory) = &self.memory else { return look(Asking::Afresh) };
-        match look(Asking::Lately) {
-            Err(FetchError::NoProvider { .. } | FetchError::NoVersion { .. } | FetchError::NoPlatform { .. }) => {
-                memory.forget(address);
-                look(Asking::Afresh)
-            }
-            outcome => outcome,
-        }
-    }
-
-    pub fn choose(&self, demand: &Demand) -> Result<Version, FetchError> {
-        self.with_second_look(&demand.address, |asking| self.pick(demand, asking))
-    }
-
-    pub fn choose_afresh(&self, demand: &Demand) -> Result<Version, FetchError> {
-        self.forget(&demand.address);
-        self.pick(demand, Asking::Afresh)
+        self.locations(address, &[]).is_ok_and(|locations| locations.iter().all(is_remote))
     }
 
     /// A constraint that names one version needs no source.
-    fn pick(&self, demand: &Demand, asking: Asking) -> Result<Version, FetchError> {
+    pub fn choose(&self, demand: &Demand) -> Result<Version, FetchError> {
         if let Some(version) = demand.constraint.exact() {
             return Ok(version.clone());
         }
-        let stocks: Vec<Stock> = self.stocks(&demand.address, demand.lock.as_slice(), asking)?;
+        let stocks: Vec<Stock> = self.stocks(&demand.address, demand.lock.as_slice())?;
         demand
             .constraint
             .pick(all_versions(&stocks))
@@ -229,36 +178,16 @@ impl Sources {
 
     /// Asks for the list of versions, as a client does even for a provider that is locked and cached.
     pub fn require_listed(&self, address: &Address, version: &Version) -> Result<(), FetchError> {
-        let stocks: Vec<Stock> = self.stocks(address, &[], Asking::Afresh)?;
+        let stocks: Vec<Stock> = self.stocks(address, &[])?;
         if all_versions(&stocks).contains(version) { Ok(()) } else { Err(self.nothing_matches(address, &stocks)) }
     }
 
-    /// With a memory, what this finds may only do to check a stored package by. [`Self::find_afresh`] then gives one to download.
     pub fn find(&self, wanted: &Wanted) -> Result<Found, FetchError> {
-        self.with_second_look(&wanted.address, |asking| self.look_for(wanted, asking))
-    }
-
-    pub fn find_afresh(&self, wanted: &Wanted) -> Result<Found, FetchError> {
-        self.look_for(wanted, Asking::Afresh)
-    }
-
-    /// Call this when what the memory has said of a provider has proved to be out of date.
-    pub fn forget(&self, address: &Address) {
-        self.memory.iter().for_each(|memory| memory.forget(address));
-    }
-
-    fn look_for(&self, wanted: &Wanted, asking: Asking) -> Result<Found, FetchError> {
         let Wanted { id, address, locks, .. } = wanted;
-        let stocks: Vec<Stock> = self.stocks(address, locks, asking)?;
+        let stocks: Vec<Stock> = self.stocks(address, locks)?;
         let mut platforms: Option<BTreeSet<String>> = None;
-        for (index, stock) in stocks.iter().enumerate() {
-            let mut lookup: Option<Lookup<Place>> = self.look_in(stock, wanted, asking)?;
-            // A mirror may have gained the package, so the memory's word is not enough to go past it.
-            if asking == Asking::Lately && index + 1 < stocks.len() && !matches!(lookup, Some(Lookup::Found(_))) {
-                lookup =
-                    self.look_in(&self.stock(stock.site.clone(), address, Asking::Afresh)?, wanted, Asking::Afresh)?;
-            }
-            match lookup {
+        for stock in &stocks {
+            match self.look_in(stock, wanted)? {
                 Some(Lookup::Found(place)) => return Ok(Found { id: id.clone(), name: stock.site.name(), place }),
                 Some(Lookup::OnlyFor(others)) => platforms.get_or_insert_default().extend(others),
                 None => {}
@@ -274,21 +203,15 @@ impl Sources {
     }
 
     /// `None` if the site does not list the version.
-    fn look_in(
-        &self,
-        Stock { site, versions }: &Stock,
-        wanted: &Wanted,
-        asking: Asking,
-    ) -> Result<Option<Lookup<Place>>, FetchError> {
+    fn look_in(&self, Stock { site, versions }: &Stock, wanted: &Wanted) -> Result<Option<Lookup<Place>>, FetchError> {
         let Wanted { id, address, version, .. } = wanted;
         let Some(listed) = versions.as_ref().and_then(|versions| versions.get(version)) else { return Ok(None) };
-        if matches!(site, Site::Directory(_))
-            && let Some(source) = self.supplier(site, address)?.local().iter().find(|source| source.id == *id)
-        {
+        let supplier: Arc<Supplier> = self.supplier(site, address)?;
+        let local: Option<&Source> = supplier.local().iter().find(|source| source.id == *id);
+        if let Some(source) = local {
             return Ok(Some(Lookup::Found(Place::Local(source.clone()))));
         }
-        let lookup: Lookup<Offer> = self.ask((site, address, asking), id.path(), |supplier| supplier.offer(wanted))?;
-        Ok(Some(match lookup {
+        Ok(Some(match supplier.offer(wanted)? {
             Lookup::Found(offer) => Lookup::Found(Place::Remote(Http::new(&*self.config(address)?), Box::new(offer))),
             Lookup::OnlyFor(others) => Lookup::OnlyFor(&others | listed),
         }))

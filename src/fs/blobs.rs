@@ -108,6 +108,11 @@ impl Blobs {
         blobs.into_iter().filter_map(|blob| self.leases.hold_blob(blob).ok()).collect()
     }
 
+    /// Keeps a package from collection without opening it.
+    pub fn lease_executable(&self, package: &Package) -> Option<Lease> {
+        self.leases.hold_package(package).ok()?
+    }
+
     fn cached_descriptor(&self, blob: Digest) -> Option<Arc<File>> {
         self.descriptors.lock().get(&blob).map(|descriptor| Arc::clone(&descriptor.file))
     }

@@ -14,7 +14,7 @@ use super::ids::{HandleId, RequestId, first_id};
 use super::install::{Install, Writer};
 use super::quota::{Quota, Ticket};
 use crate::inbox::Session;
-use crate::store::Spooled;
+use crate::store::{Lease, Spooled};
 
 pub use backings::{Backing, Backings};
 pub use listings::{Caching, DirEntry, Listing, Listings, OpenDirectory};
@@ -37,8 +37,13 @@ pub enum Handle {
     Staged(Spooled),
     Writer(Arc<Install>, Writer),
     Lock(String),
-    /// The mount's status or a provider's record, as it was when it was opened.
+    /// The mount's status or its list of recent providers, as it was when it was opened.
     Bytes(Vec<u8>),
+    /// A provider's record, which keeps that provider from collection.
+    Record {
+        bytes: Vec<u8>,
+        _lease: Option<Lease>,
+    },
     Inbox(Session),
 }
 

@@ -32,6 +32,8 @@ pub enum Target {
     Link,
     Status,
     Inbox,
+    /// The list of providers that the wrapper may offer.
+    Recent,
     /// The file that describes a provider to the wrapper.
     Record(Arc<Package>),
 }
@@ -108,7 +110,7 @@ impl Inodes {
             Target::Directory(path) => self.numbers.of_path(path),
             Target::Lock(path) => self.numbers.of_path(path),
             Target::File(file) => self.numbers.of_kind(self.numbers.of_file(file), inode.kind),
-            Target::Draft(..) | Target::Link | Target::Status | Target::Inbox | Target::Record(_) => {
+            Target::Draft(..) | Target::Link | Target::Status | Target::Inbox | Target::Recent | Target::Record(_) => {
                 self.numbers.next_private()
             }
         };

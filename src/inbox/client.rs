@@ -6,9 +6,10 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
 
-use super::{FILE_NAME, Inbox, MAX_MESSAGE, Record, Reply, Request, Sender, Session, ZIP_OFFSET, record_path};
+use super::{
+    FILE_NAME, Inbox, MAX_MESSAGE, RECENT_FILE, Record, Reply, Request, Sender, Session, ZIP_OFFSET, record_path,
+};
 use crate::package::PackageId;
-use crate::remote::Sink;
 use crate::store::{Generation, StoreError};
 use crate::sys;
 
@@ -40,6 +41,10 @@ impl From<StoreError> for InboxError {
 
 impl From<io::Error> for InboxError {
     fn from(error: io::Error) -> Self {
+        let error: io::Error = match error.downcast::<Self>() {
+            Ok(own) => return own,
+            Err(error) => error,
+        };
         match error.raw_os_error() {
             Some(libc::EROFS | libc::EACCES) => Self::NotAllowed,
             Some(libc::ENOSPC | libc::EDQUOT) => Self::Full,
@@ -48,13 +53,18 @@ impl From<io::Error> for InboxError {
     }
 }
 
-/// Returns `None` if the mount does not have the provider.
-pub fn read_record(mount: &Path, id: &PackageId) -> Result<Option<Record>, InboxError> {
-    match std::fs::read(mount.join(record_path(id))) {
-        Ok(bytes) => serde_json::from_slice(&bytes).map(Some).map_err(not_understood),
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-        Err(error) => Err(error.into()),
-    }
+/// Returns `None` if the mount does not have the provider. No collection takes it while the file is open.
+pub fn open_record(mount: &Path, id: &PackageId) -> Result<Option<(Record, File)>, InboxError> {
+    let file: File = match File::open(mount.join(record_path(id))) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+        opened => opened?,
+    };
+    let bytes: Vec<u8> = sys::files::read_unsized(&file)?;
+    Ok(Some((serde_json::from_slice(&bytes).map_err(not_understood)?, file)))
+}
+
+pub fn read_recent(mount: &Path) -> Result<Vec<PackageId>, InboxError> {
+    serde_json::from_slice(&sys::files::read_unsized(File::open(mount.join(RECENT_FILE))?)?).map_err(not_understood)
 }
 
 fn not_understood(cause: impl std::fmt::Display) -> InboxError {
@@ -91,25 +101,28 @@ impl Channel {
     }
 }
 
-/// One session. A download writes its zip into it as a [`Sink`].
+/// One session.
 pub struct Connection {
     channel: Channel,
     sent: u64,
-    /// Why the zip could not be written, which a download reports only as text.
-    pub failure: Option<InboxError>,
 }
 
 impl Connection {
     pub fn open(mount: &Path) -> Result<Self, InboxError> {
         let file: File = File::options().read(true).write(true).open(mount.join(FILE_NAME))?;
-        Ok(Self { channel: Channel::Mount(file), sent: 0, failure: None })
+        Ok(Self { channel: Channel::Mount(file), sent: 0 })
     }
 
     /// For the store's owner.
     pub fn in_process(inbox: &Arc<Inbox>, known: Arc<Generation>) -> Result<Self, InboxError> {
         let sender = Sender { uid: sys::user::uid(), pid: std::process::id(), is_owner: true };
         let session: Session = inbox.open(sender).ok_or_else(|| InboxError::Failed("the inbox is busy".to_owned()))?;
-        Ok(Self { channel: Channel::InProcess(Box::new(session), known), sent: 0, failure: None })
+        Ok(Self { channel: Channel::InProcess(Box::new(session), known), sent: 0 })
+    }
+
+    /// Keeps this session's claim from passing to another during a download. A failure shows at the next request.
+    pub fn keep_alive(&self) {
+        let _ = self.channel.write(0, b" ");
     }
 
     /// A reply that reports a failure becomes an error.
@@ -136,17 +149,15 @@ impl Connection {
     }
 }
 
-impl Sink for Connection {
-    fn restart(&mut self) -> Result<(), String> {
-        self.sent = 0;
-        Ok(())
+/// Takes the session's zip.
+impl io::Write for Connection {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.channel.write(ZIP_OFFSET + self.sent, bytes).map_err(io::Error::other)?;
+        self.sent += bytes.len() as u64;
+        Ok(bytes.len())
     }
 
-    fn write(&mut self, bytes: &[u8]) -> Result<(), String> {
-        if let Err(error) = self.channel.write(ZIP_OFFSET + self.sent, bytes) {
-            return Err(self.failure.insert(error).to_string());
-        }
-        self.sent += bytes.len() as u64;
+    fn flush(&mut self) -> io::Result<()> {
         Ok(())
     }
 }

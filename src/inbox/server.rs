@@ -12,13 +12,15 @@ use serde::{Deserialize, Serialize};
 
 use super::{Record, Reply, Request, ZIP_OFFSET};
 use crate::import::{self, Form, ImportError, Source};
-use crate::package::{MAX_ZIP_SIZE, Origin, Package, PackageId};
+use crate::package::{MAX_ZIP_SIZE, OWNER, Origin, Package, PackageId};
 use crate::progress::Silent;
 use crate::store::{
     BlobWriter, Candidate, Cause, Claims, Existing, Generation, Outcome, StagedBlob, Staging, Store, StoreError,
 };
 
 pub const MAX_SESSIONS: usize = 1024;
+/// A longer one is not recorded, so that no sender can make a record too large to read.
+const MAX_ZIP_ID: usize = 256;
 /// A sender that has been silent for this long may be stopped, so the next one takes its claim over.
 const SILENCE: Duration = Duration::from_secs(45);
 
@@ -144,15 +146,19 @@ impl Session {
         let mut state = self.state.lock();
         self.note_heard(&state, None);
         let mut published: Option<Arc<Generation>> = None;
+        let mut publish = |candidate: Candidate, zip_id: Option<String>| {
+            published = Some(self.publish(known, candidate, zip_id)?);
+            Ok(Reply::Done)
+        };
         let outcome: Result<Reply, Reply> = match serde_json::from_slice(&std::mem::take(&mut state.request)) {
             Ok(Request::Claim { id }) => self.claim(&mut state, id),
             Ok(Request::Unpack { id }) => self.unpack(&mut state, id),
-            Ok(Request::Publish { source, signing_key, checksums, is_checked }) => {
+            Ok(Request::Publish { source, signing_key, checksums, is_checked, zip_id }) => {
                 let origin = Origin { signing_key, is_checked, ..Origin::new("fetch", source) };
-                self.publish(&mut state, known, origin, checksums).map(|generation| {
-                    published = Some(generation);
-                    Reply::Done
-                })
+                self.describe(&mut state, origin, checksums).and_then(|candidate| publish(candidate, zip_id))
+            }
+            Ok(Request::Install { id, h1, program, zip_id }) => {
+                self.unpack_install(&mut state, id, &h1, program).and_then(|candidate| publish(candidate, zip_id))
             }
             Ok(Request::Reused { ids }) => Ok(self.count_hits(known, &ids)),
             Err(_) => {
@@ -192,35 +198,41 @@ impl Session {
     }
 
     fn unpack(&self, state: &mut State, id: PackageId) -> Result<Reply, Reply> {
-        let (mut writer, length) = state.zip.take().filter(|_| id.is_provider()).ok_or_else(out_of_order)?;
-        {
+        if let Some((_, length)) = &state.zip {
             let mut savings = self.inbox.savings.lock();
             savings.downloads += 1;
             savings.downloaded_bytes += length;
         }
-        let zip: StagedBlob = writer.finish()?;
-        let source = Source { id, path: zip.path().to_owned(), form: Form::Zip(Some(zip.digest)) };
-        let Sender { uid, is_owner, .. } = self.sender;
-        let origin =
-            Origin { uids: [uid].into(), uid: Some(uid), is_from_guest: !is_owner, ..Origin::new("upload", "") };
-        match import::unpack(&source, origin, Some(&self.inbox.staging), &Silent) {
-            Ok(candidate) => {
-                let record = Box::new(Record::of(&candidate.package));
-                state.unpacked = Some(candidate);
-                Ok(Reply::Unpacked { record })
-            }
-            Err(ImportError::Store(error)) => Err(error.into()),
-            Err(error) => Err(Reply::Failed { cause: error.to_string() }),
-        }
+        let origin = Origin { uids: [self.sender.uid].into(), ..Origin::new("upload", "") };
+        let candidate: Candidate = self.unpack_zip(state, id, origin)?;
+        let record = Box::new(Record::of(&candidate.package));
+        state.unpacked = Some(candidate);
+        Ok(Reply::Unpacked { record })
     }
 
-    fn publish(
-        &self,
-        state: &mut State,
-        known: &Arc<Generation>,
-        claimed: Origin,
-        checksums: Vec<String>,
-    ) -> Result<Arc<Generation>, Reply> {
+    fn unpack_install(&self, state: &mut State, id: PackageId, h1: &str, program: String) -> Result<Candidate, Reply> {
+        let mut candidate: Candidate = self.unpack_zip(state, id, Origin::new("install", program))?;
+        let package: &mut Package = Arc::make_mut(&mut candidate.package);
+        (package.zh, package.zip_h1, package.zip_size) = (None, None, None);
+        if package.h1 != h1 {
+            return Err(Reply::Failed { cause: "its files changed while they were being sent".to_owned() });
+        }
+        Ok(candidate)
+    }
+
+    fn unpack_zip(&self, state: &mut State, id: PackageId, origin: Origin) -> Result<Candidate, Reply> {
+        let (mut writer, _) = state.zip.take().filter(|_| id.is_provider()).ok_or_else(out_of_order)?;
+        let zip: StagedBlob = writer.finish()?;
+        let source = Source { id, path: zip.path().to_owned(), form: Form::Zip(Some(zip.digest)) };
+        let origin = Origin { uid: Some(self.sender.uid), is_from_guest: !self.sender.is_owner, ..origin };
+        import::unpack(&source, origin, Some(&self.inbox.staging), &Silent).map_err(|error| match error {
+            ImportError::Store(error) => error.into(),
+            error => Reply::Failed { cause: error.to_string() },
+        })
+    }
+
+    /// What was unpacked, with as much of the sender's word about it as is believed.
+    fn describe(&self, state: &mut State, claimed: Origin, checksums: Vec<String>) -> Result<Candidate, Reply> {
         let mut candidate: Candidate = state.unpacked.take().ok_or_else(out_of_order)?;
         let package: &mut Package = Arc::make_mut(&mut candidate.package);
         if self.sender.is_owner {
@@ -228,6 +240,18 @@ impl Session {
         } else {
             package.origin.source = claimed.source;
         }
+        Ok(candidate)
+    }
+
+    fn publish(
+        &self,
+        known: &Arc<Generation>,
+        mut candidate: Candidate,
+        zip_id: Option<String>,
+    ) -> Result<Arc<Generation>, Reply> {
+        let package: &mut Package = Arc::make_mut(&mut candidate.package);
+        let sender: String = if self.sender.is_owner { OWNER.to_owned() } else { self.sender.uid.to_string() };
+        package.origin.zip_ids.extend(zip_id.filter(|id| id.len() <= MAX_ZIP_ID).map(|id| (sender, id)));
         let id: PackageId = package.id.clone();
         let Sender { uid, pid, .. } = self.sender;
         let cause = Cause { reason: format!("download {id}"), program: "providerfs".to_owned(), uid, pid };
@@ -297,8 +321,13 @@ mod tests {
         let inbox = Inbox::new(Store::open(scratch.path()).unwrap());
         let session = inbox.open(Sender { uid: 1, pid: 1, is_owner: false }).unwrap();
         let unpack = Request::Unpack { id: "h/n/t/1.0.0/a_b".parse().unwrap() };
-        let publish =
-            Request::Publish { source: String::new(), signing_key: None, checksums: vec![], is_checked: false };
+        let publish = Request::Publish {
+            source: String::new(),
+            signing_key: None,
+            checksums: vec![],
+            is_checked: false,
+            zip_id: None,
+        };
         assert_eq!(session.write(7, b"x"), Err(libc::EINVAL));
         session.write(ZIP_OFFSET, b"x").unwrap();
         assert_eq!(session.write(ZIP_OFFSET + 2, b"x"), Err(libc::EINVAL));

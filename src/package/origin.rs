@@ -1,9 +1,12 @@
 //! Where a package came from, and so who vouches for it. A better-vouched package may take the place of a worse one.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
+
+/// The key of the store's owner in [`Origin::zip_ids`]. A mount can distrust a guest that has the owner's uid.
+pub const OWNER: &str = "owner";
 
 /// From the least vouched for to the most. `docs/semantics.md` has them in a table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -39,6 +42,10 @@ pub struct Origin {
     /// Each user who has sent an upload's zip and named that source, which is only their word.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub uids: BTreeSet<u32>,
+    /// What each user's source called the zip that these files came from, where the store cannot work that out: a hash of a
+    /// zip that it never had, or an `ETag`. The key is a uid or [`OWNER`]. Only the owner's word counts for other users.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub zip_ids: BTreeMap<String, String>,
     /// Who installed or sent it. Without this, it is the store's owner.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub uid: Option<u32>,
@@ -61,6 +68,7 @@ impl Origin {
             source,
             signing_key: None,
             uids: BTreeSet::new(),
+            zip_ids: BTreeMap::new(),
             uid: None,
             rank: None,
             is_checked: false,
@@ -75,6 +83,17 @@ impl Origin {
 
     pub fn is_import(&self) -> bool {
         self.kind == "import"
+    }
+
+    /// The [zip ids](Self::zip_ids) that this uid can believe.
+    pub fn zip_ids_for(&self, uid: u32) -> impl Iterator<Item = &String> {
+        [self.zip_ids.get(OWNER), self.zip_ids.get(&uid.to_string())].into_iter().flatten()
+    }
+
+    /// Whether the store's owner or this uid got it from a source, in a way that a source's answer can confirm.
+    pub fn is_trusted_by(&self, uid: u32, has_zip: bool) -> bool {
+        let sent_the_zip: bool = self.is_fetch() || self.is_import() || self.uids.contains(&uid);
+        (has_zip && sent_the_zip) || self.zip_ids_for(uid).next().is_some()
     }
 
     pub fn rank(&self, has_zip: bool) -> Rank {

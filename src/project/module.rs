@@ -1,155 +1,185 @@
 //! What the files of one directory say about providers and other modules.
 
-use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
 
-use super::{Dialect, ProjectError, file};
-use crate::address::{Address, Constraint, Invalid};
-use crate::config::syntax::Value;
+use super::scanner::{self, Item};
+use super::{Dialect, Hint, MAX_NAMES};
+use crate::address::{Address, Constraint};
 
-/// The blocks whose first label, such as `aws_vpc`, implies a provider.
-const RESOURCE_KINDS: [&str; 4] = ["resource", "data", "ephemeral", "action"];
+/// A file is read into memory whole. A larger one gives no hint.
+const MAX_FILE_SIZE: u64 = 64 << 20;
+/// Each ending of Terraform's, with OpenTofu's, which hides it.
+const CONFIGURATION: [(&str, &str); 2] = [(".tf", ".tofu"), (".tf.json", ".tofu.json")];
+const TESTS: [(&str, &str); 2] = [(".tftest.hcl", ".tofutest.hcl"), (".tftest.json", ".tofutest.json")];
 
-pub struct Module {
-    pub providers: Vec<(Address, Constraint)>,
-    /// Each call's name, with its source if that is written out.
-    pub calls: BTreeMap<String, Option<String>>,
+/// The literal attributes of the block that is being read.
+#[derive(Default)]
+struct Attributes {
+    source: Option<String>,
+    version: Option<String>,
+    alias: Option<String>,
+    provider: Option<String>,
 }
 
-/// The declarations so far. Providers go by their local names here.
+/// Providers go by their local names here.
 #[derive(Default)]
-struct Declarations {
+pub struct Module {
     /// From `required_providers`: the source and the version of each name.
     required: BTreeMap<String, (Option<String>, Option<String>)>,
     /// From `provider` blocks: the version of each name and alias.
     configured: BTreeMap<(String, Option<String>), Option<String>>,
-    /// The provider of each resource.
-    resources: BTreeMap<String, String>,
-    calls: BTreeMap<String, Option<String>>,
-    /// A provider whose source or version is an expression, which only the client can work out.
-    computed: Option<String>,
+    /// The providers of resources.
+    used: BTreeSet<String>,
+    /// Each call's name in `modules.json`, with its source if that is written out.
+    pub calls: BTreeMap<String, Option<String>>,
+    has_files: bool,
+    has_state_store: bool,
+    /// A file could not be read, or a provider's source or version is one that only the client can work out.
+    has_gaps: bool,
+    block: Attributes,
 }
 
-/// The values under `key`, which may repeat.
-fn all<'a>(value: &'a Value, key: &'a str) -> impl Iterator<Item = &'a Value> {
-    value.entries().filter(move |entry| entry.key == key).map(|entry| &entry.value)
+/// The names of the files with these endings, in order. `None` if the directory cannot be listed.
+fn file_names(directory: &Path, dialect: Dialect, endings: [(&str, &str); 2]) -> Option<Vec<String>> {
+    let entries = directory.read_dir().ok()?.flatten();
+    let names: BTreeSet<String> = entries.filter_map(|entry| entry.file_name().into_string().ok()).collect();
+    let is_read = |name: &str| {
+        endings.iter().any(|(usual, tofu)| match name.strip_suffix(usual) {
+            Some(stem) => !(dialect.has_tofu_files && names.contains(&format!("{stem}{tofu}"))),
+            None => dialect.has_tofu_files && name.ends_with(tofu),
+        })
+    };
+    Some(names.iter().filter(|name| !name.starts_with('.') && is_read(name)).cloned().collect())
 }
 
-/// The label and the body of each block of this kind. JSON has comments under the key `//`.
-fn labelled<'a>(value: &'a Value, kind: &'a str) -> impl Iterator<Item = (&'a str, &'a Value)> {
-    let entries = all(value, kind).flat_map(Value::entries).filter(|entry| entry.key != "//");
-    entries.flat_map(|entry| entry.value.bodies().iter().map(|body| (entry.key.as_str(), body)))
+/// An override file is applied after the others, and replaces what they say.
+fn is_override(name: &str) -> bool {
+    let stem: &str = name.trim_end_matches(".json").rsplit_once('.').map_or("", |(stem, _)| stem);
+    stem == "override" || stem.ends_with("_override")
 }
 
-fn text(body: &Value, key: &str) -> Option<String> {
-    body.text(key).map(str::to_owned)
+fn text(item: Item<'_>) -> Option<String> {
+    if let Item::Text(text) = item { Some(text) } else { None }
 }
 
-fn is_computed(body: &Value, key: &str) -> bool {
-    body.get(key).is_some_and(|value| value.as_text().is_none())
+fn before(text: &str, end: char) -> String {
+    text.split(end).next().unwrap_or_default().to_owned()
 }
 
-impl Declarations {
-    /// What a file says replaces what earlier files said, which is how override files work.
-    fn add(&mut self, file: &Value) {
-        for (name, value) in all(file, "terraform").flat_map(|settings| labelled(settings, "required_providers")) {
-            // The old form is a constraint alone.
-            let version: Option<String> = value.as_text().map(str::to_owned).or_else(|| text(value, "version"));
-            if is_computed(value, "source") || is_computed(value, "version") {
-                self.computed = Some(name.to_owned());
-            }
-            self.required.insert(name.to_owned(), (text(value, "source"), version));
-        }
-        for (name, body) in labelled(file, "provider") {
-            let version = self.configured.entry((name.to_owned(), text(body, "alias"))).or_default();
-            if is_computed(body, "version") {
-                self.computed = Some(name.to_owned());
-            }
-            *version = text(body, "version").or(version.take());
-        }
-        for (name, body) in labelled(file, "module") {
-            let source = self.calls.entry(name.to_owned()).or_default();
-            if body.get("source").is_some() {
-                *source = text(body, "source");
-            }
-        }
-        self.add_resources(file);
-        for (_, check) in labelled(file, "check") {
-            self.add_resources(check);
-        }
-    }
-
-    fn add_resources(&mut self, scope: &Value) {
-        let prefix = |text: &str, end: char| text.split(end).next().unwrap_or_default().to_owned();
-        for kind in RESOURCE_KINDS {
-            for (type_name, named) in labelled(scope, kind) {
-                for resource in named.entries() {
-                    let key: String = format!("{kind}.{type_name}.{}", resource.key);
-                    let provider: &mut String = self.resources.entry(key).or_insert_with(|| prefix(type_name, '_'));
-                    if let Some(reference) = resource.value.text("provider") {
-                        *provider = prefix(reference, '.');
-                    }
+impl Module {
+    pub fn read(directory: &Path, dialect: Dialect) -> Self {
+        let names: Option<Vec<String>> = file_names(directory, dialect, CONFIGURATION);
+        let mut module = Self { has_gaps: names.is_none(), ..Self::default() };
+        let mut names: Vec<String> = names.unwrap_or_default();
+        names.sort_by_key(|name| is_override(name));
+        for name in names {
+            let is_override: bool = is_override(&name);
+            module.scan(&directory.join(name), |module, path, item| match path {
+                // A resource in an override file need not repeat its `provider`.
+                ["resource" | "data" | "ephemeral" | "action", ..] if is_override => {}
+                ["resource" | "data" | "ephemeral" | "action", rest @ ..] | ["check", _, "data", rest @ ..] => {
+                    module.add_resource(rest, item);
                 }
-            }
+                _ => module.add(path, item),
+            });
+        }
+        module
+    }
+
+    /// Adds the modules that the test files in `root/subdirectory` run.
+    pub fn add_tests(&mut self, root: &Path, subdirectory: &Path, dialect: Dialect) {
+        for name in file_names(&root.join(subdirectory), dialect, TESTS).unwrap_or_default() {
+            let file: &Path = &subdirectory.join(name);
+            let key: String = file.with_extension("").with_extension("").to_string_lossy().replace('/', ".");
+            self.scan(&root.join(file), |module, path, item| match path {
+                ["run", run, "module", "source"] => _ = module.calls.insert(format!("test.{key}.{run}"), text(item)),
+                // Some clients count this constraint, and others do not.
+                ["provider", _, "version"] => module.has_gaps = true,
+                _ => {}
+            });
         }
     }
 
-    fn providers(&self, dialect: Dialect) -> Result<Vec<(Address, Constraint)>, Invalid> {
-        let required = self.required.iter().map(|(name, (_, version))| (name, version.as_ref()));
-        let configured = self.configured.iter().map(|((name, _), version)| (name, version.as_ref()));
-        let used = self.resources.values().map(|name| (name, None));
-        let mut providers: Vec<(Address, Constraint)> = Vec::new();
+    fn scan(&mut self, file: &Path, add: impl Fn(&mut Self, &[&str], Item<'_>)) {
+        self.has_files |= !file.is_dir();
+        // A pipe or a device is for the client alone to read.
+        let is_readable: bool = file.metadata().is_ok_and(|found| found.is_file() && found.len() <= MAX_FILE_SIZE);
+        let Some(Ok(bytes)) = is_readable.then(|| std::fs::read(file)) else {
+            self.has_gaps |= !file.is_dir();
+            return;
+        };
+        let is_json: bool = file.extension().is_some_and(|extension| extension == "json");
+        let is_whole: bool = scanner::scan(&bytes, is_json, |path, item| {
+            if self.required.len() + self.configured.len() + self.used.len() + self.calls.len() >= MAX_NAMES {
+                self.has_gaps = true;
+            // JSON has comments under this key.
+            } else if !path.contains(&"//") {
+                add(self, path, item);
+            }
+        });
+        self.has_gaps |= !is_whole;
+    }
+
+    fn add(&mut self, path: &[&str], item: Item<'_>) {
+        match (path, item) {
+            (["terraform", "required_providers", _, "source"], Item::Text(text)) => self.block.source = Some(text),
+            (["terraform", "required_providers", _, "version"] | ["provider", _, "version"], Item::Text(text)) => {
+                self.block.version = Some(text);
+            }
+            (["terraform", "required_providers", name], Item::End) => {
+                let Attributes { source, version, .. } = std::mem::take(&mut self.block);
+                self.required.insert(name.to_string(), (source, version));
+            }
+            // The old form is a constraint alone.
+            (["terraform", "required_providers", name], Item::Text(version)) => {
+                self.required.insert(name.to_string(), (None, Some(version)));
+            }
+            (["terraform", "required_providers", _] | ["provider", _, "version"], _)
+            | (["terraform", "required_providers", _, "source" | "version"], _) => self.has_gaps = true,
+            (["terraform", "state_store", ..], _) => self.has_state_store = true,
+            (["provider", _, "alias"], item) => self.block.alias = text(item),
+            (["provider", name], Item::End) => {
+                let Attributes { alias, version, .. } = std::mem::take(&mut self.block);
+                let known: &mut Option<String> = self.configured.entry((name.to_string(), alias)).or_default();
+                *known = version.or(known.take());
+            }
+            (["module", name, "source"], item) => _ = self.calls.insert(name.to_string(), text(item)),
+            _ => {}
+        }
+    }
+
+    /// `path` starts at the resource's type, such as `aws_vpc`, whose first word implies a provider.
+    fn add_resource(&mut self, path: &[&str], item: Item<'_>) {
+        match (path, item) {
+            ([_, _, "provider"], Item::Reference(name)) => self.block.provider = Some(before(name, '.')),
+            ([_, _, "provider"], Item::Text(name)) => self.block.provider = Some(before(&name, '.')),
+            // An expression such as `aws.by_region[each.key]` needs a `provider` block, which names it too.
+            ([_, _, "provider"], _) => self.block.provider = Some("terraform".to_owned()),
+            ([kind, _], Item::End) => {
+                _ = self.used.insert(self.block.provider.take().unwrap_or_else(|| before(kind, '_')));
+            }
+            _ => {}
+        }
+    }
+
+    pub fn add_to(&self, hint: &mut Hint, dialect: Dialect) {
+        hint.is_complete &= !self.has_gaps;
+        hint.has_files |= self.has_files;
+        hint.has_state_store |= self.has_state_store;
+        let required = self.required.iter().map(|(name, (_, version))| (name, version.as_deref()));
+        let configured = self.configured.iter().map(|((name, _), version)| (name, version.as_deref()));
+        let used = self.used.iter().map(|name| (name, None));
         for (name, version) in required.chain(configured).chain(used) {
             let source: &str = self.required.get(name).and_then(|(source, _)| source.as_deref()).unwrap_or(name);
             if source == "terraform" || source.starts_with("terraform.io/builtin/") {
                 continue;
             }
-            let constraint: Constraint = match version.filter(|version| !version.is_empty()) {
-                Some(version) => version.parse()?,
-                None => Constraint::default(),
-            };
-            providers.push((Address::parse_on(dialect.default_host, source)?, constraint));
-        }
-        Ok(providers)
-    }
-}
-
-impl Module {
-    pub fn read(directory: &Path, dialect: Dialect) -> Result<Self, ProjectError> {
-        let mut paths: Vec<PathBuf> = file::configuration_files(directory, dialect)?;
-        paths.sort_by_key(|path| file::is_override(path));
-        let mut declarations = Declarations::default();
-        for path in paths {
-            declarations.add(&file::parse(&path)?);
-        }
-        if let Some(name) = &declarations.computed {
-            return Err(ProjectError::new(directory, format!("the provider {name} has a computed source or version")));
-        }
-        let providers = declarations.providers(dialect).map_err(|invalid| ProjectError::new(directory, invalid))?;
-        Ok(Self { providers, calls: declarations.calls })
-    }
-}
-
-/// The modules that the root module's tests run, under the names that `modules.json` gives them.
-pub fn calls_in_tests(
-    root: &Path,
-    test_directory: &Path,
-    dialect: Dialect,
-) -> Result<BTreeMap<String, Option<String>>, ProjectError> {
-    let mut paths: Vec<PathBuf> = file::test_files(root, dialect)?;
-    if root.join(test_directory).is_dir() {
-        paths.extend(file::test_files(&root.join(test_directory), dialect)?);
-    }
-    let mut calls: BTreeMap<String, Option<String>> = BTreeMap::new();
-    for path in paths {
-        let stem: PathBuf = path.strip_prefix(root).unwrap_or(&path).with_extension("").with_extension("");
-        let file_key: String = stem.to_string_lossy().replace('/', ".");
-        let file: Value = file::parse(&path)?;
-        for (run, body) in labelled(&file, "run") {
-            if let Some(module) = body.get("module") {
-                calls.insert(format!("test.{file_key}.{run}"), text(module, "source"));
+            let constraint = version.filter(|text| !text.is_empty()).map_or(Ok(Constraint::default()), str::parse);
+            match (Address::parse_on(dialect.default_host, source), constraint) {
+                (Ok(address), Ok(constraint)) => hint.providers.entry(address).or_default().add(constraint),
+                _ => hint.is_complete = false,
             }
         }
     }
-    Ok(calls)
 }

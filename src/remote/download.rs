@@ -3,6 +3,7 @@
 use std::io::Read;
 use std::time::Duration;
 
+use ureq::http::HeaderMap;
 use url::Url;
 
 use super::access::Access;
@@ -58,17 +59,36 @@ struct Transfer<'a> {
     can_resume: bool,
 }
 
-/// Returns the zip's digest, which is the offer's if the offer names one.
+pub struct Downloaded {
+    /// The offer's, if the offer names one.
+    pub digest: Digest,
+    /// The server's strong `ETag` for these bytes.
+    pub etag: Option<String>,
+}
+
+/// A weak `ETag`, like `Last-Modified`, can stay the same when the bytes change.
+fn strong_etag(headers: &HeaderMap) -> Option<&str> {
+    header(headers, "etag").filter(|tag| tag.starts_with('"'))
+}
+
+/// Asks whether the offered zip still has this `ETag`. A server that ignores the condition has its reply cut short.
+pub fn is_unchanged(http: Http, offer: &Offer, etag: &str) -> bool {
+    let headers: [(&str, String); 2] = [("Accept-Encoding", "identity".to_owned()), ("If-None-Match", etag.to_owned())];
+    match http.for_zips().open(&offer.download.url, &offer.download.access, &headers) {
+        Ok((_, response)) => strong_etag(response.headers()) == Some(etag),
+        Err(error) => matches!(error, RemoteError::Status { status: 304, .. }),
+    }
+}
+
 pub fn download(
     http: Http,
     offer: &Offer,
     label: &str,
     sink: &mut dyn Sink,
     progress: &dyn Progress,
-) -> Result<Digest, RemoteError> {
+) -> Result<Downloaded, RemoteError> {
     let retries: Option<u32> = config::variable("TF_PROVIDER_DOWNLOAD_RETRY").and_then(|count| count.parse().ok());
-    let download: &Download =
-        offer.download.as_ref().ok_or_else(|| RemoteError::Other("its URL is not known".to_owned()))?;
+    let download: &Download = &offer.download;
     let mut http: Http = http.for_zips();
     http.retries = retries.unwrap_or(http.retries);
     let (hasher, usual_silence): (Hasher, Duration) = (Hasher::default(), http.silence);
@@ -91,7 +111,7 @@ pub fn download(
         _ if download.size.is_some_and(|size| size != transfer.length) => {
             Err(RemoteError::reply(&download.url, "its size is not the one in its manifest"))
         }
-        _ => Ok(digest),
+        _ => Ok(Downloaded { digest, etag: transfer.validator.filter(|validator| validator.starts_with('"')) }),
     }
 }
 
@@ -121,8 +141,8 @@ impl Transfer<'_> {
         if response.status() == 200 {
             self.restart()?;
             self.can_resume = response.headers().contains_key("content-length");
-            let strong: Option<&str> = header(response.headers(), "etag").filter(|tag| !tag.starts_with("W/"));
-            self.validator = strong.or_else(|| header(response.headers(), "last-modified")).map(str::to_owned);
+            let validator = strong_etag(response.headers()).or_else(|| header(response.headers(), "last-modified"));
+            self.validator = validator.map(str::to_owned);
         }
 
         let too_large =

@@ -8,6 +8,11 @@ pub fn shown(url: &Url) -> String {
     format!("{}://{}{port}{}", url.scheme(), url.host_str().unwrap_or_default(), url.path())
 }
 
+/// Whether the status says that a later attempt may work.
+pub fn is_transient_status(status: u16) -> bool {
+    matches!(status, 408 | 429 | 500 | 502..)
+}
+
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum RemoteError {
     #[error("cannot get {url}: {cause}; check the network and HTTPS_PROXY, and try again")]
@@ -40,7 +45,7 @@ impl RemoteError {
     pub fn is_transient(&self) -> bool {
         match self {
             Self::Connection { .. } | Self::Stalled { .. } => true,
-            Self::Status { status, .. } => matches!(status, 408 | 429 | 500 | 502..),
+            Self::Status { status, .. } => is_transient_status(*status),
             _ => false,
         }
     }

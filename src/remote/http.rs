@@ -275,6 +275,9 @@ impl Http {
             }
             _ => {}
         }
+        if let Some(refusal) = proxy::refusal(url, &error) {
+            return refusal;
+        }
         let cause: String = match error {
             ureq::Error::Timeout(_) => {
                 return RemoteError::Stalled { url: shown(url), seconds: self.silence.as_secs() };
@@ -284,9 +287,6 @@ impl Http {
                     "cannot ask for {}: the URL or its token has a character that HTTP forbids",
                     shown(url)
                 ));
-            }
-            ureq::Error::ConnectProxyFailed(cause) if cause.contains("407") => {
-                return RemoteError::Denied { url: shown(url), status: 407, remedy: proxy::LOGIN_REMEDY.to_owned() };
             }
             ureq::Error::Io(error) if error.kind() == io::ErrorKind::UnexpectedEof => {
                 "the connection was cut".to_owned()

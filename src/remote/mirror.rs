@@ -91,6 +91,6 @@ impl Mirror {
             return Err(RemoteError::reply(&document.url, "one of its hashes lacks a scheme, such as h1:"));
         }
         let download: Download = Download::at(resolve(&document.url, &url)?);
-        Ok(Lookup::Found(Offer { download: Some(download), hashes, ..Offer::default() }))
+        Ok(Lookup::Found(Offer { hashes, ..Offer::of(download) }))
     }
 }

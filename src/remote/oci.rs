@@ -138,7 +138,7 @@ impl Repository {
         let digest: Digest = sha256(&url, &layer.digest)?;
         let url: Url = resolve(&self.base, &format!("blobs/sha256:{digest}"))?;
         let download: Download = Download { url, access: self.access.clone(), size: Some(layer.size) };
-        Ok(Lookup::Found(Offer { download: Some(download), digest: Some(digest), ..Offer::default() }))
+        Ok(Lookup::Found(Offer { digest: Some(digest), ..Offer::of(download) }))
     }
 
     /// `expected` is the digest and the size that an index has given. For a tag, only the registry's own header gives a digest.

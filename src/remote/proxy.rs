@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use url::Url;
 
-use super::RemoteError;
+use super::error::{RemoteError, is_transient_status, shown};
 use super::urls::authority;
 use crate::config::path_variable;
 
@@ -65,6 +65,29 @@ fn is_exempt(url: &Url, no_proxy: &str) -> bool {
     host == "localhost"
         || address.is_some_and(|address| address.is_loopback())
         || no_proxy.to_lowercase().split(',').map(str::trim).any(covers)
+}
+
+/// The error for a proxy that has refused to open a tunnel. A proxy that could not reach the server has not refused.
+pub fn refusal(url: &Url, error: &ureq::Error) -> Option<RemoteError> {
+    const REMEDY: &str = "the proxy refused it, so ask whoever runs the proxy to allow that host";
+    match error {
+        // ureq gives the status only as text, which ends as in `403/403`.
+        ureq::Error::ConnectProxyFailed(cause) => {
+            let status: u16 = cause.rsplit('/').next()?.parse().ok()?;
+            let remedy: String = if status == 407 { LOGIN_REMEDY } else { REMEDY }.to_owned();
+            (!is_transient_status(status)).then(|| RemoteError::Denied { url: shown(url), status, remedy })
+        }
+        // A SOCKS proxy has refused the login or the host.
+        ureq::Error::Io(error)
+            if error.kind() == std::io::ErrorKind::PermissionDenied || error.to_string().contains("by ruleset") =>
+        {
+            Some(RemoteError::Other(format!(
+                "cannot get {}: {error}; check the proxy's and the firewall's rules",
+                shown(url)
+            )))
+        }
+        _ => None,
+    }
 }
 
 #[cfg(test)]

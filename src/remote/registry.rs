@@ -19,6 +19,9 @@ use crate::digest::{self, Digest};
 /// The AWS provider's list of versions is the largest, at well under a megabyte.
 const MAX_VERSIONS: u64 = 16 << 20;
 const MAX_REPLY: u64 = 1 << 20;
+/// These two are OpenTofu's own warnings, which people search their logs for.
+const NO_KEY: &str = "Signature validation was skipped due to the registry not containing GPG keys for this provider";
+const EXPIRED: &str = "gpg key expired, this will fail in future versions of OpenTofu";
 
 pub struct Registry {
     http: Http,
@@ -175,12 +178,13 @@ impl Registry {
             self.http.require(&url, &Access::none(&url), &[], MAX_REPLY)
         };
         let (sums, signature) = (get(&download.shasums_url)?, get(&download.shasums_signature_url)?);
-        let signing_key: Option<String> = self.verify(&address.host, &sums, &signature, &download)?;
+        let (signing_key, warning) = self.verify(&address.host, &sums, &signature, &download)?;
         Ok(Lookup::Found(Offer {
-            download: Some(super::Download::at(resolve(&document.url, &download.download_url)?)),
+            download: super::Download::at(resolve(&document.url, &download.download_url)?),
             digest: Some(download.shasum),
             hashes: Vec::new(),
             signing_key,
+            warning,
             checksums: all_checksums(&String::from_utf8_lossy(&sums.bytes)),
             listed: if self.believes_unsigned(&address.host) { listed_hashes(&download) } else { BTreeMap::new() },
         }))
@@ -191,14 +195,14 @@ impl Registry {
         self.client == Client::OpenTofu && host.as_str() == OPENTOFU_HOST && !enforces("VALIDATION")
     }
 
-    /// Checks that a signed checksum file vouches for the zip. Returns the key's id.
+    /// Checks that a signed checksum file vouches for the zip. Returns the key's id, and what OpenTofu would warn of.
     fn verify(
         &self,
         host: &Host,
         sums: &Document,
         signature: &Document,
         download: &Download,
-    ) -> Result<Option<String>, RemoteError> {
+    ) -> Result<(Option<String>, Option<&'static str>), RemoteError> {
         let unverified =
             |cause: &str| RemoteError::Unverified(format!("the checksum file {} {cause}", shown(&sums.url)));
         match checksum(&String::from_utf8_lossy(&sums.bytes), &download.filename) {
@@ -212,7 +216,7 @@ impl Registry {
         let is_tofu: bool = self.client == Client::OpenTofu;
         if keys.is_empty() && self.believes_unsigned(host) {
             tracing::warn!("{host} has no key for {}, so its signature is not checked", download.filename);
-            return Ok(None);
+            return Ok((None, Some(NO_KEY)));
         }
         let signer = signature::verify(&sums.bytes, &signature.bytes, &keys).map_err(|fault| match fault {
             Fault::Unverified(cause) => unverified(&cause),
@@ -233,8 +237,9 @@ impl Registry {
                 "the {what} of {} has expired or is dated in the future, which OpenTofu accepts",
                 download.filename
             );
+            return Ok((Some(signer.key), Some(EXPIRED)));
         }
-        Ok(Some(signer.key))
+        Ok((Some(signer.key), None))
     }
 }
 

@@ -104,8 +104,14 @@ impl Store {
         Ok(difference.map_or(Outcome::Present, Outcome::Conflict))
     }
 
-    /// `old` with what `new`, which has the same files, adds to it: a higher rank, or a zip. `None` if there is nothing.
+    /// `old` with what `new`, which has the same files, adds to it: a higher rank, a zip, or a zip id. `None` if there is nothing.
     fn annotated(&self, old: &Package, new: &Package) -> Option<Package> {
+        let mut package: Package = self.with_better_origin(old, new).unwrap_or_else(|| old.clone());
+        package.origin.zip_ids = old.origin.zip_ids.clone().into_iter().chain(new.origin.zip_ids.clone()).collect();
+        (package != *old).then_some(package)
+    }
+
+    fn with_better_origin(&self, old: &Package, new: &Package) -> Option<Package> {
         let (old_rank, new_rank): (Rank, Rank) = (self.rank(old), self.rank(new));
         let rises: bool = new_rank > old_rank
             && (new_rank == Rank::Verified || self.is_outranked(old, &new.origin, new.zh.is_some()));

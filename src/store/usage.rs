@@ -3,11 +3,13 @@
 //! A package's record is one file in `used`. Its time is the last use, so that can be noted on a full disk. It is made when
 //! the package is published, with a time that means never, so that a use needs no free inode either.
 
+use std::cmp::Reverse;
 use std::collections::HashSet;
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use jiff::Timestamp;
@@ -82,6 +84,16 @@ impl Store {
     pub fn last_use(&self, package: &Package) -> Option<Timestamp> {
         let time: SystemTime = self.use_path(&package.id).metadata().ok()?.modified().ok()?;
         Timestamp::try_from(time).ok().filter(|_| time > SystemTime::UNIX_EPOCH + NEVER)
+    }
+
+    /// The providers that are [trusted by](crate::package::Origin::is_trusted_by) a uid, the last used or added first.
+    pub fn recent_providers(&self, generation: &Generation, uid: u32) -> Vec<PackageId> {
+        let is_listed =
+            |package: &Package| package.id.is_provider() && package.origin.is_trusted_by(uid, package.zh.is_some());
+        let mut packages: Vec<&Package> =
+            generation.packages.values().map(Arc::as_ref).filter(|one| is_listed(one)).collect();
+        packages.sort_by_cached_key(|package| Reverse(self.last_use(package).max(Some(package.added))));
+        packages.into_iter().map(|package| package.id.clone()).collect()
     }
 
     fn use_records(&self) -> Result<impl Iterator<Item = PathBuf>, StoreError> {

@@ -17,8 +17,6 @@ use std::process::Command;
 
 use super::files::Filesystem;
 
-pub(super) const TERMINAL_DISCARDS_OUTPUT: bool = false;
-
 /// Starts writing dirty pages to the disk. It does not wait, so a later sync still reports any error.
 pub fn start_write_back(file: &File) {
     // SAFETY: the descriptor is open, and the call takes no pointers.
@@ -49,10 +47,6 @@ pub fn die_with_this_process(command: &mut Command) -> &mut Command {
     let ask = || Ok(nix::sys::prctl::set_pdeathsig(nix::sys::signal::Signal::SIGKILL)?);
     // SAFETY: between fork and exec the closure makes one system call, and neither allocates nor locks.
     unsafe { command.pre_exec(ask) }
-}
-
-pub(super) fn is_from_keyboard(signal: &libc::siginfo_t) -> bool {
-    signal.si_code == libc::SI_KERNEL && signal.si_signo != libc::SIGHUP
 }
 
 /// A static glibc would load the host's name service modules, and crash on those of another version.

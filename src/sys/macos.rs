@@ -8,9 +8,6 @@ use std::process::Command;
 
 use super::files::Filesystem;
 
-/// The last close of a pseudo-terminal's slave discards what has not been read from its master.
-pub(super) const TERMINAL_DISCARDS_OUTPUT: bool = true;
-
 /// No call starts a write without waiting for it, so the sync at the end does all the work.
 pub fn start_write_back(_file: &File) {}
 
@@ -57,12 +54,6 @@ fn program_of(pid: libc::pid_t) -> Option<PathBuf> {
 /// The kernel cannot be asked for this, so a client outlives a wrapper that gets SIGKILL.
 pub fn die_with_this_process(command: &mut Command) -> &mut Command {
     command
-}
-
-/// `siginfo` is the same for a key and for `kill`. A key can only reach the terminal's foreground process group.
-pub(super) fn is_from_keyboard(signal: &libc::siginfo_t) -> bool {
-    let foreground = || nix::unistd::tcgetpgrp(File::open("/dev/tty").ok()?).ok();
-    [libc::SIGINT, libc::SIGQUIT].contains(&signal.si_signo) && foreground() == Some(nix::unistd::getpgrp())
 }
 
 /// Nothing is linked statically here.

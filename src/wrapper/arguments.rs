@@ -1,42 +1,36 @@
 //! A client's command line, as far as the wrapper must understand it.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use crate::config;
 
+pub const INIT_VARIABLE: &str = "TF_CLI_ARGS_init";
 /// The clients insert the words of these after the command, in this order.
-pub const ARGUMENT_VARIABLES: [&str; 2] = ["TF_CLI_ARGS_init", "TF_CLI_ARGS"];
+pub const ARGUMENT_VARIABLES: [&str; 2] = [INIT_VARIABLE, "TF_CLI_ARGS"];
 
-/// Flags that change nothing about providers, without a value and with one.
-const OTHER_SWITCHES: [&str; 15] = [
-    "backend",
-    "cloud",
-    "compact-warnings",
-    "concise",
-    "consolidate-errors",
-    "consolidate-warnings",
-    "create-default-workspace",
-    "force-copy",
-    "ignore-remote-version",
-    "input",
-    "lock",
-    "migrate-state",
-    "reconfigure",
-    "show-sensitive",
-    "verify-plugins",
-];
-const OTHER_OPTIONS: [&str; 3] = ["backend-config", "lock-timeout", "target"];
-/// `get` needs these too, to install the same modules.
-const MODULE_OPTIONS: [&str; 3] = ["test-directory", "var", "var-file"];
+/// The flags that change nothing about providers, but whose value can be the next word.
+const OTHER_OPTIONS: [&str; 5] = ["backend-config", "lock-timeout", "target", "var", "var-file"];
 
-/// The directory that a command works in, unless that command is sure to start no provider.
-pub fn project_in_use(arguments: &[OsString]) -> Option<&Path> {
-    let (globals, rest) = arguments.split_at(command_position(arguments)?);
-    let chdir: Option<&str> = globals.iter().find_map(|word| word.to_str()?.strip_prefix("-chdir="));
-    let is_idle: bool =
-        ["fmt", "get", "login", "logout", "version"].iter().any(|name| rest.starts_with(&[name.into()]));
-    (!is_idle).then(|| Path::new(chdir.unwrap_or(".")))
+/// The value of `-chdir`.
+pub fn chdir(arguments: &[OsString]) -> Option<&Path> {
+    let globals = arguments.iter().take_while(|word| word.as_bytes().starts_with(b"-"));
+    globals
+        .filter_map(|word| word.as_bytes().strip_prefix(b"-chdir="))
+        .map(|path| OsStr::from_bytes(path).as_ref())
+        .next()
+}
+
+/// The cache that the variable names. A client reads a relative path after `-chdir`.
+pub fn named_cache(arguments: &[OsString]) -> Option<PathBuf> {
+    Some(chdir(arguments).unwrap_or(Path::new("")).join(config::path_variable(config::CACHE_VARIABLE)?))
+}
+
+/// Whether the command may start a provider.
+pub fn uses_providers(arguments: &[OsString]) -> bool {
+    let command: Option<&OsString> = command_position(arguments).and_then(|position| arguments.get(position));
+    command.is_some_and(|command| !["fmt", "get", "login", "logout", "version"].iter().any(|idle| command == idle))
 }
 
 /// Whether it is `providers lock`, which may be the way to leave a blocked version.
@@ -55,21 +49,15 @@ fn command_position(arguments: &[OsString]) -> Option<usize> {
     arguments.iter().position(|word| !word.as_encoded_bytes().starts_with(b"-"))
 }
 
+/// The flags of `init` that matter to the wrapper. The client gets all of them, known or not.
 #[derive(Debug, Default, PartialEq)]
 pub struct Init {
-    /// The value of `-chdir`.
-    pub chdir: Option<PathBuf>,
     pub upgrade: bool,
     pub readonly: bool,
-    /// `-get=false`.
-    pub keeps_modules: bool,
+    pub has_plugin_dir: bool,
     /// `-from-module`.
     pub copies_a_module: bool,
-    pub json: bool,
     pub test_directory: Option<PathBuf>,
-    pub module_flags: Vec<String>,
-    /// Why the wrapper cannot act on this command line, if it cannot.
-    pub obstacle: Option<String>,
 }
 
 impl Init {
@@ -78,85 +66,32 @@ impl Init {
         Self::parse_with(arguments, ARGUMENT_VARIABLES.into_iter().filter_map(config::variable))
     }
 
+    /// Follows Go's `flag` package: one dash or two, and a value after `=` or in the next word.
     fn parse_with(arguments: &[OsString], variables: impl Iterator<Item = String>) -> Option<Self> {
         let (globals, [name, rest @ ..]) = arguments.split_at(command_position(arguments)?) else { return None };
-        if name != "init" {
+        if name != "init" || globals.iter().any(|word| !word.as_bytes().starts_with(b"-chdir=")) {
             return None;
         }
+        let typed = rest.iter().map(|word| word.to_string_lossy().into_owned());
+        let mut words = variables.flat_map(|value| shlex::split(&value)).flatten().chain(typed);
         let mut init = Self::default();
-        for word in globals {
-            init.chdir = Some(word.to_str()?.strip_prefix("-chdir=")?.into());
-        }
-        let mut words: Vec<String> = Vec::new();
-        for value in variables {
-            match shlex::split(&value) {
-                Some(more) => words.extend(more),
-                None => init.obstacle = Some("a TF_CLI_ARGS variable has an open quote".to_owned()),
-            }
-        }
-        for word in rest {
-            words.push(word.to_string_lossy().into_owned());
-        }
-        if rest.iter().any(|word| word.to_str().is_none()) {
-            init.obstacle = Some("an argument is not UTF-8".to_owned());
-        }
-        let asks = |word: &String| {
-            word.starts_with('-') && ["h", "help", "v", "version"].contains(&word.trim_start_matches('-'))
-        };
-        if words.iter().any(asks) {
-            return None;
-        }
-        init.copies_a_module = words.iter().any(|word| word.trim_start_matches('-').starts_with("from-module"));
-        init.obstacle = init.read_flags(&words).err().or(init.obstacle.take());
-        Some(init)
-    }
-
-    /// Follows Go's `flag` package: one dash or two, and a value after `=` or in the next word.
-    fn read_flags(&mut self, words: &[String]) -> Result<(), String> {
-        let mut words = words.iter();
         while let Some(word) = words.next() {
-            let flag: &str =
-                word.strip_prefix("--").or(word.strip_prefix('-')).ok_or("it has an argument that is no flag")?;
+            let Some(flag) = word.strip_prefix("--").or(word.strip_prefix('-')) else { continue };
             let (name, inline): (&str, Option<&str>) =
                 flag.split_once('=').map_or((flag, None), |(name, value)| (name, Some(value)));
-            let is_on: bool = inline.is_none_or(config::is_true);
-            let mut value = || inline.or_else(|| words.next().map(String::as_str)).unwrap_or_default();
+            let mut value = || inline.map(str::to_owned).or_else(|| words.next()).unwrap_or_default();
             match name {
-                "upgrade" => self.upgrade = is_on,
-                "get" => self.keeps_modules = !is_on,
-                "json" => self.json = is_on,
-                "lockfile" => self.readonly = value() == "readonly",
-                "no-color" => self.module_flags.push("-no-color".to_owned()),
-                "plugin-dir" => return Err("-plugin-dir takes providers from a directory of your own".to_owned()),
-                "from-module" => return Err("with -from-module, the configuration is not there yet".to_owned()),
-                _ if MODULE_OPTIONS.contains(&name) => {
-                    let value: &str = value();
-                    self.module_flags.push(format!("-{name}={value}"));
-                    if name == "test-directory" {
-                        self.test_directory = Some(value.into());
-                    }
-                }
+                "h" | "help" | "v" | "version" => return None,
+                "upgrade" => init.upgrade = inline.is_none_or(config::is_true),
+                "lockfile" => init.readonly = value() == "readonly",
+                "plugin-dir" => (init.has_plugin_dir, _) = (true, value()),
+                "from-module" => init.copies_a_module = !value().is_empty(),
+                "test-directory" => init.test_directory = Some(value().into()),
                 _ if OTHER_OPTIONS.contains(&name) => _ = value(),
-                _ if OTHER_SWITCHES.contains(&name) => {}
-                // Its value is left out of the message, as it may be a secret.
-                _ => return Err(format!("the wrapper does not know the flag -{name}")),
+                _ => {}
             }
         }
-        if self.upgrade && self.readonly {
-            Err("-upgrade conflicts with -lockfile=readonly".to_owned())
-        } else {
-            Ok(())
-        }
-    }
-
-    pub fn directory(&self) -> &Path {
-        self.chdir.as_deref().unwrap_or(Path::new("."))
-    }
-
-    /// The arguments of another command in the same directory.
-    pub fn other_command(&self, name: &str) -> Vec<OsString> {
-        let chdir = self.chdir.iter().map(|directory| format!("-chdir={}", directory.display()).into());
-        chdir.chain([name.into()]).collect()
+        Some(init)
     }
 }
 
@@ -174,19 +109,14 @@ mod tests {
         for line in ["plan", "plan init", "-version", "-help init", "init -help", "init --h", "-chdir=init plan"] {
             assert_eq!(parse(line, &[]), None, "{line}");
         }
-        assert_eq!(parse("-chdir=a init", &[]).unwrap().directory(), Path::new("a"));
+        assert_eq!(parse("-chdir=a init -new=flag -newer flag", &[]), Some(Init::default()));
     }
 
     #[test]
     fn the_last_word_wins_and_values_are_not_flags() {
         assert!(parse("init", &["--upgrade"]).unwrap().upgrade);
         assert!(!parse("init -upgrade=false", &["-upgrade"]).unwrap().upgrade);
-        assert_eq!(parse("init -backend-config -upgrade", &[]), Some(Init::default()));
+        assert_eq!(parse("init -backend-config -upgrade", &["-var 'a -upgrade'"]), Some(Init::default()));
         assert!(parse("init -lockfile readonly", &[]).unwrap().readonly);
-        assert_eq!(parse("init", &["-var 'a=b c'"]).unwrap().module_flags, ["-var=a=b c"]);
-        assert_eq!(
-            parse("init -new=secret", &[]).unwrap().obstacle.unwrap(),
-            "the wrapper does not know the flag -new"
-        );
     }
 }

@@ -3,11 +3,7 @@
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, ensure};
-
-use super::client::Program;
 use super::copies::Copies;
-use crate::config::{self, CACHE_VARIABLE, Config};
 use crate::inbox::{self, Connection, InboxError, Record, Request};
 use crate::package::PackageId;
 use crate::sys;
@@ -17,25 +13,12 @@ pub enum Cache {
     Copies(Copies),
 }
 
-/// What the client's settings say about its cache.
-pub enum Setting {
-    Mount(PathBuf),
-    /// The wrapper has been asked to work alone.
-    NoMount,
-    /// A directory that no mount serves, and that parallel clients cannot share.
-    Plain(PathBuf),
-    /// That is how users ask for a working directory with no links in it.
-    NoCache,
-}
-
-pub fn find_setting(program: &Program, directory: &Path) -> Setting {
-    if config::wants_no_mount() {
-        return Setting::NoMount;
-    }
-    let configured = || Config::load(program.client_by_name()).ok()?.plugin_cache_dir;
-    let Some(cache) = config::path_variable(CACHE_VARIABLE).or_else(configured) else { return Setting::NoCache };
-    let mount: Option<PathBuf> = directory.join(&cache).canonicalize().ok().filter(|path| is_mount(path));
-    mount.map_or(Setting::Plain(cache), Setting::Mount)
+/// A package that no collection takes for now, although it does not count as used.
+pub struct Reserved {
+    pub id: PackageId,
+    pub directory: PathBuf,
+    pub h1: String,
+    _record: Option<File>,
 }
 
 /// Whether a live mount of any release is at this resolved path.
@@ -45,34 +28,40 @@ pub fn is_mount(path: &Path) -> bool {
 }
 
 impl Cache {
-    pub fn on_mount(mount: PathBuf) -> Result<Self> {
-        ensure!(
-            mount.join(inbox::FILE_NAME).exists(),
-            "no providerfs of this release serves {}; run `providerfs reload`",
-            mount.display()
-        );
-        Ok(Self::Mount(mount))
-    }
-
-    pub fn copies(&self) -> Option<&Copies> {
+    /// Where working directories link to.
+    pub fn path_of(&self, id: &PackageId) -> PathBuf {
         match self {
-            Self::Mount(_) => None,
-            Self::Copies(copies) => Some(copies),
+            Self::Mount(mount) => mount.join(id.path()),
+            Self::Copies(copies) => copies.store().copies_directory().join(id.path()),
         }
     }
 
-    /// The directory that working directories link into.
-    pub fn root(&self) -> &Path {
+    /// The providers that the store's owner or this uid has got from a source, the last used first.
+    pub fn recent(&self) -> Vec<PackageId> {
         match self {
-            Self::Mount(mount) => mount,
-            Self::Copies(copies) => copies.root(),
+            Self::Mount(mount) => inbox::read_recent(mount).unwrap_or_default(),
+            Self::Copies(copies) => copies.recent(),
         }
+    }
+
+    /// A missing shared copy is made only if its size can be taken from the budget.
+    pub fn reserve(&self, id: PackageId, budget: &mut u64) -> Option<Reserved> {
+        let (record, _record): (Record, Option<File>) = match self {
+            Self::Mount(mount) => inbox::open_record(mount, &id).ok()?.map(|(record, file)| (record, Some(file)))?,
+            Self::Copies(copies) => (copies.reserve(&id, budget).ok()??, None),
+        };
+        Some(Reserved { directory: self.path_of(&id), id, h1: record.h1, _record })
+    }
+
+    /// Hashes a shared copy that a client has found wrong. Returns whether it was damaged, and is sound now.
+    pub fn repair(&self, id: &PackageId) -> bool {
+        matches!(self, Self::Copies(copies) if copies.repair(id))
     }
 
     /// Returns `None` if the store does not have the provider.
     pub fn record(&self, id: &PackageId) -> Result<Option<Record>, InboxError> {
         match self {
-            Self::Mount(mount) => inbox::read_record(mount, id),
+            Self::Mount(mount) => Ok(inbox::open_record(mount, id)?.map(|(record, _)| record)),
             Self::Copies(copies) => Ok(copies.record(id)?),
         }
     }
@@ -84,12 +73,12 @@ impl Cache {
         }
     }
 
-    /// Has the package appear under [`Self::root`], and keeps it from collection. On a mount, that lasts for as
+    /// Has the package appear at [`Self::path_of`], and keeps it from collection. On a mount, that lasts for as
     /// long as the returned file is open.
     pub fn hold(&self, id: &PackageId, record: &Record) -> Result<Option<File>, InboxError> {
         match self {
             Self::Mount(mount) => Ok(Some(File::open(mount.join(id.path()).join(&record.executable))?)),
-            Self::Copies(copies) if copies.hold(id)?.as_ref() == Some(&record.h1) => Ok(None),
+            Self::Copies(copies) if copies.hold(id)?.is_some_and(|held| held.h1 == record.h1) => Ok(None),
             Self::Copies(_) => Err(InboxError::Withdrawn),
         }
     }

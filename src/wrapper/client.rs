@@ -6,12 +6,10 @@
 
 use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
-use std::hash::{DefaultHasher, Hash, Hasher};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-
-use anyhow::{Result, bail};
 
 use crate::config::{self, Client};
 
@@ -21,6 +19,11 @@ const CALLS_VARIABLE: &str = "PROVIDERFS_CALLS";
 const PROJECT_VARIABLE: &str = "PROVIDERFS_INIT";
 /// A shim that changes its arguments never repeats a call, so this ends its loop.
 const MAX_NESTING: usize = 8;
+
+/// The client was not found, or could not be started.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct NotRun(String);
 
 pub struct Program {
     pub path: PathBuf,
@@ -64,9 +67,7 @@ pub fn pointer_of(wrapper: &Path) -> PathBuf {
 }
 
 pub fn fingerprint(value: impl Hash) -> String {
-    let mut hasher = DefaultHasher::new();
-    value.hash(&mut hasher);
-    format!("{:016x}", hasher.finish())
+    format!("{:016x}", BuildHasherDefault::<DefaultHasher>::new().hash_one(value))
 }
 
 fn call_fingerprint(arguments: &[OsString]) -> String {
@@ -74,7 +75,7 @@ fn call_fingerprint(arguments: &[OsString]) -> String {
 }
 
 impl Program {
-    pub fn find(invoked_as: &Path, arguments: &[OsString]) -> Result<Self> {
+    pub fn find(invoked_as: &Path, arguments: &[OsString]) -> Result<Self, NotRun> {
         let name: &OsStr = invoked_as.file_name().unwrap_or_default();
         let noted: String = config::variable(CALLS_VARIABLE).unwrap_or_default();
         let calls: Vec<(&str, &str)> = noted.split(' ').filter_map(|word| word.split_once(':')).collect();
@@ -89,11 +90,11 @@ impl Program {
         let on_path = config::search_path().into_iter().map(|directory| Path::new(".").join(directory).join(name));
         let candidates: Vec<PathBuf> = chosen.map_or_else(|| on_path.collect(), |client| vec![client]);
         let Some(path) = candidates.into_iter().find(|path| is_real(path) && !is_looping(path)) else {
-            bail!(
+            return Err(NotRun(format!(
                 "there is no {} behind the wrapper; install it in a directory on PATH, or choose a version in your \
                  version manager",
                 name.display()
-            );
+            )));
         };
         Ok(Self { path, project: None })
     }
@@ -106,6 +107,10 @@ impl Program {
 
     pub fn name(&self) -> impl std::fmt::Display {
         self.path.file_name().unwrap_or_default().display()
+    }
+
+    pub fn cannot_run(&self, error: std::io::Error) -> NotRun {
+        NotRun(format!("cannot run {}: {error}; check that file and its permissions", self.path.display()))
     }
 
     pub fn is_tflint(&self) -> bool {

@@ -1,361 +1,200 @@
-//! One wrapped `init`, from the first look at the project to the finished lock file.
+//! One wrapped `init`: read the inputs, decide, offer the stored packages, run the client once, and check what it took.
 
-use std::ffi::OsString;
 use std::fs::File;
 use std::io;
-use std::panic::{self, AssertUnwindSafe};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::{Command, ExitStatus};
+use std::sync::Arc;
+use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::Result;
 
-use super::arguments::Init;
+use super::arguments::{self, Init};
 use super::cache::Cache;
-use super::client::Program;
-use super::lock::{self, Lock};
-use super::plan::{Plan, Planner, Ready};
-use super::relay::{self, Ended};
+use super::call::Call;
+use super::decide::{self, Decision, Inputs, Reason};
+use super::finish::{self, Finisher};
+use super::lock;
+use super::offer::{Offer, Offerer};
+use super::reconcile::Writer;
 use super::release::Release;
-use super::scratch;
-use super::supply::Supplier;
-use super::workdir::{self, Workdir};
-use crate::address::Address;
+use super::session::Session;
+use super::supply::{self, Supplied, Supplier, SupplyError};
+use super::workdir::Workdir;
+use super::{scratch, setup, takeover};
 use crate::blocks::Rules;
-use crate::config::{self, CACHE_VARIABLE, Config, Location, MAY_BREAK_VARIABLE};
-use crate::fetch::{self, FetchError, Sources};
+use crate::config::{self, Client, Config, Location};
+use crate::fetch::Sources;
 use crate::lockfile::{self, Locked};
-use crate::package::PackageId;
-use crate::parallel;
-use crate::progress::Progress;
-use crate::project::{Project, Requirements};
 use crate::sys::child::Forwarder;
 
-/// An `init` whose packages are ready.
-struct Prepared<'a> {
-    program: &'a Program,
-    init: &'a Init,
-    release: Release,
-    cache: &'a Cache,
-    project: Project,
-    workdir: Workdir,
-    lock: Lock,
-    plan: Plan,
-    sources: Sources,
-    needs_private_cache: bool,
-    /// The packages that the wrapper has linked into the working directory.
-    linked: Vec<PackageId>,
-    /// The providers that the working directory had, and that the lock file trusted, from the start.
-    installed: Vec<Address>,
-    _turn: File,
+/// `init`s that share a lock file or a data directory take turns. The other may be waiting at a prompt, so after this long they
+/// overlap, as bare clients do.
+const LONGEST_TURN: Duration = Duration::from_secs(10);
+
+/// Returns the client's status, or `None` if this process is to become the client. An error fails the `init`.
+pub fn run(call: &Call<'_>, init: Init) -> Result<Option<ExitStatus>> {
+    let workdir: &Workdir = &call.workdir;
+    let turn: Option<File> =
+        scratch::take_turn(&[&workdir.project, &workdir.data], LONGEST_TURN, "init in this directory");
+    recover(call, true);
+    turn.iter().for_each(|_| lockfile::sweep(&workdir.project));
+
+    let cache: Result<Cache, Reason> = call.open_cache();
+    if let Ok(Cache::Copies(copies)) = &cache {
+        copies.hold_linked(workdir);
+    }
+    let inputs: Inputs = read_inputs(call, init, cache.as_ref().err());
+    let decision: Decision = decide::decide(&inputs);
+    match &decision {
+        Decision::BecomeClient => return Ok(None),
+        Decision::StandAside(reason) => tracing::warn!("leaving this init to {}: {reason}", call.program.name()),
+        Decision::Assist => {}
+    }
+    // The client can install nothing where the wrapper cannot write.
+    let Ok(mut session) = Session::begin(workdir, inputs.init.copies_a_module) else { return Ok(None) };
+    let config: Option<&Arc<Config>> = (decision == Decision::Assist).then_some(&inputs.config);
+    let run = Run { call, inputs: &inputs, cache: cache.as_ref().ok(), config };
+    let outcome: Result<ExitStatus> = run.run(&mut session, &decision);
+    end(&session);
+    outcome.map(Some)
 }
 
-/// Returns the client's exit status. With `None` or an error, the bare client is still to be run, and
-/// the project is as it was found.
-pub fn run(
-    program: &Program,
-    init: &Init,
-    arguments: &[OsString],
-    cache: &Cache,
-    rules: &Rules,
-    progress: &dyn Progress,
-) -> Result<Option<ExitStatus>> {
-    // Not even a bug in the preparation may fail an `init` that the client can do.
-    let prepared = panic::catch_unwind(AssertUnwindSafe(|| prepare(program, init, cache, rules, progress)));
-    let Some(mut prepared) = prepared.map_err(|_| anyhow!("the wrapper met a bug; please report it"))?? else {
-        return Ok(None);
-    };
-    let forwarder: Forwarder = Forwarder::start().context("cannot forward signals")?;
-    let outcome: Result<ExitStatus> = prepared.run(arguments, &forwarder);
-    if outcome.is_err() {
-        prepared.undo();
-    }
-    if let Some(copies) = cache.copies().filter(|_| outcome.as_ref().is_ok_and(ExitStatus::success)) {
-        copies.take_over(&prepared.workdir, init.directory(), &program.name().to_string());
-    }
-    prepared.workdir.tidy_or_warn();
-    outcome.or_else(|error| forwarder.interruption().ok_or(error)).map(Some)
+fn read_inputs(call: &Call<'_>, init: Init, cache_fault: Option<&Reason>) -> Inputs {
+    let mut faults: Vec<Reason> = Vec::from_iter(cache_fault.cloned());
+    let release: Option<Release> = Release::of(&call.program, arguments::chdir(call.arguments));
+    faults.extend(release.is_none().then_some(Reason::UnknownClient));
+    let release: Release = release.unwrap_or_else(|| Release::newest(call.program.client_by_name()));
+    let config =
+        read_config(release.client, &call.workdir.project).map_err(|fault| faults.push(fault)).unwrap_or_default();
+    let unreadable = |error: lockfile::LockError| faults.push(Reason::UnreadableLock(error.to_string()));
+    let locked: Vec<Locked> = lock::entries_in(&call.workdir.project).map_err(unreadable).unwrap_or_default();
+    let hint = call.workdir.hint(init.test_directory.as_deref(), &release);
+    Inputs { has_directory: call.workdir.project.is_dir(), init, release, config, locked, hint, faults }
 }
 
-/// Returns `None` if there is nothing for the wrapper to do.
-fn prepare<'a>(
-    program: &'a Program,
-    init: &'a Init,
-    cache: &'a Cache,
-    rules: &Rules,
-    progress: &dyn Progress,
-) -> Result<Option<Prepared<'a>>> {
-    if let Some(obstacle) = &init.obstacle {
-        bail!("{obstacle}");
+fn read_config(client: Client, project: &Path) -> Result<Arc<Config>, Reason> {
+    if let Some(path) = config::streamed_input(client) {
+        return Err(Reason::Stream(path));
     }
-    ensure!(config::variable("TF_REATTACH_PROVIDERS").is_none(), "TF_REATTACH_PROVIDERS is set");
-    let directory: &Path = init.directory();
-    if !directory.is_dir() {
-        return Ok(None);
-    }
-    let release: Release = Release::of(program, init)?;
-    let project = Project {
-        directory: directory.to_owned(),
-        data_directory: workdir::data_directory(directory),
-        test_directory: init.test_directory.clone().unwrap_or("tests".into()),
-        dialect: release.dialect(),
-    };
-    if project.is_empty() {
-        return Ok(None);
-    }
-    // One retry is what the clients allow themselves, and they make their own attempts afterwards.
-    let mut config: Config = Config::load(release.client)?;
+    let mut config: Config = Config::load(client).map_err(|fault| Reason::UnreadableConfig(fault.to_string()))?;
+    // One retry is what the clients allow themselves.
     config.retries.get_or_insert(1);
-    check_sources(&config, init, &release)?;
-    let turn: File = workdir::take_turn(directory)?;
-    let workdir: Workdir = Workdir::of(directory)?;
-    workdir.tidy().context("cannot clear up after an earlier init")?;
-    lockfile::sweep(directory);
-    let lock: Lock = Lock::read(directory, release.client)?;
-
-    let overridden: Vec<Address> = if release.skips_overridden() { config.overridden.clone() } else { Vec::new() };
-    let is_trusting: bool = config.may_break || release.trusts_any_cache();
-    let sources: Sources = Sources::configured(release.client, config, scratch::memory());
-    let supplier = Supplier { cache, sources: &sources, release: &release, progress };
-    let planner = Planner {
-        program,
-        init,
-        project: &project,
-        workdir: &workdir,
-        locked: &lock.entries,
-        overridden: &overridden,
-        rules,
-        supplier,
-    };
-    let plan: Plan = planner.plan()?;
-    if let [(address, cause), others @ ..] = plan.left.as_slice() {
-        let more: String = if others.is_empty() { String::new() } else { format!(" and {} more", others.len()) };
-        tracing::warn!("leaving {address}{more} to {}: {cause}", program.name());
+    for method in config.methods.iter_mut().flatten() {
+        // The clients read a mirror after `-chdir`.
+        if let Location::Directory(path) = &mut method.location {
+            *path = project.join(&path);
+        }
     }
-    Ok(Some(Prepared {
-        program,
-        init,
-        release,
-        cache,
-        project,
-        workdir,
-        lock,
-        // Shared copies are no cache that a client may install into.
-        needs_private_cache: cache.copies().is_some() || plan.needs_private_cache(is_trusting),
-        plan,
-        sources,
-        linked: Vec::new(),
-        installed: Vec::new(),
-        _turn: turn,
-    }))
+    Ok(Arc::new(config))
 }
 
-/// Refuses the settings under which the wrapper could not tell what the client would install or lock.
-fn check_sources(config: &Config, init: &Init, release: &Release) -> Result<()> {
-    let mut methods = config.methods.iter().flatten();
-    let is_relative = |location: &Location| matches!(location, Location::Directory(path) if path.is_relative());
-    let has_own_mirror: bool = config.methods.is_none()
-        && [Path::new("."), init.directory()].iter().any(|directory| directory.join("terraform.d/plugins").is_dir());
-    ensure!(
-        init.chdir.is_none() || !(has_own_mirror || methods.clone().any(|method| is_relative(&method.location))),
-        "-chdir changes what a filesystem mirror's relative path means"
-    );
-    ensure!(
-        !(release.locks_listed_hashes() && methods.any(|method| method.trusts_all_hashes)),
-        "the wrapper does not follow trust_all_hashes"
-    );
-    Ok(())
+/// Finishes each `init` of this project whose wrapper was killed. What it downloaded is not shared, because a checkout can hold a
+/// forged session. Hashes that were added ahead of the client are taken back if another `init` follows, which may fail.
+pub fn recover(call: &Call<'_>, is_init: bool) {
+    for session in Session::abandoned(&call.workdir) {
+        let release: &Release = &session.journal.release;
+        let config: Option<Arc<Config>> = read_config(release.client, &call.workdir.project).ok();
+        let cache: Option<Cache> = call.open_cache().ok();
+        let supplier = cache.as_ref().map(|cache| supplier(call, cache, config.as_ref(), release, &session));
+        let finisher = Finisher { session: &session, supplier, rules: &Rules::default() };
+        if is_init && session.journal.lock.writer(&call.workdir.project) != Writer::Client {
+            finish::undo(&session);
+        } else if let Err(error) = finisher.finish(&mut Vec::new(), true) {
+            tracing::warn!("an init that was killed here has been undone: {error:#}");
+        }
+        call.workdir.sweep();
+        lockfile::sweep(&call.workdir.project);
+        end(&session);
+    }
 }
 
-impl Prepared<'_> {
-    fn run(&mut self, arguments: &[OsString], forwarder: &Forwarder) -> Result<ExitStatus> {
-        if !self.init.readonly {
-            self.lock.amend(&self.plan.ready)?;
+fn end(session: &Session) {
+    if let Err(error) = session.end() {
+        tracing::warn!("cannot clear {} away: {error}; the next command tries again", session.path().display());
+    }
+}
+
+/// Each supplier asks the sources afresh.
+fn supplier<'a>(
+    call: &Call<'a>,
+    cache: &'a Cache,
+    config: Option<&Arc<Config>>,
+    release: &'a Release,
+    session: &'a Session,
+) -> Supplier<'a> {
+    let sources: Option<Sources> = config.map(|config| Sources::configured(release.client, Arc::clone(config)));
+    Supplier { cache, sources, release, session, progress: call.progress }
+}
+
+struct Run<'a> {
+    call: &'a Call<'a>,
+    inputs: &'a Inputs,
+    cache: Option<&'a Cache>,
+    /// `None` when the wrapper stands aside.
+    config: Option<&'a Arc<Config>>,
+}
+
+impl Run<'_> {
+    fn supplier<'s>(&'s self, session: &'s Session) -> Option<Supplier<'s>> {
+        self.cache.map(|cache| supplier(self.call, cache, self.config, &self.inputs.release, session))
+    }
+
+    fn run(&self, session: &mut Session, decision: &Decision) -> Result<ExitStatus> {
+        let (inputs, workdir) = (self.inputs, &self.call.workdir);
+        let mut offer = Offer::default();
+        if let Some(supplier) = self.supplier(session) {
+            offer = Offerer { inputs, rules: &self.call.rules(), supplier }.offer(&decide::wants(inputs, decision))?;
         }
-        self.link_ahead().context("cannot link the providers into the working directory")?;
-        let mut arguments: Vec<OsString> = arguments.to_vec();
-        arguments.extend(self.plan.has_upgraded_modules.then(|| "-get=false".into()));
-        let mut ended: Ended = self.run_client(&arguments, forwarder)?;
-        if ended.could_not_install() && self.plan.ready.iter().filter(|ready| self.mend(ready)).count() > 0 {
-            ended = self.run_client(&arguments, forwarder)?;
+        let mut forwarder: Forwarder = Forwarder::start()?;
+        if let Err(error) = setup::set_up(session, inputs, self.cache, &offer) {
+            tracing::warn!("cannot offer the stored providers in {}: {error}", workdir.data.display());
+            session.journal.is_offline = false;
         }
-        if ended.could_not_list_versions() && forwarder.interruption().is_none() && self.is_outage() {
-            match self.run_offline(&arguments, forwarder) {
-                Ok(second) if !second.could_not_list_versions() => ended = second,
-                // The lock file lacks a provider, so the first failure is the one to tell.
-                _ => {}
+        let mut command: Command = self.call.program.command(self.call.arguments);
+        if !matches!(decision, Decision::StandAside(Reason::NoCache | Reason::OldMount(_))) {
+            setup::point_at_cache(&mut command, session);
+        }
+        let status: io::Result<ExitStatus> = forwarder.run(command);
+        let has_failed: bool = !status.as_ref().is_ok_and(ExitStatus::success)
+            && session.journal.lock.writer(&workdir.project) != Writer::Client;
+        if has_failed {
+            finish::undo(session);
+        }
+        // What follows can take long.
+        forwarder.release();
+        let status: ExitStatus = status.map_err(|error| self.call.program.cannot_run(error))?;
+        if has_failed {
+            // The client may have failed on a shared copy that a disk has damaged, which only a hash shows.
+            let repair = |supplied: &&Supplied| self.cache.is_some_and(|cache| cache.repair(&supplied.wanted.id));
+            if status.code().is_some() && offer.checked.iter().filter(repair).count() > 0 {
+                tracing::warn!("run init again");
+            }
+            return Ok(status);
+        }
+        let finisher = Finisher { session, supplier: self.supplier(session), rules: &self.call.rules() };
+        finisher.finish(&mut offer.checked, false)?;
+        finisher.supplier.inspect(|supplier| self.share(supplier, &offer));
+        Ok(status)
+    }
+
+    /// Has the store take over what the client downloaded, and tells of each package that is not shared.
+    fn share(&self, supplier: &Supplier<'_>, offer: &Offer) {
+        for Supplied { wanted, warnings, .. } in &offer.checked {
+            warnings.iter().for_each(|warning| tracing::warn!("{}: {warning}", wanted.id));
+        }
+        let program: String = self.call.program.name().to_string();
+        // What `-plugin-dir` names may be a local build under a release's name.
+        for (id, directory) in supplier.session.installs().into_iter().filter(|_| !self.inputs.init.has_plugin_dir) {
+            match offer.left.iter().find(|(address, _)| address.to_string() == id.address()) {
+                None | Some((_, SupplyError::LocalBuild)) => {}
+                Some((_, cause)) => tracing::warn!("leaving {id} to {program}: {cause}"),
+            }
+            if let Err(refusal) = takeover::take_over(supplier, &id, &directory, &program) {
+                tracing::warn!("{id}: {}", supply::why_private(&refusal));
             }
         }
-        let mut completed: Vec<String> = Vec::new();
-        if ended.status.success() || self.lock.is_rewritten() {
-            completed = self.finish()?;
-        } else {
-            self.undo();
-        }
-        Ok(ended.print_the_rest(&completed))
-    }
-
-    fn run_client(&self, arguments: &[OsString], forwarder: &Forwarder) -> Result<Ended> {
-        let mut command: Command = self.program.command(arguments);
-        if self.needs_private_cache {
-            command.env(CACHE_VARIABLE, self.private_cache()?).env(MAY_BREAK_VARIABLE, "1");
-        } else if !self.lock.entries.is_empty() {
-            command.env_remove(MAY_BREAK_VARIABLE);
-        }
-        relay::run(command, forwarder, &self.verified()).context("cannot run it")
-    }
-
-    /// Whether the package's shared copy was damaged, and is sound now.
-    fn mend(&self, ready: &Ready) -> bool {
-        self.cache.copies().is_some_and(|copies| copies.mend(&ready.id))
-    }
-
-    /// A provider's name as the client prints it.
-    fn name_of(&self, ready: &Ready) -> String {
-        let default_host: String = format!("{}/", self.release.client.default_host());
-        ready.address.to_string().trim_start_matches(&default_host).to_owned()
-    }
-
-    /// The releases that have been checked against a hash, as the client prints them.
-    fn verified(&self) -> Vec<String> {
-        let verified = self.plan.ready.iter().filter(|ready| ready.is_locked || ready.supplied.is_verified);
-        verified.map(|ready| format!("{} v{}", self.name_of(ready), ready.version)).collect()
-    }
-
-    fn private_cache(&self) -> Result<PathBuf> {
-        let packages = self.plan.ready.iter().map(|ready| (&ready.id, self.cache.root()));
-        self.workdir.make_private_cache(packages).context("cannot make a private cache")
-    }
-
-    /// A client that finds its link made hashes the package once instead of three times.
-    fn link_ahead(&mut self) -> io::Result<()> {
-        for entry in self.lock.entries.iter().filter(|_| !self.release.has_new_installer()) {
-            let ready = self.plan.ready.iter().find(|ready| ready.address == entry.address);
-            let is_left: bool = self.plan.left.iter().any(|(address, _)| *address == entry.address);
-            match ready {
-                None if !is_left => self.installed.push(entry.address.clone()),
-                Some(ready) if self.workdir.has(&ready.id) && entry.hashes.contains(&ready.supplied.h1) => {
-                    self.installed.push(entry.address.clone());
-                }
-                // The client drops unknown hashes only from an entry that it installs itself.
-                Some(ready) if ready.is_locked && !self.workdir.has(&ready.id) && entry.unknown_hashes.is_empty() => {
-                    self.workdir.link(&ready.id, self.cache.root())?;
-                    self.linked.push(ready.id.clone());
-                }
-                _ => {}
-            }
-        }
-        Ok(())
-    }
-
-    /// Whether the project is locked and stored, and only a source that is down keeps the client from using it.
-    fn is_outage(&self) -> bool {
-        let is_locked: bool = !self.plan.ready.is_empty() && self.plan.ready.iter().all(|ready| ready.is_locked);
-        if self.init.upgrade || !is_locked || !self.plan.left.is_empty() {
-            return false;
-        }
-        let Ok(config) = Config::load(self.release.client) else { return false };
-        let sources: Sources = Sources::configured(self.release.client, Config { retries: Some(0), ..config }, None);
-        let answers = parallel::map(&self.plan.ready, |ready| {
-            fetch::contain(|| sources.require_listed(&ready.address, &ready.version))
-        });
-        let failures: Vec<FetchError> = answers.into_iter().filter_map(Result::err).collect();
-        let is_down = |failure: &FetchError| matches!(failure, FetchError::Remote(error) if error.is_transient());
-        !failures.is_empty() && failures.iter().all(is_down) && !self.workdir.has_plugin_path()
-    }
-
-    /// `-plugin-dir` keeps the client from asking any source. Tidying removes its record of that flag.
-    fn run_offline(&self, arguments: &[OsString], forwarder: &Forwarder) -> Result<Ended> {
-        tracing::warn!("the providers' source is down, so this init uses the stored ones that the lock file names");
-        let mut flag: OsString = "-plugin-dir=".into();
-        flag.push(self.private_cache()?);
-        let mut command: Command = self.program.command(&[arguments, &[flag]].concat());
-        command.env_remove(MAY_BREAK_VARIABLE);
-        if self.cache.copies().is_some() {
-            // This replaces a plain cache that the user's settings may name.
-            command.env(CACHE_VARIABLE, self.private_cache()?);
-        }
-        Ok(relay::run(command, forwarder, &self.verified())?)
-    }
-
-    /// Makes the lock file what the bare client would have left. Returns the providers whose new entries
-    /// have been given every platform's hash.
-    fn finish(&self) -> Result<Vec<String>> {
-        let is_rewritten: bool = self.lock.is_rewritten();
-        let mut entries: Vec<Locked> = if is_rewritten || self.lock.is_amended() {
-            self.lock.current_entries()?
-        } else {
-            self.lock.entries.clone()
-        };
-        let written: Vec<Locked> = entries.clone();
-        let mut used: Vec<&Ready> = Vec::new();
-        for ready in &self.plan.ready {
-            let Some(entry) = lock::entry_for(&mut entries, ready) else {
-                // The client has chosen another version, perhaps one that is newer than the list that the guess came from.
-                if !ready.is_locked || self.init.upgrade {
-                    self.sources.forget(&ready.address);
-                }
-                if self.linked.contains(&ready.id) {
-                    self.workdir.unlink(&ready.id);
-                }
-                continue;
-            };
-            if !entry.hashes.contains(&ready.supplied.h1) {
-                if ready.is_locked || !self.mend(ready) {
-                    self.workdir.unlink(&ready.id);
-                    bail!("{} is not what the store recorded; run `providerfs verify --repair`", ready.id);
-                }
-                // The client has locked the hash of the damage.
-                entry.hashes.clear();
-            }
-            if !ready.is_locked {
-                lock::add_hashes(entry, ready);
-            }
-            used.push(ready);
-        }
-        if is_rewritten || self.lock.is_amended() {
-            self.renew_constraints(&mut entries, is_rewritten);
-        }
-        if entries != written {
-            self.lock.write(&entries)?;
-        }
-        if self.lock.is_amended() && !is_rewritten {
-            tracing::info!("added this platform's hashes to {}; review and commit that change", lockfile::FILE_NAME);
-        }
-        self.count_hits(&used);
-        Ok(used.into_iter().filter(|ready| ready.supplied.is_complete).map(|ready| self.name_of(ready)).collect())
-    }
-
-    /// A client that changes a lock file renews the `constraints` of each provider that it installs. It has
-    /// not done so for those that were linked ahead, nor for any if it saw no change to write.
-    fn renew_constraints(&self, entries: &mut [Locked], is_rewritten: bool) {
-        let is_stale = |entry: &Locked| {
-            let is_locked =
-                |ready: &Ready| ready.is_locked && ready.address == entry.address && ready.version == entry.version;
-            let is_skipped: bool = !self.release.has_new_installer() && self.plan.ready.iter().any(is_locked);
-            !self.installed.contains(&entry.address) && (is_skipped || !is_rewritten)
-        };
-        if !entries.iter().any(is_stale) {
-            return;
-        }
-        // The modules are all installed by now. If one cannot be read, the old constraints are the best guess.
-        let Ok(Requirements { providers, .. }) = self.project.requirements() else { return };
-        for entry in entries.iter_mut().filter(|entry| is_stale(entry)) {
-            entry.constraints = providers.get(&entry.address).cloned().unwrap_or_default();
-        }
-    }
-
-    fn count_hits(&self, used: &[&Ready]) {
-        let hits =
-            used.iter().filter(|ready| !ready.supplied.was_downloaded && !self.installed.contains(&ready.address));
-        self.cache.count_hits(hits.map(|ready| ready.id.clone()).collect());
-    }
-
-    fn undo(&self) {
-        for id in &self.linked {
-            self.workdir.unlink(id);
-        }
-        if let Err(error) = self.lock.restore() {
-            tracing::warn!("{error:#}");
-        }
+        let hits = offer.checked.iter().filter(|supplied| supplied.is_hit && !supplied.was_in_workdir);
+        supplier.cache.count_hits(hits.map(|supplied| supplied.wanted.id.clone()).collect());
     }
 }

@@ -1,113 +1,109 @@
-//! The project's lock file, before and after the client runs.
+//! The project's lock file as it was found, the hashes that the wrapper adds to it before the client runs, and putting it back.
 //!
 //! Every write is one rename, and adds only hashes that the bare client would add. So wherever the wrapper
 //! is killed, the file is whole and trusts no more than the client's own would.
 
-use std::fs::Permissions;
+use std::fs::{Metadata, Permissions};
 use std::io;
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
 
-use super::plan::Ready;
-use crate::config::Client;
-use crate::lockfile::{self, Locked};
-use crate::sys;
+use super::reconcile::Writer;
+use crate::lockfile::{self, FILE_NAME, LockError, Locked};
+use crate::{config, sys};
 
-/// A lock file as it was found.
+/// A second name for the original file, while the amended one stands in its place. [`lockfile::sweep`] deletes it.
+const BACKUP_NAME: &str = ".providerfs-lock-original";
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Lock {
+    original: Option<Original>,
+    /// What the wrapper writes before the client runs.
+    pub amended: Option<String>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
 struct Original {
-    bytes: Vec<u8>,
-    permissions: Permissions,
+    text: String,
+    mode: u32,
+    owner: (u32, u32),
     /// Where it led, if it was a symlink.
     target: Option<PathBuf>,
 }
 
-pub struct Lock {
-    path: PathBuf,
-    client: Client,
-    original: Option<Original>,
-    /// The entries as they were found.
-    pub entries: Vec<Locked>,
-    /// What the wrapper wrote before the client ran.
-    amended: Option<Vec<u8>>,
+fn text_in(project: &Path) -> Option<String> {
+    let path: PathBuf = project.join(FILE_NAME);
+    (!config::is_stream(&path)).then(|| std::fs::read_to_string(path).ok())?
 }
 
-/// Adds a package's hashes to its entry. Returns whether any was missing.
-pub fn add_hashes(entry: &mut Locked, ready: &Ready) -> bool {
-    let missing: Vec<&String> = ready.supplied.hashes.iter().filter(|hash| !entry.hashes.contains(hash)).collect();
-    if missing.is_empty() {
-        return false;
+/// A missing file has no entries.
+pub fn entries_in(project: &Path) -> Result<Vec<Locked>, LockError> {
+    let path: PathBuf = project.join(FILE_NAME);
+    if config::is_stream(&path) {
+        return Err(LockError::Read { path, error: io::Error::other("it is a pipe or a device") });
     }
-    entry.hashes.extend(missing.into_iter().cloned());
-    // A client that installs a package drops these.
-    entry.unknown_hashes.clear();
-    true
+    if path.exists() { Ok(lockfile::read(path)?.providers) } else { Ok(Vec::new()) }
 }
 
-pub fn entry_for<'a>(entries: &'a mut [Locked], ready: &Ready) -> Option<&'a mut Locked> {
-    entries.iter_mut().find(|entry| entry.address == ready.address && entry.version == ready.version)
+/// Writes the file as the client does, which replaces a symlink and resets the mode.
+pub fn write(project: &Path, text: &str) -> io::Result<()> {
+    lockfile::replace(&project.join(FILE_NAME), text.as_bytes(), Permissions::from_mode(0o644))
 }
 
 impl Lock {
-    pub fn read(directory: &Path, client: Client) -> Result<Self> {
-        let path: PathBuf = directory.join(lockfile::FILE_NAME);
-        let mut lock = Self { path, client, original: None, entries: Vec::new(), amended: None };
-        if let Ok(file) = lock.path.metadata() {
-            lock.entries = lock.current_entries()?;
-            let bytes: Vec<u8> = std::fs::read(&lock.path)?;
-            lock.original =
-                Some(Original { bytes, permissions: file.permissions(), target: lock.path.read_link().ok() });
+    pub fn find(project: &Path) -> Self {
+        let path: PathBuf = project.join(FILE_NAME);
+        let original = |(text, file): (String, Metadata)| Original {
+            text,
+            mode: file.mode(),
+            owner: (file.uid(), file.gid()),
+            target: path.read_link().ok(),
+        };
+        Self { original: text_in(project).zip(path.metadata().ok()).map(original), amended: None }
+    }
+
+    pub fn original_entries(&self) -> Vec<Locked> {
+        let parse = |original: &Original| lockfile::parse(original.text.trim_start_matches('\u{feff}')).ok();
+        self.original.as_ref().and_then(parse).unwrap_or_default()
+    }
+
+    /// Writes [`Self::amended`], if the original can be put back afterwards with its owner.
+    pub fn amend(&self, project: &Path) -> io::Result<()> {
+        let (Some(original), Some(text)) = (&self.original, &self.amended) else { return Ok(()) };
+        match std::fs::hard_link(project.join(FILE_NAME), project.join(BACKUP_NAME)) {
+            Err(error) if ![0, original.owner.0].contains(&sys::user::uid()) => Err(error),
+            _ => write(project, text),
         }
-        Ok(lock)
     }
 
-    pub fn current_entries(&self) -> Result<Vec<Locked>> {
-        Ok(lockfile::read(self.path.clone())?.providers)
-    }
-
-    /// Adds the hashes of the locked packages, so that the client trusts the cache for them.
-    pub fn amend(&mut self, ready: &[Ready]) -> Result<()> {
-        let mut entries: Vec<Locked> = self.entries.clone();
-        let mut has_changed: bool = false;
-        for ready in ready.iter().filter(|ready| ready.is_locked) {
-            has_changed |= entry_for(&mut entries, ready).is_some_and(|entry| add_hashes(entry, ready));
+    pub fn writer(&self, project: &Path) -> Writer {
+        match text_in(project) {
+            None => Writer::Nobody,
+            Some(text) if self.original.as_ref().is_some_and(|original| original.text == text) => Writer::Nobody,
+            Some(text) if self.amended.as_ref() == Some(&text) => Writer::Wrapper,
+            Some(_) => Writer::Client,
         }
-        if has_changed {
-            self.amended = Some(self.write(&entries)?);
-        }
-        Ok(())
-    }
-
-    pub fn is_amended(&self) -> bool {
-        self.amended.is_some()
-    }
-
-    /// Whether the client has written the file.
-    pub fn is_rewritten(&self) -> bool {
-        let expected: Option<&Vec<u8>> =
-            self.amended.as_ref().or(self.original.as_ref().map(|original| &original.bytes));
-        std::fs::read(&self.path).ok().as_ref() != expected
-    }
-
-    /// Writes the file as the client does, which replaces a symlink and resets the mode. Returns the bytes.
-    pub fn write(&self, entries: &[Locked]) -> Result<Vec<u8>> {
-        let bytes: Vec<u8> = lockfile::render(self.client.program(), entries).into_bytes();
-        lockfile::replace(&self.path, &bytes, Permissions::from_mode(0o644))
-            .with_context(|| format!("cannot write {}", self.path.display()))?;
-        Ok(bytes)
     }
 
     /// Puts back what was found, if the wrapper or the client has changed it.
-    pub fn restore(&self) -> Result<()> {
-        if !self.is_amended() && !self.is_rewritten() {
-            return Ok(());
+    pub fn restore(&self, project: &Path) -> io::Result<()> {
+        let path: PathBuf = project.join(FILE_NAME);
+        match &self.original {
+            _ if self.writer(project) == Writer::Nobody => Ok(()),
+            _ if self.amended.is_some() && std::fs::rename(project.join(BACKUP_NAME), &path).is_ok() => Ok(()),
+            None => std::fs::remove_file(&path),
+            Some(Original { target: Some(target), .. }) => sys::files::set_link(&path, target),
+            Some(Original { text, mode, owner: (uid, gid), .. }) => {
+                lockfile::replace(&path, text.as_bytes(), Permissions::from_mode(mode & 0o777))?;
+                let _only_root_may_give_it_away = std::os::unix::fs::lchown(&path, Some(*uid), Some(*gid));
+                Ok(())
+            }
         }
-        let outcome: io::Result<()> = match &self.original {
-            None => std::fs::remove_file(&self.path),
-            Some(Original { target: Some(target), .. }) => sys::files::set_link(&self.path, target),
-            Some(Original { bytes, permissions, .. }) => lockfile::replace(&self.path, bytes, permissions.clone()),
-        };
-        outcome.with_context(|| format!("cannot put {} back as it was", self.path.display()))
+    }
+
+    pub fn delete_backup(&self, project: &Path) {
+        let _ = self.amended.as_ref().map(|_| std::fs::remove_file(project.join(BACKUP_NAME)));
     }
 }

@@ -1,12 +1,13 @@
 //! Which client a program is, and how that release installs providers.
 
+use std::ffi::OsString;
 use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
-use std::process::{Command, Output, Stdio};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
 
-use anyhow::{Context, Result, bail};
+use serde::{Deserialize, Serialize};
 
-use super::arguments::{ARGUMENT_VARIABLES, Init};
+use super::arguments::ARGUMENT_VARIABLES;
 use super::client::{Program, fingerprint, is_client_name};
 use super::scratch;
 use crate::address::{Platform, Version};
@@ -17,104 +18,105 @@ use crate::sys;
 /// The real clients are larger than this, and the shims that bear their names are smaller.
 const LEAST_CLIENT_SIZE: u64 = 40 << 20;
 
-#[derive(Clone, Debug)]
+/// All that differs between the clients' releases. One that is newer than this table is treated as the newest in it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Release {
     pub client: Client,
-    /// The 15 of 1.15.5.
-    minor: u64,
     /// The client's own, which under emulation is not this machine's.
     pub platform: Platform,
-}
-
-impl Release {
-    /// Asks the program. A real client's answer is remembered, but a shim's depends on where it runs.
-    pub fn of(program: &Program, init: &Init) -> Result<Self> {
-        let memory: Option<PathBuf> = memory_of(program);
-        let remembered: Option<String> = memory.as_ref().and_then(|path| std::fs::read_to_string(path).ok());
-        if let Some(release) = remembered.and_then(|answer| Self::parse(&answer).ok()) {
-            return Ok(release);
-        }
-        let output: Output =
-            quiet_command(program, &init.other_command("version")).output().context("cannot run it")?;
-        let answer = String::from_utf8_lossy(&output.stdout);
-        let release: Self = Self::parse(&answer)?;
-        if let Some(path) = memory {
-            // A file that is cut short does not parse, and only costs another question.
-            let _ = std::fs::write(path, answer.as_bytes());
-        }
-        Ok(release)
-    }
-
-    /// The answer has a line such as `Terraform v1.15.5`, and then `on linux_amd64`.
-    fn parse(answer: &str) -> Result<Self> {
-        let after =
-            |prefix: &str| answer.split_inclusive('\n').find_map(|line| line.strip_prefix(prefix)?.strip_suffix('\n'));
-        let named = [(Client::Terraform, "Terraform", 0..=17), (Client::OpenTofu, "OpenTofu", 6..=12)];
-        for (client, name, known) in named {
-            let Some(Ok(version)) = after(&format!("{name} v")).map(str::parse::<Version>) else { continue };
-            let [major, minor, _] = version.numbers;
-            if major != 1 || !known.contains(&minor) {
-                bail!("the wrapper knows {name} 1.{} to 1.{}, and this is {version}", known.start(), known.end());
-            }
-            let platform: Platform = after("on ").context("its `version` names no platform")?.parse()?;
-            return Ok(Self { client, minor, platform });
-        }
-        bail!("its `version` is not that of Terraform or OpenTofu")
-    }
-
-    fn is_opentofu_since(&self, minor: u64) -> bool {
-        self.client == Client::OpenTofu && self.minor >= minor
-    }
-
-    pub fn dialect(&self) -> Dialect {
-        Dialect {
-            default_host: self.client.default_host(),
-            has_tofu_files: self.is_opentofu_since(8),
-            has_tests: self.minor >= 6,
-        }
-    }
-
-    /// OpenTofu 1.10 has a new installer, which differs in four ways that matter here:
+    has_tests: bool,
+    has_tofu_files: bool,
+    /// OpenTofu's new installer differs in four ways that matter here:
     ///
     /// - It hashes a cached package once, where the old one does so three times.
     /// - It renews the `constraints` of a provider that is installed already.
     /// - It locks those of a mirror's hashes that match the zip.
     /// - It keeps the version that a Terraform lock file has for a `hashicorp` provider.
-    pub fn has_new_installer(&self) -> bool {
-        self.is_opentofu_since(10)
-    }
+    pub has_new_installer: bool,
+    /// It locks the hashes that its registry lists for other platforms.
+    pub locks_listed_hashes: bool,
+    /// It does not install a provider that is in `dev_overrides`.
+    pub skips_overridden: bool,
+}
 
-    /// Whether it takes a cached package that no lock file vouches for, without being told to.
-    pub fn trusts_any_cache(&self) -> bool {
-        self.client == Client::Terraform && self.minor < 4
-    }
-
-    /// Whether `init` passes over a provider that is in `dev_overrides`.
-    pub fn skips_overridden(&self) -> bool {
-        self.client == Client::Terraform && self.minor >= 15
-    }
-
-    /// Whether it locks the hashes that its registry lists for other platforms.
-    pub fn locks_listed_hashes(&self) -> bool {
-        self.is_opentofu_since(12)
+impl Default for Release {
+    fn default() -> Self {
+        Self::newest(Client::Terraform)
     }
 }
 
-/// A command of the wrapper's own. It gets no input, and none of the flags that are meant for `init`.
-pub fn quiet_command(program: &Program, arguments: &[std::ffi::OsString]) -> Command {
-    let mut command: Command = program.command(arguments);
-    for name in ARGUMENT_VARIABLES.into_iter().chain(["TF_CLI_ARGS_get", "TF_CLI_ARGS_version"]) {
+impl Release {
+    pub fn newest(client: Client) -> Self {
+        Self::new(client, [u64::MAX; 3], Platform::native())
+    }
+
+    fn new(client: Client, version: [u64; 3], platform: Platform) -> Self {
+        let is_opentofu_since = |minor: u64| client == Client::OpenTofu && version >= [1, minor, 0];
+        Self {
+            client,
+            platform,
+            has_tests: version >= [1, 6, 0],
+            has_tofu_files: is_opentofu_since(8),
+            has_new_installer: is_opentofu_since(10),
+            locks_listed_hashes: is_opentofu_since(12),
+            skips_overridden: client == Client::Terraform && version >= [1, 15, 0],
+        }
+    }
+
+    /// Asks the program. A real client's answer is cached, but a shim's depends on where it runs.
+    pub fn of(program: &Program, chdir: Option<&Path>) -> Option<Self> {
+        let cache: Option<PathBuf> = cache_file(program);
+        if let Some(release) = cache.as_ref().and_then(|path| serde_json::from_slice(&std::fs::read(path).ok()?).ok()) {
+            return Some(release);
+        }
+        let answer: Vec<u8> = version_command(program, chdir).output().ok()?.stdout;
+        let release: Self = Self::parse(&String::from_utf8_lossy(&answer))?;
+        // A file that is cut short does not parse, and only costs another question.
+        let _ = cache.map(|path| std::fs::write(path, serde_json::to_vec(&release)?));
+        Some(release)
+    }
+
+    /// The answer has words such as `Terraform v1.15.5`, and then `on linux_amd64`. A shim may print others before them.
+    fn parse(answer: &str) -> Option<Self> {
+        let words: Vec<&str> = answer.split_whitespace().collect();
+        let named = |(index, pair): (usize, &[&str])| match pair {
+            ["Terraform", version] => Some((index, Client::Terraform, version.strip_prefix('v')?.parse().ok()?)),
+            ["OpenTofu", version] => Some((index, Client::OpenTofu, version.strip_prefix('v')?.parse().ok()?)),
+            _ => None,
+        };
+        let (index, client, version): (usize, Client, Version) = words.windows(2).enumerate().find_map(named)?;
+        let platform: Option<Platform> = words.iter().skip(index).find_map(|word| word.parse().ok());
+        (version.numbers >= [1, 0, 0])
+            .then(|| Self::new(client, version.numbers, platform.unwrap_or_else(Platform::native)))
+    }
+
+    pub fn dialect(&self) -> Dialect {
+        Dialect {
+            default_host: self.client.default_host(),
+            has_tofu_files: self.has_tofu_files,
+            has_tests: self.has_tests,
+        }
+    }
+}
+
+/// `version` gets none of the input, the flags and the files that are meant for `init`, since any of those can be a pipe.
+fn version_command(program: &Program, chdir: Option<&Path>) -> Command {
+    let chdir = chdir.into_iter().map(|directory| [OsString::from("-chdir"), directory.into()].join("=".as_ref()));
+    let mut command: Command = program.command(&chdir.chain(["version".into()]).collect::<Vec<OsString>>());
+    for name in ARGUMENT_VARIABLES.into_iter().chain(["TF_CLI_ARGS_version", "TF_LOG", "TF_LOG_CORE", "TF_LOG_PATH"]) {
         command.env_remove(name);
     }
-    sys::die_with_this_process(&mut command).env("CHECKPOINT_DISABLE", "1").stdin(Stdio::null());
+    command.envs([("TF_CLI_CONFIG_FILE", "/dev/null"), ("CHECKPOINT_DISABLE", "1")]).stdin(Stdio::null());
+    sys::die_with_this_process(&mut command);
     command
 }
 
 /// Where this very file's answer is kept, if it is a real client.
-fn memory_of(program: &Program) -> Option<PathBuf> {
+fn cache_file(program: &Program) -> Option<PathBuf> {
     let path: PathBuf = program.path.canonicalize().ok().filter(|path| path.file_name().is_some_and(is_client_name))?;
     let file = path.metadata().ok().filter(|file| file.len() >= LEAST_CLIENT_SIZE)?;
-    let identity: String = fingerprint((path, file.ino(), file.len(), file.ctime(), file.ctime_nsec()));
+    let identity: String =
+        fingerprint((env!("CARGO_PKG_VERSION"), path, file.ino(), file.len(), file.ctime(), file.ctime_nsec()));
     Some(scratch::directory().ok()?.join(format!("version-{identity}")))
 }
 
@@ -123,12 +125,16 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_a_whole_answer_of_a_known_release_counts() {
-        let release =
-            Release::parse("Installing...\nOpenTofu v1.12.0-rc1\non linux_arm64\n+ provider a/b v1.0.0\n").unwrap();
-        assert!(release.locks_listed_hashes() && release.platform.arch == "arm64");
-        for answer in ["", "Terraform v1.5.7\non linux_amd", "Terraform v0.14.0\n", "Terraform v2.0.0\non a_b\n"] {
-            assert!(Release::parse(answer).is_err(), "{answer}");
+    fn a_newer_client_is_the_newest_known_one() {
+        for version in ["1.12.0-rc1", "1.13.0", "2.0.0"] {
+            let release = Release::parse(&format!("Installing a_b\nOpenTofu v{version}\r\non linux_arm64\n")).unwrap();
+            assert!(release.locks_listed_hashes && release.platform.arch == "arm64", "{version}");
         }
+        assert!(
+            Release::parse("Terraform v2.0.0\n").is_some_and(|release| release.has_tests && !release.has_new_installer)
+        );
+        assert!(
+            ["", "Terraform v0.14.0\n", "Something v1.5.0\n"].iter().all(|answer| Release::parse(answer).is_none())
+        );
     }
 }

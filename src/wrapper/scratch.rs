@@ -1,17 +1,14 @@
-//! The user's own directory for what the wrapper can make again: its links, the clients' versions, and the sources' answers.
+//! The user's own directory for what the wrapper can make again: its links, the clients' versions, and its locks.
 
-use std::fs::DirBuilder;
+use std::fs::{DirBuilder, File};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 
-use crate::fetch::Memory;
-use crate::{config, sys, units};
-
-const REMEMBER_VARIABLE: &str = "PROVIDERFS_REMEMBER_FOR";
-const REMEMBER_FOR: Duration = Duration::from_secs(300);
+use crate::digest::Digest;
+use crate::{config, sys};
 
 /// It is in the user's cache directory. A service with no home of its own gets one under `TMPDIR`.
 pub fn directory() -> Result<PathBuf> {
@@ -24,14 +21,16 @@ pub fn directory() -> Result<PathBuf> {
         .context("there is no directory of your own for the wrapper; set XDG_CACHE_HOME to one")
 }
 
-/// `None` if the sources are to be asked each time.
-pub fn memory() -> Option<Memory> {
-    let lifetime: Duration = config::variable(REMEMBER_VARIABLE)
-        .map_or(Ok(REMEMBER_FOR), |text| units::duration(&text))
-        .inspect_err(|remedy| tracing::warn!("{REMEMBER_VARIABLE} is taken as 0: {remedy}"))
-        .ok()
-        .filter(|lifetime| !lifetime.is_zero())?;
-    Some(Memory { directory: directory().ok()?.join("answers"), lifetime })
+/// Waits until no other wrapper of this user works in these directories. Returns `None` after the limit, or if there can be no lock.
+///
+/// The lock is on one byte of a file here. A lock on the directory itself would wait for a caller that holds one, as in `flock . CMD`.
+pub fn take_turn(directories: &[&Path], limit: Duration, other: &str) -> Option<File> {
+    let file: File = File::options().append(true).create(true).open(directory().ok()?.join("locks")).ok()?;
+    for path in directories.iter().flat_map(|path| sys::files::resolve(path)) {
+        let byte: i64 = (Digest::of(path.as_os_str().as_encoded_bytes()).prefix() >> 2).cast_signed();
+        sys::files::lock_byte_within(&file, byte, limit, || tracing::info!("waiting for another {other}")).ok()?;
+    }
+    Some(file)
 }
 
 /// Programs are run from here, so nobody else may be able to change it.

@@ -1,28 +1,25 @@
-//! Getting one package into the store, and proving that it is the one the client would have downloaded.
+//! Getting one package ready, and proving that it is the one that the client would have downloaded.
 //!
-//! The proof is a hash in the lock file or, failing that, what the source says today. That a package is in
+//! The proof is a hash in the lock file or, failing that, what the source says now. That a package is in
 //! the store proves nothing, because any uid that may install can have put it there.
 
 use std::fs::File;
-use std::path::Path;
-use std::time::{Duration, Instant};
+use std::path::{Path, PathBuf};
 
 use super::cache::Cache;
+use super::delivery::{self, Zip};
 use super::release::Release;
-use crate::blocks::Blocked;
+use super::session::Session;
+use super::workdir;
 use crate::digest::Digest;
 use crate::fetch::{FetchError, Found, Place, Sources, Wanted};
 use crate::import::Form;
-use crate::inbox::{Connection, InboxError, Record, Reply, Request};
+use crate::inbox::{Connection, InboxError, Record};
+use crate::package::PackageId;
 use crate::progress::Progress;
-use crate::remote::{self, Offer, RemoteError, Sink};
-use crate::sys;
+use crate::{remote, sys};
 
-/// After this long, whoever else is downloading the package is not waited for.
-const LONGEST_WAIT: Duration = Duration::from_secs(900);
-/// A wait that has lasted this long is explained, since the other process may have been stopped.
-const SILENT_WAIT: Duration = Duration::from_secs(60);
-/// A session ends with the server that had it, and a collection may take a package as soon as it is there.
+/// A connection ends with the server that had it, and a collection may take a package as soon as it is there.
 const TRIES: usize = 3;
 
 #[derive(Debug, thiserror::Error)]
@@ -30,226 +27,236 @@ pub enum SupplyError {
     #[error(transparent)]
     Fetch(#[from] FetchError),
     #[error(transparent)]
-    Inbox(#[from] InboxError),
-    #[error(transparent)]
-    Blocked(#[from] Blocked),
+    Store(#[from] InboxError),
     #[error("it matches none of the hashes in the lock file")]
     NotLocked,
     #[error("-lockfile=readonly forbids adding this platform's hash; run `providerfs lock`, and commit the result")]
     ReadOnlyLock,
-    /// The client copies or links those by itself, with no download.
-    #[error("it comes from an unpacked mirror")]
-    Unpacked,
-}
-
-impl From<RemoteError> for SupplyError {
-    fn from(error: RemoteError) -> Self {
-        Self::Fetch(error.into())
-    }
+    /// The client takes a local build by itself, with no download, and so runs each rebuild.
+    #[error("it comes from an unpacked mirror or from the project's own")]
+    LocalBuild,
 }
 
 pub struct Supplied {
+    pub wanted: Wanted,
+    /// Where its files are.
+    pub directory: PathBuf,
     pub h1: String,
-    /// The hashes that the client would add to the lock file. Some may be there already.
+    /// The hashes that the client would add to the lock file, the `h1:` first. Some may be there already.
     pub hashes: Vec<String>,
     /// Whether those cover every platform, as a registry's checksum file does.
     pub is_complete: bool,
-    /// Whether the source gave a hash to check it by.
-    pub is_verified: bool,
-    pub was_downloaded: bool,
+    /// Whether it came from the store, with no download.
+    pub is_hit: bool,
+    /// Whether the working directory had something under its name at that time.
+    pub was_in_workdir: bool,
+    /// What to tell the user, if the client takes it.
+    pub warnings: Vec<String>,
     /// On a mount, an open file keeps the package from being collected before the client has linked to it.
     _executable: Option<File>,
 }
 
+pub fn why_private(refusal: &InboxError) -> String {
+    format!("leaving it in the working directory: {refusal}")
+}
+
 pub struct Supplier<'a> {
     pub cache: &'a Cache,
-    pub sources: &'a Sources,
+    /// `None` when the wrapper stands aside.
+    pub sources: Option<Sources>,
     pub release: &'a Release,
+    pub session: &'a Session,
     pub progress: &'a dyn Progress,
 }
 
 impl Supplier<'_> {
-    /// `locked` holds the lock file's hashes for this version, if it has any.
-    pub fn supply(&self, wanted: &Wanted, locked: &[String]) -> Result<Supplied, SupplyError> {
-        let mut outcome: Result<Supplied, SupplyError> = self.try_supply(wanted, locked);
-        for _ in 1..TRIES {
-            if matches!(outcome, Err(SupplyError::Inbox(InboxError::Lost(_) | InboxError::Withdrawn))) {
-                outcome = self.try_supply(wanted, locked);
-            }
-        }
-        outcome
+    /// A project's own mirror may hold a patched build under a release's name, which no other project should get.
+    pub fn is_vendored(&self, id: &PackageId) -> bool {
+        let has_it = |project: &Path| project.join("terraform.d/plugins").join(id.address()).exists();
+        has_it(Path::new(".")) || has_it(&self.session.workdir.project)
     }
 
-    fn try_supply(&self, wanted: &Wanted, locked: &[String]) -> Result<Supplied, SupplyError> {
-        let stored: Option<Record> = self.cache.record(&wanted.id)?;
-        let vouched: Option<Record> = stored.filter(|record| locked.iter().any(|hash| record.has_hash(hash)));
-        if let Some(record) = vouched.as_ref().filter(|record| self.has_told_everything(locked, record)) {
-            return self.hold(wanted, record, None, false);
+    /// `locked` holds the lock file's hashes for this version. Returns `None` for a package that only a source could supply, if
+    /// the wrapper stands aside.
+    pub fn supply(&self, wanted: &Wanted, locked: &[String]) -> Result<Option<Supplied>, SupplyError> {
+        let Wanted { id, address, .. } = wanted;
+        if self.is_vendored(id) {
+            return Err(SupplyError::LocalBuild);
         }
-        let mut found: Found = match (self.sources.find(wanted), vouched) {
-            (Ok(found), _) => found,
-            // The source could only have added more hashes, so an outage need not stop a locked project.
-            (Err(FetchError::Remote(error)), Some(record)) if error.is_transient() => {
-                return self.hold(wanted, &record, None, false);
-            }
-            (Err(error), _) => return Err(error.into()),
+        let stored: Option<Record> = self.cache.record(id).unwrap_or_default();
+        let vouched: Option<Record> = stored.filter(|record| is_named(record, locked));
+        let has_h1: bool = vouched.as_ref().is_some_and(|record| locked.contains(&record.h1));
+        let Some(sources) = &self.sources else {
+            let record: Option<Record> = vouched.filter(|_| has_h1 || !self.release.locks_listed_hashes);
+            return Ok(record.map(|record| self.hold(wanted, &record)).transpose()?);
         };
-        let (record, was_downloaded) = self.obtain(wanted, &mut found, locked)?;
-        self.hold(wanted, &record, found.offer(), was_downloaded)
+        if let Some(record) = vouched.as_ref().filter(|_| has_h1 && sources.is_remote(address))
+            && let Ok(supplied) = self.hold(wanted, record)
+        {
+            return Ok(Some(supplied));
+        }
+        let installed: PathBuf = self.session.workdir.path_of(id);
+        if vouched.is_none()
+            && !locked.is_empty()
+            && let Some(h1) = workdir::h1_of(id, &installed).filter(|h1| locked.contains(h1))
+        {
+            return Ok(Some(self.supplied(wanted, installed, &h1)));
+        }
+        match (sources.find(wanted), vouched) {
+            (Ok(found), _) => self.obtain(wanted, &found, locked).map(Some),
+            // The source could only have added more hashes, so an outage need not stop a locked project.
+            (Err(error), Some(record)) if error.is_outage() => Ok(Some(self.hold(wanted, &record)?)),
+            (Err(error), _) => Err(error.into()),
+        }
     }
 
-    /// Whether the source has nothing to add to a lock entry that vouches for this package.
-    fn has_told_everything(&self, locked: &[String], record: &Record) -> bool {
-        if locked.contains(&record.h1) {
-            return true;
-        }
-        if self.release.locks_listed_hashes() {
-            return false;
-        }
-        if record.checksums.is_empty() {
-            // A client locks all of a checksum file or none of it, so several `zh:` are taken for all.
-            return locked.iter().filter(|hash| hash.starts_with("zh:")).count() > 1;
-        }
-        record.checksums.iter().all(|hash| locked.contains(hash))
+    /// Downloads a package that the store has, but damaged.
+    pub fn supply_privately(&self, wanted: &Wanted) -> Result<Option<Supplied>, SupplyError> {
+        let Some(found) = self.sources.as_ref().map(|sources| sources.find(wanted)).transpose()? else {
+            return Ok(None);
+        };
+        let refusal = InboxError::Failed("the stored package is damaged; run `providerfs verify --repair`".to_owned());
+        self.keep_private(wanted, &found, &[], None, &refusal).map(Some)
     }
 
-    fn hold(
+    fn supplied(&self, wanted: &Wanted, directory: PathBuf, h1: &str) -> Supplied {
+        Supplied {
+            wanted: wanted.clone(),
+            directory,
+            h1: h1.to_owned(),
+            hashes: vec![h1.to_owned()],
+            is_complete: false,
+            is_hit: false,
+            was_in_workdir: self.session.workdir.path_of(&wanted.id).exists(),
+            warnings: Vec::new(),
+            _executable: None,
+        }
+    }
+
+    fn hold(&self, wanted: &Wanted, record: &Record) -> Result<Supplied, InboxError> {
+        let _executable: Option<File> = self.cache.hold(&wanted.id, record)?;
+        Ok(Supplied { is_hit: true, _executable, ..self.supplied(wanted, self.cache.path_of(&wanted.id), &record.h1) })
+    }
+
+    /// Gets what the source has now: from the store if that has it or takes it, and otherwise as a copy for this project alone.
+    fn obtain(&self, wanted: &Wanted, found: &Found, locked: &[String]) -> Result<Supplied, SupplyError> {
+        let mut zip: Option<Zip> = match &found.place {
+            Place::Local(source) if source.form == Form::Unpacked => return Err(SupplyError::LocalBuild),
+            Place::Local(_) => Some(Zip::get(found, None, self.progress)?),
+            Place::Remote(..) => None,
+        };
+        let mut outcome: Result<Supplied, SupplyError> = self.share(wanted, found, locked, &mut zip);
+        for _ in 1..TRIES {
+            if matches!(outcome, Err(SupplyError::Store(InboxError::Lost(_) | InboxError::Withdrawn))) {
+                outcome = self.share(wanted, found, locked, &mut zip);
+            }
+        }
+        match outcome {
+            Err(SupplyError::Store(refusal)) => self.keep_private(wanted, found, locked, zip, &refusal),
+            outcome => outcome,
+        }
+    }
+
+    fn keep_private(
         &self,
         wanted: &Wanted,
-        record: &Record,
-        offer: Option<&Offer>,
-        was_downloaded: bool,
+        found: &Found,
+        locked: &[String],
+        zip: Option<Zip>,
+        refusal: &InboxError,
     ) -> Result<Supplied, SupplyError> {
-        let mut hashes: Vec<String> = vec![record.h1.clone()];
-        if let Some(offer) = offer {
-            hashes.extend(offer.checksums.iter().cloned());
-            if self.release.has_new_installer() {
-                hashes.extend(offer.hashes.iter().filter(|hash| record.has_hash(hash)).cloned());
-                hashes.extend(offer.digest.map(|digest| digest.zh()));
-            }
-            if self.release.locks_listed_hashes() {
-                hashes.extend(offer.listed.values().flatten().cloned());
-            }
-        }
-        let executable: Option<File> = self.cache.hold(&wanted.id, record)?;
-        let is_complete: bool = offer.is_some_and(|offer| !offer.checksums.is_empty());
-        let is_verified: bool = offer.is_some_and(Offer::has_hash);
-        Ok(Supplied {
-            h1: record.h1.clone(),
-            hashes,
-            is_complete,
-            is_verified,
-            was_downloaded,
-            _executable: executable,
-        })
+        let zip: Zip = zip.map_or_else(|| Zip::get(found, None, self.progress), Ok)?;
+        let send = |connection: &mut Connection| deliver(found, &zip, locked, connection);
+        let (record, directory): (Record, PathBuf) = delivery::unpack_privately(&wanted.id, self.session.path(), send)?;
+        let supplied =
+            Supplied { warnings: vec![why_private(refusal)], ..self.supplied(wanted, directory, &record.h1) };
+        Ok(self.with_answer(supplied, found, &record))
     }
 
-    /// Waits until the store has what the source offers, or until it is this process's turn to download it.
-    /// Returns the package, and whether this process did.
-    fn obtain(&self, wanted: &Wanted, found: &mut Found, locked: &[String]) -> Result<(Record, bool), SupplyError> {
-        let zip: Option<Digest> = zip_digest(found)?;
-        if let Some(record) = self.stored(found, zip, locked)? {
-            return Ok((record, false));
+    /// Adds what the client would have learnt from the source.
+    fn with_answer(&self, mut supplied: Supplied, found: &Found, record: &Record) -> Supplied {
+        let Some(offer) = found.offer() else { return supplied };
+        supplied.hashes.extend(offer.checksums.iter().cloned());
+        if self.release.has_new_installer {
+            supplied.hashes.extend(offer.hashes.iter().filter(|hash| is_named(record, &[hash.to_string()])).cloned());
+            supplied.hashes.extend(offer.digest.map(|digest| digest.zh()));
+        }
+        if self.release.locks_listed_hashes {
+            supplied.hashes.extend(offer.listed.values().flatten().cloned());
+        }
+        supplied.warnings.extend(offer.warning.map(str::to_owned));
+        Supplied { is_complete: !offer.checksums.is_empty(), ..supplied }
+    }
+
+    /// Has the store hold what the source has. `zip` keeps a download, so that a refusal does not cost a second one.
+    fn share(
+        &self,
+        wanted: &Wanted,
+        found: &Found,
+        locked: &[String],
+        zip: &mut Option<Zip>,
+    ) -> Result<Supplied, SupplyError> {
+        let digest: Option<Digest> = zip.as_ref().map(|zip| zip.digest).or_else(|| found.offer()?.digest);
+        let accept = |record: Record| {
+            let record: Record = require_locked(record, locked)?;
+            Ok(self.with_answer(self.hold(wanted, &record)?, found, &record))
+        };
+        let before: Option<Record> = self.cache.record(&found.id)?;
+        if let Some(record) = before.clone().filter(|record| is_current(record, found, digest)) {
+            return accept(record);
         }
         let mut connection: Connection = self.cache.connect()?;
-        let start: Instant = Instant::now();
-        let mut is_silent: bool = true;
-        loop {
-            let is_busy: bool = matches!(connection.ask(&Request::Claim { id: found.id.clone() })?, Reply::Busy);
-            if let Some(record) = self.stored(found, zip, locked)? {
-                return Ok((record, false));
-            }
-            if !is_busy || start.elapsed() > LONGEST_WAIT {
-                break;
-            }
-            if is_silent && start.elapsed() > SILENT_WAIT {
-                tracing::info!("waiting for another process that is downloading {}", found.id);
-                is_silent = false;
-            }
-            std::thread::sleep((start.elapsed() / 8).clamp(Duration::from_millis(10), Duration::from_millis(200)));
-        }
-        // An offer from the memory has no URL. The source may also have another zip by now, which the store may hold.
-        if found.offer().is_some_and(|offer| offer.download.is_none()) {
-            *found = self.sources.find_afresh(wanted)?;
-            let fresh: Option<Digest> = zip_digest(found)?;
-            if fresh != zip {
-                self.sources.forget(&wanted.address);
-            }
-            if let Some(record) = self.stored(found, fresh, locked)? {
-                return Ok((record, false));
+        // If the store has had a zip already, each `init` that needs another downloads for itself, as the bare clients would.
+        if before.as_ref().is_none_or(|record| record.zh.is_none())
+            && let Some(record) = delivery::claim(self.cache, &connection, &found.id, before.as_ref())?
+        {
+            let was_just_downloaded: bool = digest.is_none()
+                && found.offer().is_some_and(|offer| !offer.has_hash())
+                && record.origin.source == found.name
+                && record.origin.is_trusted_by(sys::user::uid(), record.zh.is_some());
+            if was_just_downloaded || is_current(&record, found, digest) {
+                return accept(record);
             }
         }
-        Ok((self.deliver(found, locked, &mut connection)?, true))
-    }
-
-    /// The stored package, if it came from the zip that the source offers.
-    fn stored(&self, found: &Found, zip: Option<Digest>, locked: &[String]) -> Result<Option<Record>, SupplyError> {
-        let record: Option<Record> = self.cache.record(&found.id)?.filter(|record| is_offered(record, found, zip));
-        record.map(|record| require_locked(record, locked)).transpose()
-    }
-
-    /// Sends the zip to the store, and has it published if it passes the checks of `fetch`.
-    fn deliver(&self, found: &Found, locked: &[String], connection: &mut Connection) -> Result<Record, SupplyError> {
-        let sent: Result<Digest, RemoteError> = match &found.place {
-            Place::Remote(http, offer) => {
-                remote::download(*http, offer, &found.id.to_string(), connection, self.progress)
-            }
-            Place::Local(source) => read_zip(&source.path, |bytes| connection.write(bytes)),
+        let zip: &Zip = match zip {
+            Some(zip) => zip,
+            None => zip.insert(Zip::get(found, Some(&connection), self.progress)?),
         };
-        if let Some(failure) = connection.failure.take() {
-            return Err(failure.into());
-        }
-        let zip: Digest = sent?;
-        let record: Record = connection.unpack(&found.id)?;
-        let offer: Option<&Offer> = found.offer();
-        if let Some(offer) = offer {
-            offer.check(zip, |hash| record.has_hash(hash))?;
-        }
-        let record: Record = require_locked(record, locked)?;
-        connection.ask(&Request::Publish {
-            source: found.name.clone(),
-            signing_key: offer.and_then(|offer| offer.signing_key.clone()),
-            checksums: offer.map(|offer| offer.checksums.clone()).unwrap_or_default(),
-            is_checked: !locked.is_empty() || offer.is_some_and(Offer::has_hash),
-        })?;
-        Ok(record)
+        Ok(Supplied { is_hit: false, ..accept(deliver(found, zip, locked, &mut connection)?)? })
     }
+}
+
+/// Has the zip published, if it passes the checks of `fetch`.
+fn deliver(found: &Found, zip: &Zip, locked: &[String], connection: &mut Connection) -> Result<Record, SupplyError> {
+    let record: Record = zip.send(&found.id, connection)?;
+    if let Some(offer) = found.offer() {
+        offer.check(zip.digest, |hash| record.has_hash(hash)).map_err(FetchError::from)?;
+    }
+    let record: Record = require_locked(record, locked)?;
+    zip.publish(found, !locked.is_empty(), connection)?;
+    Ok(record)
+}
+
+/// Whether one of these hashes is of the package, or of its zip.
+fn is_named(record: &Record, hashes: &[String]) -> bool {
+    hashes.iter().any(|hash| record.has_hash(hash))
+        || record.origin.zip_ids_for(sys::user::uid()).any(|id| hashes.contains(id))
 }
 
 fn require_locked(record: Record, locked: &[String]) -> Result<Record, SupplyError> {
-    if locked.is_empty() || locked.iter().any(|hash| record.has_hash(hash)) {
-        Ok(record)
-    } else {
-        Err(SupplyError::NotLocked)
-    }
-}
-
-/// The digest of the source's zip, if that can be known without a download.
-fn zip_digest(found: &Found) -> Result<Option<Digest>, SupplyError> {
-    match &found.place {
-        Place::Remote(_, offer) => Ok(offer.digest),
-        Place::Local(source) if source.form == Form::Unpacked => Err(SupplyError::Unpacked),
-        Place::Local(source) => Ok(Some(read_zip(&source.path, |_| Ok(()))?)),
-    }
+    if locked.is_empty() || is_named(&record, locked) { Ok(record) } else { Err(SupplyError::NotLocked) }
 }
 
 /// Whether the stored package came from the zip that the source has now.
-fn is_offered(record: &Record, found: &Found, zip: Option<Digest>) -> bool {
-    let Some(zh) = &record.zh else { return false };
-    match (zip, found.offer().map(|offer| offer.hashes.as_slice())) {
-        (Some(zip), _) => *zh == zip.zh(),
-        (None, Some(hashes @ [_, ..])) => hashes.iter().any(|hash| record.has_hash(hash)),
-        // A mirror that lists no hashes leaves only the word of whoever downloaded from it.
-        (None, _) => {
-            let is_believed: bool = record.origin.is_fetch() || record.origin.uids.contains(&sys::user::uid());
-            is_believed && record.origin.source == found.name
+fn is_current(record: &Record, found: &Found, digest: Option<Digest>) -> bool {
+    match (digest, &found.place) {
+        (Some(digest), _) => is_named(record, &[digest.zh()]),
+        (None, Place::Remote(_, offer)) if offer.has_hash() => is_named(record, &offer.hashes),
+        (None, Place::Remote(http, offer)) => {
+            let prefix: String = delivery::etag_prefix(found);
+            let mut etags = record.origin.zip_ids_for(sys::user::uid()).filter_map(|id| id.strip_prefix(&prefix));
+            etags.any(|etag| remote::is_unchanged(*http, offer, etag))
         }
+        (None, Place::Local(_)) => false,
     }
-}
-
-/// Hashes the zip in a filesystem mirror, and hands each piece of it to `take`.
-fn read_zip(path: &Path, mut take: impl FnMut(&[u8]) -> Result<(), String>) -> Result<Digest, RemoteError> {
-    let digest =
-        File::open(path).and_then(|file| Digest::of_pieces(file, |bytes| take(bytes).map_err(std::io::Error::other)));
-    digest.map_err(|error| RemoteError::Other(format!("cannot read {}: {error}", path.display())))
 }

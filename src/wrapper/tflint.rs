@@ -11,16 +11,17 @@ use std::process::{Command, ExitStatus};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use tempfile::{TempDir, TempPath};
+use tempfile::TempPath;
 use walkdir::WalkDir;
 
-use super::cache::{self, Setting};
 use super::client::Program;
-use super::{blocked, relay, scratch};
+use super::{blocked, cache, scratch};
 use crate::blocks::Rules;
 use crate::config::{self, TFLINT_PLUGINS, TFLINT_VARIABLE};
 use crate::package::{PACKAGE_DEPTH, RULESET_PREFIX};
 use crate::sys;
+use crate::sys::child::Forwarder;
+use crate::sys::files::LockedDirectory;
 
 const PRIVATE_PREFIX: &str = ".providerfs-init-";
 const LONGEST_TURN: Duration = Duration::from_secs(300);
@@ -39,42 +40,50 @@ pub fn init_directory(arguments: &[OsString]) -> Option<&Path> {
     arguments.iter().any(|word| word == "--init").then_some(directory)
 }
 
-/// Returns `None` on a mount, where TFLint needs no help. With that or an error, it is still to be run.
+/// Returns `None` if this process is to become TFLint, as on a mount, where it needs no help.
 pub fn init(
     program: &Program,
     arguments: &[OsString],
     directory: &Path,
     store: Option<&Path>,
 ) -> Result<Option<ExitStatus>> {
-    let mut command: Command = program.command(arguments);
-    let Some(root) = plugin_directory(directory, arguments.iter().any(|word| word == "--recursive")) else {
-        let _turn: Option<File> = take_turn(&scratch::directory()?);
-        return relay::run_to_end(command).map(Some).context("cannot run it");
-    };
-    let root: PathBuf = sys::files::resolve(&root)?;
-    if cache::is_mount(&root) {
+    let root: Option<PathBuf> = plugin_directory(directory, arguments.iter().any(|word| word == "--recursive"));
+    let root: Option<PathBuf> = root.and_then(|root| sys::files::resolve(&root).ok());
+    if root.as_deref().is_some_and(cache::is_mount) {
         return Ok(None);
     }
-    std::fs::create_dir_all(&root).with_context(|| format!("cannot make {}", root.display()))?;
-    let turn: Option<File> = take_turn(&root);
-    if turn.is_some() {
-        sweep(&root);
-    }
-    let private: TempDir = make_private(&root).with_context(|| format!("cannot write to {}", root.display()))?;
-    command.env(TFLINT_VARIABLE, private.path());
-    let status: ExitStatus = relay::run_to_end(command).context("cannot run it")?;
-    if status.success() {
-        let rules: Rules = blocked::rules(&Setting::NoMount, store);
-        for name in plugins(private.path()).iter().filter(|name| !private.path().join(name).is_symlink()) {
-            if let Some(Ok(id)) = name.to_str().map(str::parse) {
-                rules.check(&id)?;
-            }
-            let target: PathBuf = root.join(name);
-            publish(&private.path().join(name), &target)
-                .with_context(|| format!("cannot write {}", target.display()))?;
+    // Without a turn, the renames still keep each plugin whole.
+    let _turn: Option<File> =
+        scratch::take_turn(&[root.as_deref().unwrap_or(Path::new("/"))], LONGEST_TURN, "tflint --init");
+    let run = |command: Command| Forwarder::start()?.run(command);
+    let mut command: Command = program.command(arguments);
+    let Some(root) = root else { return Ok(Some(run(command).map_err(|error| program.cannot_run(error))?)) };
+    let private: LockedDirectory = match make_private(&root) {
+        Ok(private) => private,
+        Err(error) => {
+            tracing::warn!("leaving this init to {}: cannot write to {}: {error}", program.name(), root.display());
+            return Ok(None);
         }
+    };
+    command.env(TFLINT_VARIABLE, private.path());
+    let outcome: Result<ExitStatus> = match run(command) {
+        Ok(status) if status.success() => publish_all(private.path(), &root, store).map(|()| status),
+        outcome => outcome.map_err(|error| program.cannot_run(error).into()),
+    };
+    let _the_next_init_tries_again = private.delete();
+    outcome.map(Some)
+}
+
+fn publish_all(private: &Path, root: &Path, store: Option<&Path>) -> Result<()> {
+    let rules: Rules = blocked::with_stored_rules(blocked::file_rules(), None, store);
+    for name in plugins(private).iter().filter(|name| !private.join(name).is_symlink()) {
+        if let Some(Ok(id)) = name.to_str().map(str::parse) {
+            rules.check(&id)?;
+        }
+        let target: PathBuf = root.join(name);
+        publish(&private.join(name), &target).with_context(|| format!("cannot write {}", target.display()))?;
     }
-    Ok(Some(status))
+    Ok(())
 }
 
 /// Follows TFLint's rules. Returns `None` if `--recursive` may install into several.
@@ -97,22 +106,8 @@ fn plugin_directory(directory: &Path, is_recursive: bool) -> Option<PathBuf> {
     Some(if has_own(directory) { directory.join(TFLINT_PLUGINS) } else { home?.join(TFLINT_PLUGINS) })
 }
 
-/// Returns `None` after the limit, or where a directory cannot be locked. The renames still keep each plugin whole.
-fn take_turn(directory: &Path) -> Option<File> {
-    let file: File = File::open(directory).ok()?;
-    sys::files::lock_within(&file, LONGEST_TURN, || tracing::info!("waiting for another tflint --init")).ok()?;
-    Some(file)
-}
-
 fn is_private(name: &OsStr) -> bool {
     name.to_string_lossy().starts_with(PRIVATE_PREFIX)
-}
-
-/// Deletes the directories of wrappers that were killed.
-fn sweep(root: &Path) {
-    for entry in root.read_dir().into_iter().flatten().flatten().filter(|entry| is_private(&entry.file_name())) {
-        let _ = std::fs::remove_dir_all(entry.path());
-    }
 }
 
 /// Their paths below the root. TFLint follows links, so this does too.
@@ -125,8 +120,9 @@ fn plugins(root: &Path) -> Vec<PathBuf> {
 }
 
 /// Makes a directory with a link to each installed plugin, so that TFLint downloads only the others.
-fn make_private(root: &Path) -> io::Result<TempDir> {
-    let private: TempDir = tempfile::Builder::new().prefix(PRIVATE_PREFIX).tempdir_in(root)?;
+fn make_private(root: &Path) -> io::Result<LockedDirectory> {
+    LockedDirectory::abandoned(root, PRIVATE_PREFIX).iter().for_each(|killed| _ = killed.delete());
+    let private: LockedDirectory = LockedDirectory::create(root, PRIVATE_PREFIX)?;
     for name in plugins(root) {
         sys::files::set_link(&private.path().join(&name), &root.join(&name))?;
     }

@@ -1,202 +1,108 @@
-//! What the wrapper does in a project's data directory, which is usually `.terraform`.
+//! A working directory, and the providers that are installed in its data directory, which is usually `.terraform`.
 
-use std::fs::File;
 use std::io;
-use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
 use walkdir::{DirEntry, WalkDir};
 
+use super::release::Release;
 use crate::import::{self, Form, Source};
 use crate::package::{Origin, PACKAGE_DEPTH, PackageId};
 use crate::progress::Silent;
-use crate::sys::files::LINK_PREFIX;
+use crate::project::{Hint, Project};
 use crate::{config, sys};
 
-const PRIVATE_NAME: &str = ".providerfs-init";
+pub const DATA_VARIABLE: &str = "TF_DATA_DIR";
+pub const USUAL_NAME: &str = ".terraform";
 const MOVE_PREFIX: &str = ".package-";
 
-/// The other `init` may be waiting at a prompt.
-const LONGEST_TURN: Duration = Duration::from_secs(60);
-
-pub fn data_directory(project: &Path) -> PathBuf {
-    project.join(config::path_variable("TF_DATA_DIR").unwrap_or(".terraform".into()))
+/// What is at the depth of packages in a directory that is laid out as a cache.
+fn entries_in(cache: &Path) -> impl Iterator<Item = DirEntry> + use<> {
+    WalkDir::new(cache).min_depth(PACKAGE_DEPTH).max_depth(PACKAGE_DEPTH).into_iter().flatten()
 }
 
-/// Wrappers in one project take turns, because each changes the lock file and clears the private cache.
-pub fn take_turn(project: &Path) -> Result<File> {
-    let file: File = File::open(project).with_context(|| format!("cannot open {}", project.display()))?;
-    let announce = || tracing::info!("waiting for another init in this directory");
-    let outcome: io::Result<()> = sys::files::lock_within(&file, LONGEST_TURN, announce);
-    // Some network filesystems cannot lock a directory, and the client does without too.
-    ensure!(!outcome.is_err_and(|error| error.kind() == io::ErrorKind::TimedOut), "another init is running here");
-    Ok(file)
+/// Hashes an unpacked package.
+pub fn h1_of(id: &PackageId, directory: &Path) -> Option<String> {
+    let source = Source { id: id.clone(), path: directory.canonicalize().ok()?, form: Form::Unpacked };
+    Some(import::unpack(&source, Origin::new("import", ""), None, &Silent).ok()?.package.h1.clone())
 }
 
-/// What is at the depth of packages.
-fn packages_in(cache: &Path) -> impl Iterator<Item = walkdir::Result<DirEntry>> + use<> {
-    WalkDir::new(cache).min_depth(PACKAGE_DEPTH).max_depth(PACKAGE_DEPTH).into_iter()
-}
-
+#[derive(Clone)]
 pub struct Workdir {
+    pub project: PathBuf,
     /// Without symlinks, as in the links that the client makes.
-    data: PathBuf,
-    existed: bool,
-    /// The private cache is inside the data directory, so that links into it work even if the wrapper is
-    /// killed before it has [tidied](Self::tidy). Tidying deletes it, so its name is one that nobody would
-    /// choose for a store.
-    private: PathBuf,
+    pub data: PathBuf,
 }
 
 impl Workdir {
-    pub fn of(project: &Path) -> io::Result<Self> {
-        let data: PathBuf = sys::files::resolve(&data_directory(project))?;
-        Ok(Self { existed: data.exists(), private: data.join(PRIVATE_NAME), data })
+    pub fn of(project: &Path) -> Self {
+        let data: PathBuf = project.join(config::path_variable(DATA_VARIABLE).unwrap_or(USUAL_NAME.into()));
+        Self { project: project.to_owned(), data: sys::files::resolve(&data).unwrap_or(data) }
     }
 
-    /// Has the private cache in another directory, for a project that must stay empty.
-    pub fn with_private_cache_in(self, directory: &Path) -> io::Result<Self> {
-        Ok(Self { private: directory.canonicalize()?.join(PRIVATE_NAME), ..self })
+    pub fn hint(&self, test_directory: Option<&Path>, release: &Release) -> Hint {
+        let test_directory: &Path = test_directory.unwrap_or(Path::new("tests"));
+        Project { directory: &self.project, data_directory: &self.data, test_directory, dialect: release.dialect() }
+            .hint()
     }
 
-    fn installed(&self, package: impl AsRef<Path>) -> PathBuf {
-        self.data.join("providers").join(package)
+    fn providers(&self) -> PathBuf {
+        self.data.join("providers")
     }
 
-    pub fn has(&self, id: &PackageId) -> bool {
-        self.installed(id.path()).exists()
+    pub fn path_of(&self, id: &PackageId) -> PathBuf {
+        self.providers().join(id.path())
     }
 
-    /// Where the links among the installed providers lead.
-    pub fn link_targets(&self) -> Vec<PathBuf> {
-        packages_in(&self.installed("")).flatten().filter_map(|entry| entry.path().read_link().ok()).collect()
-    }
-
-    /// Hashes the copy that the working directory has, if it has one.
-    pub fn installed_h1(&self, id: &PackageId) -> Option<String> {
-        let source =
-            Source { id: id.clone(), path: self.installed(id.path()).canonicalize().ok()?, form: Form::Unpacked };
-        let candidate = import::unpack(&source, Origin::new("import", ""), None, &Silent).ok()?;
-        Some(candidate.package.h1.clone())
-    }
-
-    /// Makes the link that the client would make. Anything that is there must be a dangling link.
-    pub fn link(&self, id: &PackageId, cache: &Path) -> io::Result<()> {
-        self.unlink(id);
-        make_link(&self.installed(id.path()), &cache.join(id.path()))
-    }
-
-    /// Points a link that leads into the private cache at another cache, in one step.
-    pub fn redirect(&self, id: &PackageId, cache: &Path) -> io::Result<()> {
-        let link: PathBuf = self.installed(id.path());
-        if link.read_link().is_ok_and(|target| target == self.private.join(id.path())) {
-            sys::files::set_link(&link, &cache.join(id.path()))?;
-        }
-        Ok(())
+    /// Each installed provider that is a link, with where it leads.
+    pub fn links(&self) -> Vec<(PackageId, PathBuf)> {
+        let link = |entry: DirEntry| {
+            let id: PackageId = entry.path().strip_prefix(self.providers()).ok()?.to_str()?.parse().ok()?;
+            Some((id, entry.path().read_link().ok()?))
+        };
+        entries_in(&self.providers()).filter_map(link).collect()
     }
 
     /// Removes a link, but never a directory of files, and then the directories that held only that link.
     pub fn unlink(&self, id: &PackageId) {
-        let link: PathBuf = self.installed(id.path());
+        let link: PathBuf = self.path_of(id);
         if std::fs::remove_file(&link).is_ok() {
             let _still_in_use = link.ancestors().skip(1).take(PACKAGE_DEPTH).try_for_each(std::fs::remove_dir);
         }
     }
 
-    /// Makes a directory that holds links to these packages, each in its cache, and nothing else.
-    pub fn make_private_cache<'a>(
-        &self,
-        packages: impl IntoIterator<Item = (&'a PackageId, &'a Path)>,
-    ) -> io::Result<PathBuf> {
-        let private: &Path = &self.private;
-        std::fs::create_dir_all(private)?;
-        for (id, cache) in packages {
-            sys::files::set_link(&private.join(id.path()), &cache.join(id.path()))?;
+    /// Puts a package's directory in place of its link. `providers` may be a volume of its own.
+    pub fn move_in(&self, id: &PackageId, package: &Path) -> io::Result<()> {
+        let link: PathBuf = self.path_of(id);
+        let beside = tempfile::Builder::new().prefix(MOVE_PREFIX).tempdir_in(link.parent().unwrap_or(&link))?;
+        let moved: PathBuf = beside.path().join("package");
+        if std::fs::rename(package, &moved).is_err() {
+            for entry in WalkDir::new(package) {
+                let entry: DirEntry = entry?;
+                let copy: PathBuf = moved.join(entry.path().strip_prefix(package).map_err(io::Error::other)?);
+                if entry.file_type().is_dir() {
+                    std::fs::create_dir_all(copy)?
+                } else {
+                    _ = std::fs::copy(entry.path(), copy)?
+                }
+            }
         }
-        Ok(private.to_owned())
+        std::fs::remove_file(&link)?;
+        std::fs::rename(moved, link)
     }
 
-    /// The packages that the client has unzipped into the private cache.
-    pub fn private_installs(&self) -> Vec<Source> {
-        let private: &Path = &self.private;
-        let source = |entry: DirEntry| {
-            let id: PackageId = entry.path().strip_prefix(private).ok()?.to_str()?.parse().ok()?;
-            entry.file_type().is_dir().then(|| Source { id, path: entry.into_path(), form: Form::Unpacked })
-        };
-        packages_in(private).flatten().filter_map(source).collect()
+    /// Deletes the temporary names that a killed wrapper has left among the providers.
+    pub fn sweep(&self) {
+        for entry in entries_in(&self.providers()) {
+            let name = entry.file_name().to_string_lossy();
+            if name.starts_with(sys::files::LINK_PREFIX) || name.starts_with(MOVE_PREFIX) {
+                let _ = std::fs::remove_dir_all(entry.path());
+            }
+        }
     }
 
-    /// What `init -plugin-dir` has last recorded. Later commands look there for plugins.
-    fn plugin_path(&self) -> PathBuf {
+    /// Where `init` records its `-plugin-dir`. Later commands look there for plugins.
+    pub fn plugin_path(&self) -> PathBuf {
         self.data.join("plugin_path")
     }
-
-    pub fn has_plugin_path(&self) -> bool {
-        self.plugin_path().exists()
-    }
-
-    /// Takes the private cache away again. Each link into it is replaced by what it led to: a link to the
-    /// mount or to a shared copy, or a package that the client installed by itself.
-    pub fn tidy(&self) -> io::Result<()> {
-        let private: &Path = &self.private;
-        if private.exists() {
-            let recorded = std::fs::read(self.plugin_path()).unwrap_or_default();
-            if serde_json::from_slice::<Vec<PathBuf>>(&recorded).is_ok_and(|paths| paths == [private]) {
-                std::fs::remove_file(self.plugin_path())?;
-            }
-            for entry in packages_in(private).collect::<Result<Vec<_>, _>>()? {
-                let link: PathBuf = self.installed(entry.path().strip_prefix(private).map_err(io::Error::other)?);
-                if link.read_link().is_ok_and(|target| target == entry.path()) {
-                    match entry.path().read_link() {
-                        Ok(target) => sys::files::set_link(&link, &target)?,
-                        Err(_) => move_over_link(entry.path(), &link)?,
-                    }
-                }
-            }
-            for entry in packages_in(&self.installed("")).flatten() {
-                let name = entry.file_name().to_string_lossy();
-                let is_left_by_a_kill: bool = name.starts_with(LINK_PREFIX) || name.starts_with(MOVE_PREFIX);
-                if is_left_by_a_kill {
-                    std::fs::remove_dir_all(entry.path())?;
-                }
-            }
-            std::fs::remove_dir_all(private)?;
-        }
-        if !self.existed {
-            let _still_in_use = std::fs::remove_dir(&self.data);
-        }
-        Ok(())
-    }
-
-    pub fn tidy_or_warn(&self) {
-        if let Err(error) = self.tidy() {
-            tracing::warn!("cannot tidy {}: {error}; the next init tries again", self.data.display());
-        }
-    }
-}
-
-/// Puts a package's directory in place of a link. `providers` may be a volume of its own.
-fn move_over_link(package: &Path, link: &Path) -> io::Result<()> {
-    let beside = tempfile::Builder::new().prefix(MOVE_PREFIX).tempdir_in(link.parent().unwrap_or(link))?;
-    let moved: PathBuf = beside.path().join("package");
-    if std::fs::rename(package, &moved).is_err() {
-        for entry in WalkDir::new(package) {
-            let entry: DirEntry = entry?;
-            let copy: PathBuf = moved.join(entry.path().strip_prefix(package).map_err(io::Error::other)?);
-            if entry.file_type().is_dir() {
-                std::fs::create_dir_all(copy)?;
-            } else {
-                std::fs::copy(entry.path(), copy)?;
-            }
-        }
-    }
-    std::fs::remove_file(link)?;
-    std::fs::rename(moved, link)
-}
-
-fn make_link(link: &Path, target: &Path) -> io::Result<()> {
-    std::fs::create_dir_all(link.parent().unwrap_or(link))?;
-    symlink(target, link)
 }

@@ -102,11 +102,13 @@ fn main() -> std::process::ExitCode {
         upgrade::TESTS,
         verify::TESTS,
         wrapper::faults::TESTS,
-        wrapper::memory::TESTS,
+        wrapper::inputs::TESTS,
         wrapper::parity::TESTS,
         wrapper::placing::TESTS,
         wrapper::process::TESTS,
         wrapper::savings::TESTS,
+        wrapper::traces::TESTS,
+        wrapper::trust::TESTS,
         wrapper::users::TESTS,
     ])
 }

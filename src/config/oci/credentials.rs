@@ -153,6 +153,9 @@ fn usual_files() -> Vec<PathBuf> {
 
 /// The errors never quote the file.
 fn read_docker_file(path: &Path) -> io::Result<Vec<Rule>> {
+    if crate::config::is_stream(path) {
+        return Err(io::Error::other("it is a pipe or a device, which is left for the client to read"));
+    }
     let file: DockerFile = go_json::parse(text::read_file(path, MAX_SIZE)?.as_bytes())
         .map_err(|_| io::Error::other("it is not JSON in Docker's form"))?;
     let mut rules: Vec<Rule> = Vec::new();

@@ -105,7 +105,7 @@ pub fn attributes(request: &Request, number: InodeNo, inode: &Inode) -> Attribut
         }
         Target::Lock(_) | Target::Inbox => Attributes { mode: 0o644, ..empty },
         Target::Link => Attributes { is_symlink: true, mode: 0o777, ..empty },
-        Target::Status | Target::Record(_) => empty,
+        Target::Status | Target::Recent | Target::Record(_) => empty,
     }
 }
 

@@ -41,7 +41,9 @@ pub fn read(request: &Request, handle: HandleId, offset: u64, size: usize) -> Re
             answer.truncate(size);
             Ok(answer)
         }
-        Handle::Bytes(bytes) => Ok(bytes.iter().skip(offset as usize).take(size).copied().collect()),
+        Handle::Bytes(bytes) | Handle::Record { bytes, .. } => {
+            Ok(bytes.iter().skip(offset as usize).take(size).copied().collect())
+        }
         Handle::Lock(_) => Ok(Vec::new()),
         Handle::Writer(..) | Handle::Directory(_) | Handle::Lost { .. } => Err(BAD_HANDLE),
     }
@@ -145,7 +147,7 @@ pub fn release(request: &Request, id: HandleId, was_delivered: bool) -> Result<(
             parts.locks.close(path);
         }
         Handle::Directory(directory) => parts.handles.listings.close(directory, was_delivered),
-        Handle::Bytes(_) | Handle::Staged(_) | Handle::Inbox(_) | Handle::Lost { .. } => {}
+        Handle::Bytes(_) | Handle::Record { .. } | Handle::Staged(_) | Handle::Inbox(_) | Handle::Lost { .. } => {}
     }
     // The record must go before a backing is closed, or the next server would close that a second time.
     parts.journal.remove(&Key::Handle(id));
@@ -168,7 +170,7 @@ pub fn release(request: &Request, id: HandleId, was_delivered: bool) -> Result<(
             (Lane::Install, Box::new(move |_| drop((other, closing))))
         }
         // With `None`, a worker still has it for a caller that was killed, and drops it afterwards.
-        Some(Handle::Directory(_) | Handle::Lock(_) | Handle::Bytes(_)) | None => return Ok(()),
+        Some(Handle::Directory(_) | Handle::Lock(_) | Handle::Bytes(_) | Handle::Record { .. }) | None => return Ok(()),
     };
     parts.host.spawn(lane, request.caller.uid, close);
     Ok(())

@@ -129,6 +129,7 @@ pub fn path_of(target: &Target) -> String {
         Target::Link => String::new(),
         Target::Status => STATUS_FILE.to_owned(),
         Target::Inbox => inbox::FILE_NAME.to_owned(),
+        Target::Recent => inbox::RECENT_FILE.to_owned(),
         Target::Record(package) => inbox::record_path(&package.id),
     }
 }

@@ -32,6 +32,7 @@ pub fn lookup(request: &Request, parent: InodeNo, name: &OsStr) -> Result<Entry,
             None
         }
         (inbox::FILE_NAME, _) => Some(Target::Inbox),
+        (inbox::RECENT_FILE, _) => Some(Target::Recent),
         (_, Some(id)) => request.generation.packages.get(&id).cloned().map(Target::Record),
         (_, None) => resolve_with_misses(request, &path)?,
     };

@@ -21,6 +21,7 @@ use crate::fs::journal::Record;
 use crate::fs::path::PublishedFile;
 use crate::fs::request::Request;
 use crate::inbox::{self, Sender};
+use crate::package::PackageId;
 use crate::store::User;
 
 /// The flag that the kernel adds to the open that an exec makes. It calls this `__FMODE_EXEC`.
@@ -33,8 +34,11 @@ pub fn open(request: &Request, number: InodeNo, flags: i32) -> Result<OpenFile, 
     let is_write: bool = flags & libc::O_ACCMODE != libc::O_RDONLY || flags & libc::O_TRUNC != 0;
     let reading: Access = if flags & EXEC_FLAG == 0 { Access::Read } else { Access::Run };
     let direct = |handle: Handle| {
-        let quota =
-            if matches!(inode.target, Target::Status) { &parts.handles.status_quota } else { &parts.handles.quota };
+        let quota = if matches!(inode.target, Target::Status | Target::Recent) {
+            &parts.handles.status_quota
+        } else {
+            &parts.handles.quota
+        };
         let ticket = request.ticket(quota, &path_of(&inode.target))?;
         Ok(OpenFile { handle: request.add_handle(handle, ticket), io: Io::Direct })
     };
@@ -67,7 +71,13 @@ pub fn open(request: &Request, number: InodeNo, flags: i32) -> Result<OpenFile, 
         (Target::Status, false) => direct(Handle::Bytes(serde_json::to_vec(&parts.status()).unwrap_or_default())),
         (Target::Inbox, false) => direct(Handle::Bytes(Vec::new())),
         (Target::Record(package), false) => {
-            direct(Handle::Bytes(serde_json::to_vec(&inbox::Record::of(package)).unwrap_or_default()))
+            let bytes: Vec<u8> = serde_json::to_vec(&inbox::Record::of(package)).unwrap_or_default();
+            direct(Handle::Record { bytes, _lease: parts.blobs.lease_executable(package) })
+        }
+        (Target::Recent, false) => {
+            request.block_in(Lane::Read)?;
+            let recent: Vec<PackageId> = parts.store.recent_providers(&request.generation, request.caller.uid);
+            direct(Handle::Bytes(serde_json::to_vec(&recent).unwrap_or_default()))
         }
     }
 }

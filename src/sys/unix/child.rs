@@ -1,79 +1,120 @@
-//! Standing between a caller and a child, so that the child meets the same signals and terminal as it
-//! would without us.
+//! Standing between a caller and a child, so that the child gets the signals that it would get without us.
 
-use std::fs::File;
-use std::io::{self, IsTerminal};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::io::{self, Read, Write};
+use std::os::fd::AsRawFd;
+use std::os::unix::net::UnixStream;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Command, ExitStatus};
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
-use nix::fcntl::{FcntlArg, FdFlag, fcntl};
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use nix::pty::{OpenptyResult, Winsize, openpty};
-use nix::sys::signal::{Signal, kill};
-use nix::sys::termios::{OutputFlags, SetArg, Termios, tcgetattr, tcsetattr};
-use nix::unistd::Pid;
-use parking_lot::Mutex;
-use signal_hook::iterator::SignalsInfo;
-use signal_hook::iterator::exfiltrator::WithRawSiginfo;
+use nix::sys::signal::{SigSet, SigmaskHow, Signal, kill};
+use nix::unistd::{ForkResult, Pid, fork};
+use signal_hook::iterator::Signals;
 
-use crate::sys::os::{TERMINAL_DISCARDS_OUTPUT, die_with_this_process, is_from_keyboard};
+use crate::sys::os::die_with_this_process;
 
-const FORWARDED: [i32; 4] = [libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::SIGQUIT];
+/// These end a client.
+const ENDING: [i32; 5] = [libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::SIGQUIT, libc::SIGABRT];
+/// A client lives through these, so they must not end this process.
+const HARMLESS: [i32; 3] = [libc::SIGUSR1, libc::SIGUSR2, libc::SIGALRM];
+/// How long a sender may take to get from one process of a group to the next.
+const SENDING_TIME: Duration = Duration::from_millis(20);
 
-/// From its start until this process ends, the signals that would end it go to the child instead.
-pub struct Forwarder(Arc<Mutex<Forwarding>>);
+/// Holds back the signals that would end this process, and passes them to the child that it runs.
+pub struct Forwarder(Signals);
 
-#[derive(Default)]
-struct Forwarding {
-    child: Option<Child>,
-    received: Option<i32>,
+/// A signal that has no handler here stays ignored in the child.
+fn handled(signals: &[i32]) -> impl Iterator<Item = i32> {
+    signals.iter().copied().filter(|signal| !is_ignored(*signal))
 }
 
 impl Forwarder {
     pub fn start() -> io::Result<Self> {
-        // A signal that has no handler here stays ignored in the child.
-        let mut signals = SignalsInfo::<WithRawSiginfo>::new(FORWARDED.iter().filter(|signal| !is_ignored(**signal)))?;
-        let state: Arc<Mutex<Forwarding>> = Arc::default();
-        let shared: Arc<Mutex<Forwarding>> = Arc::clone(&state);
-        std::thread::Builder::new().spawn(move || {
-            for signal in signals.forever() {
-                let mut state = shared.lock();
-                state.received = Some(signal.si_signo);
-                // A key such as Ctrl-C signals the whole process group, so the child has it already.
-                if let Some(child) = state.child.as_ref().filter(|_| !is_from_keyboard(&signal)) {
-                    signal_child(child, signal.si_signo);
+        Signals::new(handled(&ENDING).chain(handled(&HARMLESS)).chain([libc::SIGCHLD])).map(Self)
+    }
+
+    /// Runs the command to its end, on the main thread. If a signal has come that would have ended it, it is not started.
+    pub fn run(&mut self, mut command: Command) -> io::Result<ExitStatus> {
+        if let Some(signal) = self.0.pending().find(|signal| ENDING.contains(signal)) {
+            return Ok(ExitStatus::from_raw(signal));
+        }
+        let mut child: Child = die_with_this_process(&mut command).spawn()?;
+        let witness: Option<Witness> = Witness::start().ok();
+        // The caller may have left it blocked.
+        let _ = SigSet::from(Signal::SIGCHLD).thread_unblock();
+        loop {
+            if let Some(status) = child.try_wait()? {
+                return Ok(status);
+            }
+            for signal in self.0.wait().filter(|signal| *signal != libc::SIGCHLD) {
+                if !witness.as_ref().is_some_and(|witness| witness.has_got(signal)) {
+                    signal_child(&child, signal);
                 }
             }
-        })?;
-        Ok(Self(state))
-    }
-
-    /// The status of a process that the last signal has ended, if one has arrived.
-    pub fn interruption(&self) -> Option<ExitStatus> {
-        self.0.lock().received.map(ExitStatus::from_raw)
-    }
-
-    /// Must be called on the main thread. It starts nothing once a signal has arrived.
-    pub fn spawn(&self, mut command: Command) -> io::Result<()> {
-        let mut state = self.0.lock();
-        if state.received.is_none() {
-            state.child = Some(die_with_this_process(&mut command).spawn()?);
         }
-        Ok(())
     }
 
-    /// The child's status, once it has ended.
-    pub fn try_wait(&self) -> io::Result<Option<ExitStatus>> {
-        let mut state = self.0.lock();
-        let Some(child) = &mut state.child else { return Ok(state.received.map(ExitStatus::from_raw)) };
-        let status: Option<ExitStatus> = child.try_wait()?;
-        if status.is_some() {
-            state.child = None;
+    /// From now on, a signal ends this process again.
+    pub fn release(self) {
+        for signal in handled(&ENDING) {
+            let _ = signal_hook::flag::register_conditional_default(signal, Arc::new(AtomicBool::new(true)));
         }
-        Ok(status)
+    }
+}
+
+/// An idle copy of this process, which tells a signal for this process alone from one for its whole group, cgroup or name.
+///
+/// The child has the second kind already, as from Ctrl-C, `timeout` or a CI runner. Passing it on would be a second interrupt,
+/// at which a client gives up its clean stop. Nothing in a signal itself says how many processes it was sent to.
+struct Witness {
+    pid: Pid,
+    socket: UnixStream,
+}
+
+impl Witness {
+    fn start() -> io::Result<Self> {
+        let (socket, other_end): (UnixStream, UnixStream) = UnixStream::pair()?;
+        socket.set_read_timeout(Some(Duration::from_secs(1)))?;
+        let mask: SigSet = SigSet::all().thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
+        // SAFETY: the new process only makes system calls. It neither allocates nor locks, and never returns.
+        let forked = unsafe { fork() }.map(|side| match side {
+            ForkResult::Parent { child } => child,
+            ForkResult::Child => Self::answer(&other_end),
+        });
+        mask.thread_set_mask()?;
+        Ok(Self { pid: forked?, socket })
+    }
+
+    /// Every signal is blocked here, and so stays pending until it is asked about. The loop ends with the parent.
+    fn answer(mut socket: &UnixStream) -> ! {
+        // SAFETY: nothing here uses another descriptor again, and all zeros is a valid `sigset_t`.
+        unsafe {
+            // These copies would keep the parent's pipes open, and its locks held.
+            (0..1024).filter(|descriptor| *descriptor != socket.as_raw_fd()).for_each(|other| _ = libc::close(other));
+            let (mut question, mut pending): ([u8; 1], libc::sigset_t) = ([0], std::mem::zeroed());
+            while socket.read_exact(&mut question).is_ok() {
+                libc::sigpending(&raw mut pending);
+                let signal: Option<Signal> = Signal::try_from(i32::from(u8::from_ne_bytes(question))).ok();
+                let got: Option<Signal> =
+                    signal.filter(|signal| SigSet::from_sigset_t_unchecked(pending).contains(*signal));
+                let _ = socket.write_all(&[got.is_some_and(|signal| SigSet::from(signal).wait().is_ok()).into()]);
+            }
+            libc::_exit(0)
+        }
+    }
+
+    fn has_got(&self, signal: i32) -> bool {
+        std::thread::sleep(SENDING_TIME);
+        let (mut socket, mut answer): (&UnixStream, [u8; 1]) = (&self.socket, [0]);
+        socket.write_all(&[signal as u8]).and_then(|()| socket.read_exact(&mut answer)).is_ok() && answer == [1]
+    }
+}
+
+impl Drop for Witness {
+    fn drop(&mut self) {
+        let _ = kill(self.pid, Signal::SIGKILL).and_then(|()| nix::sys::wait::waitpid(self.pid, None));
     }
 }
 
@@ -83,48 +124,6 @@ pub fn exit_like(status: ExitStatus) -> ! {
         let _ = signal_hook::low_level::emulate_default_handler(signal);
     }
     std::process::exit(status.code().unwrap_or(128 + status.signal().unwrap_or(0)))
-}
-
-/// An end to read and an end for a child to write. If `like` is a terminal, the child's end is one of
-/// the same size, so that the child lays its text out as it would there.
-pub fn channel(like: BorrowedFd<'_>) -> io::Result<(File, OwnedFd)> {
-    if like.is_terminal()
-        && let Ok(ends) = pseudo_terminal(like)
-    {
-        return Ok(ends);
-    }
-    let (reader, writer) = io::pipe()?;
-    Ok((OwnedFd::from(reader).into(), writer.into()))
-}
-
-fn pseudo_terminal(like: BorrowedFd<'_>) -> io::Result<(File, OwnedFd)> {
-    let mut size = Winsize { ws_row: 0, ws_col: 0, ws_xpixel: 0, ws_ypixel: 0 };
-    // SAFETY: the descriptor is open, and this request writes one `winsize` through the pointer.
-    unsafe { libc::ioctl(like.as_raw_fd(), libc::TIOCGWINSZ, &raw mut size) };
-    let OpenptyResult { master, slave } = openpty(&size, None)?;
-    for end in [&master, &slave] {
-        fcntl(end, FcntlArg::F_SETFD(FdFlag::FD_CLOEXEC))?;
-    }
-    // The real terminal turns each newline into CR LF, so this one must not.
-    let mut settings: Termios = tcgetattr(&slave)?;
-    settings.output_flags.remove(OutputFlags::OPOST);
-    tcsetattr(&slave, SetArg::TCSANOW, &settings)?;
-    if TERMINAL_DISCARDS_OUTPUT {
-        // The child's exit is then not the last close. Its reader waits for that exit, not for the end of input.
-        std::mem::forget(slave.try_clone()?);
-    }
-    Ok((master.into(), slave))
-}
-
-/// Waits until one of the files can be read or has ended, and says which. All are false after the limit.
-pub fn wait_for_input(files: &[&File], limit: Duration) -> io::Result<Vec<bool>> {
-    let mut watched: Vec<PollFd<'_>> = files.iter().map(|file| PollFd::new(file.as_fd(), PollFlags::POLLIN)).collect();
-    while let Err(error) = poll(&mut watched, PollTimeout::try_from(limit).unwrap_or(PollTimeout::MAX)) {
-        if error != nix::Error::EINTR {
-            return Err(error.into());
-        }
-    }
-    Ok(watched.iter().map(|file| file.any().unwrap_or(true)).collect())
 }
 
 /// Replaces this process. It returns only on failure.

@@ -1,6 +1,6 @@
 //! File locks, durability and free space.
 
-use std::fs::{File, TryLockError};
+use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::symlink;
@@ -14,7 +14,7 @@ pub const LINK_PREFIX: &str = ".link-";
 
 /// Reads a file that is made as it is read, such as one in `/proc`. Unlike `std::fs::read`, this does not ask for its size, and
 /// takes a usual one in one call.
-pub fn read_unsized(file: File) -> io::Result<Vec<u8>> {
+pub fn read_unsized(file: impl Read) -> io::Result<Vec<u8>> {
     let mut bytes: Vec<u8> = Vec::with_capacity(8 << 10);
     file.take(u64::MAX).read_to_end(&mut bytes)?;
     Ok(bytes)
@@ -26,14 +26,24 @@ pub fn sync_directory(path: &Path) -> io::Result<()> {
 
 /// Takes an exclusive `flock`, or gives up with `TimedOut`. `announce` runs once if the wait is long.
 pub fn lock_within(file: &File, limit: Duration, announce: impl FnOnce()) -> io::Result<()> {
+    retry_within(limit, announce, || Ok(file.try_lock()?))
+}
+
+/// The same for an exclusive lock on one byte.
+pub fn lock_byte_within(file: &File, offset: i64, limit: Duration, announce: impl FnOnce()) -> io::Result<()> {
+    retry_within(limit, announce, || lock_byte(file, offset, ByteLock::Exclusive))
+}
+
+fn retry_within(limit: Duration, announce: impl FnOnce(), try_lock: impl Fn() -> io::Result<()>) -> io::Result<()> {
     let start: Instant = Instant::now();
     let mut announce = Some(announce);
     loop {
-        match file.try_lock() {
-            Ok(()) => return Ok(()),
-            Err(TryLockError::Error(error)) => return Err(error),
-            Err(TryLockError::WouldBlock) if start.elapsed() > limit => return Err(io::ErrorKind::TimedOut.into()),
-            Err(TryLockError::WouldBlock) => {}
+        match try_lock() {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+            outcome => return outcome,
+        }
+        if start.elapsed() > limit {
+            return Err(io::ErrorKind::TimedOut.into());
         }
         if let Some(announce) = announce.take_if(|_| start.elapsed() > Duration::from_secs(2)) {
             announce();
@@ -104,6 +114,48 @@ pub fn set_link(link: &Path, target: &Path) -> io::Result<()> {
     std::fs::create_dir_all(directory)?;
     let temporary = tempfile::Builder::new().prefix(LINK_PREFIX).make_in(directory, |path| symlink(target, path))?;
     Ok(temporary.persist(link)?)
+}
+
+/// A temporary directory that stays locked while its process lives, so that others can tell one that a kill has left.
+pub struct LockedDirectory {
+    path: PathBuf,
+    _lock: File,
+}
+
+impl LockedDirectory {
+    pub fn create(parent: &Path, prefix: &str) -> io::Result<Self> {
+        loop {
+            std::fs::create_dir_all(parent)?;
+            let path: PathBuf = tempfile::Builder::new().prefix(prefix).tempdir_in(parent)?.keep();
+            let opened: io::Result<File> = File::open(&path);
+            // Some network filesystems cannot lock a directory. Nobody takes it for an abandoned one there.
+            let _ = opened.as_ref().map(File::lock);
+            // Until it was locked, another process could take it for an abandoned one, and delete it.
+            if path.try_exists()? {
+                return Ok(Self { path, _lock: opened? });
+            }
+        }
+    }
+
+    /// Takes over each one in `parent` whose process has ended.
+    pub fn abandoned(parent: &Path, prefix: &str) -> Vec<Self> {
+        let entries = parent.read_dir().into_iter().flatten().flatten();
+        let named = entries.filter(|entry| {
+            entry.file_name().to_string_lossy().starts_with(prefix) && entry.file_type().is_ok_and(|kind| kind.is_dir())
+        });
+        let take =
+            |path: PathBuf| Some(Self { _lock: File::open(&path).ok().filter(|file| file.try_lock().is_ok())?, path });
+        named.filter_map(|entry| take(entry.path())).collect()
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Dropping it only unlocks it.
+    pub fn delete(&self) -> io::Result<()> {
+        std::fs::remove_dir_all(&self.path)
+    }
 }
 
 /// The filesystem that a path is on.

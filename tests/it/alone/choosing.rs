@@ -20,7 +20,7 @@ fn run_and_env_say_so_in_one_line_and_go_on() {
     hide_fuse();
     for start in ["providerfs run --", "eval \"$(providerfs env)\";"] {
         let run = sh(format!("rm -rf p/.terraform*; cd p; {start} {} init", terraform())).exits(0);
-        let lines: Vec<&str> = run.err.lines().filter(|line| !line.contains("downloading")).collect();
+        let lines: Vec<&str> = run.err.lines().filter(|line| !line.starts_with("providerfs: ")).collect();
         assert!(matches!(lines[..], [line] if has(line, "wrapper alone") && has(line, "/dev/fuse")), "{run:?}");
         assert_eq!(link_of("p", &package), Some(copy_of(&package)));
     }
@@ -93,7 +93,7 @@ fn a_plain_cache_is_never_shared() {
     write("home/.terraformrc", "plugin_cache_dir = \"/tmp/configured\"\n");
     write(
         "bin/terraform-2.0.0",
-        format!("#!/bin/sh\n[ $1 = version ] && echo Terraform v2.0.0 || {} \"$@\"\n", terraform()),
+        format!("#!/bin/sh\n[ $1 = version ] && echo Something else || {} \"$@\"\n", terraform()),
     );
     sh("mkdir cache configured && chmod +x bin/terraform-2.0.0").ok();
     // The wrapper helps the first two clients, and does not know the third.
@@ -125,7 +125,10 @@ fn an_installed_wrapper_works_alone_if_its_cache_is_plain() {
     };
     assert_has(&run(""), &["no mount serves /tmp/cache", "providerfs mount", "PROVIDERFS_NO_MOUNT=1"]);
     assert_eq!(link_of("p", &package), Some(copy_of(&package)));
-    assert_eq!((run("PROVIDERFS_NO_MOUNT=1").as_str(), link_of("p", &package)), ("", Some(copy_of(&package))));
+    assert_eq!(
+        (has(&run("PROVIDERFS_NO_MOUNT=1"), "no mount"), link_of("p", &package)),
+        (false, Some(copy_of(&package)))
+    );
     assert_has(&run("TF_PLUGIN_CACHE_DIR="), &["leaving this init", "PROVIDERFS_NO_MOUNT=1"]);
     assert_eq!(link_of("p", &package), None);
     // With no store to be had, the provider goes into the working directory.

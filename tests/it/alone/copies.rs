@@ -95,8 +95,16 @@ fn so_is_damage_that_only_a_hash_shows() {
             kind.make(client, "p");
             let before = registry.downloads();
             // Without this capability, root obeys the modes as any user does.
-            let run = sh(alone(&format!("cd p && setpriv --bounding-set -dac_override {client} init"))).exits(0);
-            assert!(!format!("{run:?}").contains("Error") && has(&run.err, "replaced the shared copy"), "{run:?}");
+            let script = alone(&format!("cd p && setpriv --bounding-set -dac_override {client} init"));
+            let run = sh(&script);
+            assert_has(&run.err, &["replaced the shared copy"]);
+            // With a lock file, the client finds the damage first.
+            if kind == LockKind::Full {
+                run.fails(&["run init again"]);
+                sh(&script).ok();
+            } else {
+                run.ok();
+            }
             assert_eq!(read(format!("p/{LOCK_FILE}")), bare, "{client} {kind:?}");
             // OpenTofu downloads before it finds that it may not write.
             assert_eq!(registry.downloads() - before, usize::from(client == tofu() && kind == LockKind::Full));
@@ -176,7 +184,6 @@ fn what_nothing_vouches_for_stays_private() {
     // A version that is published again with other bytes does not replace what others link to.
     sh(format!("rm -r p/.terraform*; {}", alone(&init(terraform(), "p")))).ok();
     registry.release(&local_build);
-    sh("touch -d '6 minutes ago' home/.cache/providerfs/answers/*").ok();
     sh(format!("rm -r p/.terraform*; {}", alone(&init(terraform(), "p")))).says(&["leaving", "other contents"]);
     assert_eq!((run_provider().as_str(), link_of("p", &package)), ("mine", None));
     assert_whole(&package);

@@ -10,7 +10,7 @@ use crate::support::*;
 tests![
     wrappers_are_killed_beside_gc_and_no_other_run_fails: ANY,
     a_locked_project_passes_with_the_registry_down: ANY,
-    a_disk_with_no_room_for_the_copy_leaves_it_to_the_client: ANY,
+    a_disk_with_no_room_for_the_copy_leaves_it_in_the_working_directory: ANY,
 ];
 
 /// Each of two workers kills an `init` at a random moment, and then has that project planned. The collection
@@ -43,8 +43,8 @@ fn wrappers_are_killed_beside_gc_and_no_other_run_fails() {
             }
             sh(alone(&init_and_plan(terraform(), &directory))).ok();
             survivors.fetch_add(1, SeqCst);
-            // A kill can leave a new entry without its `zh:` list, but with no line that the bare client lacks.
-            assert!(read(format!("{directory}/{LOCK_FILE}")).lines().all(|line| true_lines.contains(line)));
+            let lock = read(format!("{directory}/{LOCK_FILE}"));
+            assert!(lock.lines().all(|line| true_lines.contains(line)) && lock.matches("zh:").count() == 3, "{lock}");
             let left =
                 sh(format!("cd {directory} && find . -name '.[lp]*' -o -name '.terraform.*' ! -name {LOCK_FILE}"));
             assert_eq!(left.ok(), "");
@@ -89,7 +89,7 @@ fn a_locked_project_passes_with_the_registry_down() {
     }
 }
 
-fn a_disk_with_no_room_for_the_copy_leaves_it_to_the_client() {
+fn a_disk_with_no_room_for_the_copy_leaves_it_in_the_working_directory() {
     small_store("3m");
     let registry = Registry::public();
     let package = registry.own(Package::new("large", "1.0.0", noise(1, 2 << 20))).import();

@@ -162,6 +162,9 @@ fn converse(stream: impl Read + Write, answer: &dyn Fn(&Request) -> Reply) -> io
         if !(reply.guard)(&request) {
             reply = Reply { headers: reply.headers, ..Reply::status(401) };
         }
+        if reply.headers.get("ETag").is_some_and(|etag| request.headers.get("if-none-match") == Some(etag)) {
+            reply = Reply { headers: reply.headers, ..Reply::status(304) };
+        }
         thread::sleep(reply.delay);
         let (mut length, mut body): (u64, Box<dyn Read>) = match reply.body.clone() {
             Body::Bytes(bytes) => (bytes.len() as u64, Box::new(Cursor::new(bytes))),

@@ -170,6 +170,23 @@ pub fn write(path: impl AsRef<Path>, contents: impl AsRef<[u8]>) {
     fs::write(path, contents).unwrap();
 }
 
+pub fn write_script(path: &str, body: &str) {
+    write(path, format!("#!/bin/sh\n{body}\n"));
+    sh(format!("chmod +x {path}")).ok();
+}
+
+/// A script that runs `script` in bash, which has `<(…)`.
+pub fn bash(script: &str) -> String {
+    format!("exec bash -c {}", shlex::try_quote(script).unwrap())
+}
+
+/// Commits what is in a directory, and makes that a repository if need be.
+pub fn commit(directory: &str) {
+    super::harness::need_program("git", "git");
+    let author = "-c user.name=test -c user.email=test@example.com";
+    sh(format!("cd {directory} && git init -q && git add -A && git {author} commit -qm change")).ok();
+}
+
 #[track_caller]
 pub fn read(path: impl AsRef<Path>) -> String {
     fs::read_to_string(path).unwrap()

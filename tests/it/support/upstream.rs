@@ -54,7 +54,7 @@ impl Upstream {
         for provider in providers {
             for host in [HOST, "registry.opentofu.org"] {
                 let address = format!("{host}/hashicorp/{}", provider.name);
-                upstream.add_to_mirror(&address, provider.version, Reply::file(provider.zip()));
+                upstream.add_to_mirror(&address, provider.version, Reply::file(provider.zip()).header("ETag", "\"1\""));
             }
         }
         install_from(&format!("network_mirror {{\n  url = \"https://localhost:{}/mirror/\"\n}}", upstream.port));
@@ -83,8 +83,10 @@ impl Upstream {
         requests.filter_map(|mut request| Some((request.path, request.headers.remove("authorization")?))).collect()
     }
 
+    /// The mirror lists no hashes, but gives each zip an `ETag`.
     pub fn add(&self, package: &Package) {
-        self.add_to_mirror(&package.address, &package.version, Reply::bytes(package.zip()));
+        let zip = Reply::bytes(package.zip()).header("ETag", format!("{:?}", package.zh()));
+        self.add_to_mirror(&package.address, &package.version, zip);
     }
 
     fn add_to_mirror(&self, address: &str, version: &str, zip: Reply) {
@@ -125,7 +127,10 @@ impl Upstream {
         self.state.lock().unwrap().requests.clone()
     }
 
+    /// Asking whether a zip has changed is no download.
     pub fn downloads(&self) -> usize {
-        self.requests().iter().filter(|request| request.path.ends_with(".zip")).count()
+        let is_download =
+            |request: &&Request| request.path.ends_with(".zip") && !request.headers.contains_key("if-none-match");
+        self.requests().iter().filter(is_download).count()
     }
 }

@@ -7,7 +7,9 @@
 pub enum Wrapper {
     /// It leaves nothing to the client, and with a full store nothing is downloaded.
     Saves,
-    /// It says in one line, with these words, why the client does the work.
+    /// It says nothing, because the client fails and says why, or keeps a copy of the project's own package.
+    IsSilent,
+    /// It says, with these words, why the client does the work.
     Leaves(&'static str),
 }
 
@@ -20,12 +22,16 @@ pub struct Case {
     pub before: String,
     pub command: &'static str,
     pub passes: bool,
+    /// A bare client adds no `zh:` to an entry whose package it finds in the cache, so a full store is compared with a full cache.
+    pub differs_when_warm: bool,
     pub wrapper: Wrapper,
 }
 
 const FULL_LOCK: &str = "$TF providers lock -platform=$PLATFORM";
 const MAC_LOCK: &str = "$TF providers lock -platform=darwin_arm64";
 const REMOTE_MODULE: &str = "module \"remote\" {\n  source = \"git::file:///tmp/module\"\n}\n";
+const ODD_SYNTAX: &str =
+    "locals {\n  a = { for k in [] : k => true ? 1 :\n  2 }\n  b = <<EOT\n${join(\"}\",\n[])}\nEOT\n  c = 1e400\n}\n";
 const PACKED: &str = "filesystem_mirror {\npath = \"/tmp/packed\"\n}";
 const NETWORK: &str = "network_mirror {\nurl = \"https://localhost/mirror/\"\n}";
 
@@ -47,6 +53,7 @@ fn case(name: &'static str) -> Case {
         before: String::new(),
         command: "$TF init",
         passes: true,
+        differs_when_warm: false,
         wrapper: Wrapper::Saves,
     }
 }
@@ -74,7 +81,7 @@ impl Case {
     }
 
     fn fails(self) -> Self {
-        Self { passes: false, ..self }
+        Self { passes: false, wrapper: Wrapper::IsSilent, ..self }
     }
 
     fn leaves(self, why: &'static str) -> Self {
@@ -98,11 +105,14 @@ fn lock_files() -> Vec<Case> {
         case("a full lock file").after(FULL_LOCK),
         case("a Mac lock").after(MAC_LOCK),
         case("an empty lock file").after("touch $LOCK"),
-        case("only this platform's h1").after(FULL_LOCK).after("sed -i /zh:/d $LOCK"),
+        Case {
+            differs_when_warm: true,
+            ..case("only this platform's h1").after(FULL_LOCK).after("sed -i /zh:/d $LOCK")
+        },
         case("only zh").after(MAC_LOCK).after("sed -i /h1:/d $LOCK"),
         case("no hashes").after(MAC_LOCK).after("sed -i '/hashes/,/]/d' $LOCK"),
-        case("only a Mac's h1").after(MAC_LOCK).after("sed -i /zh:/d $LOCK").fails().leaves("none of the hashes"),
-        case("another package's hashes").after(FULL_LOCK).after(other_hashes).fails().leaves("none of the hashes"),
+        case("only a Mac's h1").after(MAC_LOCK).after("sed -i /zh:/d $LOCK").fails(),
+        case("another package's hashes").after(FULL_LOCK).after(other_hashes).fails(),
         case("a hash of a later scheme").after(MAC_LOCK).after("sed -i 's/hashes = \\[/&\"h9:later\",/' $LOCK"),
         case("a full lock file with CRLF and a comment")
             .after(FULL_LOCK)
@@ -141,7 +151,7 @@ fn configurations() -> Vec<Case> {
         "type": "b_thing", "name": "x", "provider": "provider[\"HOST/acme/b\"]", "instances": [{"attributes": {}}]}]}"#;
     vec![
         case("no constraint").needs(&[("a", "")]),
-        case("a computed constraint").needs(&[("a", "${\"< 2.0\"}")]).after(MAC_LOCK).leaves("computed"),
+        case("a computed constraint").needs(&[("a", "${\"< 2.0\"}")]).after(MAC_LOCK),
         case("a prerelease").needs(&[("a", "2.1.0-beta1")]),
         case("an excluded version").needs(&[("a", ">= 1.0, != 2.0.0, <3")]),
         case("a provider for one platform").needs(&[("alone", "")]),
@@ -163,13 +173,34 @@ fn configurations() -> Vec<Case> {
         case("a remote module, and -upgrade").file("call.tf", REMOTE_MODULE).runs("$TF init -upgrade"),
         case("a remote module that is missing")
             .file("call.tf", REMOTE_MODULE.replace("/tmp/module", "/tmp/none"))
-            .fails()
-            .leaves("could not install the modules"),
+            .fails(),
         case("a provider that only the state needs")
             .after(MAC_LOCK)
             .file("terraform.tfstate", state)
             .after("sed -i /acme.b/d main.tf; sed -i s/HOST/$HOST/ terraform.tfstate"),
-        case("a syntax error").file("bad.tf", "resource {{").fails().leaves("bad.tf"),
+        case("a provider that only the state names")
+            .needs(&[("a", "")])
+            .after(FULL_LOCK)
+            .file("state", state)
+            .after("sed s/HOST/$HOST/ state >terraform.tfstate"),
+        case("a provider that only an import block names")
+            .file("import.tf", "import {\n  to = implied_thing.x\n  id = \"1\"\n}\n")
+            .after("case $TF in *-1.3.*) rm import.tf; esac"),
+        case("a provider that only a test file names")
+            .file("a.tftest.hcl", "provider \"implied\" {}\nrun \"r\" {\n  command = plan\n}\n"),
+        case("a version in a test file, and a Mac lock")
+            .needs(&[("a", "")])
+            .file("a.tftest.hcl", "provider \"a\" {\n  version = \"~> 1.0\"\n}\n")
+            .after("case $TF in terraform*) rm a.tftest.hcl; esac")
+            .after("$TF init; rm -r .terraform; sed -i /h1:/d $LOCK"),
+        case("a provider that only a remote module names").file("main.tf", REMOTE_MODULE),
+        case("a remote module, and -var-file")
+            .file("call.tf", REMOTE_MODULE)
+            .file("x.tfvars", "")
+            .runs("$TF init -var-file=x.tfvars"),
+        case("expressions that only the clients' parser reads").file("odd.tf", ODD_SYNTAX),
+        case("a lock file, and no configuration").after(MAC_LOCK).after("rm main.tf"),
+        case("a syntax error").file("bad.tf", "resource {{").fails(),
         case("a backend that does not exist")
             .after(MAC_LOCK)
             .file("backend.tf", "terraform {\n  backend \"none\" {}\n}\n")
@@ -193,7 +224,7 @@ fn command_lines() -> Vec<Case> {
         case("an absolute TF_DATA_DIR").after(FULL_LOCK).runs("TF_DATA_DIR=/tmp/p/elsewhere $TF init"),
         case("readonly with a full lock file").after(FULL_LOCK).runs("$TF init -lockfile=readonly"),
         case("readonly with a Mac lock").after(MAC_LOCK).runs("$TF init -lockfile=readonly").leaves("providerfs lock"),
-        case("readonly with no lock file").runs("$TF init -lockfile=readonly").fails().leaves("forbids adding"),
+        case("readonly with no lock file").runs("$TF init -lockfile=readonly").fails(),
         case("-plugin-dir").runs("$TF init -plugin-dir=/tmp/packed").leaves("-plugin-dir"),
         case("-from-module")
             .after("rm main.tf")
@@ -203,7 +234,7 @@ fn command_lines() -> Vec<Case> {
             .after("rm main.tf")
             .runs("TF_DATA_DIR=data $TF init -from-module=git::file:///tmp/module")
             .leaves("-from-module"),
-        case("a flag that does not exist").runs("$TF init -nonsense").fails().leaves("-nonsense"),
+        case("a flag that does not exist").runs("$TF init -nonsense").fails(),
         case("the cache in the CLI configuration").runs(
             "echo \"plugin_cache_dir = \\\"$TF_PLUGIN_CACHE_DIR\\\"\" >~/.terraformrc; TF_PLUGIN_CACHE_DIR= $TF init",
         ),
@@ -212,16 +243,19 @@ fn command_lines() -> Vec<Case> {
 
 fn sources() -> Vec<Case> {
     vec![
-        case("a provider that does not exist").needs(&[("a", ""), ("none", "")]).fails().leaves("no such provider"),
-        case("a version that does not exist").needs(&[("a", "9.0.0"), ("b", "")]).fails().leaves("no version"),
-        case("no build for this platform").needs(&[("mac", "")]).fails().leaves("no build"),
-        case("a zip that is not the signed one").needs(&[("a", ""), ("forged", "")]).fails().leaves("acme/forged"),
-        case("a wrong signature").needs(&[("missigned", "")]).fails().leaves("acme/missigned"),
+        case("a provider that does not exist").needs(&[("a", ""), ("none", "")]).fails(),
+        case("a version that does not exist").needs(&[("a", "9.0.0"), ("b", "")]).fails(),
+        case("no build for this platform").needs(&[("mac", "")]).fails(),
+        case("a zip that is not the signed one").needs(&[("a", ""), ("forged", "")]).fails(),
+        case("a wrong signature").needs(&[("missigned", "")]).fails(),
         case("a network mirror").from(NETWORK),
         case("a network mirror, and a Mac lock").from(NETWORK).after(MAC_LOCK),
         case("a network mirror with hashes").from("network_mirror {\nurl = \"https://localhost/hashed/\"\n}"),
         case("a packed mirror").from(PACKED),
         case("a packed mirror, and a Mac lock").from(PACKED).after(MAC_LOCK),
+        case("a mirror at a relative path, and -chdir")
+            .from("filesystem_mirror {\npath = \"../packed\"\n}")
+            .runs("cd / && $TF -chdir=tmp/p init"),
         case("an unpacked mirror").from("filesystem_mirror {\npath = \"/tmp/unpacked\"\n}"),
         case("a mirror for one provider").from(
             "filesystem_mirror {\npath = \"/tmp/packed\"\ninclude = [\"acme/a\"]\n}\ndirect {\nexclude = [\"acme/a\"]\n}",
@@ -229,7 +263,11 @@ fn sources() -> Vec<Case> {
         case("an unpacked mirror for one provider").from(
             "filesystem_mirror {\npath = \"/tmp/unpacked\"\ninclude = [\"acme/a\"]\n}\ndirect {\nexclude = [\"acme/a\"]\n}",
         ),
-        case("the project's own mirror").after("mkdir -p terraform.d/plugins/$HOST/acme; cp -r /tmp/packed/$HOST/acme/b terraform.d/plugins/$HOST/acme"),
+        Case {
+            wrapper: Wrapper::IsSilent,
+            ..case("the project's own mirror")
+                .after("mkdir -p terraform.d/plugins/$HOST/acme; cp -r /tmp/packed/$HOST/acme/b terraform.d/plugins/$HOST/acme")
+        },
         case("dev_overrides").from("dev_overrides {\n\"acme/b\" = \"/tmp/module\"\n}\ndirect {}"),
     ]
 }

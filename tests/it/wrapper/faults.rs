@@ -1,17 +1,20 @@
 //! Outages, kills and a full disk.
 
-use super::{demo, demo_project, remarks, saved};
+use super::{demo, demo_project, indirect_project, provider_says, remarks, saved};
 use crate::support::*;
 
 tests![
     a_locked_project_passes_with_the_registry_down: ANY,
-    a_full_store_leaves_the_download_to_the_client: ANY,
+    a_proxys_refusal_is_no_outage: MOUNTED_AND_ALONE,
+    a_closed_registry_that_nothing_needs_is_no_outage: MOUNTED_AND_ALONE,
+    a_full_store_leaves_the_package_in_the_working_directory: ANY,
     the_next_in_line_downloads_when_the_first_is_killed: ANY,
     a_download_outlives_the_server: ANY,
     a_kill_at_any_moment_leaves_a_sound_lock_file: ANY,
     a_damaged_package_is_not_locked: ANY,
     inits_in_one_directory_take_turns: ANY,
     a_store_in_the_data_directory_is_left_alone: ANY,
+    a_panic_in_fetch_stops_nothing: ANY,
 ];
 
 fn a_locked_project_passes_with_the_registry_down() {
@@ -51,7 +54,43 @@ fn a_locked_project_passes_with_the_registry_down() {
     }
 }
 
-fn a_full_store_leaves_the_download_to_the_client() {
+fn a_proxys_refusal_is_no_outage() {
+    let (registry, ..) = demo();
+    sh(wrapped(&init(terraform(), "p"))).ok();
+    let through = |status: u16| {
+        let proxy = Upstream::with(0, None);
+        proxy.put(&format!("{HOST}:443"), Reply::status(status));
+        sh(format!(
+            "rm -rf p/.terraform; export HTTPS_PROXY=http://localhost:{}; {}",
+            proxy.port,
+            wrapped(&init(terraform(), "p"))
+        ))
+    };
+    for status in [403, 405, 407] {
+        through(status).fails(&["Error: Failed to query"]);
+    }
+    through(502).says(&["source is down"]);
+    registry.put("/v1/acme/demo/versions", Reply::status(403));
+    sh(wrapped(&init(terraform(), "p"))).fails(&["Error: Failed to query"]);
+}
+
+fn a_closed_registry_that_nothing_needs_is_no_outage() {
+    let (registry, demo, _) = demo();
+    let closing = Registry::private();
+    let (old, _) = closing.small("old", "1.0.0");
+    project_of("p", &[&demo, &old]);
+    sh(wrapped(&init(terraform(), "p"))).ok();
+    closing.put("/.well-known/terraform.json", Reply::status(503));
+    // The module that takes the old provider's place needs one that is not locked yet.
+    project_of("module", &[&registry.small("new", "1.0.0").0]);
+    commit("module");
+    indirect_project("p");
+    project_of("p/local", &[&demo]);
+    write("p/call.tf", "module \"local\" {\n  source = \"./local\"\n}\n");
+    assert_eq!(remarks(&sh(wrapped(&init(terraform(), "p"))).exits(0)), "");
+}
+
+fn a_full_store_leaves_the_package_in_the_working_directory() {
     small_store("2m");
     let (registry, demo, _) = demo();
     let large = registry.own(Package::new("large", "1.0.0", noise(1, 3 << 20)));
@@ -80,11 +119,11 @@ fn the_next_in_line_downloads_when_the_first_is_killed() {
     let first = background(wrapped(&init(terraform(), "p")));
     wait_until("the first downloads", || registry.downloads() == 1);
     // Its requests show how far it has come.
-    let second = background(format!("export PROVIDERFS_REMEMBER_FOR=0; {}", wrapped(&init(terraform(), "second"))));
+    let second = background(wrapped(&init(terraform(), "second")));
     let signatures = || registry.requests().iter().filter(|request| request.path == release.signature).count();
     wait_until("the second waits", || signatures() == 2);
     signal(first.pid(), Signal::SIGKILL);
-    assert_eq!((first.wait().code, sh("ls -A p").ok().as_str()), (137, "main.tf"));
+    assert_eq!((first.wait().code, sh("ls p").ok().as_str()), (137, "main.tf"));
     wait_until("the second downloads", || registry.downloads() == 2);
     registry.hold_zips(false);
     assert_eq!((remarks(&second.wait().exits(0)).as_str(), saved("downloads")), ("", 1));
@@ -126,6 +165,11 @@ fn a_kill_at_any_moment_leaves_a_sound_lock_file() {
             }
             sh(wrapped(&init(terraform(), "p"))).ok();
             assert_eq!(tree_of_links("p").lines().count(), 2, "{kind:?} {round}");
+            assert_eq!(
+                (read(&path), sh("find p -name '.[lp]*'").ok()),
+                (bare.clone(), String::new()),
+                "{kind:?} {round}"
+            );
             if killed.code == 0 {
                 assert!(round > 1);
                 break;
@@ -142,9 +186,9 @@ fn a_damaged_package_is_not_locked() {
     damage(&package.entries[1].2);
     let run = sh(wrapped(&init(terraform(), "p")));
     assert_has(&run.err, &["providerfs verify --repair"]);
-    assert!(fs::read_to_string(format!("p/{LOCK_FILE}")).ok().is_none_or(|text| text == bare), "{run:?}");
+    assert_eq!((run.code, read(format!("p/{LOCK_FILE}")), provider_says("p")), (0, bare.clone(), "demo 1.0.0".into()));
     sh("providerfs verify --repair").ok();
-    sh(wrapped(&init(terraform(), "p"))).ok();
+    assert_eq!(remarks(&sh(format!("rm -r p/.terraform*; {}", wrapped(&init(terraform(), "p")))).exits(0)), "");
     assert_eq!(read(format!("p/{LOCK_FILE}")), bare);
 }
 
@@ -162,4 +206,21 @@ fn a_store_in_the_data_directory_is_left_alone() {
     let variables = "export TF_DATA_DIR=/tmp/data PROVIDERFS_STORE=/tmp/data/providerfs";
     sh(format!("{variables}; {}", wrapped(&init(terraform(), "p")))).ok();
     assert_eq!(sh(format!("{variables}; providerfs verify --json")).json()["blobs"], 2);
+}
+
+fn a_panic_in_fetch_stops_nothing() {
+    let (_registry, package, _) = demo();
+    // No thread can have such a stack, and the HTTP library panics when it cannot start the one that looks a name up.
+    let fault = "export RUST_MIN_STACK=1000000000000000;";
+    sh(format!("{fault} providerfs fetch acme/demo")).fails(&["panicked", "met a bug"]);
+    sh(format!("{fault} providerfs fetch --optional acme/demo")).says(&["met a bug"]);
+    write(format!("p/{LOCK_FILE}"), lock_text(&package, &[&package.zh()]));
+    assert_has(
+        &sh(format!("{fault} cd p; providerfs run --no-mount --prefetch -- sh -c 'exit 7'")).exits(7).err,
+        &["met a bug"],
+    );
+    sh(format!("providerfs wrap wrappers --name {0} && {fault} cd p && ../wrappers/{0} init", terraform()))
+        .says(&["leaving"]);
+    assert_eq!(sh("p/.terraform/providers/*/*/*/*/*/terraform-provider-demo").ok(), "demo 1.0.0");
+    sh("providerfs --store /proc/none fetch --optional acme/demo").says(&["nothing more was fetched"]);
 }

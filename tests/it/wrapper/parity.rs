@@ -3,30 +3,32 @@
 
 use serde_json::json;
 
+use super::CORRECTION;
 use super::cases::{self, Case, Wrapper};
-use crate::support::harness::{Mode, mode};
 use crate::support::*;
 
 tests![terraform_1_15: MOUNTED_AND_ALONE, terraform_1_5: MOUNTED_AND_ALONE, terraform_1_3: MOUNTED_AND_ALONE, tofu_1_11: MOUNTED_AND_ALONE, tofu_1_9: MOUNTED_AND_ALONE];
 
+const INCOMPLETE: &str = "Incomplete lock file information";
+
 fn terraform_1_15() {
-    compare_all(0);
+    compare_all(CLIENTS[0]);
 }
 
 fn terraform_1_5() {
-    compare_all(1);
+    compare_all(CLIENTS[1]);
 }
 
 fn terraform_1_3() {
-    compare_all(2);
+    compare_all(CLIENTS[2]);
 }
 
 fn tofu_1_11() {
-    compare_all(3);
+    compare_all(CLIENTS[3]);
 }
 
 fn tofu_1_9() {
-    compare_all(4);
+    compare_all(CLIENTS[4]);
 }
 
 /// Publishes what the cases use. Each client finds it under its own default host.
@@ -58,15 +60,24 @@ fn publish(host: &str) -> Registry {
     registry.put(&release.signature, Reply::bytes(registry.key.sign("something else")));
 
     write("module/main.tf", cases::needs(&[("a", "~> 1.0.0"), ("b", "")]));
-    sh("cd module && git init -q && git add . && git -c user.name=test -c user.email=test@example.com commit -qm 1")
-        .ok();
+    commit("module");
     registry
 }
 
 /// Everything that a user could tell two runs apart by, but for the lines that report progress.
 fn outcome(case: &Case, run: &Run) -> String {
     let is_diagnostic = |line: &&str| line.starts_with("Warning: ") || line.starts_with("Error: ");
-    let diagnostics: Vec<&str> = run.out.lines().chain(run.err.lines()).filter(is_diagnostic).collect();
+    let mut diagnostics: Vec<&str> = run.out.lines().chain(run.err.lines()).filter(is_diagnostic).collect();
+    // The warning counts only for the providers that the wrapper has not then corrected it for.
+    let corrected = run.err.lines().find(|line| line.starts_with(CORRECTION)).unwrap_or_default();
+    let listed = run
+        .out
+        .split_once(INCOMPLETE)
+        .map_or("", |(_, rest)| rest)
+        .lines()
+        .filter_map(|line| line.strip_prefix("  - "));
+    diagnostics.retain(|line| !line.contains(INCOMPLETE));
+    diagnostics.extend(listed.filter(|name| !corrected.split([' ', ',']).any(|word| word == *name)));
     let files = sh(
         "cd p && find . \\( -name .git -o -name providers \\) -prune -o -type f -printf '%p %m\\n' -o -type l -print \
          | sort && find . -name '*.hcl' | sort | xargs -r tail -v -n +1",
@@ -85,22 +96,16 @@ fn outcome(case: &Case, run: &Run) -> String {
     format!("exit {}\n{diagnostics:#?}\n{}\n{providers}", run.code, files.ok())
 }
 
-fn compare_all(client_index: usize) {
-    let client = tool(CLIENTS[client_index]);
-    harness::need_program("git", "git");
+fn compare_all(client: &str) {
+    let client = tool(client);
     let host = if client.starts_with("tofu") { "registry.opentofu.org" } else { HOST };
     let registry = publish(host);
-    // With a stride of 10, the five clients in their two modes run each case once between them.
-    let start = client_index + if mode() == Mode::Alone { CLIENTS.len() } else { 0 };
-    let stride = harness::setting("CASE_STRIDE", 1);
-    let chosen = cases::all().into_iter().enumerate().filter(|(index, _)| (index + start).is_multiple_of(stride));
-    let (mut count, mut differences) = (0, Vec::new());
-    for (_, case) in chosen {
-        count += 1;
+    let (count, mut differences) = (cases::all().len(), Vec::new());
+    for case in cases::all() {
         differences.extend(compare(&case, client, host, &registry).map(|text| format!("== {}: {text}", case.name)));
     }
     println!("{} of {count} cases end the same with {client}", count - differences.len());
-    assert!(count > 0 && differences.is_empty(), "{}", differences.join("\n"));
+    assert!(differences.is_empty(), "{}", differences.join("\n"));
 }
 
 /// Returns the first difference, with an empty store and then with a full one.
@@ -120,6 +125,10 @@ fn compare(case: &Case, client: &str, host: &str, registry: &Registry) -> Option
     }
     write("bare", outcome(case, &bare));
     for store in ["empty", "full"] {
+        if store == "full" && case.differs_when_warm {
+            sh("rm -rf p && cp -a seed p").ok();
+            write("bare", outcome(case, &run_bare()));
+        }
         sh("rm -rf p && cp -a seed p").ok();
         let before = registry.downloads();
         let run = sh(wrapped(&script));
@@ -127,13 +136,9 @@ fn compare(case: &Case, client: &str, host: &str, registry: &Registry) -> Option
         let leaving: Vec<&str> = run.err.lines().filter(|line| line.contains("leaving")).collect();
         let is_as_expected = match case.wrapper {
             Wrapper::Saves => leaving.is_empty() && (store == "empty" || registry.downloads() == before),
-            Wrapper::Leaves(why) => matches!(leaving[..], [line] if line.contains(why)),
+            Wrapper::IsSilent => leaving.is_empty(),
+            Wrapper::Leaves(why) => !leaving.is_empty() && leaving.iter().all(|line| line.contains(why)),
         };
-        if store == "full" && read("bare") != read("wrapped") {
-            // A bare client too adds no `zh:` to an entry whose package it finds in the cache.
-            sh("rm -rf p && cp -a seed p").ok();
-            write("bare", outcome(case, &run_bare()));
-        }
         let difference = sh("diff bare wrapped").out;
         if !difference.is_empty() || !is_as_expected {
             let downloads = registry.downloads() - before;

@@ -12,11 +12,6 @@ tests![
     wrap_installs_into_a_directory: ANY,
 ];
 
-fn script(path: &str, body: &str) {
-    write(path, format!("#!/bin/sh\n{body}\n"));
-    sh(format!("chmod +x {path}")).ok();
-}
-
 /// Requires that the script, run in a new project, takes its provider from the store.
 #[track_caller]
 fn assert_wrapped(script: &str) {
@@ -31,7 +26,7 @@ fn assert_wrapped(script: &str) {
 
 fn any_other_command_becomes_the_client() {
     mount("");
-    script("bin/terraform", "echo $$ \"$@\"; cat; exit 3");
+    write_script("bin/terraform", "echo $$ \"$@\"; cat; exit 3");
     write("input", "typed");
     for arguments in ["plan -var 'a=b  c' init", "init -help", "-version"] {
         let command = background(format!("exec providerfs run -- terraform {arguments} <input"));
@@ -64,7 +59,7 @@ fn shims_are_followed_but_never_in_a_loop() {
     let run = "PATH=/tmp/shims:$PATH:/tmp/real providerfs run -- terraform";
     // The first is as tfenv and asdf do it. The others look the name up again, as mise does for `system`.
     for body in ["exec /tmp/real/terraform \"$@\"", "exec terraform \"$@\"", "terraform \"$@\" -no-color"] {
-        script("shims/terraform", body);
+        write_script("shims/terraform", body);
         sh(format!("{run} version")).ok();
         assert_wrapped(&format!("{run} init"));
     }
@@ -74,10 +69,10 @@ fn shims_are_followed_but_never_in_a_loop() {
 
 fn an_unknown_client_runs_bare() {
     let _demo = demo();
-    for (version, why) in [("Terraform v0.13.7", "this is 0.13.7"), ("Something v1.5.0", "not that of Terraform")] {
-        script("bin/terraform", &format!("[ $1 = version ] && echo {version} || exit 4"));
+    for version in ["Terraform v0.13.7", "Something v1.5.0"] {
+        write_script("bin/terraform", &format!("[ $1 = version ] && echo {version} || exit 4"));
         let run = sh(wrapped(&init("terraform", "p"))).exits(4);
-        assert!(run.err.lines().count() == 1 && has(&run.err, why), "{run:?}");
+        assert!(run.err.lines().count() == 1 && has(&run.err, "not that of Terraform"), "{run:?}");
     }
 }
 

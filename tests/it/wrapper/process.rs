@@ -1,24 +1,14 @@
 //! Output, prompts and signals, which must reach the other side as if nothing stood between.
 
-use super::{demo, remarks};
+use super::{CORRECTION, demo, stand_in};
 use crate::support::*;
 
 tests![
-    output_differs_only_in_where_providers_came_from: ANY,
-    a_warning_that_is_still_true_stays: ANY,
+    the_client_has_the_callers_own_streams: ANY,
+    only_an_untrue_warning_is_corrected: ANY,
     a_prompt_on_a_terminal_is_answered: ANY,
-    signals_reach_the_client_once: ANY,
+    signals_reach_the_client_once: MOUNTED_AND_ALONE,
 ];
-
-/// Without empty lines, those that tell of one provider or its signature, and times.
-fn settled(text: &str) -> Vec<String> {
-    let is_kept = |line: &&str| {
-        !line.replace("\x1b[0m", "").trim().is_empty()
-            && !["acme/demo v", "sign", "downloading"].iter().any(|word| line.contains(word))
-    };
-    let lines = text.lines().filter(is_kept);
-    lines.map(|line| line.split("\"@timestamp\"").next().unwrap().to_owned()).collect()
-}
 
 /// Runs the command on a terminal of this width.
 fn on_terminal(command: &str) -> String {
@@ -26,40 +16,24 @@ fn on_terminal(command: &str) -> String {
     format!("script -qefc {} /dev/null", shlex::try_quote(&format!("stty cols 60; {command}")).unwrap())
 }
 
-fn output_differs_only_in_where_providers_came_from() {
+fn the_client_has_the_callers_own_streams() {
     let _demo = demo();
-    // This gives a warning of its own, which must stay.
-    let deprecated = "provider \"p0\" {\n  version = \"1.0.0\"\n}\n";
-    for client in CLIENTS.map(tool) {
-        let has_json = !["terraform-1.5.7", "terraform-1.3.9"].contains(&client);
-        let mut commands = ["", "-no-color", "-compact-warnings"].map(|flag| format!("{client} init {flag}")).to_vec();
-        commands.push(on_terminal(&format!("{client} init")));
-        commands.extend(has_json.then(|| format!("{client} init -json")));
-        for (index, command) in commands.iter().enumerate() {
-            write("p/old.tf", if index % 2 == 0 { deprecated } else { "" });
-            let script = format!("cd p && rm -rf .terraform* && unset TF_CLI_ARGS && {command}");
-            let bare = sh(format!("unset TF_PLUGIN_CACHE_DIR; {script}"));
-            let run = sh(wrapped(&script));
-            assert_eq!(
-                (run.code, settled(&run.out), &remarks(&run)),
-                (bare.code, settled(&bare.out), &bare.err),
-                "{command}"
-            );
-            assert!(!run.out.contains("unauthenticated"), "{}", run.out);
-        }
-    }
+    stand_in("terraform", terraform(), "for n in 0 1 2; do readlink /proc/$$/fd/$n; done");
+    write("in", "");
+    sh("cd p && providerfs run -- terraform init <../in >../out 2>../err").ok();
+    assert_eq!(read("out"), "/tmp/in\n/tmp/out\n/tmp/err\n");
 }
 
-fn a_warning_that_is_still_true_stays() {
+fn only_an_untrue_warning_is_corrected() {
     let (registry, demo, _) = demo();
     let (mirrored, _) = registry.small("mirrored", "1.0.0");
     mirrored.pack_into("mirror");
     install_from("filesystem_mirror {\npath = \"/tmp/mirror\"\n}\ndirect {\nexclude = [\"acme/mirrored\"]\n}");
     project_of("p", &[&demo, &mirrored]);
-    for flag in ["", "-json"] {
-        let out = sh(wrapped(&format!("rm -rf p/.terraform*; {} {flag}", init(terraform(), "p")))).ok();
-        let (_, warning) = out.split_once("Incomplete lock file information").unwrap();
-        assert!(warning.contains("- acme/mirrored") && !warning.contains("acme/demo"), "{out}");
+    for flag in ["", "-json", "-compact-warnings"] {
+        let run = sh(wrapped(&format!("rm -rf p/.terraform*; {} {flag}", init(terraform(), "p")))).exits(0);
+        let correction = run.err.lines().find(|line| line.starts_with(CORRECTION)).unwrap();
+        assert!(run.out.contains("Incomplete lock file information") && correction.ends_with(": acme/demo"), "{run:?}");
     }
 }
 
@@ -97,25 +71,28 @@ fn signals_reach_the_client_once() {
     let _demo = demo();
     let mac = LockKind::Mac.make(terraform(), "p").unwrap();
     // A second interrupt would make a real client give up its clean stop, so this one counts them.
-    let client = format!(
-        "#!/bin/sh\n[ $1 = version ] && exec {} version\ntrap 'echo INT; stop=1' INT\ntrap 'echo TERM; stop=1' TERM\n\
-         echo $$ >/tmp/started\nuntil [ $stop ]; do sleep 0.05; done\nsleep 0.2\nexit 5\n",
-        terraform()
-    );
-    write("bin/terraform", client);
-    sh("chmod +x bin/terraform").ok();
-    for (sent, code, out) in [
-        (Signal::SIGINT, 5, "INT\n"),
-        (Signal::SIGTERM, 5, "TERM\n"),
-        (Signal::SIGHUP, 129, ""),
-        (Signal::SIGKILL, 137, ""),
+    let body = "trap 'echo INT; stop=1' INT\ntrap 'echo TERM; stop=1' TERM\ntrap 'echo USR1; stop=1' USR1\n\
+                echo $$ >/tmp/started\nuntil [ $stop ]; do sleep 0.05; done\nfor _ in 1 2 3 4 5 6; do sleep 0.05; done\nexit 5";
+    stand_in("terraform", terraform(), body);
+    // Each goes to the wrapper alone, or to its whole process group.
+    for (sent, group, code, out) in [
+        ("INT", "", 5, "INT\n"),
+        ("INT", "-", 5, "INT\n"),
+        ("TERM", "", 5, "TERM\n"),
+        ("TERM", "-", 5, "TERM\n"),
+        ("USR1", "", 5, "USR1\n"),
+        ("HUP", "", 129, ""),
+        ("KILL", "", 137, ""),
     ] {
         write("started", "");
-        let run = background("cd p && exec env --default-signal providerfs run -- terraform init");
-        wait_until("the client runs", || read("started").ends_with('\n'));
-        signal(run.pid(), sent);
+        let run = background("cd p && exec setsid env --default-signal providerfs run -- terraform init");
+        let children = || {
+            processes("terraform").into_iter().filter(|pid| process_field(*pid, "PPid") == Some(run.pid().to_string()))
+        };
+        wait_until("the client and the witness run", || read("started").ends_with('\n') && children().count() == 2);
+        sh(format!("kill -s {sent} -- {group}{}", run.pid())).ok();
         assert_eq!(run.wait().exits(code).out, out);
         wait_until("the client has ended", || !is_alive(read("started").trim().parse().unwrap()));
-        assert!(sent == Signal::SIGKILL || read(format!("p/{LOCK_FILE}")) == mac, "{sent}");
+        assert!(sent == "KILL" || read(format!("p/{LOCK_FILE}")) == mac, "{sent}");
     }
 }

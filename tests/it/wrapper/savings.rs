@@ -1,6 +1,6 @@
 //! What is downloaded, and how often.
 
-use super::{demo, demo_project, saved};
+use super::{demo, demo_project, indirect_project, provider_says, saved, stand_in};
 use crate::support::harness::{Mode, NOBODY, mode};
 use crate::support::*;
 
@@ -8,7 +8,11 @@ tests![
     a_cold_storm_of_terraform_downloads_each_provider_once: MOUNTED_AND_ALONE,
     a_cold_storm_of_tofu_downloads_each_provider_once: MOUNTED_AND_ALONE,
     so_does_terragrunt_run_all: MOUNTED_AND_ALONE,
-    a_lock_file_that_tells_everything_needs_no_request: ALL,
+    a_full_lock_file_needs_only_the_list_of_versions: ALL,
+    what_only_a_remote_module_names_is_downloaded_once: MOUNTED_AND_ALONE,
+    so_is_what_a_pull_raises_with_its_module: MOUNTED_AND_ALONE,
+    the_offer_is_bounded_and_counts_as_no_use: MOUNTED_AND_ALONE,
+    standing_aside_still_spares_what_is_locked: MOUNTED_AND_ALONE,
     status_and_metrics_count_what_was_saved: ANY,
     reuse_cached_and_prefetch_take_a_mac_lock: ANY,
 ];
@@ -42,7 +46,7 @@ fn cold_storm(client: &str, script: &str) {
     }
     let run = sh(script).exits(0);
     assert_eq!(run.out.matches("2 to add").count(), directories.len());
-    assert!(!format!("{}{}", run.out, run.err).contains("Warning") && !run.err.contains("leaving"), "{run:?}");
+    assert!(!run.err.contains("leaving"), "{run:?}");
     for (directory, (_, bare)) in directories.iter().zip(models.iter().cycle()) {
         assert_eq!(&read(format!("{directory}/{LOCK_FILE}")), bare, "{directory}");
     }
@@ -81,24 +85,79 @@ fn so_does_terragrunt_run_all() {
     );
 }
 
-fn a_lock_file_that_tells_everything_needs_no_request() {
+fn a_full_lock_file_needs_only_the_list_of_versions() {
     need_root();
     let registry = Registry::private();
     let (package, _) = registry.everywhere("demo", "1.0.0");
     project_of("p", &[&package]);
     mount("");
-    let own_requests = || {
-        let is_own = |request: &&https::Request| request.headers["user-agent"].starts_with("providerfs");
-        registry.requests().iter().filter(is_own).count()
-    };
     sh(wrapped(&init(terraform(), "p"))).ok();
-    let cold = own_requests();
-    assert!(cold > 0);
+    let before = registry.requests().len();
+    sh(format!("rm -r p/.terraform; {}", wrapped(&init(terraform(), "p")))).ok();
+    let own =
+        registry.requests().into_iter().skip(before).filter(|one| one.headers["user-agent"].starts_with("providerfs"));
+    assert_eq!(
+        own.map(|request| request.path).collect::<Vec<_>>(),
+        ["/.well-known/terraform.json", "/v1/acme/demo/versions"]
+    );
+}
+
+fn what_only_a_remote_module_names_is_downloaded_once() {
+    let (registry, ..) = demo();
+    for client in [terraform(), tofu()] {
+        indirect_project("bare");
+        let (bare, before) = (bare_lock_file(client, "bare"), registry.downloads());
+        // Each is a new job, with a home of its own and perhaps a store that was kept without its copies.
+        for change in ["true", "true", "rm -rf store/copies"] {
+            indirect_project("q");
+            sh(format!("{change}; rm -rf home/.cache q/.terraform*; {}", wrapped(&init(client, "q")))).ok();
+            assert_eq!((read(format!("q/{LOCK_FILE}")), registry.downloads() - before), (bare.clone(), 1), "{client}");
+            assert_eq!(sh("find q -type f -name 'terraform-provider-*'").ok(), "");
+        }
+        sh("rm -r bare").ok();
+    }
+}
+
+fn so_is_what_a_pull_raises_with_its_module() {
+    let (registry, ..) = demo();
+    indirect_project("q");
+    sh(wrapped(&init(terraform(), "q"))).ok();
+    project_of("module", &[&registry.everywhere("demo", "2.0.0").0]);
+    commit("module");
+    sh("cd module && git tag v2 && cd .. && mkdir pulled && sed 's,/module,&?ref=v2,' q/main.tf >pulled/main.tf").ok();
+    sh(wrapped(&init(terraform(), "pulled"))).ok();
+    let before = registry.downloads();
+    sh(format!("cp pulled/main.tf pulled/{LOCK_FILE} q && {}", wrapped(&init(terraform(), "q")))).ok();
+    assert_eq!(registry.downloads(), before);
+    assert_eq!(sh("q/.terraform/providers/*/*/*/2.0.0/*/terraform-provider-demo").ok(), "demo 2.0.0");
+}
+
+fn the_offer_is_bounded_and_counts_as_no_use() {
+    let (registry, ..) = demo();
+    (0..80).for_each(|index| drop(Package::small("other", &format!("1.0.{index}")).pack_into("zips")));
+    sh("providerfs import zips").ok();
+    sh(wrapped(&init(terraform(), "p"))).ok();
+    indirect_project("q");
+    let body = "find $TF_PLUGIN_CACHE_DIR -type l | wc -l >/tmp/offered; providerfs gc --max-size 0 --min-idle 0s";
+    stand_in("terraform", terraform(), &format!("{body}; exec /tmp/bin/{} init", terraform()));
+    sh(wrapped(&init("terraform", "q"))).ok();
+    // The collection has taken only what was not offered.
+    assert_eq!((read("offered").trim(), published().len()), ("64", 64));
+    assert_eq!((provider_says("q").as_str(), registry.downloads()), ("demo 1.0.0", 1));
+    assert_eq!(list().iter().filter(|row| !row["last_used"].is_null()).count(), 1);
+}
+
+fn standing_aside_still_spares_what_is_locked() {
+    let (registry, ..) = demo();
+    sh(wrapped(&init(terraform(), "p"))).ok();
+    write_script("bin/terraform", &format!("[ $1 = version ] && echo Something || exec /tmp/bin/{} init", terraform()));
     for kind in [LockKind::Full, LockKind::Mac] {
         sh("rm -r p/.terraform").ok();
-        kind.make(terraform(), "p");
-        sh(wrapped(&init(terraform(), "p"))).ok();
-        assert_eq!(own_requests(), cold, "{kind:?}");
+        let lock = kind.make(terraform(), "p").unwrap();
+        let (bare, before) = (bare_lock_file(terraform(), "p"), registry.downloads());
+        write(format!("p/{LOCK_FILE}"), lock);
+        sh(format!("rm -r p/.terraform; {}", wrapped(&init("terraform", "p")))).says(&["leaving this init"]);
+        assert_eq!((read(format!("p/{LOCK_FILE}")), registry.downloads()), (bare, before));
     }
 }
 

@@ -1,122 +1,166 @@
-//! What the wrapper remembers of its sources' answers, and that no fault in fetching stops a client.
+//! A package that no lock file vouches for is checked against the project's own source, in each `init`.
 
-use super::{demo, remarks};
+use super::{demo, demo_project, indirect_project, provider_says, remarks, stand_in};
+use crate::support::registry::LONG_AGO;
 use crate::support::*;
 
 tests![
-    a_storm_makes_a_handful_of_requests: ANY,
-    a_new_release_is_seen_at_once: ANY,
-    the_memory_neither_passes_a_mirror_nor_keeps_a_blocked_release: ANY,
-    answers_expire_and_hold_no_secret: ANY,
-    a_panic_in_fetch_stops_nothing: ANY,
+    a_change_at_the_registry_is_seen_at_once: MOUNTED_AND_ALONE,
+    a_mirror_with_no_hashes_is_asked_whether_its_zip_has_changed: MOUNTED_AND_ALONE,
+    a_new_release_is_seen_at_once: MOUNTED_AND_ALONE,
+    a_rebuild_is_not_hidden_by_the_stored_build: ANY,
+    each_project_gets_its_own_sources_bytes: MOUNTED_AND_ALONE,
+    opentofus_signature_warnings_are_repeated: MOUNTED_AND_ALONE,
+    a_state_store_provider_is_not_offered: MOUNTED_AND_ALONE,
+    a_lock_file_of_a_newer_format_is_still_checked: MOUNTED_AND_ALONE,
 ];
 
-fn own_requests(registry: &Registry) -> usize {
-    registry.requests().iter().filter(|request| request.headers["user-agent"].starts_with("providerfs")).count()
+fn patched() -> Package {
+    Package::new("demo", "1.0.0", "#!/bin/sh\necho patched\n")
 }
 
-/// Runs a wrapped `init` in a new project with no lock file. Returns the version that it has got.
-fn init_anew(variables: &str, constraint: &str) -> String {
-    sh("rm -rf p").ok();
-    project_of("p", &[&Package::small("demo", constraint)]);
-    assert_eq!(remarks(&sh(format!("export A= {variables}; {}", wrapped(&init(terraform(), "p")))).exits(0)), "");
-    sh("p/.terraform/providers/*/*/*/*/*/terraform-provider-demo").ok().replace("demo ", "")
+/// Runs a wrapped `init` with no lock file and no data directory.
+fn init_anew(client: &str, directory: &str) -> Run {
+    sh(format!("rm -rf {directory}/.terraform*; {}", wrapped(&init(client, directory))))
 }
 
-fn a_storm_makes_a_handful_of_requests() {
-    let registry = Registry::public();
-    let [a, b] = ["a", "b"].map(|name| Package { version: ">= 1".into(), ..registry.everywhere(name, "1.0.0").0 });
-    mount("");
-    let directories: Vec<String> = (0..storm_size().max(15)).map(|index| format!("p/{index}")).collect();
-    directories.iter().for_each(|directory| project_of(directory, &[&a, &b]));
-    all_pass(in_parallel(15, directories.iter().map(|directory| wrapped(&init(terraform(), directory)))));
-    let own = own_requests(&registry);
-    println!(
-        "{} projects made {own} requests beside the clients' {}",
-        directories.len(),
-        registry.requests().len() - own
-    );
-    // For each provider, one wrapper lists it, one checks its signature, and one downloads it. Each may have to find the registry.
-    assert!(own <= 2 * (2 + 4 + 6) && registry.downloads() == 2, "{own}");
+fn a_change_at_the_registry_is_seen_at_once() {
+    let (registry, package, _) = demo();
+    // The wrapper checks the first project's provider before the client runs, and the second's afterwards.
+    indirect_project("q");
+    demo_project("bare");
+    for (client, directory) in [terraform(), tofu()].into_iter().flat_map(|client| [(client, "p"), (client, "q")]) {
+        let release = registry.release(&package);
+        init_anew(client, directory).ok();
+        let refusals = [
+            (&release.signature, Reply::bytes(registry.key.sign("something else"))),
+            (&release.download, Reply::status(403)),
+        ];
+        for (path, reply) in refusals {
+            registry.put(path, reply);
+            init_anew(client, directory).fails(&["acme/demo"]);
+            assert_eq!(
+                sh(format!("find {directory} -name {LOCK_FILE} -o -type l")).ok(),
+                "",
+                "{client} {directory} {path}"
+            );
+            registry.release(&package);
+        }
+        registry.release(&patched());
+        let before = registry.downloads();
+        init_anew(client, directory).says(&["leaving it in the working directory", "other contents"]);
+        assert_eq!((provider_says(directory).as_str(), registry.downloads() - before), ("patched", 1));
+        sh("rm -rf bare/.terraform*").ok();
+        let hashes = |lock: String| lock.split_once("hashes").unwrap().1.to_owned();
+        assert_eq!(hashes(read(format!("{directory}/{LOCK_FILE}"))), hashes(bare_lock_file(client, "bare")));
+        // The working directory's own copy serves the next `init`.
+        sh(wrapped(&init(client, directory))).ok();
+        assert_eq!(registry.downloads() - before, 2);
+    }
+}
+
+fn a_mirror_with_no_hashes_is_asked_whether_its_zip_has_changed() {
+    let (registry, package, _) = demo();
+    install_from("network_mirror {\nurl = \"https://localhost/mirror/\"\n}");
+    let downloads_for = |says: &str| {
+        let before = registry.downloads();
+        init_anew(terraform(), "p").ok();
+        assert_eq!(provider_says("p"), says);
+        registry.downloads() - before
+    };
+    registry.add(&package);
+    assert_eq!([downloads_for("demo 1.0.0"), downloads_for("demo 1.0.0")], [1, 0]);
+    registry.add(&patched());
+    assert_eq!(downloads_for("patched"), 1);
+    sh(format!("rm -r p/.terraform; unset TF_PLUGIN_CACHE_DIR; {}", init(terraform(), "p"))).ok();
+    // With no `ETag`, only a download can tell.
+    let path = format!("/mirror/{}/1.0.0.zip", package.address);
+    for (package, says) in [(&package, "demo 1.0.0"), (&patched(), "patched")] {
+        registry.put(&path, Reply::bytes(package.zip()));
+        assert_eq!(downloads_for(says), 1);
+    }
 }
 
 fn a_new_release_is_seen_at_once() {
     let (registry, ..) = demo();
-    assert_eq!(init_anew("", ">= 1"), "1.0.0");
-    registry.everywhere("demo", "1.1.0");
-    sh("providerfs --store other fetch acme/demo").says(&["1.1.0"]);
-    // The wrapper's guess is out of date, so this client downloads for itself. The next wrapper knows better.
-    assert_eq!(init_anew("", ">= 1"), "1.1.0");
-    let before = registry.downloads();
-    assert_eq!([init_anew("", ">= 1"), init_anew("", ">= 1")], ["1.1.0"; 2]);
-    assert_eq!((registry.downloads() - before, published().len()), (1, 2));
-    for (version, constraint) in [("1.2.0", "1.2.0"), ("1.3.0", ">= 1.3")] {
-        let path = registry.everywhere("demo", version).0.path();
-        assert!(init_anew("", constraint) == version && published().contains(&path));
+    project_of("p", &[&Package::small("demo", ">= 1")]);
+    for version in ["1.1.0", "1.2.0"] {
+        registry.everywhere("demo", version);
+        let before = registry.downloads();
+        for _ in 0..2 {
+            assert_eq!(remarks(&init_anew(terraform(), "p").exits(0)), "");
+            assert_eq!((provider_says("p"), registry.downloads() - before), (format!("demo {version}"), 1));
+        }
+    }
+    sh("providerfs block acme/demo@1.2.0 --reason bad").ok();
+    init_anew(terraform(), "p").fails(&["bad"]);
+    registry.everywhere("demo", "1.2.1");
+    init_anew(terraform(), "p").ok();
+}
+
+fn a_rebuild_is_not_hidden_by_the_stored_build() {
+    mount("");
+    Package::small("demo", "1.0.0").unpack_into("mirror");
+    install_from_directory("/tmp/mirror");
+    demo_project("p");
+    sh(init(terraform(), "p")).ok();
+    patched().unpack_into("mirror");
+    let upgrade = format!("rm -rf p/.terraform; {} -upgrade", init(terraform(), "p"));
+    for script in [format!("unset TF_PLUGIN_CACHE_DIR; {upgrade}"), wrapped(&upgrade)] {
+        sh(script).fails(&["doesn't match any of the checksums"]);
+    }
+    init_anew(terraform(), "p").ok();
+    assert_eq!(provider_says("p"), "patched");
+}
+
+fn each_project_gets_its_own_sources_bytes() {
+    let (registry, ..) = demo();
+    demo_project("own");
+    patched().pack_into("own/terraform.d/plugins");
+    for _ in 0..2 {
+        for (directory, says) in [("own", "patched"), ("p", "demo 1.0.0")] {
+            assert_eq!(remarks(&init_anew(terraform(), directory).exits(0)), "");
+            assert_eq!(provider_says(directory), says);
+        }
+    }
+    assert_eq!(registry.downloads(), 1);
+}
+
+fn opentofus_signature_warnings_are_repeated() {
+    let (registry, _, release) = demo();
+    indirect_project("q");
+    let expired = Key::make(LONG_AGO, "rsa2048 sign 1d");
+    registry.put(&release.signature, Reply::bytes(expired.sign(&release.sums_text)));
+    let armor = serde_json::json!([{ "ascii_armor": expired.armor() }]);
+    for (keys, warning) in [(serde_json::json!([]), "Signature validation was skipped"), (armor, "gpg key expired")] {
+        registry.amend(&release, |document| document["signing_keys"]["gpg_public_keys"] = keys);
+        let bare = sh(format!("rm -rf p/.terraform*; unset TF_PLUGIN_CACHE_DIR; {}", init(tofu(), "p"))).exits(0);
+        assert_has(&format!("{}{}", bare.out, bare.err), &[warning]);
+        for directory in ["p", "p", "q"] {
+            init_anew(tofu(), directory).says(&[warning]);
+        }
     }
 }
 
-fn the_memory_neither_passes_a_mirror_nor_keeps_a_blocked_release() {
-    let (registry, ..) = demo();
-    install_from("network_mirror {\nurl = \"https://localhost/mirror/\"\n}\ndirect {}");
-    registry.everywhere("demo", "1.1.0");
-    assert_eq!(init_anew("", "1.0.0"), "1.0.0");
-    registry.add(&Package::new("demo", "1.1.0", "#!/bin/sh\necho patched\n"));
-    assert_eq!(init_anew("", ">= 1"), "patched");
-
-    sh("providerfs block acme/demo@1.1.0 --reason bad").ok();
-    sh(format!("rm -r p/.terraform*; {}", wrapped(&init(terraform(), "p")))).fails(&["bad"]);
-    sh("providerfs unblock acme/demo@1.1.0").ok();
-    assert_eq!(init_anew("", ">= 1"), "patched");
-    sh("providerfs block acme/demo@1.1.0 --reason bad").ok();
-    registry.everywhere("demo", "1.1.1");
-    assert_eq!(init_anew("", ">= 1"), "1.1.1");
-
-    // An upgrade notices a newer release too, although its guess was the locked one.
-    sh(wrapped(&format!("cd p && {} init -upgrade", terraform()))).ok();
-    registry.add(&Package::small("demo", "1.2.0"));
-    sh(wrapped(&format!("cd p && {} init -upgrade", terraform()))).ok();
-    assert_eq!(sh("ls home/.cache/providerfs/answers").ok(), "");
+/// No released client has state stores, so a script tells what it would find in its cache.
+fn a_state_store_provider_is_not_offered() {
+    let _demo = demo();
+    init_anew(terraform(), "p").ok();
+    stand_in("terraform", terraform(), "find $TF_PLUGIN_CACHE_DIR -type l | wc -l");
+    assert_eq!(init_anew("terraform", "p").ok(), "1");
+    write("p/state.tf", "terraform {\n  state_store \"demo_store\" {\n    provider \"p0\" {}\n  }\n}\n");
+    let run = init_anew("terraform", "p");
+    assert_has(&run.err, &["leaving this init", "state_store"]);
+    assert_eq!(run.ok(), "0");
 }
 
-fn answers_expire_and_hold_no_secret() {
+fn a_lock_file_of_a_newer_format_is_still_checked() {
     let (registry, _, release) = demo();
-    registry.amend(&release, |document| document["download_url"] = format!("{}?hush", release.zip).into());
-    let asks = |variables: &str| {
-        let before = own_requests(&registry);
-        init_anew(&format!("TF_TOKEN_registry_terraform_io=hush {variables}"), ">= 1");
-        own_requests(&registry) > before
-    };
-    let answers = "home/.cache/providerfs/answers";
-    assert_eq!([asks(""), asks(""), asks("PROVIDERFS_REMEMBER_FOR=0")], [true, false, true]);
-    assert_eq!(
-        (sh(format!("grep -r hush {answers}")).code, sh(format!("stat -c %a {answers}")).ok().as_str()),
-        (1, "700")
-    );
-    sh(format!("touch -d '6 minutes ago' {answers}/*")).ok();
-    assert_eq!([asks("PROVIDERFS_REMEMBER_FOR=1h"), asks(""), asks("")], [false, true, false]);
-    sh(format!("truncate -s 9 {answers}/*")).ok();
-    assert!(asks(""));
-    // An answer that is remembered names no URL, so a package that has gone is looked up again.
-    sh("providerfs remove acme/demo").ok();
-    assert!(asks("") && published().len() == 1);
-    sh(format!("export PROVIDERFS_REMEMBER_FOR=soon; {}", wrapped(&init(terraform(), "p"))))
-        .says(&["PROVIDERFS_REMEMBER_FOR is taken as 0"]);
-}
-
-fn a_panic_in_fetch_stops_nothing() {
-    let (_registry, package, _) = demo();
-    // No thread can have such a stack, and the HTTP library panics when it cannot start the one that looks a name up.
-    let fault = "export RUST_MIN_STACK=1000000000000000;";
-    sh(format!("{fault} providerfs fetch acme/demo")).fails(&["panicked", "met a bug"]);
-    sh(format!("{fault} providerfs fetch --optional acme/demo")).says(&["met a bug"]);
-    write(format!("p/{LOCK_FILE}"), lock_text(&package, &[&package.zh()]));
-    assert_has(
-        &sh(format!("{fault} cd p; providerfs run --no-mount --prefetch -- sh -c 'exit 7'")).exits(7).err,
-        &["met a bug"],
-    );
-    sh(format!("providerfs wrap wrappers --name {0} && {fault} cd p && ../wrappers/{0} init", terraform()))
-        .says(&["leaving"]);
-    assert_eq!(sh("p/.terraform/providers/*/*/*/*/*/terraform-provider-demo").ok(), "demo 1.0.0");
-    sh("providerfs --store /proc/none fetch --optional acme/demo").says(&["nothing more was fetched"]);
+    init_anew(terraform(), "p").ok();
+    indirect_project("q");
+    stand_in("terraform", terraform(), &format!("/tmp/bin/{} init && echo 'novelty {{}}' >>{LOCK_FILE}", terraform()));
+    init_anew("terraform", "q").ok();
+    assert!(read(format!("q/{LOCK_FILE}")).ends_with("novelty {}\n") && registry.downloads() == 1);
+    registry.put(&release.download, Reply::status(403));
+    init_anew("terraform", "q").fails(&["403"]);
 }

@@ -1,6 +1,6 @@
 //! Users who do not own the store.
 
-use super::{remarks, saved};
+use super::{provider_says, remarks, saved, stand_in};
 use crate::support::*;
 
 tests![
@@ -55,14 +55,15 @@ fn a_false_package_passes_nobody_else() {
     assert_eq!(sh(package.executable()).ok(), "false");
 
     for kind in LOCK_KINDS {
-        let lock = kind.make(terraform(), "1002");
-        sh(init_as(1002, "")).fails(&["leaving", "other contents"]);
-        assert_eq!(fs::read_to_string(format!("1002/{LOCK_FILE}")).ok(), lock, "{kind:?}");
-        assert_eq!(sh("find -L 1002 -name 'terraform-provider-*'").out, "", "{kind:?}");
+        kind.make(terraform(), "1002");
+        sh(format!("rm -rf 1002/.terraform; {}", init_as(1002, ""))).says(&["leaving", "other contents"]);
+        assert_eq!(provider_says("1002"), "demo 1.0.0", "{kind:?}");
     }
-    // A client that is told to trust the cache is kept away from it.
-    sh(init_as(1002, "TF_PLUGIN_CACHE_MAY_BREAK_DEPENDENCY_LOCK_FILE=1")).says(&["other contents"]);
-    assert_eq!(sh("1002/.terraform/providers/*/*/*/*/*/terraform-provider-demo").ok(), "demo 1.0.0");
+    // Nor is it offered unchecked, for a module to take.
+    stand_in("terraform", terraform(), "find $TF_PLUGIN_CACHE_DIR -type l");
+    write("1003/main.tf", "");
+    sh("providerfs wrap wrappers --name terraform").ok();
+    assert_eq!(sh(init_as(1003, "").replace(terraform(), "terraform")).ok(), "");
 
     sh(format!("rm -r 1002/.terraform && providerfs remove {}", package.selector())).ok();
     sh(init_as(1002, "")).ok();
@@ -83,7 +84,9 @@ fn a_mirror_with_no_hashes_costs_each_user_one_download() {
 fn a_user_who_may_not_install_still_reuses() {
     let (registry, package, _) = start("--allow-other");
     let bare = bare_lock_file(terraform(), "bare");
-    sh(init_as(1001, "")).fails(&["leaving", "may not add to the mount", "providerfs fetch"]);
+    sh(init_as(1001, "")).says(&["leaving", "may not add to the mount", "providerfs fetch"]);
+    assert_eq!((provider_says("1001").as_str(), published().len()), ("demo 1.0.0", 0));
+    sh("rm -r 1001/.terraform*").ok();
     sh(format!("providerfs fetch {}", package.selector())).ok();
     let before = registry.downloads();
     sh(init_as(1001, "")).ok();
@@ -93,7 +96,8 @@ fn a_user_who_may_not_install_still_reuses() {
 fn a_distrusted_root_installs_only_as_allowed() {
     let (_registry, package, _) = start("--allow-install 1001 --distrust-root");
     project_of("0", &[&package]);
-    sh(init_as(0, "")).fails(&["may not add to the mount", "--allow-install"]);
+    sh(init_as(0, "")).says(&["may not add to the mount", "--allow-install"]);
+    sh("rm -r 0/.terraform*").ok();
     unmount();
     mount("--allow-install 0 --distrust-root");
     sh(init_as(0, "")).ok();
@@ -101,8 +105,9 @@ fn a_distrusted_root_installs_only_as_allowed() {
     // An imported directory gives way only to the owner, with the wrapper or without.
     Package::new("demo", "1.0.0", "#!/bin/sh\necho local\n").unpack_into("local");
     sh("rm -r 0/.terraform* && providerfs import --replace local").ok();
-    sh(init_as(0, "")).fails(&["other contents", "read-only file system"]);
-    assert_eq!(sh(package.executable()).ok(), "local");
+    sh(init_as(0, "")).says(&["other contents"]);
+    assert_eq!([sh(package.executable()).ok(), provider_says("0")], ["local", "demo 1.0.0"]);
+    sh("rm -r 0/.terraform*").ok();
     unmount();
     mount("");
     sh(init_as(0, "")).ok();

@@ -1,0 +1,89 @@
+//! One call of Terraform or OpenTofu through the wrapper, and the cache and the block rules that hold for it.
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+
+use super::arguments;
+use super::blocked;
+use super::cache::{self, Cache};
+use super::client::Program;
+use super::copies::Copies;
+use super::decide::Reason;
+use super::workdir::Workdir;
+use crate::blocks::Rules;
+use crate::config::{self, Client, Config, NO_MOUNT_VARIABLE};
+use crate::progress::Progress;
+use crate::{inbox, live_mount, sys};
+
+/// What the client's settings say about its cache.
+pub enum Setting {
+    Mount(PathBuf),
+    /// The wrapper has been asked to work alone.
+    NoMount,
+    /// A directory that no mount serves, and that parallel clients cannot share.
+    Plain(PathBuf),
+    /// No cache is set, which is how users ask for a working directory with no links in it.
+    NoCache,
+}
+
+pub struct Call<'a> {
+    pub program: Program,
+    pub arguments: &'a [OsString],
+    pub workdir: Workdir,
+    pub setting: Setting,
+    /// It is used only where there is no mount.
+    pub store: Option<&'a Path>,
+    pub progress: &'a dyn Progress,
+    file_rules: Rules,
+}
+
+fn find_setting(client: Client, arguments: &[OsString], project: &Path) -> Setting {
+    if config::wants_no_mount() {
+        return Setting::NoMount;
+    }
+    let configured = || {
+        let config: Config = config::streamed_config(client).is_none().then(|| Config::load(client))?.ok()?;
+        Some(project.join(config.plugin_cache_dir?))
+    };
+    let Some(cache) = arguments::named_cache(arguments).or_else(configured) else { return Setting::NoCache };
+    cache.canonicalize().ok().filter(|path| cache::is_mount(path)).map_or(Setting::Plain(cache), Setting::Mount)
+}
+
+impl<'a> Call<'a> {
+    pub fn new(
+        program: Program,
+        arguments: &'a [OsString],
+        store: Option<&'a Path>,
+        progress: &'a dyn Progress,
+    ) -> Self {
+        let workdir: Workdir = Workdir::of(arguments::chdir(arguments).unwrap_or(Path::new(".")));
+        let setting: Setting = find_setting(program.client_by_name(), arguments, &workdir.project);
+        Self { program, arguments, workdir, setting, store, progress, file_rules: blocked::file_rules() }
+    }
+
+    /// The block rules as they are now.
+    pub fn rules(&self) -> Rules {
+        let mount: Option<&Path> = if let Setting::Mount(mount) = &self.setting { Some(mount) } else { None };
+        blocked::with_stored_rules(self.file_rules.clone(), mount, self.store)
+    }
+
+    pub fn open_cache(&self) -> Result<Cache, Reason> {
+        match &self.setting {
+            Setting::Mount(mount) if mount.join(inbox::FILE_NAME).exists() => return Ok(Cache::Mount(mount.clone())),
+            Setting::Mount(mount) => return Err(Reason::OldMount(mount.clone())),
+            Setting::NoCache => return Err(Reason::NoCache),
+            Setting::NoMount => {}
+            Setting::Plain(cache) => {
+                match sys::files::resolve(cache).ok().and_then(|path| live_mount::why_private(&path)) {
+                    Some(cause) => tracing::warn!("this init does without a mount, because {cause}"),
+                    None => tracing::warn!(
+                        "no mount serves {}, so this init does without; run `providerfs mount`, or set {NO_MOUNT_VARIABLE}=1",
+                        cache.display()
+                    ),
+                }
+            }
+        }
+        let copies = Copies::open(self.store, &self.workdir.project);
+        copies.map(Cache::Copies).map_err(|error| Reason::NoStore(format!("{error:#}")))
+    }
+}

@@ -1,0 +1,156 @@
+//! Carrying a package's bytes: from its source to a temporary file, and from there or from a directory to a store.
+
+use std::fs::File;
+use std::io::{self, BufWriter, Seek, Write};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use walkdir::WalkDir;
+use zip::write::SimpleFileOptions;
+use zip::{CompressionMethod, ZipWriter};
+
+use super::cache::Cache;
+use crate::digest::Digest;
+use crate::export::Export;
+use crate::fetch::{FetchError, Found, Place};
+use crate::inbox::{Connection, Inbox, InboxError, Record, Reply, Request};
+use crate::package::PackageId;
+use crate::progress::{Progress, Silent};
+use crate::remote::{self, Downloaded, Offer, RemoteError, Sink};
+use crate::store::Store;
+
+/// After this long, whoever else is downloading the package is not waited for.
+const LONGEST_WAIT: Duration = Duration::from_secs(900);
+/// A wait that has lasted this long is explained, since the other process may have been stopped.
+const SILENT_WAIT: Duration = Duration::from_secs(60);
+
+fn failed(cause: impl ToString) -> InboxError {
+    InboxError::Failed(cause.to_string())
+}
+
+/// Waits until this connection is the one to bring the package. Returns the record instead, if that changes from `known` meanwhile.
+pub fn claim(
+    cache: &Cache,
+    connection: &Connection,
+    id: &PackageId,
+    known: Option<&Record>,
+) -> Result<Option<Record>, InboxError> {
+    let (start, mut is_silent): (Instant, bool) = (Instant::now(), true);
+    loop {
+        let is_busy: bool = matches!(connection.ask(&Request::Claim { id: id.clone() })?, Reply::Busy);
+        let changed: Option<Record> = cache.record(id)?.filter(|record| Some(record) != known);
+        if changed.is_some() || !is_busy || start.elapsed() > LONGEST_WAIT {
+            return Ok(changed);
+        }
+        if is_silent && start.elapsed() > SILENT_WAIT {
+            tracing::info!("waiting for another process that is downloading {id}");
+            is_silent = false;
+        }
+        std::thread::sleep((start.elapsed() / 8).clamp(Duration::from_millis(10), Duration::from_millis(200)));
+    }
+}
+
+/// The start of a zip id that holds an `ETag`, which means something only to the server that gave it.
+pub fn etag_prefix(found: &Found) -> String {
+    format!("etag:{:016x}:", Digest::of(found.name.as_bytes()).prefix())
+}
+
+pub struct Zip {
+    file: File,
+    pub digest: Digest,
+    etag: Option<String>,
+}
+
+/// A temporary file in `TMPDIR`, where the client downloads too, and the connection whose claim the download keeps alive.
+struct Spool<'a>(&'a File, Option<&'a Connection>);
+
+impl Sink for Spool<'_> {
+    fn restart(&mut self) -> Result<(), String> {
+        self.0.set_len(0).and_then(|()| self.0.rewind()).map_err(lacks_room)
+    }
+
+    fn write(&mut self, bytes: &[u8]) -> Result<(), String> {
+        self.1.inspect(|connection| connection.keep_alive());
+        self.0.write_all(bytes).map_err(lacks_room)
+    }
+}
+
+fn lacks_room(error: io::Error) -> String {
+    format!(
+        "cannot write to {}: {error}; set TMPDIR to a directory with room for a zip",
+        std::env::temp_dir().display()
+    )
+}
+
+impl Zip {
+    fn open(path: &Path) -> Result<Self, FetchError> {
+        let hash = |file: File| Ok(Self { digest: Digest::of_reader(&file, |_| {})?, file, etag: None });
+        let unreadable = |error: io::Error| RemoteError::Other(format!("cannot read {}: {error}", path.display()));
+        Ok(File::open(path).and_then(hash).map_err(unreadable)?)
+    }
+
+    /// Downloads it, or opens it in a filesystem mirror.
+    pub fn get(found: &Found, connection: Option<&Connection>, progress: &dyn Progress) -> Result<Self, FetchError> {
+        let (http, offer) = match &found.place {
+            Place::Local(source) => return Self::open(&source.path),
+            Place::Remote(http, offer) => (*http, offer),
+        };
+        let file: File = tempfile::tempfile().map_err(|error| RemoteError::Other(lacks_room(error)))?;
+        let Downloaded { digest, etag } =
+            remote::download(http, offer, &found.id.to_string(), &mut Spool(&file, connection), progress)?;
+        Ok(Self { file, digest, etag: etag.filter(|_| !offer.has_hash()) })
+    }
+
+    /// Has the store unpack it, and returns its hashes.
+    pub fn send(&self, id: &PackageId, connection: &mut Connection) -> Result<Record, InboxError> {
+        let mut writer: BufWriter<&mut Connection> = BufWriter::with_capacity(1 << 20, connection);
+        (&self.file).rewind().and_then(|()| io::copy(&mut &self.file, &mut writer)).and_then(|_| writer.flush())?;
+        writer.get_ref().unpack(id)
+    }
+
+    pub fn publish(&self, found: &Found, is_locked: bool, connection: &Connection) -> Result<Reply, InboxError> {
+        let offer: Option<&Offer> = found.offer();
+        connection.ask(&Request::Publish {
+            source: found.name.clone(),
+            signing_key: offer.and_then(|offer| offer.signing_key.clone()),
+            checksums: offer.map(|offer| offer.checksums.clone()).unwrap_or_default(),
+            is_checked: is_locked || offer.is_some_and(Offer::has_hash),
+            zip_id: self.etag.as_ref().map(|etag| format!("{}{etag}", etag_prefix(found))),
+        })
+    }
+}
+
+/// Unpacks a package under `parent`, by way of a temporary store that `send` delivers it to. So it meets the same checks.
+pub fn unpack_privately<E: From<InboxError>>(
+    id: &PackageId,
+    parent: &Path,
+    send: impl FnOnce(&mut Connection) -> Result<Record, E>,
+) -> Result<(Record, PathBuf), E> {
+    let temporary = tempfile::tempdir_in(parent).map_err(failed)?;
+    let store: Store = Store::open(temporary.path()).map_err(failed)?;
+    let record: Record = send(&mut Connection::in_process(&Inbox::new(store.clone()), Arc::default())?)?;
+    let root: PathBuf = tempfile::tempdir_in(parent).map_err(failed)?.keep();
+    for package in store.current().map_err(failed)?.packages.values() {
+        Export::new(&store, &root).and_then(|mut export| export.add(package, &Silent)).map_err(failed)?;
+    }
+    Ok((record, root.join(id.path())))
+}
+
+/// Sends a directory as a zip with no compression, which is the one form that a mount takes.
+pub fn send_directory(directory: &Path, connection: &mut Connection) -> io::Result<()> {
+    let mut zip = ZipWriter::new_stream(BufWriter::with_capacity(1 << 20, connection));
+    for entry in WalkDir::new(directory).min_depth(1) {
+        let entry: walkdir::DirEntry = entry?;
+        let name = entry.path().strip_prefix(directory).map_err(io::Error::other)?.to_string_lossy();
+        let options: SimpleFileOptions = SimpleFileOptions::default().unix_permissions(entry.metadata()?.mode());
+        if entry.file_type().is_dir() {
+            zip.add_directory(name, options)?;
+        } else {
+            zip.start_file(name, options.compression_method(CompressionMethod::Stored))?;
+            io::copy(&mut File::open(entry.path())?, &mut zip)?;
+        }
+    }
+    zip.finish()?.flush()
+}

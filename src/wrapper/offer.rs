@@ -1,0 +1,163 @@
+//! Which packages the client finds in its private cache. Nothing here changes the project.
+//!
+//! The packages that the lock file or the hint names are checked first, and downloaded if need be. Some other stored ones are
+//! offered unchecked, because the state or a remote module can name any provider. Whichever of those the client takes is
+//! checked after it has run, and no provider runs before that.
+
+use super::cache::Reserved;
+use super::decide::{Inputs, Need, Want};
+use super::supply::{Supplied, Supplier, SupplyError};
+use crate::address::{Address, Version};
+use crate::blocks::{Blocked, Rules};
+use crate::fetch::{self, Demand, FetchError, Sources, Wanted};
+use crate::package::PackageId;
+use crate::parallel;
+
+/// The most packages that are offered unchecked. Each costs the wrapper and the client a fraction of a millisecond.
+const MOST_UNCHECKED: usize = 64;
+/// With no mount, a package can be offered only once it has a shared copy. An `init` makes at most so many bytes of copies that
+/// it may not need.
+const COPY_BUDGET: u64 = 256 << 20;
+
+#[derive(Default)]
+pub struct Offer {
+    pub checked: Vec<Supplied>,
+    pub unchecked: Vec<Reserved>,
+    /// The providers that the client must get by itself.
+    pub left: Vec<(Address, SupplyError)>,
+    /// Whether a source is down, and the checked packages are all that the project is known to need.
+    pub is_offline: bool,
+}
+
+impl Offer {
+    fn has(&self, id: &PackageId) -> bool {
+        self.checked.iter().any(|supplied| supplied.wanted.id == *id)
+    }
+}
+
+pub struct Offerer<'a> {
+    pub inputs: &'a Inputs,
+    pub rules: &'a Rules,
+    pub supplier: Supplier<'a>,
+}
+
+impl Offerer<'_> {
+    /// Fails if the client is sure to take a blocked release.
+    pub fn offer(&self, wants: &[Want]) -> Result<Offer, Blocked> {
+        let Inputs { init, release, .. } = self.inputs;
+        // With a read-only lock file, the client would not tell what it has taken.
+        let may_trust: bool = self.supplier.sources.is_some() && !init.readonly;
+        let mut recent: Vec<PackageId> = if may_trust { self.supplier.cache.recent() } else { Vec::new() };
+        let platform: String = release.platform.to_string();
+        recent.retain(|id| id.platform() == Some(&platform));
+
+        let mut offer = Offer::default();
+        for (want, outcome) in
+            wants.iter().zip(parallel::map(wants, |want| fetch::contain(|| self.prepare(want, &recent))))
+        {
+            match outcome {
+                Ok(Some(supplied)) if offer.has(&supplied.wanted.id) => {}
+                Ok(checked) => offer.checked.extend(checked),
+                Err(SupplyError::Fetch(FetchError::Blocked(blocked))) => {
+                    if want.need == Need::Named && (want.is_locked || self.inputs.is_hint_final()) {
+                        return Err(blocked);
+                    }
+                }
+                Err(error) => offer.left.push((want.address.clone(), error)),
+            }
+        }
+        if let Some(sources) = &self.supplier.sources {
+            offer.is_offline = self.is_outage(sources, wants, &offer);
+            if !offer.is_offline {
+                self.add_unchecked(sources, wants, recent, &mut offer);
+            }
+        }
+        Ok(offer)
+    }
+
+    fn prepare(&self, want: &Want, recent: &[PackageId]) -> Result<Option<Supplied>, SupplyError> {
+        let Some(wanted) = self.guess(want, recent)? else { return Ok(None) };
+        self.rules.check(&wanted.id).map_err(FetchError::from)?;
+        if want.need == Need::Unlikely && self.supplier.cache.record(&wanted.id)?.is_none() {
+            return Ok(None);
+        }
+        let hashes: &[String] = self.inputs.hashes(&wanted.address, &wanted.version);
+        match self.supplier.supply(&wanted, hashes)? {
+            Some(supplied) if self.inputs.init.readonly && !hashes.contains(&supplied.h1) => {
+                Err(SupplyError::ReadOnlyLock)
+            }
+            supplied => Ok(supplied),
+        }
+    }
+
+    /// The version that the client will probably choose.
+    fn guess(
+        &self,
+        Want { address, constraint, .. }: &Want,
+        recent: &[PackageId],
+    ) -> Result<Option<Wanted>, FetchError> {
+        let demand = Demand { address: address.clone(), constraint: constraint.clone(), lock: None };
+        let chosen: Option<Version> = match &self.supplier.sources {
+            Some(sources) => Some(sources.choose(&demand)?),
+            None => constraint.exact().cloned(),
+        };
+        let of = |version: &Version| Wanted::new(address, version, &self.inputs.release.platform);
+        let Some(newest) = chosen.as_ref().map(of).transpose()? else { return Ok(None) };
+        if self.inputs.hint.is_complete || matches!(self.supplier.cache.record(&newest.id), Ok(Some(_))) {
+            return Ok(Some(newest));
+        }
+        // A module that has not been read may want an older version, so the guess is worth a download only in a cold store.
+        let name: String = address.to_string();
+        let stored: Vec<Version> =
+            recent.iter().filter(|id| id.address() == name).flat_map(|id| id.version()?.parse().ok()).collect();
+        Ok(Some(constraint.pick(&stored).map_or(Ok(newest), of)?))
+    }
+
+    /// A client asks for the list of versions even when everything is locked and cached. It runs only once, so this asks first.
+    fn is_outage(&self, sources: &Sources, wants: &[Want], offer: &Offer) -> bool {
+        let is_locked = |wanted: &Wanted| !self.inputs.hashes(&wanted.address, &wanted.version).is_empty();
+        let locked: Vec<&Wanted> =
+            offer.checked.iter().map(|supplied| &supplied.wanted).filter(|one| is_locked(one)).collect();
+        let named: Vec<&Address> =
+            wants.iter().filter(|want| want.need == Need::Named).map(|want| &want.address).collect();
+        let has_all: bool = named.iter().all(|address| locked.iter().any(|wanted| wanted.address == **address));
+        // The client's record of `-plugin-dir` would replace the user's.
+        if self.inputs.init.upgrade || !has_all || self.supplier.session.workdir.plugin_path().exists() {
+            return false;
+        }
+        let ask = |wanted: &&Wanted| fetch::contain(|| sources.require_listed(&wanted.address, &wanted.version));
+        let answers: Vec<(&Wanted, Result<(), FetchError>)> =
+            locked.iter().copied().zip(parallel::map(&locked, ask)).collect();
+        let failures: Vec<(&Wanted, FetchError)> =
+            answers.into_iter().filter_map(|(one, answer)| Some((one, answer.err()?))).collect();
+        // An entry that nothing in sight names may be one that the client is about to drop, from a registry that has closed.
+        let matters: bool =
+            failures.len() == locked.len() || failures.iter().any(|(wanted, _)| named.contains(&&wanted.address));
+        !failures.is_empty() && matters && failures.iter().all(|(_, failure)| failure.is_outage())
+    }
+
+    fn add_unchecked(&self, sources: &Sources, wants: &[Want], mut recent: Vec<PackageId>, offer: &mut Offer) {
+        let guessed: Vec<String> =
+            wants.iter().filter(|want| !want.is_locked).map(|want| want.address.to_string()).collect();
+        // A remote module may lower the version of a provider that the hint names.
+        recent.sort_by_key(|id| !guessed.iter().any(|address| address == id.address()));
+        let mut budget: u64 = if self.inputs.locked.is_empty() || !guessed.is_empty() { COPY_BUDGET } else { 0 };
+        let may_offer = |id: &PackageId| {
+            let (Ok(address), Some(Ok(version))) = (id.address().parse::<Address>(), id.version().map(str::parse))
+            else {
+                return false;
+            };
+            // A client that is told to trust the cache fails on a package whose `h1:` its lock entry lacks.
+            self.inputs.hashes(&address, &version).is_empty()
+                && self.inputs.locked_version(&address).is_none_or(|locked| *locked == version)
+                && !offer.has(id)
+                && !offer.left.iter().any(|(left, _)| *left == address)
+                && self.rules.check(id).is_ok()
+                // A cached package would win over the one in a filesystem mirror.
+                && sources.is_remote(&address)
+                && !self.supplier.is_vendored(id)
+        };
+        let reserve = |id: PackageId| self.supplier.cache.reserve(id, &mut budget);
+        offer.unchecked = recent.into_iter().filter(may_offer).take(MOST_UNCHECKED).filter_map(reserve).collect();
+    }
+}

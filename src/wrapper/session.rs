@@ -1,0 +1,130 @@
+//! The directory that one wrapped `init` keeps in the data directory: the client's private cache, and a journal.
+//!
+//! The client links its providers into the private cache, so those links work even if the wrapper is killed. The journal lets the
+//! next wrapped command finish what such a wrapper has left. Several projects can share a data directory, so each `init` has its own.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use super::client::fingerprint;
+use super::lock::Lock;
+use super::reconcile::Skipped;
+use super::release::Release;
+use super::workdir::{DATA_VARIABLE, USUAL_NAME, Workdir};
+use crate::config;
+use crate::package::PackageId;
+use crate::sys::files::{self, LockedDirectory};
+
+const PREFIX: &str = ".providerfs-init-";
+const JOURNAL_NAME: &str = "journal.json";
+
+/// It is saved before the wrapper changes anything in the project.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Journal {
+    /// Which project this is about, where `TF_DATA_DIR` may be shared. Without that variable, the project may move.
+    project: Option<String>,
+    pub release: Release,
+    pub test_directory: Option<PathBuf>,
+    pub lock: Lock,
+    /// The `h1:` of each package in the private cache.
+    pub offered: BTreeMap<PackageId, String>,
+    /// The packages that the wrapper links into the working directory ahead of the client.
+    pub linked: Vec<PackageId>,
+    pub skipped: Skipped,
+    /// Whether the client gets the private cache as its `-plugin-dir`.
+    pub is_offline: bool,
+}
+
+pub struct Session {
+    pub workdir: Workdir,
+    pub journal: Journal,
+    directory: LockedDirectory,
+    made_its_parent: bool,
+}
+
+fn project_key(workdir: &Workdir) -> Option<String> {
+    config::path_variable(DATA_VARIABLE).map(|_| fingerprint(workdir.project.canonicalize().ok()))
+}
+
+impl Session {
+    /// `-from-module` needs an empty project, and overlooks a data directory only under its usual name.
+    pub fn begin(workdir: &Workdir, must_look_empty: bool) -> io::Result<Self> {
+        let usual = || files::resolve(&workdir.project.join(USUAL_NAME));
+        let parent: PathBuf = if must_look_empty { usual()? } else { workdir.data.clone() };
+        let made_its_parent: bool = !parent.exists();
+        let directory: LockedDirectory = LockedDirectory::create(&parent, PREFIX)?;
+        let journal = Journal { project: project_key(workdir), ..Journal::default() };
+        let session = Self { workdir: workdir.clone(), journal, directory, made_its_parent };
+        std::fs::create_dir(session.cache()).map(|()| session)
+    }
+
+    /// The sessions of this project whose wrappers were killed. One with no journal has changed nothing, and is deleted.
+    pub fn abandoned(workdir: &Workdir) -> Vec<Self> {
+        let mut sessions: Vec<Self> = Vec::new();
+        let parents: [PathBuf; 2] = [workdir.data.clone(), workdir.project.join(USUAL_NAME)];
+        for directory in parents.iter().flat_map(|parent| LockedDirectory::abandoned(parent, PREFIX)) {
+            let bytes: Vec<u8> = std::fs::read(directory.path().join(JOURNAL_NAME)).unwrap_or_default();
+            match serde_json::from_slice::<Journal>(&bytes) {
+                Ok(journal) if journal.project == project_key(workdir) => {
+                    sessions.push(Self { workdir: workdir.clone(), journal, directory, made_its_parent: false });
+                }
+                Ok(_) => {}
+                Err(_) => _ = directory.delete(),
+            }
+        }
+        sessions
+    }
+
+    pub fn save(&self) -> io::Result<()> {
+        std::fs::write(self.path().join(JOURNAL_NAME), serde_json::to_vec(&self.journal)?)
+    }
+
+    pub fn path(&self) -> &Path {
+        self.directory.path()
+    }
+
+    pub fn cache(&self) -> PathBuf {
+        self.path().join("cache")
+    }
+
+    /// Makes the private cache's entry for a package lead to this directory.
+    pub fn offer(&self, id: &PackageId, directory: &Path) -> io::Result<()> {
+        files::set_link(&self.cache().join(id.path()), directory)
+    }
+
+    /// The packages that the client has linked to the private cache, each with the place of its files.
+    pub fn chosen(&self) -> impl Iterator<Item = (PackageId, PathBuf)> {
+        let name: &std::ffi::OsStr = self.path().file_name().unwrap_or_default();
+        let ours = self.workdir.links().into_iter().filter(move |(_, target)| target.iter().any(|part| part == name));
+        ours.map(|(id, _)| (self.cache().join(id.path()), id))
+            .map(|(entry, id)| (id, entry.read_link().unwrap_or(entry)))
+    }
+
+    /// The packages that the client has downloaded or unzipped by itself.
+    pub fn installs(&self) -> Vec<(PackageId, PathBuf)> {
+        self.chosen().filter(|(_, files)| files.starts_with(self.cache())).collect()
+    }
+
+    /// Replaces each link into the private cache by what it led to, and deletes the session.
+    pub fn end(&self) -> io::Result<()> {
+        for (id, place) in self.chosen() {
+            match (place.exists(), place.starts_with(self.path())) {
+                (false, _) => self.workdir.unlink(&id),
+                (true, true) => self.workdir.move_in(&id, &place)?,
+                (true, false) => files::set_link(&self.workdir.path_of(&id), &place)?,
+            }
+        }
+        if self.journal.is_offline {
+            let _the_client_may_not_have_written_it = std::fs::remove_file(self.workdir.plugin_path());
+        }
+        self.journal.lock.delete_backup(&self.workdir.project);
+        self.directory.delete()?;
+        if self.made_its_parent {
+            let _still_in_use = self.path().parent().map(std::fs::remove_dir);
+        }
+        Ok(())
+    }
+}

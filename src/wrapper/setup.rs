@@ -1,0 +1,88 @@
+//! The changes that the wrapper makes before the client runs: the private cache, the lock file's missing hashes, and links.
+
+use std::ffi::OsString;
+use std::io;
+use std::path::PathBuf;
+use std::process::Command;
+
+use super::arguments::INIT_VARIABLE;
+use super::cache::Cache;
+use super::decide::Inputs;
+use super::lock::Lock;
+use super::offer::Offer;
+use super::reconcile;
+use super::session::Session;
+use super::supply::Supplied;
+use crate::config::{CACHE_VARIABLE, MAY_BREAK_VARIABLE};
+use crate::lockfile::{self, Locked};
+use crate::{sys, text};
+
+/// Writes down the changes, and then makes them.
+pub fn set_up(session: &mut Session, inputs: &Inputs, cache: Option<&Cache>, offer: &Offer) -> io::Result<()> {
+    write_journal(session, inputs, cache, offer);
+    session.save()?;
+    let Session { journal, workdir, .. } = &*session;
+    let amended: io::Result<()> = journal.lock.amend(&workdir.project);
+    if let Err(error) = &amended {
+        tracing::warn!(
+            "cannot add this platform's hashes to {}, so the client downloads: {error}",
+            lockfile::FILE_NAME
+        );
+    }
+    for Supplied { wanted, directory, h1, .. } in &offer.checked {
+        let hashes: &[String] = inputs.hashes(&wanted.address, &wanted.version);
+        if amended.is_ok() || hashes.is_empty() || hashes.contains(h1) {
+            session.offer(&wanted.id, directory)?;
+            if journal.linked.contains(&wanted.id) {
+                sys::files::set_link(&workdir.path_of(&wanted.id), directory)?;
+            }
+        }
+    }
+    offer.unchecked.iter().try_for_each(|reserved| session.offer(&reserved.id, &reserved.directory))
+}
+
+fn write_journal(
+    Session { journal, workdir, .. }: &mut Session,
+    inputs: &Inputs,
+    cache: Option<&Cache>,
+    offer: &Offer,
+) {
+    let Inputs { init, release, locked, .. } = inputs;
+    (journal.release, journal.test_directory) = (release.clone(), init.test_directory.clone());
+    (journal.lock, journal.is_offline) = (Lock::find(&workdir.project), offer.is_offline);
+    journal.offered.extend(offer.checked.iter().map(|supplied| (supplied.wanted.id.clone(), supplied.h1.clone())));
+    journal.offered.extend(offer.unchecked.iter().map(|reserved| (reserved.id.clone(), reserved.h1.clone())));
+    let mut entries: Vec<Locked> = locked.clone();
+    for Supplied { wanted, directory, h1, hashes, was_in_workdir, .. } in &offer.checked {
+        let is_its = |entry: &&mut Locked| entry.address == wanted.address && entry.version == wanted.version;
+        let Some(entry) = entries.iter_mut().find(is_its).filter(|entry| !entry.hashes.is_empty()) else { continue };
+        let was_installed: bool = *was_in_workdir && entry.hashes.contains(h1);
+        // A client uses the cache only for an entry that has the package's `h1:`.
+        if !init.readonly && !was_installed {
+            reconcile::add_hashes(entry, hashes);
+        }
+        // The old installer hashes a package once if it finds its link made, and otherwise three times. But it drops
+        // unknown hashes only from an entry that it installs.
+        let is_shared: bool = cache.is_some_and(|cache| *directory == cache.path_of(&wanted.id));
+        let links_ahead: bool = is_shared && !was_in_workdir && entry.unknown_hashes.is_empty();
+        if !release.has_new_installer && (links_ahead || *was_in_workdir) {
+            journal.linked.extend(links_ahead.then(|| wanted.id.clone()));
+            journal.skipped.by_wrapped_client.push(wanted.address.to_string());
+            journal.skipped.by_bare_client.extend(was_installed.then(|| wanted.address.to_string()));
+        }
+    }
+    journal.lock.amended = (entries != *locked).then(|| lockfile::render(release.client.program(), &entries));
+}
+
+/// Gives the client its private cache, and tells it to trust that.
+pub fn point_at_cache(command: &mut Command, session: &Session) {
+    let cache: PathBuf = session.cache();
+    command.env(CACHE_VARIABLE, &cache).env(MAY_BREAK_VARIABLE, "1");
+    if session.journal.is_offline {
+        tracing::warn!("the providers' source is down, so this init uses the stored ones that the lock file names");
+        // `-plugin-dir` keeps the client from asking any source.
+        let mut flags: OsString = format!("-plugin-dir={} ", text::shell_path(&cache)).into();
+        flags.extend(std::env::var_os(INIT_VARIABLE));
+        command.env(INIT_VARIABLE, flags);
+    }
+}

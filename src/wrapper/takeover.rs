@@ -1,0 +1,56 @@
+//! Having the store take over a package that the client has downloaded for itself, so that no later `init` downloads it.
+
+use std::path::Path;
+
+use super::supply::Supplier;
+use super::{delivery, lock, reconcile, workdir};
+use crate::fetch::{self, FetchError, Found, Wanted};
+use crate::inbox::{Connection, InboxError, Record, Request};
+use crate::lockfile::Locked;
+use crate::package::PackageId;
+use crate::remote::Offer;
+use crate::sys;
+
+/// Stores the files in `directory`, and links the working directory to the store instead. With an error, they stay where they are.
+pub fn take_over(supplier: &Supplier<'_>, id: &PackageId, directory: &Path, program: &str) -> Result<(), InboxError> {
+    let Supplier { cache, session, .. } = supplier;
+    let Some(h1) = workdir::h1_of(id, directory).filter(|_| !supplier.is_vendored(id)) else { return Ok(()) };
+    let zip_id: Option<String> = fetch::contain(|| Ok::<_, FetchError>(zip_id(supplier, id, &h1))).ok().flatten();
+    let has_all = |record: &Record| {
+        let is_known = |zip_id: &String| record.origin.zip_ids_for(sys::user::uid()).any(|known| known == zip_id);
+        record.h1 == h1 && zip_id.as_ref().is_none_or(is_known)
+    };
+    let before: Option<Record> = cache.record(id)?;
+    let publish = || {
+        let mut connection: Connection = cache.connect()?;
+        if !delivery::claim(cache, &connection, id, before.as_ref())?.as_ref().is_some_and(has_all) {
+            delivery::send_directory(directory, &mut connection)?;
+            let (id, h1, program, zip_id) = (id.clone(), h1.clone(), program.to_owned(), zip_id.clone());
+            connection.ask(&Request::Install { id, h1, program, zip_id })?;
+        }
+        Ok(())
+    };
+    let published: Result<(), InboxError> = if before.as_ref().is_some_and(has_all) { Ok(()) } else { publish() };
+    // A uid that may not add to a mount can still link to the same files there.
+    let Some(record) = cache.record(id)?.filter(|record| record.h1 == h1) else { return published };
+    cache.hold(id, &record)?;
+    Ok(sys::files::set_link(&session.workdir.path_of(id), &cache.path_of(id))?)
+}
+
+/// What the source calls the zip that the client has downloaded, so that a later `init` can check the files with no download.
+///
+/// The source may have changed since, so its hash counts only if it is of these files, or the client has just locked it. Otherwise
+/// the id is empty, and the wrapper downloads the zip when it next needs proof. `None` if the wrapper cannot ask this source.
+fn zip_id(Supplier { sources, session, release, .. }: &Supplier<'_>, id: &PackageId, h1: &str) -> Option<String> {
+    let entries: Vec<Locked> = lock::entries_in(&session.workdir.project).ok()?;
+    let entry: &Locked = entries.iter().find(|entry| entry.address.to_string() == id.address())?;
+    let wanted: Wanted =
+        Wanted::new(&entry.address, &entry.version, &release.platform).ok().filter(|one| one.id == *id)?;
+    let found: Found = sources.as_ref()?.find(&wanted).ok()?;
+    let (offer, before): (&Offer, Vec<Locked>) = (found.offer()?, session.journal.lock.original_entries());
+    let is_new =
+        |hash: &String| entry.hashes.contains(hash) && !reconcile::hashes_before(&before, entry).contains(hash);
+    let hashes = offer.digest.map(|digest| digest.zh()).into_iter().chain(offer.hashes.iter().cloned());
+    // A `zh:` sorts after an `h1:`, and tells more.
+    Some(hashes.filter(|hash| hash == h1 || is_new(hash)).max().unwrap_or_default())
+}
