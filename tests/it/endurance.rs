@@ -10,7 +10,7 @@ use crate::support::*;
 
 tests![
     kills_at_random_moments_lose_and_leak_nothing: BOTH,
-    control_a_killed_installer_leaves_part_of_a_package_on_a_plain_directory: ANY,
+    control_a_killed_installer_leaves_part_of_a_package_on_a_plain_directory: RACE,
     lookups_leave_no_growth: ANY,
     a_soak_of_real_clients_leaves_no_growth: BOTH,
 ];

@@ -13,7 +13,7 @@ tests![
     withdrawing_what_was_used_warns: ANY,
     a_client_that_scanned_before_a_removal_installs_again: ANY,
     a_storm_passes_while_the_store_churns: BOTH,
-    control_a_storm_fails_while_a_plain_directory_churns: ANY,
+    control_a_storm_fails_while_a_plain_directory_churns: RACE,
 ];
 
 fn generations_say_when_by_whom_and_why() {

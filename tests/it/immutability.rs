@@ -11,7 +11,7 @@ tests![
     no_call_changes_a_published_file: ALL,
     everyday_tools_are_refused_at_once: ANY,
     rewriting_running_and_reading_one_path_never_fails: ALL,
-    control_rewriting_running_and_reading_fails_on_a_plain_directory: ANY,
+    control_rewriting_running_and_reading_fails_on_a_plain_directory: RACE,
     a_running_program_keeps_its_bytes_through_any_swap: BOTH,
     a_scan_survives_a_removal_that_everybody_else_sees: BOTH,
 ];

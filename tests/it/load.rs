@@ -188,7 +188,7 @@ fn inits_pass_while_their_package_is_removed_and_brought_back() {
     upstream.add(&package);
     mount("");
     let (done, removals) = (AtomicBool::new(false), AtomicUsize::new(0));
-    let inits = (0..harness::setting("PROJECTS", 108).max(12)).map(|index| {
+    let inits = (0..storm_size().max(12)).map(|index| {
         project_of(&format!("p{index}"), &[&package]);
         init([terraform(), tofu()][index % 2], &format!("p{index}"))
     });

@@ -164,7 +164,7 @@ impl Model {
 }
 
 fn random_steps_keep_the_promises() {
-    let seeds = 1..=harness::setting("SEEDS", 4) as u64;
+    let seeds = 1..=harness::size("SEEDS", 2, 4) as u64;
     let mut bystander = Puppet::named("other");
     for seed in seeds {
         eprintln!("seed {seed}");

@@ -13,7 +13,7 @@ tests![
     open_files_and_running_programs_outlive_the_server: ALL,
     readers_never_notice_a_kill: ALL,
     an_open_in_its_retry_survives_a_kill: BOTH,
-    control_readers_notice_a_new_mount: ANY,
+    control_readers_notice_a_new_mount: RACE,
     an_install_that_began_before_the_mount_publishes_nothing: ANY,
     a_crash_loop_ends_in_a_clean_unmount: ALL,
     an_aborted_connection_is_mounted_again: ANY,

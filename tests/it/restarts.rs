@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use libc::EIO;
 
-use crate::support::harness::setting;
+use crate::support::harness::{setting, size};
 use crate::support::*;
 
 tests![
@@ -44,7 +44,7 @@ fn disturb_real_clients(kills: usize, reloads: usize) {
     let mut is_kill = [vec![true; kills], vec![false; reloads]].concat();
     random.shuffle(&mut is_kill);
     let mut hits = 0;
-    let runs = cold_runs_beside(setting("LOOPS", 12), || {
+    let runs = cold_runs_beside(size("LOOPS", 3, 12), || {
         for (round, is_kill) in is_kill.into_iter().enumerate() {
             // Every eighth server lives for over a second, or this would be a crash loop.
             thread::sleep(Duration::from_millis(if round % 8 == 0 { 1100 } else { random.u64(..300) }));
@@ -65,11 +65,11 @@ fn real_clients_never_notice_kills_and_reloads() {
     if harness::kernel() < (6, 9) {
         harness::leave_out("needs Linux 6.9, which sends a dead server's requests again");
     }
-    disturb_real_clients(setting("SERVER_KILLS", 200), setting("RELOADS", 50));
+    disturb_real_clients(size("SERVER_KILLS", 16, 200), size("RELOADS", 4, 50));
 }
 
 fn nor_reloads_alone_on_any_kernel() {
-    disturb_real_clients(0, setting("RELOADS", 50));
+    disturb_real_clients(0, size("RELOADS", 4, 50));
 }
 
 fn an_install_goes_on_after_a_restart_at_each_call() {

@@ -4,11 +4,11 @@ use crate::support::*;
 
 tests![
     no_lock_files_cold_then_warm: ALL,
-    control_no_lock_files_fail_on_a_plain_directory: ANY,
+    control_no_lock_files_fail_on_a_plain_directory: RACE,
     five_clients_with_and_without_lock_files: BOTH,
     terragrunt_run_all: ANY,
     unpacked_mirror: BOTH,
-    control_an_unpacked_mirror_fails_on_a_plain_directory: ANY,
+    control_an_unpacked_mirror_fails_on_a_plain_directory: RACE,
     tflint_installs_in_parallel_while_its_plugin_runs: BOTH,
     control_tflint_fails_on_a_plain_directory: ANY,
     a_provider_that_outlives_its_build_keeps_running: BOTH,

@@ -60,7 +60,7 @@ fn a_live_mount_of_the_first_release_reloads_into_this_build() {
 fn so_it_does_under_load() {
     need_first_release();
     sh(format!("cp {FIRST_RELEASE} home/providerfs && home/providerfs mount {}", read_path_flag())).ok();
-    let (loops, mut first_new_run, mut service) = (harness::setting("LOOPS", 12), 0, None);
+    let (loops, mut first_new_run, mut service) = (harness::size("LOOPS", 3, 12), 0, None);
     let runs_begun = || fs::read_dir("p").unwrap().count();
     let runs = cold_runs_beside(loops, || {
         sh(UPGRADE).says(&["serves /tmp/cache"]);

@@ -26,7 +26,7 @@ fn wrappers_are_killed_beside_gc_and_no_other_run_fails() {
     let span = start.elapsed();
     let true_lines: String = locks.iter().flatten().cloned().collect();
 
-    let (wanted, kills, survivors) = (harness::setting("WRAPPER_KILLS", 200), AtomicUsize::new(0), AtomicUsize::new(0));
+    let (wanted, kills, survivors) = (harness::size("WRAPPER_KILLS", 8, 200), AtomicUsize::new(0), AtomicUsize::new(0));
     let work = |worker: u64| {
         let (mut random, directory) = (fastrand::Rng::with_seed(worker), format!("p{worker}"));
         while kills.load(SeqCst) < wanted {

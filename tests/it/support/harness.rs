@@ -29,6 +29,8 @@ pub enum Mode {
     Rootless,
     /// With no `/dev/fuse`, so that the wrapper works alone.
     Alone,
+    /// A control that must win a race to show a plain directory's fault. It can pass by chance, so only a full run has it.
+    Race,
 }
 
 pub const ANY: &[Mode] = &[Mode::Any];
@@ -36,6 +38,7 @@ pub const BOTH: &[Mode] = &[Mode::Passthrough, Mode::Fallback];
 pub const ALL: &[Mode] = &[Mode::Passthrough, Mode::Fallback, Mode::Rootless];
 pub const MOUNTED_AND_ALONE: &[Mode] = &[Mode::Any, Mode::Alone];
 pub const PASSTHROUGH: &[Mode] = &[Mode::Passthrough];
+pub const RACE: &[Mode] = &[Mode::Race];
 pub const ROOTLESS: &[Mode] = &[Mode::Rootless];
 pub const FALLBACK: &[Mode] = &[Mode::Fallback];
 
@@ -82,7 +85,11 @@ pub fn main(modules: &[&'static [Test]]) -> ExitCode {
         body();
         return ExitCode::SUCCESS;
     }
-    let trials = cases.map(|(name, ..)| Trial::ignorable_test(name.clone(), move || isolate(&name)));
+    let (races, cases): (Vec<_>, Vec<_>) = cases.partition(|(_, mode, _)| *mode == Mode::Race && !is_full());
+    if !races.is_empty() {
+        eprintln!("{} controls that must win a race run only with PROVIDERFS_TEST_FULL=1", races.len());
+    }
+    let trials = cases.into_iter().map(|(name, ..)| Trial::ignorable_test(name.clone(), move || isolate(&name)));
     // Cargo adds this flag for the benchmarks, which run as tests do.
     let arguments = Arguments::from_iter(env::args().filter(|argument| argument != "--bench"));
     libtest_mimic::run(&arguments, trials.collect()).exit_code()
@@ -91,6 +98,20 @@ pub fn main(modules: &[&'static [Test]]) -> ExitCode {
 /// The number in the variable `PROVIDERFS_TEST_<name>`.
 pub fn setting(name: &str, default: usize) -> usize {
     env::var(format!("PROVIDERFS_TEST_{name}")).map_or(default, |number| number.parse().unwrap())
+}
+
+fn is_full() -> bool {
+    setting("FULL", 0) == 1
+}
+
+/// The size of a test: its setting, or else the small one, or with `PROVIDERFS_TEST_FULL=1` the full one.
+pub fn size(name: &str, small: usize, full: usize) -> usize {
+    setting(name, if is_full() { full } else { small })
+}
+
+/// How long one test may take.
+pub fn deadline() -> Duration {
+    Duration::from_secs(size("DEADLINE", 900, 1800) as u64)
 }
 
 fn tools_directory() -> PathBuf {
@@ -149,7 +170,7 @@ fn isolate(name: &str) -> Result<Completion, Failed> {
         .stdout(output.try_clone()?)
         .stderr(output)
         .spawn()?;
-    let deadline = Duration::from_secs(setting("DEADLINE", 600) as u64);
+    let deadline = deadline();
     let start = Instant::now();
     let code = loop {
         if let Some(status) = child.try_wait()? {

@@ -86,9 +86,9 @@ pub fn storm(directories: &[String]) -> Vec<Run> {
     in_parallel(15, directories.iter().map(|directory| init_and_plan(terraform(), directory)))
 }
 
-/// The size of the storm that was reported against Atlantis, unless a smaller one is asked for.
+/// In full, the size of the storm that was reported against Atlantis.
 pub fn storm_size() -> usize {
-    harness::setting("PROJECTS", 108)
+    harness::size("PROJECTS", 4, 108)
 }
 
 /// Sets the only ways in which clients may install.

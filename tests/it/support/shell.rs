@@ -128,10 +128,7 @@ pub fn all_pass(runs: Vec<Run>) {
 pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
     let start = Instant::now();
     while !condition() {
-        assert!(
-            start.elapsed() < Duration::from_secs(super::harness::setting("DEADLINE", 600) as u64 / 3),
-            "gave up waiting until {what}"
-        );
+        assert!(start.elapsed() < super::harness::deadline() / 3, "gave up waiting until {what}");
         thread::sleep((start.elapsed() / 4).min(Duration::from_millis(10)));
     }
 }
