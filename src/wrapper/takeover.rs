@@ -39,8 +39,8 @@ pub fn take_over(supplier: &Supplier<'_>, id: &PackageId, directory: &Path, prog
 
 /// What the source calls the zip that the client has downloaded, so that a later `init` can check the files with no download.
 ///
-/// The source may have changed since, so its hash counts only if it is of these files, or the client has just locked it. Otherwise
-/// the id is empty, and the wrapper downloads the zip when it next needs proof. `None` if the wrapper cannot ask this source.
+/// The source may have changed since, so its hash counts only if it is of these files, or the client has checked the zip by it.
+/// Otherwise the id is empty, and the wrapper downloads the zip when it next needs proof. `None` if the wrapper cannot ask this source.
 fn zip_id(Supplier { sources, session, release, .. }: &Supplier<'_>, id: &PackageId, h1: &str) -> Option<String> {
     let entries: Vec<Locked> = lock::entries_in(&session.workdir.project).ok()?;
     let entry: &Locked = entries.iter().find(|entry| entry.address.to_string() == id.address())?;
@@ -48,9 +48,15 @@ fn zip_id(Supplier { sources, session, release, .. }: &Supplier<'_>, id: &Packag
         Wanted::new(&entry.address, &entry.version, &release.platform).ok().filter(|one| one.id == *id)?;
     let found: Found = sources.as_ref()?.find(&wanted).ok()?;
     let (offer, before): (&Offer, Vec<Locked>) = (found.offer()?, session.journal.lock.original_entries());
-    let is_new =
-        |hash: &String| entry.hashes.contains(hash) && !reconcile::hashes_before(&before, entry).contains(hash);
+    let is_new = |hash: &str| {
+        entry.hashes.iter().any(|own| own == hash)
+            && !reconcile::hashes_before(&before, entry).iter().any(|old| old == hash)
+    };
+    // The client adds an `h1:` to a Mac lock only if the zip has one of its `zh:`.
+    let is_all_signed: bool =
+        entry.hashes.iter().all(|hash| !hash.starts_with("zh:") || offer.checksums.contains(hash));
+    let was_checked = |hash: &String| is_new(hash) || (entry.hashes.contains(hash) && is_new(h1) && is_all_signed);
     let hashes = offer.digest.map(|digest| digest.zh()).into_iter().chain(offer.hashes.iter().cloned());
     // A `zh:` sorts after an `h1:`, and tells more.
-    Some(hashes.filter(|hash| hash == h1 || is_new(hash)).max().unwrap_or_default())
+    Some(hashes.filter(|hash| hash == h1 || was_checked(hash)).max().unwrap_or_default())
 }
