@@ -1,7 +1,7 @@
 //! Filling the store from registries and mirrors.
 //!
 //! A process claims each package that it downloads, and publishes before it waits for the claims of
-//! others. So each package is downloaded once, and no two processes can wait for each other.
+//! others. So each package is downloaded once.
 
 mod demand;
 mod error;
@@ -11,22 +11,21 @@ mod supplier;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use crate::address::{Platform, Version};
 use crate::blocks::Rules;
 use crate::package::{Package, PackageId, Rank};
 use crate::parallel;
 use crate::progress::Progress;
-use crate::store::{Candidate, Cause, Claims, Existing, Generation, Outcome, Staging, Store, StoreError};
+use crate::store::{
+    self, Attempt, Candidate, Cause, Claim, Existing, Generation, Heartbeat, Outcome, Staging, Store, StoreClaim,
+    StoreError,
+};
 
 pub use demand::{Demand, Lock, Wanted};
 pub use error::{FetchError, contain};
 pub use found::{Found, Place};
 pub use sources::Sources;
-
-/// After this long, a process that holds a claim is taken to be stopped.
-const CLAIM_TIMEOUT: Duration = Duration::from_secs(900);
 
 pub struct Fetched {
     pub package: Arc<Package>,
@@ -59,22 +58,25 @@ impl Fetch<'_> {
             rules.check(id).map_err(|blocked| report.failures.push((id.to_string(), blocked.into()))).is_ok()
         });
         let mut generation: Arc<Generation> = self.store.current()?;
-        let start: Instant = Instant::now();
         // Before any claim, so that a store that cannot be written still answers for what it has.
         waiting.retain(|wanted| !self.note_if_settled(wanted, &generation, &mut report));
-        while !waiting.is_empty() {
-            let claims: Claims = self.store.claims()?;
-            let mut ours: Vec<Wanted> = Vec::new();
-            for wanted in std::mem::take(&mut waiting) {
-                let is_ours: bool = claims.try_claim(&wanted.id)? || start.elapsed() > CLAIM_TIMEOUT;
-                if is_ours { &mut ours } else { &mut waiting }.push(wanted);
+        let (mut ours, mut claims, mut theirs): (Vec<Wanted>, Vec<StoreClaim>, Vec<Wanted>) = Default::default();
+        for wanted in waiting {
+            let claim: StoreClaim = self.store.claim(&self.sources.job_of(&wanted))?;
+            match claim.try_take()? {
+                Attempt::Taken => (_, _) = (ours.push(wanted), claims.push(claim)),
+                Attempt::Busy { .. } => theirs.push(wanted),
             }
-            generation = self.store.advance(&generation)?;
-            ours.retain(|wanted| !self.note_if_settled(wanted, &generation, &mut report));
-            generation = self.bring(&ours, &generation, &mut report)?;
-            drop(claims);
-            self.wait_for_others(&waiting, start)?;
         }
+        generation = self.bring(ours, &Heartbeat::start(claims), &generation, &mut report)?;
+        let mut held: Vec<Heartbeat> = Vec::new();
+        for wanted in &theirs {
+            let is_done = || self.store.advance(&generation).is_ok_and(|now| self.settled(wanted, &now).is_some());
+            let claim: StoreClaim = self.store.claim(&self.sources.job_of(wanted))?;
+            held.extend(store::wait_for(claim, &format!("downloading {}", wanted.id), is_done)?);
+        }
+        generation = self.bring(theirs, &Heartbeat::default(), &generation, &mut report)?;
+        drop(held);
         // Whoever published may not have told the mounts yet.
         self.store.notify_mounts();
         report.generation = generation.number;
@@ -83,14 +85,16 @@ impl Fetch<'_> {
     }
 
     /// A stored package needs no download if the owner has had its zip, or if a lock file vouches for it.
-    fn note_if_settled(&self, wanted: &Wanted, generation: &Generation, report: &mut Report) -> bool {
-        let Some(package) = generation.packages.get(&wanted.id) else { return false };
+    fn settled<'g>(&self, wanted: &Wanted, generation: &'g Generation) -> Option<&'g Arc<Package>> {
+        let package: &Arc<Package> = generation.packages.get(&wanted.id)?;
         let is_vouched_for: bool = self.store.rank(package) == Rank::Verified || wanted.is_locked_to(package);
-        let is_settled: bool = is_vouched_for && wanted.is_met_by(package);
-        if is_settled {
-            report.note(wanted, Arc::clone(package), Outcome::Present);
-        }
-        is_settled
+        (is_vouched_for && wanted.is_met_by(package)).then_some(package)
+    }
+
+    fn note_if_settled(&self, wanted: &Wanted, generation: &Generation, report: &mut Report) -> bool {
+        self.settled(wanted, generation)
+            .map(|package| report.note(wanted, Arc::clone(package), Outcome::Present))
+            .is_some()
     }
 
     /// Gives each demand a version, and merges those that want the same package.
@@ -113,30 +117,23 @@ impl Fetch<'_> {
         all.into_values().collect()
     }
 
-    fn wait_for_others(&self, waiting: &[Wanted], start: Instant) -> Result<(), StoreError> {
-        let claims: Claims = self.store.claims()?;
-        for wanted in waiting {
-            if claims.is_claimed_by_another(&wanted.id)? {
-                tracing::info!("waiting for another process that is fetching {}", wanted.id);
-            }
-            while claims.is_claimed_by_another(&wanted.id)? && start.elapsed() <= CLAIM_TIMEOUT {
-                std::thread::sleep(Duration::from_millis(10));
-            }
-        }
-        Ok(())
-    }
-
     /// Downloads, checks and publishes these as one generation.
     fn bring(
         &self,
-        ours: &[Wanted],
+        mut ours: Vec<Wanted>,
+        heartbeat: &Heartbeat,
         known: &Arc<Generation>,
         report: &mut Report,
     ) -> Result<Arc<Generation>, StoreError> {
-        let staging: Staging = self.store.staging();
+        let known: &Arc<Generation> = &self.store.advance(known)?;
+        ours.retain(|wanted| !self.note_if_settled(wanted, known, report));
+        if ours.is_empty() {
+            return Ok(Arc::clone(known));
+        }
+        let (staging, progress): (Staging, _) = (self.store.staging(), heartbeat.watching(self.progress));
         // Even what the store has is staged, as a collection may take it meanwhile.
         let results =
-            parallel::map(ours, |wanted| contain(|| self.sources.find(wanted)?.unpack(&staging, true, self.progress)));
+            parallel::map(&ours, |wanted| contain(|| self.sources.find(wanted)?.unpack(&staging, true, &progress)));
         let (mut accepted, mut candidates): (Vec<&Wanted>, Vec<Candidate>) = Default::default();
         for (wanted, result) in ours.iter().zip(results) {
             let mut candidate: Candidate = match result {
@@ -154,7 +151,8 @@ impl Fetch<'_> {
                 candidates.push(candidate);
             }
         }
-        let (generation, outcomes) = self.store.publish(known, &candidates, Existing::Keep, self.cause.clone())?;
+        let (generation, outcomes) =
+            heartbeat.during(|| self.store.publish(known, &candidates, Existing::Keep, self.cause.clone()))?;
         for ((wanted, candidate), outcome) in accepted.into_iter().zip(candidates).zip(outcomes) {
             match outcome {
                 Outcome::Conflict(difference) => {

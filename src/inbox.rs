@@ -23,13 +23,15 @@ use serde::{Deserialize, Serialize};
 
 use crate::package::{Origin, Package, PackageId};
 
-pub use client::{Connection, InboxError, open_record, read_recent};
+pub use client::{Connection, InboxClaim, InboxError, open_record, read_recent};
 pub use server::{Inbox, MAX_SESSIONS, Savings, Sender, Session};
 
 pub const FILE_NAME: &str = ".providerfs-inbox";
 pub const RECENT_FILE: &str = ".providerfs-recent";
 const RECORD_SUFFIX: &str = ".providerfs";
 const ZIP_OFFSET: u64 = 1 << 20;
+/// A write here is a beat for the session's claim.
+const BEAT_OFFSET: u64 = 1;
 /// The kernel passes a read or a write of this size on in one piece.
 const MAX_MESSAGE: usize = 64 << 10;
 
@@ -76,8 +78,12 @@ impl Record {
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "request", rename_all = "snake_case")]
 pub enum Request {
-    /// Asks to be the one who downloads this package, until the session ends.
-    Claim { id: PackageId },
+    /// Asks to be the one who does this job for a package, until the session ends.
+    Claim {
+        id: PackageId,
+        #[serde(default)]
+        job: String,
+    },
     /// Unpacks the zip that was written, so that the sender can judge its hashes.
     Unpack { id: PackageId },
     /// Publishes what was unpacked. The key, the checksums and the check are believed only from the store's owner.
@@ -104,7 +110,10 @@ pub enum Request {
 pub enum Reply {
     Done,
     /// Somebody else has the claim.
-    Busy,
+    Busy {
+        #[serde(default)]
+        pulse: bool,
+    },
     Unpacked {
         record: Box<Record>,
     },

@@ -5,6 +5,7 @@
 
 mod adoptions;
 mod blocking;
+mod claims;
 mod collect;
 mod copies;
 mod error;
@@ -42,6 +43,7 @@ use crate::package::Package;
 use crate::sys;
 
 pub use adoptions::{Adoptions, CutInstalls};
+pub use claims::{Attempt, Claim, Heartbeat, StoreClaim, wait_for};
 pub use collect::{Collection, Limits};
 pub use copies::Check;
 use error::Context;
@@ -49,7 +51,7 @@ pub use error::StoreError;
 pub use generation::{Cause, Generation};
 pub use history::Change;
 pub use judge::{Existing, Outcome};
-pub use leases::{Claims, Lease, Leases};
+pub use leases::{Lease, Leases};
 #[cfg(target_os = "linux")]
 pub use live::{Socket, Sockets};
 pub use publish::Candidate;

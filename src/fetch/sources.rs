@@ -16,6 +16,7 @@ use super::found::{Found, Place};
 use super::supplier::{Connected, Supplier, Versions};
 use crate::address::{Address, Host, OPENTOFU_HOST, Version};
 use crate::config::{self, Client, Config, ConfigError, Location, OciRepository};
+use crate::digest::Digest;
 use crate::import::Source;
 use crate::remote::{Http, Lookup, Mirror, Registry, RemoteError, Repository};
 use crate::{import, text};
@@ -161,6 +162,12 @@ impl Sources {
             Location::Direct | Location::Network(_) | Location::Oci(_) => true,
         };
         self.locations(address, &[]).is_ok_and(|locations| locations.iter().all(is_remote))
+    }
+
+    /// Names the download of a package from this configuration's sources, for a claim. Nobody waits for a download from others.
+    pub fn job_of(&self, wanted: &Wanted) -> String {
+        let sources: Option<Vec<Location>> = self.locations(&wanted.address, &wanted.locks).ok();
+        format!("download {} {:016x}", wanted.id.path(), Digest::of(format!("{sources:?}").as_bytes()).prefix())
     }
 
     /// A constraint that names one version needs no source.

@@ -7,10 +7,11 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::{
-    FILE_NAME, Inbox, MAX_MESSAGE, RECENT_FILE, Record, Reply, Request, Sender, Session, ZIP_OFFSET, record_path,
+    BEAT_OFFSET, FILE_NAME, Inbox, MAX_MESSAGE, RECENT_FILE, Record, Reply, Request, Sender, Session, ZIP_OFFSET,
+    record_path,
 };
 use crate::package::PackageId;
-use crate::store::{Generation, StoreError};
+use crate::store::{Attempt, Claim, Generation, StoreError};
 use crate::sys;
 
 #[derive(Clone, Debug, thiserror::Error)]
@@ -120,11 +121,6 @@ impl Connection {
         Ok(Self { channel: Channel::InProcess(Box::new(session), known), sent: 0 })
     }
 
-    /// Keeps this session's claim from passing to another during a download. A failure shows at the next request.
-    pub fn keep_alive(&self) {
-        let _ = self.channel.write(0, b" ");
-    }
-
     /// A reply that reports a failure becomes an error.
     pub fn ask(&self, request: &Request) -> Result<Reply, InboxError> {
         let message: Vec<u8> = serde_json::to_vec(request).map_err(not_understood)?;
@@ -146,6 +142,28 @@ impl Connection {
             Reply::Unpacked { record } => Ok(*record),
             _ => Err(not_understood("it has no record")),
         }
+    }
+}
+
+/// A session that does nothing but hold a claim, so that it can beat while another is busy with the zip.
+pub struct InboxClaim {
+    pub connection: Connection,
+    pub id: PackageId,
+    pub job: String,
+}
+
+impl Claim for InboxClaim {
+    type Error = InboxError;
+
+    fn try_take(&self) -> Result<Attempt, InboxError> {
+        Ok(match self.connection.ask(&Request::Claim { id: self.id.clone(), job: self.job.clone() })? {
+            Reply::Busy { pulse } => Attempt::Busy { pulse },
+            _ => Attempt::Taken,
+        })
+    }
+
+    fn beat(&self) {
+        let _the_others_then_stop_waiting = self.connection.channel.write(BEAT_OFFSET, b"!");
     }
 }
 

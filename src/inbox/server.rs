@@ -1,28 +1,25 @@
 //! The store's end of the inbox.
 //!
-//! Lock order: one session's state, then the claims. [`Session::write`] and [`Session::answer`] wait for the disk.
+//! [`Session::write`] and [`Session::answer`] wait for the disk.
 
-use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
-use std::time::{Duration, Instant};
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use super::{Record, Reply, Request, ZIP_OFFSET};
+use super::{BEAT_OFFSET, Record, Reply, Request, ZIP_OFFSET};
 use crate::import::{self, Form, ImportError, Source};
 use crate::package::{MAX_ZIP_SIZE, OWNER, Origin, Package, PackageId};
 use crate::progress::Silent;
 use crate::store::{
-    BlobWriter, Candidate, Cause, Claims, Existing, Generation, Outcome, StagedBlob, Staging, Store, StoreError,
+    Attempt, BlobWriter, Candidate, Cause, Claim, Existing, Generation, Outcome, StagedBlob, Staging, Store,
+    StoreClaim, StoreError,
 };
 
 pub const MAX_SESSIONS: usize = 1024;
 /// A longer one is not recorded, so that no sender can make a record too large to read.
 const MAX_ZIP_ID: usize = 256;
-/// A sender that has been silent for this long may be stopped, so the next one takes its claim over.
-const SILENCE: Duration = Duration::from_secs(45);
 
 /// What the wrapper has done through this server.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -39,18 +36,9 @@ pub struct Savings {
 pub struct Inbox {
     store: Store,
     staging: Staging,
-    claims: Mutex<HashMap<PackageId, Claim>>,
     savings: Mutex<Savings>,
     open_sessions: AtomicUsize,
-    session_ids: AtomicU64,
-}
-
-struct Claim {
-    session: u64,
-    /// When the sender was last heard from, or `None` while it waits for the server.
-    heard: Option<Instant>,
-    /// Keeps `fetch`, and the store's other mounts, from downloading the same package.
-    _lease: Claims,
+    held_claims: AtomicUsize,
 }
 
 pub struct Sender {
@@ -61,7 +49,6 @@ pub struct Sender {
 
 pub struct Session {
     inbox: Arc<Inbox>,
-    id: u64,
     sender: Sender,
     state: Mutex<State>,
 }
@@ -69,7 +56,7 @@ pub struct Session {
 #[derive(Default)]
 struct State {
     request: Vec<u8>,
-    claimed: Option<PackageId>,
+    claim: Option<StoreClaim>,
     /// With the number of bytes in it.
     zip: Option<(BlobWriter, u64)>,
     unpacked: Option<Candidate>,
@@ -80,24 +67,22 @@ impl Inbox {
         Arc::new(Self {
             staging: store.staging(),
             store,
-            claims: Mutex::default(),
             savings: Mutex::default(),
             open_sessions: AtomicUsize::new(0),
-            session_ids: AtomicU64::new(0),
+            held_claims: AtomicUsize::new(0),
         })
     }
 
     /// Returns `None` if too many sessions are open.
     pub fn open(self: &Arc<Self>, sender: Sender) -> Option<Session> {
         let earlier: usize = self.open_sessions.fetch_add(1, Ordering::Relaxed);
-        let id: u64 = self.session_ids.fetch_add(1, Ordering::Relaxed);
-        let session = Session { inbox: Arc::clone(self), id, sender, state: Mutex::default() };
+        let session = Session { inbox: Arc::clone(self), sender, state: Mutex::default() };
         (earlier < MAX_SESSIONS).then_some(session)
     }
 
     /// Whether a download is in progress.
     pub fn is_busy(&self) -> bool {
-        !self.claims.lock().is_empty()
+        self.held_claims.load(Ordering::Relaxed) > 0
     }
 
     pub fn savings(&self) -> Savings {
@@ -116,10 +101,12 @@ fn out_of_order() -> Reply {
 }
 
 impl Session {
-    /// Takes a request, or the next piece of a zip. An error is an error number.
+    /// Takes a request, a beat, or the next piece of a zip. An error is an error number.
     pub fn write(&self, offset: u64, bytes: &[u8]) -> Result<(), i32> {
         let mut state = self.state.try_lock().ok_or(libc::EBUSY)?;
-        self.note_heard(&state, Some(Instant::now()));
+        if offset == BEAT_OFFSET {
+            return state.claim.as_ref().map(Claim::beat).ok_or(libc::EINVAL);
+        }
         if offset == 0 {
             state.request = bytes.to_vec();
             return Ok(());
@@ -144,14 +131,13 @@ impl Session {
     /// Carries out the last request. Returns the reply, and the generation after a publication.
     pub fn answer(&self, known: &Arc<Generation>) -> (Vec<u8>, Option<Arc<Generation>>) {
         let mut state = self.state.lock();
-        self.note_heard(&state, None);
         let mut published: Option<Arc<Generation>> = None;
         let mut publish = |candidate: Candidate, zip_id: Option<String>| {
             published = Some(self.publish(known, candidate, zip_id)?);
             Ok(Reply::Done)
         };
         let outcome: Result<Reply, Reply> = match serde_json::from_slice(&std::mem::take(&mut state.request)) {
-            Ok(Request::Claim { id }) => self.claim(&mut state, id),
+            Ok(Request::Claim { id, job }) => self.claim(&mut state, if job.is_empty() { id.path() } else { &job }),
             Ok(Request::Unpack { id }) => self.unpack(&mut state, id),
             Ok(Request::Publish { source, signing_key, checksums, is_checked, zip_id }) => {
                 let origin = Origin { signing_key, is_checked, ..Origin::new("fetch", source) };
@@ -165,35 +151,20 @@ impl Session {
                 Err(Reply::Failed { cause: "the mount does not know this request; run `providerfs reload`".to_owned() })
             }
         };
-        self.note_heard(&state, Some(Instant::now()));
         let (Ok(reply) | Err(reply)) = outcome;
         (serde_json::to_vec(&reply).unwrap_or_default(), published)
     }
 
-    fn note_heard(&self, state: &State, time: Option<Instant>) {
-        if let Some(id) = &state.claimed
-            && let Some(claim) = self.inbox.claims.lock().get_mut(id).filter(|claim| claim.session == self.id)
-        {
-            claim.heard = time;
-        }
-    }
-
-    fn claim(&self, state: &mut State, id: PackageId) -> Result<Reply, Reply> {
-        if state.claimed.is_some() {
+    fn claim(&self, state: &mut State, job: &str) -> Result<Reply, Reply> {
+        if state.claim.is_some() {
             return Err(out_of_order());
         }
-        let lease: Claims = self.inbox.store.claims()?;
-        let mut claims = self.inbox.claims.lock();
-        match claims.get_mut(&id) {
-            Some(claim) if claim.heard.is_some_and(|heard| heard.elapsed() > SILENCE) => {
-                (claim.session, claim.heard) = (self.id, None);
-            }
-            None if lease.try_claim(&id)? => {
-                claims.insert(id.clone(), Claim { session: self.id, heard: None, _lease: lease });
-            }
-            _ => return Ok(Reply::Busy),
+        let claim: StoreClaim = self.inbox.store.claim(job)?;
+        if let Attempt::Busy { pulse } = claim.try_take()? {
+            return Ok(Reply::Busy { pulse });
         }
-        state.claimed = Some(id);
+        self.inbox.held_claims.fetch_add(1, Ordering::Relaxed);
+        state.claim = Some(claim);
         Ok(Reply::Done)
     }
 
@@ -284,7 +255,7 @@ impl Session {
 impl Drop for Session {
     fn drop(&mut self) {
         self.inbox.open_sessions.fetch_sub(1, Ordering::Relaxed);
-        self.inbox.claims.lock().retain(|_, claim| claim.session != self.id);
+        self.inbox.held_claims.fetch_sub(self.state.get_mut().claim.is_some().into(), Ordering::Relaxed);
     }
 }
 
@@ -298,21 +269,25 @@ mod tests {
     }
 
     #[test]
-    fn a_claim_passes_on_when_its_session_ends_or_falls_silent() {
+    fn a_claim_shows_its_beats_and_passes_on_when_its_session_ends() {
         let scratch = tempfile::tempdir().unwrap();
         let inbox = Inbox::new(Store::open(scratch.path()).unwrap());
         let open = || inbox.open(Sender { uid: 1, pid: 1, is_owner: false }).unwrap();
         let id: PackageId = "h/n/t/1.0.0/a_b".parse().unwrap();
-        let is_granted = |session: &Session| matches!(ask(session, &Request::Claim { id: id.clone() }), Reply::Done);
+        let claim = |session: &Session, job: &str| {
+            format!("{:?}", ask(session, &Request::Claim { id: id.clone(), job: job.into() }))
+        };
         let (first, second, third) = (open(), open(), open());
-        assert!(is_granted(&first) && !is_granted(&second));
-
-        inbox.claims.lock().get_mut(&id).unwrap().heard = Instant::now().checked_sub(SILENCE + Duration::from_secs(1));
-        assert!(is_granted(&second));
-        drop(first);
-        assert!(!is_granted(&third));
-        drop(second);
-        assert!(is_granted(&third));
+        assert_eq!(
+            [claim(&first, "a"), claim(&second, "a"), claim(&third, "b")],
+            ["Done", "Busy { pulse: false }", "Done"]
+        );
+        for expected in ["Busy { pulse: true }", "Busy { pulse: false }"] {
+            first.write(BEAT_OFFSET, b"!").unwrap();
+            assert_eq!(claim(&second, "a"), expected);
+        }
+        drop((first, third));
+        assert!(!inbox.is_busy() && claim(&second, "a") == "Done" && inbox.is_busy());
     }
 
     #[test]

@@ -13,17 +13,14 @@ use std::io;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, SystemTime};
 
 use walkdir::WalkDir;
 
-use super::{Claims, Context, Generation, Store, StoreError, StoreLock};
+use super::{Context, Generation, Store, StoreClaim, StoreError, StoreLock};
 use crate::digest::Digest;
 use crate::package::{FileEntry, PACKAGE_DEPTH, Package, PackageId, split_path};
 use crate::sys;
-
-/// After this long, whoever else is making the same copy is taken to be stopped.
-const LONGEST_WAIT: Duration = Duration::from_secs(120);
 
 /// How closely a copy is examined.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -168,7 +165,20 @@ impl Store {
         if found.describe().is_none() {
             return Ok(None);
         }
-        let _turn: Claims = self.wait_to_copy(&package.id)?;
+        let claim: StoreClaim = self.claim(&format!("copy {}", package.id.path()))?;
+        let is_done = || check == Check::Quick && self.faults(package, check).describe().is_none();
+        match super::wait_for(claim, &format!("copying {}", package.id), is_done)? {
+            Some(heartbeat) => heartbeat.during(|| self.make_copy(known, package, check)),
+            None => Ok(None),
+        }
+    }
+
+    fn make_copy(
+        &self,
+        known: &Arc<Generation>,
+        package: &Package,
+        check: Check,
+    ) -> Result<Option<String>, StoreError> {
         let faults: Faults<'_> = self.faults(package, check);
         let Some(damage) = faults.describe() else { return Ok(None) };
         let damage: Option<String> = self.copy_of(&package.id).map(|_| damage);
@@ -193,14 +203,6 @@ impl Store {
             return Err(StoreError::NoExec { root: self.root.clone() });
         }
         Ok(())
-    }
-
-    fn wait_to_copy(&self, id: &PackageId) -> Result<Claims, StoreError> {
-        let (claims, start): (Claims, Instant) = (self.claims()?, Instant::now());
-        while !claims.try_claim_copy(id)? && start.elapsed() < LONGEST_WAIT {
-            std::thread::sleep(Duration::from_millis(10));
-        }
-        Ok(claims)
     }
 
     /// Copies a blob to a new file, and checks the result. It is a reflink where the filesystem has them.

@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 use super::identity::id_of;
 use super::{Context, Store, StoreError, StoreLock};
 use crate::digest::Digest;
-use crate::package::{Package, PackageId};
+use crate::package::Package;
 use crate::sys;
 use crate::sys::files::{ByteLock, byte_is_locked, lock_byte};
 
@@ -190,53 +190,48 @@ impl Drop for Lease {
     }
 }
 
-/// The packages that this process is downloading. Others wait for those, until this is dropped.
-pub struct Claims {
+/// Exclusive locks on bytes of `leases`, which last until this is dropped.
+pub(super) struct Exclusive {
     path: PathBuf,
     file: File,
 }
 
-fn claim_offset(path: &str) -> i64 {
-    CLAIMS | (Digest::of(path.as_bytes()).prefix() >> 3) as i64
+pub(super) fn claim_offset(job: &str) -> i64 {
+    CLAIMS | (Digest::of(job.as_bytes()).prefix() >> 3) as i64
 }
 
 impl Store {
     /// Deletes a blob unless it is open. Nobody can open it between the test and the deletion.
     pub(super) fn delete_idle_blob(&self, _lock: &StoreLock, blob: Digest) -> Result<bool, StoreError> {
-        let (claims, path): (Claims, PathBuf) = (self.claims()?, self.blob_path(blob));
-        let is_idle: bool = !self.leases()?.blob_is_held(blob)? && claims.try_exclude(blob_offset(blob))?;
+        let (locks, path): (Exclusive, PathBuf) = (self.exclusive()?, self.blob_path(blob));
+        let is_idle: bool = !self.leases()?.blob_is_held(blob)? && locks.try_lock(blob_offset(blob))?;
         if is_idle && path.exists() {
             std::fs::remove_file(&path).context("delete", &path)?;
         }
         Ok(is_idle)
     }
 
-    pub fn claims(&self) -> Result<Claims, StoreError> {
+    pub(super) fn exclusive(&self) -> Result<Exclusive, StoreError> {
         self.require_owner()?;
         let path: PathBuf = self.root.join("leases");
-        Ok(Claims { file: super::private_file().open(&path).context("open", &path)?, path })
+        Ok(Exclusive { file: super::private_file().open(&path).context("open", &path)?, path })
     }
 }
 
-impl Claims {
-    /// Returns false if another process has it.
-    pub fn try_claim(&self, id: &PackageId) -> Result<bool, StoreError> {
-        self.try_exclude(claim_offset(id.path()))
-    }
-
-    /// The same for making the package's shared copy.
-    pub(super) fn try_claim_copy(&self, id: &PackageId) -> Result<bool, StoreError> {
-        self.try_exclude(claim_offset(&format!("copies/{}", id.path())))
-    }
-
-    fn try_exclude(&self, offset: i64) -> Result<bool, StoreError> {
+impl Exclusive {
+    /// Returns false if another open file has a lock there.
+    pub fn try_lock(&self, offset: i64) -> Result<bool, StoreError> {
         match lock_byte(&self.file, offset, ByteLock::Exclusive) {
             Err(error) if error.kind() == std::io::ErrorKind::WouldBlock => Ok(false),
             outcome => outcome.map(|()| true).context("lock", &self.path),
         }
     }
 
-    pub fn is_claimed_by_another(&self, id: &PackageId) -> Result<bool, StoreError> {
-        byte_is_locked(&self.file, claim_offset(id.path())).context("read the locks on", &self.path)
+    pub fn unlock(&self, offset: i64) {
+        let _it_ends_with_the_file_anyway = lock_byte(&self.file, offset, ByteLock::Unlocked);
+    }
+
+    pub fn is_locked_by_another(&self, offset: i64) -> Result<bool, StoreError> {
+        byte_is_locked(&self.file, offset).context("read the locks on", &self.path)
     }
 }

@@ -4,8 +4,9 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use super::copies::Copies;
-use crate::inbox::{self, Connection, InboxError, Record, Request};
+use crate::inbox::{self, Connection, InboxClaim, InboxError, Record, Request};
 use crate::package::PackageId;
+use crate::store::{self, Heartbeat};
 use crate::sys;
 
 pub enum Cache {
@@ -71,6 +72,16 @@ impl Cache {
             Self::Mount(mount) => Connection::open(mount),
             Self::Copies(copies) => copies.connect(),
         }
+    }
+
+    /// Waits until this process is the one to do a job for a package, or until another has changed its record from `known`.
+    pub fn claim(&self, id: &PackageId, job: String, known: Option<&Record>) -> Result<Option<Heartbeat>, InboxError> {
+        let is_done = || self.record(id).is_ok_and(|record| record.is_some() && record.as_ref() != known);
+        store::wait_for(
+            InboxClaim { connection: self.connect()?, id: id.clone(), job },
+            &format!("storing {id}"),
+            is_done,
+        )
     }
 
     /// Has the package appear at [`Self::path_of`], and keeps it from collection. On a mount, that lasts for as

@@ -5,13 +5,11 @@ use std::io::{self, BufWriter, Seek, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use walkdir::WalkDir;
 use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, ZipWriter};
 
-use super::cache::Cache;
 use crate::digest::Digest;
 use crate::export::Export;
 use crate::fetch::{FetchError, Found, Place};
@@ -21,35 +19,8 @@ use crate::progress::{Progress, Silent};
 use crate::remote::{self, Downloaded, Offer, RemoteError, Sink};
 use crate::store::Store;
 
-/// After this long, whoever else is downloading the package is not waited for.
-const LONGEST_WAIT: Duration = Duration::from_secs(900);
-/// A wait that has lasted this long is explained, since the other process may have been stopped.
-const SILENT_WAIT: Duration = Duration::from_secs(60);
-
 fn failed(cause: impl ToString) -> InboxError {
     InboxError::Failed(cause.to_string())
-}
-
-/// Waits until this connection is the one to bring the package. Returns the record instead, if that changes from `known` meanwhile.
-pub fn claim(
-    cache: &Cache,
-    connection: &Connection,
-    id: &PackageId,
-    known: Option<&Record>,
-) -> Result<Option<Record>, InboxError> {
-    let (start, mut is_silent): (Instant, bool) = (Instant::now(), true);
-    loop {
-        let is_busy: bool = matches!(connection.ask(&Request::Claim { id: id.clone() })?, Reply::Busy);
-        let changed: Option<Record> = cache.record(id)?.filter(|record| Some(record) != known);
-        if changed.is_some() || !is_busy || start.elapsed() > LONGEST_WAIT {
-            return Ok(changed);
-        }
-        if is_silent && start.elapsed() > SILENT_WAIT {
-            tracing::info!("waiting for another process that is downloading {id}");
-            is_silent = false;
-        }
-        std::thread::sleep((start.elapsed() / 8).clamp(Duration::from_millis(10), Duration::from_millis(200)));
-    }
 }
 
 /// The start of a zip id that holds an `ETag`, which means something only to the server that gave it.
@@ -63,8 +34,8 @@ pub struct Zip {
     etag: Option<String>,
 }
 
-/// A temporary file in `TMPDIR`, where the client downloads too, and the connection whose claim the download keeps alive.
-struct Spool<'a>(&'a File, Option<&'a Connection>);
+/// A temporary file in `TMPDIR`, where the client downloads too.
+struct Spool<'a>(&'a File);
 
 impl Sink for Spool<'_> {
     fn restart(&mut self) -> Result<(), String> {
@@ -72,7 +43,6 @@ impl Sink for Spool<'_> {
     }
 
     fn write(&mut self, bytes: &[u8]) -> Result<(), String> {
-        self.1.inspect(|connection| connection.keep_alive());
         self.0.write_all(bytes).map_err(lacks_room)
     }
 }
@@ -92,14 +62,14 @@ impl Zip {
     }
 
     /// Downloads it, or opens it in a filesystem mirror.
-    pub fn get(found: &Found, connection: Option<&Connection>, progress: &dyn Progress) -> Result<Self, FetchError> {
+    pub fn get(found: &Found, progress: &dyn Progress) -> Result<Self, FetchError> {
         let (http, offer) = match &found.place {
             Place::Local(source) => return Self::open(&source.path),
             Place::Remote(http, offer) => (*http, offer),
         };
         let file: File = tempfile::tempfile().map_err(|error| RemoteError::Other(lacks_room(error)))?;
         let Downloaded { digest, etag } =
-            remote::download(http, offer, &found.id.to_string(), &mut Spool(&file, connection), progress)?;
+            remote::download(http, offer, &found.id.to_string(), &mut Spool(&file), progress)?;
         Ok(Self { file, digest, etag: etag.filter(|_| !offer.has_hash()) })
     }
 

@@ -17,6 +17,7 @@ use crate::import::Form;
 use crate::inbox::{Connection, InboxError, Record};
 use crate::package::PackageId;
 use crate::progress::Progress;
+use crate::store::Heartbeat;
 use crate::{remote, sys};
 
 /// A connection ends with the server that had it, and a collection may take a package as soon as it is there.
@@ -142,7 +143,7 @@ impl Supplier<'_> {
     fn obtain(&self, wanted: &Wanted, found: &Found, locked: &[String]) -> Result<Supplied, SupplyError> {
         let mut zip: Option<Zip> = match &found.place {
             Place::Local(source) if source.form == Form::Unpacked => return Err(SupplyError::LocalBuild),
-            Place::Local(_) => Some(Zip::get(found, None, self.progress)?),
+            Place::Local(_) => Some(Zip::get(found, self.progress)?),
             Place::Remote(..) => None,
         };
         let mut outcome: Result<Supplied, SupplyError> = self.share(wanted, found, locked, &mut zip);
@@ -165,7 +166,7 @@ impl Supplier<'_> {
         zip: Option<Zip>,
         refusal: &InboxError,
     ) -> Result<Supplied, SupplyError> {
-        let zip: Zip = zip.map_or_else(|| Zip::get(found, None, self.progress), Ok)?;
+        let zip: Zip = zip.map_or_else(|| Zip::get(found, self.progress), Ok)?;
         let send = |connection: &mut Connection| deliver(found, &zip, locked, connection);
         let (record, directory): (Record, PathBuf) = delivery::unpack_privately(&wanted.id, self.session.path(), send)?;
         let supplied =
@@ -207,9 +208,12 @@ impl Supplier<'_> {
         }
         let mut connection: Connection = self.cache.connect()?;
         // If the store has had a zip already, each `init` that needs another downloads for itself, as the bare clients would.
-        if before.as_ref().is_none_or(|record| record.zh.is_none())
-            && let Some(record) = delivery::claim(self.cache, &connection, &found.id, before.as_ref())?
-        {
+        let heartbeat: Option<Heartbeat> =
+            match self.sources.as_ref().filter(|_| before.as_ref().is_none_or(|record| record.zh.is_none())) {
+                Some(sources) => self.cache.claim(&found.id, sources.job_of(wanted), before.as_ref())?,
+                None => Some(Heartbeat::default()),
+            };
+        if let Some(record) = self.cache.record(&found.id)?.filter(|_| heartbeat.is_none()) {
             let was_just_downloaded: bool = digest.is_none()
                 && found.offer().is_some_and(|offer| !offer.has_hash())
                 && record.origin.source == found.name
@@ -218,11 +222,14 @@ impl Supplier<'_> {
                 return accept(record);
             }
         }
+        let heartbeat: Heartbeat = heartbeat.unwrap_or_default();
         let zip: &Zip = match zip {
             Some(zip) => zip,
-            None => zip.insert(Zip::get(found, Some(&connection), self.progress)?),
+            None => zip.insert(Zip::get(found, &heartbeat.watching(self.progress))?),
         };
-        Ok(Supplied { is_hit: false, ..accept(deliver(found, zip, locked, &mut connection)?)? })
+        let record: Record = heartbeat.during(|| deliver(found, zip, locked, &mut connection))?;
+        drop(heartbeat);
+        Ok(Supplied { is_hit: false, ..accept(record)? })
     }
 }
 

@@ -9,6 +9,7 @@ use crate::inbox::{Connection, InboxError, Record, Request};
 use crate::lockfile::Locked;
 use crate::package::PackageId;
 use crate::remote::Offer;
+use crate::store::Heartbeat;
 use crate::sys;
 
 /// Stores the files in `directory`, and links the working directory to the store instead. With an error, they stay where they are.
@@ -23,12 +24,15 @@ pub fn take_over(supplier: &Supplier<'_>, id: &PackageId, directory: &Path, prog
     let before: Option<Record> = cache.record(id)?;
     let publish = || {
         let mut connection: Connection = cache.connect()?;
-        if !delivery::claim(cache, &connection, id, before.as_ref())?.as_ref().is_some_and(has_all) {
+        let heartbeat: Option<Heartbeat> = cache.claim(id, format!("take over {}", id.path()), before.as_ref())?;
+        if cache.record(id)?.as_ref().is_some_and(has_all) {
+            return Ok(());
+        }
+        heartbeat.unwrap_or_default().during(|| {
             delivery::send_directory(directory, &mut connection)?;
             let (id, h1, program, zip_id) = (id.clone(), h1.clone(), program.to_owned(), zip_id.clone());
-            connection.ask(&Request::Install { id, h1, program, zip_id })?;
-        }
-        Ok(())
+            connection.ask(&Request::Install { id, h1, program, zip_id }).map(drop)
+        })
     };
     let published: Result<(), InboxError> = if before.as_ref().is_some_and(has_all) { Ok(()) } else { publish() };
     // A uid that may not add to a mount can still link to the same files there.

@@ -110,5 +110,6 @@ fn main() -> std::process::ExitCode {
         wrapper::traces::TESTS,
         wrapper::trust::TESTS,
         wrapper::users::TESTS,
+        wrapper::waiting::TESTS,
     ])
 }

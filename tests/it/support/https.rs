@@ -68,6 +68,8 @@ pub struct Reply {
     pub takes_ranges: bool,
     /// Before the first byte.
     pub delay: Duration,
+    /// The body is sent in pieces of so many bytes, with this pause after each.
+    pub pace: Option<(u64, Duration)>,
     /// A request that fails this gets 401.
     pub guard: fn(&Request) -> bool,
 }
@@ -92,6 +94,7 @@ impl Reply {
             fault: None,
             takes_ranges: true,
             delay: Duration::ZERO,
+            pace: None,
             guard: |_| true,
         }
     }
@@ -182,7 +185,12 @@ fn converse(stream: impl Read + Write, answer: &dyn Fn(&Request) -> Reply) -> io
         out.write_all(format!("HTTP/1.1 {} -\r\n{headers}\r\n", reply.status).as_bytes())?;
         let length = if lines[0].starts_with("HEAD ") { 0 } else { length };
         let sent = reply.fault.map_or(length, |(Fault::Cut(bytes) | Fault::Stall(bytes))| bytes);
-        io::copy(&mut BufReader::with_capacity(1 << 16, body.take(sent)), out)?;
+        let (mut body, (piece, pause)) =
+            (BufReader::with_capacity(1 << 16, body.take(sent)), reply.pace.unwrap_or((u64::MAX, Duration::ZERO)));
+        while io::copy(&mut body.by_ref().take(piece), out)? > 0 {
+            out.flush()?;
+            thread::sleep(pause);
+        }
         out.flush()?;
         match reply.fault {
             Some(Fault::Cut(_)) => return Ok(()),

@@ -41,7 +41,7 @@ pub fn mount(flags: &str) {
     need_fuse();
     sh(format!("providerfs mount {flags} {}", read_path_flag())).ok();
     match mode() {
-        Mode::Any | Mode::Alone => {}
+        Mode::Any | Mode::Race | Mode::Alone => {}
         Mode::Passthrough => assert_eq!(status()["read_path"], "passthrough"),
         Mode::Fallback | Mode::Rootless => assert_eq!(status()["read_path"], "fallback"),
     }

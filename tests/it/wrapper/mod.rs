@@ -10,6 +10,7 @@ pub mod savings;
 pub mod traces;
 pub mod trust;
 pub mod users;
+pub mod waiting;
 
 use crate::support::*;
 
