@@ -17,8 +17,8 @@ use syntax::{Entry, Value};
 
 pub use credentials::{Credentials, Secret, netrc_login};
 pub use environment::{
-    home, is_program, is_stream, named_file, path_variable, program_on_path, search_path, streamed_config,
-    streamed_input, variable,
+    USUAL_DATA_DIRECTORIES, home, is_program, is_stream, named_file, path_variable, program_on_path, search_path,
+    streamed_config, streamed_input, variable,
 };
 pub use method::{Location, Method};
 pub use oci::{OciCredentials, OciLogin, OciRepository};
@@ -101,6 +101,8 @@ pub struct Config {
     /// The faults that the clients only warn of, and that cannot change where a provider comes from.
     pub warnings: Vec<ConfigError>,
     pub plugin_cache_dir: Option<PathBuf>,
+    /// Whether a registry's token goes to whatever host its discovery document names, as the clients send it.
+    pub trusts_discovery: bool,
     pub retries: Option<u32>,
     pub timeout_seconds: Option<u32>,
 }

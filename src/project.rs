@@ -43,7 +43,7 @@ pub struct Project<'a> {
 #[derive(Debug, Default)]
 pub struct Hint {
     pub providers: BTreeMap<Address, Constraint>,
-    /// Whether there is any file of configuration or of tests.
+    /// Whether there is any file of configuration.
     pub has_files: bool,
     /// Whether every module was there to read, and every constraint was written out.
     pub is_complete: bool,

@@ -6,6 +6,8 @@ use std::sync::Once;
 
 use super::Client;
 
+pub const USUAL_DATA_DIRECTORIES: &str = "/usr/local/share:/usr/share";
+
 /// A variable that is set but empty counts as unset, as it does for the clients.
 pub fn path_variable(name: &str) -> Option<PathBuf> {
     std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
@@ -122,6 +124,6 @@ fn data_directories() -> Vec<PathBuf> {
         return bases.map(|base| base.join("Library/Application Support/io.terraform")).collect();
     }
     let own: Option<PathBuf> = path_variable("XDG_DATA_HOME").or_else(|| Some(home()?.join(".local/share")));
-    let shared: String = variable("XDG_DATA_DIRS").unwrap_or_else(|| "/usr/local/share:/usr/share".to_owned());
+    let shared: String = variable("XDG_DATA_DIRS").unwrap_or_else(|| USUAL_DATA_DIRECTORIES.to_owned());
     own.into_iter().chain(std::env::split_paths(&shared)).map(|data| data.join("terraform")).collect()
 }

@@ -72,6 +72,7 @@ impl Module {
         let names: Option<Vec<String>> = file_names(directory, dialect, CONFIGURATION);
         let mut module = Self { has_gaps: names.is_none(), ..Self::default() };
         let mut names: Vec<String> = names.unwrap_or_default();
+        module.has_files = !names.is_empty();
         names.sort_by_key(|name| is_override(name));
         for name in names {
             let is_override: bool = is_override(&name);
@@ -102,7 +103,6 @@ impl Module {
     }
 
     fn scan(&mut self, file: &Path, add: impl Fn(&mut Self, &[&str], Item<'_>)) {
-        self.has_files |= !file.is_dir();
         // A pipe or a device is for the client alone to read.
         let is_readable: bool = file.metadata().is_ok_and(|found| found.is_file() && found.len() <= MAX_FILE_SIZE);
         let Some(Ok(bytes)) = is_readable.then(|| std::fs::read(file)) else {

@@ -110,8 +110,8 @@ impl Registry {
                 resolve(&document.url, &document.declared_json::<Discovery>(JSON)?.providers.ok_or_else(no_registry)?)?
             }
         };
-        // The clients send the token wherever discovery points. Here only the user can send it elsewhere.
-        let access: Access = if config.hosts.contains_key(host) || is_within(&base, &home) {
+        // The clients send the token wherever discovery points. For `fetch`, only the user can send it elsewhere.
+        let access: Access = if config.trusts_discovery || config.hosts.contains_key(host) || is_within(&base, &home) {
             Access::token(&config.credentials, host, &base)?
         } else {
             Access::own_token(&config.credentials, &base)?.or_else(format!(

@@ -73,7 +73,8 @@ impl Init {
             return None;
         }
         let typed = rest.iter().map(|word| word.to_string_lossy().into_owned());
-        let mut words = variables.flat_map(|value| shlex::split(&value)).flatten().chain(typed);
+        // To the clients, `#` starts no comment.
+        let mut words = variables.flat_map(|value| shlex::split(&value.replace('#', "_"))).flatten().chain(typed);
         let mut init = Self::default();
         while let Some(word) = words.next() {
             let Some(flag) = word.strip_prefix("--").or(word.strip_prefix('-')) else { continue };

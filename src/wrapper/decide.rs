@@ -47,6 +47,8 @@ pub struct Inputs {
     pub config: Arc<Config>,
     pub locked: Vec<Locked>,
     pub hint: Hint,
+    /// The providers in `TF_REATTACH_PROVIDERS`, which are running already.
+    pub unmanaged: Vec<Address>,
     /// What could not be opened or read. The field for it has a default in its place.
     pub faults: Vec<Reason>,
 }
@@ -149,10 +151,9 @@ pub fn wants(inputs: &Inputs, decision: &Decision) -> Vec<Want> {
             wants.push(locked(address, version, if is_unlikely { Need::Unlikely } else { Need::Likely }));
         }
     }
+    let is_overridden = |address: &Address| inputs.release.skips_overridden && config.overridden.contains(address);
     // With no file, the client succeeds at once and touches nothing.
-    wants.retain(|want| {
-        hint.has_files && !(inputs.release.skips_overridden && config.overridden.contains(&want.address))
-    });
+    wants.retain(|want| hint.has_files && !is_overridden(&want.address) && !inputs.unmanaged.contains(&want.address));
     wants
 }
 
@@ -205,11 +206,12 @@ mod tests {
 
     #[test]
     fn what_is_wanted() {
-        let table: [(Change, &str); 9] = [
+        let table: [(Change, &str); 10] = [
             (|_| {}, "a 1.0.0 Named; b >= 1.0.0 Named; c 1.0.0 Unlikely"),
             (|i| i.hint.has_remote_modules = true, "a 1.0.0 Named; b >= 1.0.0 Named; c 1.0.0 Likely"),
             (|i| i.hint = Hint { has_files: true, ..Hint::default() }, "a 1.0.0 Likely; c 1.0.0 Likely"),
             (|i| i.hint.has_files = false, ""),
+            (|i| i.unmanaged = vec!["n/a".parse().unwrap()], "b >= 1.0.0 Named; c 1.0.0 Unlikely"),
             (|i| i.init.upgrade = true, "a >= 1.0.0 Named; b >= 1.0.0 Named; a 1.0.0 Unlikely; c 1.0.0 Unlikely"),
             (|i| i.init.readonly = true, "a 1.0.0 Named; c 1.0.0 Unlikely"),
             (|i| configure(i, "dev_overrides {\n\"n/b\" = \"/\"\n}"), "a 1.0.0 Named; c 1.0.0 Unlikely"),

@@ -26,7 +26,11 @@ pub struct Finisher<'a> {
 
 /// Leaves the project as a failed `init` does.
 pub fn undo(Session { workdir, journal, .. }: &Session) {
-    journal.linked.iter().for_each(|id| workdir.unlink(id));
+    // The client may have got as far as installing its providers, and other commands can then use those that are locked.
+    let locked: Vec<Locked> = journal.lock.original_entries();
+    let is_locked =
+        |id: &PackageId| locked.iter().any(|entry| journal.offered.get(id).is_some_and(|h1| entry.hashes.contains(h1)));
+    journal.linked.iter().filter(|id| !is_locked(id)).for_each(|id| workdir.unlink(id));
     if let Err(error) = journal.lock.restore(&workdir.project) {
         tracing::warn!("cannot put {} back as it was: {error}", lockfile::FILE_NAME);
     }

@@ -22,6 +22,7 @@ use super::session::Session;
 use super::supply::{self, Supplied, Supplier, SupplyError};
 use super::workdir::Workdir;
 use super::{scratch, setup, takeover};
+use crate::address::Address;
 use crate::blocks::Rules;
 use crate::config::{self, Client, Config, Location};
 use crate::fetch::Sources;
@@ -38,7 +39,11 @@ pub fn run(call: &Call<'_>, init: Init) -> Result<Option<ExitStatus>> {
     let turn: Option<File> =
         scratch::take_turn(&[&workdir.project, &workdir.data], LONGEST_TURN, "init in this directory");
     recover(call, true);
-    turn.iter().for_each(|_| lockfile::sweep(&workdir.project));
+    if turn.is_some() {
+        lockfile::sweep(&workdir.project)
+    } else {
+        lock::delete_backup(&workdir.project)
+    }
 
     let cache: Result<Cache, Reason> = call.open_cache();
     if let Ok(Cache::Copies(copies)) = &cache {
@@ -70,7 +75,10 @@ fn read_inputs(call: &Call<'_>, init: Init, cache_fault: Option<&Reason>) -> Inp
     let unreadable = |error: lockfile::LockError| faults.push(Reason::UnreadableLock(error.to_string()));
     let locked: Vec<Locked> = lock::entries_in(&call.workdir.project).map_err(unreadable).unwrap_or_default();
     let hint = call.workdir.hint(init.test_directory.as_deref(), &release);
-    Inputs { has_directory: call.workdir.project.is_dir(), init, release, config, locked, hint, faults }
+    let reattached = config::variable("TF_REATTACH_PROVIDERS").and_then(|text| serde_json::from_str(&text).ok());
+    let reattached: serde_json::Map<String, serde_json::Value> = reattached.unwrap_or_default();
+    let unmanaged = reattached.keys().flat_map(|name| Address::parse_on(release.client.default_host(), name)).collect();
+    Inputs { has_directory: call.workdir.project.is_dir(), unmanaged, init, release, config, locked, hint, faults }
 }
 
 fn read_config(client: Client, project: &Path) -> Result<Arc<Config>, Reason> {
@@ -80,6 +88,8 @@ fn read_config(client: Client, project: &Path) -> Result<Arc<Config>, Reason> {
     let mut config: Config = Config::load(client).map_err(|fault| Reason::UnreadableConfig(fault.to_string()))?;
     // One retry is what the clients allow themselves.
     config.retries.get_or_insert(1);
+    // The client sends its token there in this same `init`.
+    config.trusts_discovery = true;
     for method in config.methods.iter_mut().flatten() {
         // The clients read a mirror after `-chdir`.
         if let Location::Directory(path) = &mut method.location {
@@ -149,7 +159,7 @@ impl Run<'_> {
         let mut forwarder: Forwarder = Forwarder::start()?;
         if let Err(error) = setup::set_up(session, inputs, self.cache, &offer) {
             tracing::warn!("cannot offer the stored providers in {}: {error}", workdir.data.display());
-            session.journal.is_offline = false;
+            session.journal.offline = None;
         }
         let mut command: Command = self.call.program.command(self.call.arguments);
         if !matches!(decision, Decision::StandAside(Reason::NoCache | Reason::OldMount(_))) {

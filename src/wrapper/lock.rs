@@ -14,7 +14,9 @@ use super::reconcile::Writer;
 use crate::lockfile::{self, FILE_NAME, LockError, Locked};
 use crate::{config, sys};
 
-/// A second name for the original file, while the amended one stands in its place. [`lockfile::sweep`] deletes it.
+/// A second name for the original file, while the amended one stands in its place.
+///
+/// An `init` that overlaps with this one relies on the added hashes. It deletes this name, and they then stay.
 const BACKUP_NAME: &str = ".providerfs-lock-original";
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -72,10 +74,11 @@ impl Lock {
     /// Writes [`Self::amended`], if the original can be put back afterwards with its owner.
     pub fn amend(&self, project: &Path) -> io::Result<()> {
         let (Some(original), Some(text)) = (&self.original, &self.amended) else { return Ok(()) };
-        match std::fs::hard_link(project.join(FILE_NAME), project.join(BACKUP_NAME)) {
-            Err(error) if ![0, original.owner.0].contains(&sys::user::uid()) => Err(error),
-            _ => write(project, text),
-        }
+        let backup: PathBuf = project.join(BACKUP_NAME);
+        let may_copy: bool = [0, original.owner.0].contains(&sys::user::uid());
+        std::fs::hard_link(project.join(FILE_NAME), &backup)
+            .or_else(|error| if may_copy { original.write(&backup) } else { Err(error) })?;
+        write(project, text)
     }
 
     pub fn writer(&self, project: &Path) -> Writer {
@@ -90,20 +93,27 @@ impl Lock {
     /// Puts back what was found, if the wrapper or the client has changed it.
     pub fn restore(&self, project: &Path) -> io::Result<()> {
         let path: PathBuf = project.join(FILE_NAME);
-        match &self.original {
-            _ if self.writer(project) == Writer::Nobody => Ok(()),
+        match (self.writer(project), &self.original) {
+            (Writer::Nobody, _) => Ok(()),
             _ if self.amended.is_some() && std::fs::rename(project.join(BACKUP_NAME), &path).is_ok() => Ok(()),
-            None => std::fs::remove_file(&path),
-            Some(Original { target: Some(target), .. }) => sys::files::set_link(&path, target),
-            Some(Original { text, mode, owner: (uid, gid), .. }) => {
-                lockfile::replace(&path, text.as_bytes(), Permissions::from_mode(mode & 0o777))?;
-                let _only_root_may_give_it_away = std::os::unix::fs::lchown(&path, Some(*uid), Some(*gid));
-                Ok(())
-            }
+            (Writer::Wrapper, _) => Ok(()),
+            (Writer::Client, None) => std::fs::remove_file(&path),
+            (Writer::Client, Some(original)) => original.write(&path),
         }
     }
+}
 
-    pub fn delete_backup(&self, project: &Path) {
-        let _ = self.amended.as_ref().map(|_| std::fs::remove_file(project.join(BACKUP_NAME)));
+impl Original {
+    fn write(&self, path: &Path) -> io::Result<()> {
+        if let Some(target) = &self.target {
+            return sys::files::set_link(path, target);
+        }
+        lockfile::replace(path, self.text.as_bytes(), Permissions::from_mode(self.mode & 0o777))?;
+        let _only_root_may_give_it_away = std::os::unix::fs::lchown(path, Some(self.owner.0), Some(self.owner.1));
+        Ok(())
     }
+}
+
+pub fn delete_backup(project: &Path) {
+    let _there_is_seldom_one = std::fs::remove_file(project.join(BACKUP_NAME));
 }

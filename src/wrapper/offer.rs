@@ -6,6 +6,7 @@
 
 use super::cache::Reserved;
 use super::decide::{Inputs, Need, Want};
+use super::session::{Offline, Session};
 use super::supply::{Supplied, Supplier, SupplyError};
 use crate::address::{Address, Version};
 use crate::blocks::{Blocked, Rules};
@@ -25,8 +26,8 @@ pub struct Offer {
     pub unchecked: Vec<Reserved>,
     /// The providers that the client must get by itself.
     pub left: Vec<(Address, SupplyError)>,
-    /// Whether a source is down, and the checked packages are all that the project is known to need.
-    pub is_offline: bool,
+    /// Set if a source is down, and the checked packages are all that the project is known to need.
+    pub offline: Option<Offline>,
 }
 
 impl Offer {
@@ -67,8 +68,8 @@ impl Offerer<'_> {
             }
         }
         if let Some(sources) = &self.supplier.sources {
-            offer.is_offline = self.is_outage(sources, wants, &offer);
-            if !offer.is_offline {
+            offer.offline = self.way_offline().filter(|_| self.is_outage(sources, wants, &offer));
+            if offer.offline.is_none() {
                 self.add_unchecked(sources, wants, recent, &mut offer);
             }
         }
@@ -113,6 +114,19 @@ impl Offerer<'_> {
         Ok(Some(constraint.pick(&stored).map_or(Ok(newest), of)?))
     }
 
+    fn way_offline(&self) -> Option<Offline> {
+        let session: &Session = self.supplier.session;
+        // `XDG_DATA_DIRS` names the implied mirrors. It is joined by colons, and means nothing on macOS.
+        if self.inputs.config.methods.is_none()
+            && cfg!(target_os = "linux")
+            && std::env::join_paths([session.path()]).is_ok()
+        {
+            return Some(Offline::Mirror);
+        }
+        // The client's record of `-plugin-dir` would replace the user's.
+        (!session.workdir.plugin_path().exists()).then_some(Offline::PluginDir)
+    }
+
     /// A client asks for the list of versions even when everything is locked and cached. It runs only once, so this asks first.
     fn is_outage(&self, sources: &Sources, wants: &[Want], offer: &Offer) -> bool {
         let is_locked = |wanted: &Wanted| !self.inputs.hashes(&wanted.address, &wanted.version).is_empty();
@@ -121,8 +135,7 @@ impl Offerer<'_> {
         let named: Vec<&Address> =
             wants.iter().filter(|want| want.need == Need::Named).map(|want| &want.address).collect();
         let has_all: bool = named.iter().all(|address| locked.iter().any(|wanted| wanted.address == **address));
-        // The client's record of `-plugin-dir` would replace the user's.
-        if self.inputs.init.upgrade || !has_all || self.supplier.session.workdir.plugin_path().exists() {
+        if self.inputs.init.upgrade || !has_all {
             return false;
         }
         let ask = |wanted: &&Wanted| fetch::contain(|| sources.require_listed(&wanted.address, &wanted.version));

@@ -66,9 +66,8 @@ pub fn reconcile(
             }
             add_hashes(entry, hashes);
         }
-        if let Some(renewed) = constraints.as_ref().and_then(|all| all.get(&entry.address)).filter(|_| is_stale(entry))
-        {
-            entry.constraints = renewed.clone();
+        if let Some(constraints) = constraints.as_ref().filter(|_| is_stale(entry)) {
+            entry.constraints = constraints.get(&entry.address).cloned().unwrap_or_default();
         }
     }
     entries

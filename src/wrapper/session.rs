@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use super::client::fingerprint;
-use super::lock::Lock;
+use super::lock::{self, Lock};
 use super::reconcile::Skipped;
 use super::release::Release;
 use super::workdir::{DATA_VARIABLE, USUAL_NAME, Workdir};
@@ -34,15 +34,24 @@ pub struct Journal {
     /// The packages that the wrapper links into the working directory ahead of the client.
     pub linked: Vec<PackageId>,
     pub skipped: Skipped,
-    /// Whether the client gets the private cache as its `-plugin-dir`.
-    pub is_offline: bool,
+    pub offline: Option<Offline>,
+}
+
+/// How the client is made to take its list of versions from the private cache, in an outage.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum Offline {
+    /// As an implied mirror. It still asks the registries for every other provider.
+    Mirror,
+    /// As its `-plugin-dir`, where it would ignore such a mirror. It then asks no source at all.
+    PluginDir,
 }
 
 pub struct Session {
     pub workdir: Workdir,
     pub journal: Journal,
     directory: LockedDirectory,
-    made_its_parent: bool,
+    /// How many directories above it were made for it.
+    new_parents: usize,
 }
 
 fn project_key(workdir: &Workdir) -> Option<String> {
@@ -54,10 +63,10 @@ impl Session {
     pub fn begin(workdir: &Workdir, must_look_empty: bool) -> io::Result<Self> {
         let usual = || files::resolve(&workdir.project.join(USUAL_NAME));
         let parent: PathBuf = if must_look_empty { usual()? } else { workdir.data.clone() };
-        let made_its_parent: bool = !parent.exists();
+        let new_parents: usize = parent.ancestors().take_while(|path| !path.exists()).count();
         let directory: LockedDirectory = LockedDirectory::create(&parent, PREFIX)?;
         let journal = Journal { project: project_key(workdir), ..Journal::default() };
-        let session = Self { workdir: workdir.clone(), journal, directory, made_its_parent };
+        let session = Self { workdir: workdir.clone(), journal, directory, new_parents };
         std::fs::create_dir(session.cache()).map(|()| session)
     }
 
@@ -69,7 +78,7 @@ impl Session {
             let bytes: Vec<u8> = std::fs::read(directory.path().join(JOURNAL_NAME)).unwrap_or_default();
             match serde_json::from_slice::<Journal>(&bytes) {
                 Ok(journal) if journal.project == project_key(workdir) => {
-                    sessions.push(Self { workdir: workdir.clone(), journal, directory, made_its_parent: false });
+                    sessions.push(Self { workdir: workdir.clone(), journal, directory, new_parents: 0 });
                 }
                 Ok(_) => {}
                 Err(_) => _ = directory.delete(),
@@ -117,14 +126,12 @@ impl Session {
                 (true, false) => files::set_link(&self.workdir.path_of(&id), &place)?,
             }
         }
-        if self.journal.is_offline {
+        if self.journal.offline == Some(Offline::PluginDir) {
             let _the_client_may_not_have_written_it = std::fs::remove_file(self.workdir.plugin_path());
         }
-        self.journal.lock.delete_backup(&self.workdir.project);
+        self.journal.lock.amended.iter().for_each(|_| lock::delete_backup(&self.workdir.project));
         self.directory.delete()?;
-        if self.made_its_parent {
-            let _still_in_use = self.path().parent().map(std::fs::remove_dir);
-        }
+        let _still_in_use = self.path().ancestors().skip(1).take(self.new_parents).try_for_each(std::fs::remove_dir);
         Ok(())
     }
 }

@@ -11,9 +11,9 @@ use super::decide::Inputs;
 use super::lock::Lock;
 use super::offer::Offer;
 use super::reconcile;
-use super::session::Session;
+use super::session::{Offline, Session};
 use super::supply::Supplied;
-use crate::config::{CACHE_VARIABLE, MAY_BREAK_VARIABLE};
+use crate::config::{self, CACHE_VARIABLE, MAY_BREAK_VARIABLE};
 use crate::lockfile::{self, Locked};
 use crate::{sys, text};
 
@@ -38,6 +38,9 @@ pub fn set_up(session: &mut Session, inputs: &Inputs, cache: Option<&Cache>, off
             }
         }
     }
+    if journal.offline == Some(Offline::Mirror) {
+        sys::files::set_link(&session.path().join("terraform/plugins"), &session.cache())?;
+    }
     offer.unchecked.iter().try_for_each(|reserved| session.offer(&reserved.id, &reserved.directory))
 }
 
@@ -49,7 +52,7 @@ fn write_journal(
 ) {
     let Inputs { init, release, locked, .. } = inputs;
     (journal.release, journal.test_directory) = (release.clone(), init.test_directory.clone());
-    (journal.lock, journal.is_offline) = (Lock::find(&workdir.project), offer.is_offline);
+    (journal.lock, journal.offline) = (Lock::find(&workdir.project), offer.offline);
     journal.offered.extend(offer.checked.iter().map(|supplied| (supplied.wanted.id.clone(), supplied.h1.clone())));
     journal.offered.extend(offer.unchecked.iter().map(|reserved| (reserved.id.clone(), reserved.h1.clone())));
     let mut entries: Vec<Locked> = locked.clone();
@@ -78,11 +81,12 @@ fn write_journal(
 pub fn point_at_cache(command: &mut Command, session: &Session) {
     let cache: PathBuf = session.cache();
     command.env(CACHE_VARIABLE, &cache).env(MAY_BREAK_VARIABLE, "1");
-    if session.journal.is_offline {
-        tracing::warn!("the providers' source is down, so this init uses the stored ones that the lock file names");
-        // `-plugin-dir` keeps the client from asking any source.
-        let mut flags: OsString = format!("-plugin-dir={} ", text::shell_path(&cache)).into();
-        flags.extend(std::env::var_os(INIT_VARIABLE));
-        command.env(INIT_VARIABLE, flags);
-    }
+    let Some(offline) = session.journal.offline else { return };
+    tracing::warn!("the providers' source is down, so this init uses the stored ones that the lock file names");
+    let (name, first, separator, rest): (&str, OsString, &str, &str) = match offline {
+        Offline::Mirror => ("XDG_DATA_DIRS", session.path().into(), ":", config::USUAL_DATA_DIRECTORIES),
+        Offline::PluginDir => (INIT_VARIABLE, format!("-plugin-dir={}", text::shell_path(&cache)).into(), " ", ""),
+    };
+    command
+        .env(name, [first, config::path_variable(name).map_or(rest.into(), OsString::from)].join(separator.as_ref()));
 }

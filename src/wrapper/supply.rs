@@ -73,7 +73,13 @@ pub struct Supplier<'a> {
 impl Supplier<'_> {
     /// A project's own mirror may hold a patched build under a release's name, which no other project should get.
     pub fn is_vendored(&self, id: &PackageId) -> bool {
-        let has_it = |project: &Path| project.join("terraform.d/plugins").join(id.address()).exists();
+        let has_it = |project: &Path| {
+            project
+                .join("terraform.d/plugins")
+                .join(id.address())
+                .read_dir()
+                .is_ok_and(|mut names| names.next().is_some())
+        };
         has_it(Path::new(".")) || has_it(&self.session.workdir.project)
     }
 
@@ -177,10 +183,9 @@ impl Supplier<'_> {
     /// Adds what the client would have learnt from the source.
     fn with_answer(&self, mut supplied: Supplied, found: &Found, record: &Record) -> Supplied {
         let Some(offer) = found.offer() else { return supplied };
-        supplied.hashes.extend(offer.checksums.iter().cloned());
+        supplied.hashes.extend(offer.checksums.iter().cloned().chain(offer.digest.map(|digest| digest.zh())));
         if self.release.has_new_installer {
             supplied.hashes.extend(offer.hashes.iter().filter(|hash| is_named(record, &[hash.to_string()])).cloned());
-            supplied.hashes.extend(offer.digest.map(|digest| digest.zh()));
         }
         if self.release.locks_listed_hashes {
             supplied.hashes.extend(offer.listed.values().flatten().cloned());

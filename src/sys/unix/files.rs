@@ -1,9 +1,9 @@
 //! File locks, durability and free space.
 
-use std::fs::File;
+use std::fs::{DirBuilder, File};
 use std::io::{self, Read};
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::symlink;
+use std::os::unix::fs::{DirBuilderExt, symlink};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -105,13 +105,18 @@ pub fn keep_across_exec(file: &File) -> io::Result<()> {
     Ok(fcntl(file, FcntlArg::F_SETFD(FdFlag::empty())).map(drop)?)
 }
 
+/// With the mode that the clients give, whatever the umask would allow.
+fn make_directories(path: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o755).create(path)
+}
+
 /// Makes or replaces a symlink in one step, so that nobody finds it missing.
 pub fn set_link(link: &Path, target: &Path) -> io::Result<()> {
     if link.read_link().is_ok_and(|found| found == target) {
         return Ok(());
     }
     let directory: &Path = link.parent().unwrap_or(link);
-    std::fs::create_dir_all(directory)?;
+    make_directories(directory)?;
     let temporary = tempfile::Builder::new().prefix(LINK_PREFIX).make_in(directory, |path| symlink(target, path))?;
     Ok(temporary.persist(link)?)
 }
@@ -125,7 +130,7 @@ pub struct LockedDirectory {
 impl LockedDirectory {
     pub fn create(parent: &Path, prefix: &str) -> io::Result<Self> {
         loop {
-            std::fs::create_dir_all(parent)?;
+            make_directories(parent)?;
             let path: PathBuf = tempfile::Builder::new().prefix(prefix).tempdir_in(parent)?.keep();
             let opened: io::Result<File> = File::open(&path);
             // Some network filesystems cannot lock a directory. Nobody takes it for an abandoned one there.

@@ -178,6 +178,14 @@ fn configurations() -> Vec<Case> {
             .after(MAC_LOCK)
             .file("terraform.tfstate", state)
             .after("sed -i /acme.b/d main.tf; sed -i s/HOST/$HOST/ terraform.tfstate"),
+        case("a provider with a constraint, that only the state needs now")
+            .needs(&[("a", ""), ("b", "~> 1.0")])
+            .after(MAC_LOCK)
+            .file("state", state)
+            .after("sed -i /acme.b/d main.tf; sed s/HOST/$HOST/ state >terraform.tfstate"),
+        case("a provider that is running already").after(MAC_LOCK).runs(
+            r#"TF_REATTACH_PROVIDERS='{"acme/b": {"Protocol": "grpc", "Addr": {"Network": "unix", "String": "/none"}}}' $TF init"#,
+        ),
         case("a provider that only the state names")
             .needs(&[("a", "")])
             .after(FULL_LOCK)

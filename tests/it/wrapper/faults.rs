@@ -31,7 +31,9 @@ fn a_locked_project_passes_with_the_registry_down() {
         registry.put(discovery, Reply::status(503));
         sh("rm -r p/.terraform").ok();
         sh(format!("export TF_REGISTRY_DISCOVERY_RETRY=0; {}", init(client, "p"))).fails(&["Error: Failed to"]);
-        for lock in [&complete, &mac] {
+        // With a `provider_installation` block, a client ignores implied mirrors.
+        for (lock, rc) in [(&complete, "provider_installation {\ndirect {}\n}"), (&complete, ""), (&mac, "")] {
+            write("home/.terraformrc", rc);
             sh("rm -rf p/.terraform").ok();
             write(format!("p/{LOCK_FILE}"), lock);
             let passed = run("").exits(0);
@@ -85,9 +87,14 @@ fn a_closed_registry_that_nothing_needs_is_no_outage() {
     project_of("module", &[&registry.small("new", "1.0.0").0]);
     commit("module");
     indirect_project("p");
-    project_of("p/local", &[&demo]);
-    write("p/call.tf", "module \"local\" {\n  source = \"./local\"\n}\n");
-    assert_eq!(remarks(&sh(wrapped(&init(terraform(), "p"))).exits(0)), "");
+    // The lock file may also have a provider that the configuration is seen to need.
+    sh("cp -a p q && sed -i '/acme.demo/,/^}/d' p/.terraform.lock.hcl").ok();
+    project_of("q/local", &[&demo]);
+    write("q/call.tf", "module \"local\" {\n  source = \"./local\"\n}\n");
+    for directory in ["p", "q"] {
+        sh(wrapped(&init(terraform(), directory))).ok();
+        assert_has(&read(format!("{directory}/{LOCK_FILE}")), &["acme/new"]);
+    }
 }
 
 fn a_full_store_leaves_the_package_in_the_working_directory() {

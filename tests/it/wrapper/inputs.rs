@@ -133,7 +133,7 @@ fn a_relative_cache_is_read_after_chdir() {
     unmount();
     demo_project("repo/app");
     let run = sh(format!("cd repo && TF_PLUGIN_CACHE_DIR=../cache providerfs run -- {} -chdir=app init", terraform()));
-    assert_eq!((remarks(&run.exits(0)).lines().count(), mounts()), (1, 1));
+    assert_eq!((remarks(&run.exits(0)).lines().count(), mounts()), (1, 0));
     assert_eq!(
         sh("readlink repo/app/.terraform/providers/*/*/*/*/*").ok(),
         format!("/tmp/repo/cache/{}", package.path())

@@ -82,7 +82,7 @@ fn outcome(case: &Case, run: &Run) -> String {
         "cd p && find . \\( -name .git -o -name providers \\) -prune -o -type f -printf '%p %m\\n' -o -type l -print \
          | sort && find . -name '*.hcl' | sort | xargs -r tail -v -n +1",
     );
-    // A client that fails may have installed some of its providers, and the wrapper takes its own links back.
+    // How many providers a client installs before it fails depends on its release, and on the order of a map.
     let mut providers = String::new();
     if run.code == 0 {
         providers =

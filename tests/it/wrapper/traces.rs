@@ -5,6 +5,8 @@ use crate::support::*;
 
 tests![
     a_failed_init_leaves_the_very_same_lock_file: MOUNTED_AND_ALONE,
+    a_failed_init_leaves_the_locked_providers_installed: MOUNTED_AND_ALONE,
+    a_failed_init_takes_nothing_from_one_that_overlaps: MOUNTED_AND_ALONE,
     the_next_command_finishes_a_killed_init: MOUNTED_AND_ALONE,
     projects_can_share_a_data_directory: MOUNTED_AND_ALONE,
     the_callers_own_lock_is_not_waited_for: MOUNTED_AND_ALONE,
@@ -20,6 +22,32 @@ fn a_failed_init_leaves_the_very_same_lock_file() {
     let before = look();
     sh(wrapped(&init(terraform(), "p"))).fails(&["backend"]);
     assert_eq!((look(), read(format!("p/{LOCK_FILE}"))), (before, mac));
+}
+
+fn a_failed_init_leaves_the_locked_providers_installed() {
+    let _demo = demo();
+    LockKind::Full.make(terraform(), "p");
+    write("p/backend.tf", "terraform {\n  backend \"http\" {}\n}\n");
+    let [bare, wrapped] =
+        [format!("unset TF_PLUGIN_CACHE_DIR; {}", init(terraform(), "p")), wrapped(&init(terraform(), "p"))].map(
+            |script| {
+                sh(format!("rm -rf p/.terraform; umask 002; {script}")).fails(&["address"]);
+                (provider_says("p"), sh("stat -c %a p/.terraform p/.terraform/providers/*").ok())
+            },
+        );
+    assert_eq!(bare, wrapped);
+}
+
+fn a_failed_init_takes_nothing_from_one_that_overlaps() {
+    let _demo = demo();
+    LockKind::Mac.make(terraform(), "p");
+    stand_in("terraform", terraform(), "touch /tmp/started; until [ -e /tmp/go ]; do sleep 0.05; done; exit 1");
+    let failing = background(format!("export TF_DATA_DIR=first; {}", wrapped(&init("terraform", "p"))));
+    wait_until("the first runs", || fs::exists("started").unwrap());
+    sh(wrapped(&init(terraform(), "p"))).says(&["waiting for another init"]);
+    write("go", "");
+    let _ = failing.wait().exits(1);
+    sh(wrapped(&format!("cd p && {} providers", terraform()))).ok();
 }
 
 fn the_next_command_finishes_a_killed_init() {

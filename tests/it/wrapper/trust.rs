@@ -7,6 +7,7 @@ use crate::support::*;
 tests![
     a_change_at_the_registry_is_seen_at_once: MOUNTED_AND_ALONE,
     a_mirror_with_no_hashes_is_asked_whether_its_zip_has_changed: MOUNTED_AND_ALONE,
+    a_registry_on_another_host_gets_the_token: MOUNTED_AND_ALONE,
     a_new_release_is_seen_at_once: MOUNTED_AND_ALONE,
     a_rebuild_is_not_hidden_by_the_stored_build: ANY,
     each_project_gets_its_own_sources_bytes: MOUNTED_AND_ALONE,
@@ -78,6 +79,21 @@ fn a_mirror_with_no_hashes_is_asked_whether_its_zip_has_changed() {
     for (package, says) in [(&package, "demo 1.0.0"), (&patched(), "patched")] {
         registry.put(&path, Reply::bytes(package.zip()));
         assert_eq!(downloads_for(says), 1);
+    }
+}
+
+fn a_registry_on_another_host_gets_the_token() {
+    let (registry, _, release) = demo();
+    let discovery = Reply::json(&serde_json::json!({ "providers.v1": "https://my-own.example/v1/" }));
+    registry.put("/.well-known/terraform.json", discovery);
+    registry.put(
+        &release.download,
+        registry.get(&release.download).only_if(|request| request.headers.contains_key("authorization")),
+    );
+    write("home/.terraformrc", format!("credentials \"{HOST}\" {{\n  token = \"hush\"\n}}\n"));
+    indirect_project("q");
+    for _ in 0..2 {
+        assert_eq!((remarks(&init_anew(terraform(), "q").exits(0)).as_str(), registry.downloads()), ("", 1));
     }
 }
 
