@@ -53,6 +53,7 @@ pub fn examine(store: &Path, point: &Path) -> anyhow::Result<Vec<Finding>> {
     let mut verdicts: Vec<(&str, Vec<Verdict>)> = checks.into_iter().map(|(name, one)| (name, vec![one])).collect();
     verdicts.extend([
         ("mirror", clients::mirrors(point)),
+        ("credentials", Vec::from_iter(clients::credentials(point))),
         ("mirror", clients::rebuilt_providers(store)),
         ("terragrunt", vec![clients::terragrunt(point)]),
         ("store", vec![storage::store_filesystem(store)]),

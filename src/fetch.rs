@@ -15,12 +15,12 @@ use std::sync::Arc;
 use crate::address::{Platform, Version};
 use crate::blocks::Rules;
 use crate::package::{Package, PackageId, Rank};
-use crate::parallel;
 use crate::progress::Progress;
 use crate::store::{
     self, Attempt, Candidate, Cause, Claim, Existing, Generation, Heartbeat, Outcome, Staging, Store, StoreClaim,
     StoreError,
 };
+use crate::{live_mount, parallel};
 
 pub use demand::{Demand, Lock, Wanted};
 pub use error::{FetchError, contain};
@@ -55,7 +55,7 @@ impl Fetch<'_> {
         let mut waiting: Vec<Wanted> = self.resolve(demands, platforms, &mut report);
         let rules: Rules = self.store.blocks()?;
         waiting.retain(|Wanted { id, .. }| {
-            rules.check(id).map_err(|blocked| report.failures.push((id.to_string(), blocked.into()))).is_ok()
+            rules.check_install(id).map_err(|blocked| report.failures.push((id.to_string(), blocked.into()))).is_ok()
         });
         let mut generation: Arc<Generation> = self.store.current()?;
         // Before any claim, so that a store that cannot be written still answers for what it has.
@@ -131,9 +131,13 @@ impl Fetch<'_> {
             return Ok(Arc::clone(known));
         }
         let (staging, progress): (Staging, _) = (self.store.staging(), heartbeat.watching(self.progress));
+        let keeps_private_out: bool = live_mount::keeps_private_out(self.store.root());
+        let unpack = |found: Found| match keeps_private_out && found.is_private() {
+            true => Err(FetchError::Private),
+            false => found.unpack(&staging, true, &progress),
+        };
         // Even what the store has is staged, as a collection may take it meanwhile.
-        let results =
-            parallel::map(&ours, |wanted| contain(|| self.sources.find(wanted)?.unpack(&staging, true, &progress)));
+        let results = parallel::map(&ours, |wanted| contain(|| unpack(self.sources.find(wanted)?)));
         let (mut accepted, mut candidates): (Vec<&Wanted>, Vec<Candidate>) = Default::default();
         for (wanted, result) in ours.iter().zip(results) {
             let mut candidate: Candidate = match result {

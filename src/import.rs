@@ -6,20 +6,23 @@ mod assembly;
 mod directory;
 mod discover;
 mod error;
+mod packing;
 mod zip_record;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use crate::digest::Digest;
 use crate::package::{Origin, Package, PackageId, Rank};
 use crate::progress::Progress;
 use crate::store::{Candidate, Cause, Existing, Generation, Outcome, Staging, Store, StoreError};
+use crate::sys;
 use assembly::Assembly;
 
 pub use directory::fingerprint;
 pub use discover::{Given, Naming, discover, scan_cache, scan_mirror};
 pub use error::ImportError;
+pub use packing::pack;
 pub use zip_record::ZipRecord;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,9 +41,11 @@ pub struct Source {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Manner {
-    /// Nobody has asked for these packages, so they get the lowest rank.
-    Adopt,
+pub enum Manner<'a> {
+    /// Nobody has asked for these packages, so they get the lowest rank. Those that other users could not reach from `top` are private.
+    Adopt {
+        top: &'a Path,
+    },
     Add,
     Replace,
 }
@@ -68,7 +73,7 @@ pub fn unpack(
 pub fn import(
     store: &Store,
     sources: &[Source],
-    manner: Manner,
+    manner: Manner<'_>,
     cause: Cause,
     progress: &dyn Progress,
 ) -> Result<Report, StoreError> {
@@ -84,7 +89,7 @@ pub fn import(
 fn attempt(
     store: &Store,
     sources: &[Source],
-    manner: Manner,
+    manner: Manner<'_>,
     stage_all: bool,
     cause: Cause,
     progress: &dyn Progress,
@@ -98,11 +103,12 @@ fn attempt(
         let staging: Option<&Staging> = (stage_all || !known.packages.contains_key(&source.id)).then_some(&staging);
         let path: PathBuf = std::path::absolute(&source.path).unwrap_or_else(|_| source.path.clone());
         let rank: Rank = match (manner, source.form) {
-            (Manner::Adopt, _) => Rank::Adopted,
+            (Manner::Adopt { .. }, _) => Rank::Adopted,
             (_, Form::Unpacked) => Rank::Imported,
             (_, Form::Zip(_)) => Rank::Verified,
         };
-        let origin = Origin { rank: Some(rank), ..Origin::new("import", path.to_string_lossy()) };
+        let is_private: bool = matches!(manner, Manner::Adopt { top } if !sys::files::is_public(&path, top));
+        let origin = Origin { is_private, rank: Some(rank), ..Origin::new("import", path.to_string_lossy()) };
         let mut candidate = unpack(source, origin, staging, progress);
         if let (Ok(Candidate { package, .. }), Rank::Imported) = (&mut candidate, rank) {
             ZipRecord::apply(&source.path, Arc::make_mut(package));

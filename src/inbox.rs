@@ -57,6 +57,12 @@ pub struct Record {
     pub executable: String,
 }
 
+/// A store can hold a mirror's whole URL, and with it a token that is not for every reader of a record.
+fn without_path(source: &str) -> String {
+    let length: usize = if source.starts_with("https://") { 3 } else { usize::MAX };
+    source.split('/').take(length).collect::<Vec<&str>>().join("/")
+}
+
 impl Record {
     pub fn of(package: &Package) -> Self {
         Self {
@@ -64,7 +70,7 @@ impl Record {
             zh: package.zh.clone(),
             zip_h1: package.zip_h1.clone(),
             checksums: package.checksums.clone(),
-            origin: package.origin.clone(),
+            origin: Origin { source: without_path(&package.origin.source), ..package.origin.clone() },
             executable: package.executable().map(|file| file.path.clone()).unwrap_or_default(),
         }
     }
@@ -97,10 +103,12 @@ pub enum Request {
         /// See [`Origin::zip_ids`].
         #[serde(default)]
         zip_id: Option<String>,
+        #[serde(default)]
+        is_private: bool,
     },
     /// Publishes files that a client has unzipped, if they have this `h1:`. The zip that was written only carries them, so its
     /// own hashes are not recorded.
-    Install { id: PackageId, h1: String, program: String, zip_id: Option<String> },
+    Install { id: PackageId, h1: String, program: String, zip_id: Option<String>, is_private: bool },
     /// Counts packages that needed no download.
     Reused { ids: Vec<PackageId> },
 }

@@ -25,6 +25,35 @@ pub struct Summary {
     pub store_id: Option<String>,
     pub store_problem: Option<String>,
     pub blocks: Vec<Rule>,
+    pub block_holds: Vec<Rule>,
+    /// The flags that it was mounted with.
+    options: Vec<String>,
+}
+
+impl Summary {
+    fn has_flag(&self, flag: &str) -> bool {
+        self.options.iter().any(|option| option.split('=').next() == Some(flag))
+    }
+
+    /// As for [`crate::mount_options::MountOptions::keeps_private_out`].
+    pub fn keeps_private_out(&self) -> bool {
+        self.has_flag("--allow-other") && !self.has_flag("--share-authenticated")
+    }
+
+    /// Whether other users than its owner may install.
+    pub fn has_guests(&self) -> bool {
+        self.has_flag("--allow-install")
+    }
+
+    /// Whether one user's install would be there for others to read.
+    pub fn shares_installs(&self) -> bool {
+        self.has_flag("--allow-other") && !self.has_flag("--read-only")
+    }
+}
+
+/// Whether a mount of this store takes no private package.
+pub fn keeps_private_out(store: &Path) -> bool {
+    sys::mounts_of(store).iter().any(|mount| fresh_summary(mount).is_none_or(|summary| summary.keeps_private_out()))
 }
 
 /// Runs a call that a stopped server would never answer. Returns `None` if it has not ended in time.

@@ -16,6 +16,10 @@ use crate::units;
 /// The remedy that every [`Impossible`] has.
 pub const ALTERNATIVE: &str = "to do without a mount, use `providerfs run --no-mount -- CMD`";
 
+/// Why a mount has no room for a private package, and the remedy.
+pub const PRIVATE_RULE: &str = "other users can read the mount, so it takes nothing that needs credentials or permissions; if they may \
+     all have such packages, mount with --share-authenticated, which is shareAuthenticated in the chart";
+
 /// How long clients wait for a server by default. The kubelet's first four restarts of a container fit in this.
 pub const TAKEOVER_TIMEOUT: Duration = Duration::from_secs(120);
 
@@ -43,10 +47,17 @@ pub struct MountOptions {
 
     /// Let these uids install too (implies --allow-other)
     ///
-    /// Root and the user who mounts always may. Everybody on the mount runs what an installer has
-    /// put there, unless a lock file says otherwise.
+    /// Root and the user who mounts always may. A client with neither the wrapper nor a lock file
+    /// runs what an installer has put there, if it is told to trust its cache.
     #[arg(long, value_name = "UID,..|any", conflicts_with_all = ["read_only", "generation"])]
     pub allow_install: Vec<Installers>,
+
+    /// Let every user of the mount read the packages that were downloaded with credentials
+    ///
+    /// This is for a mount with one tenant. Without it, a mount that others can read takes no such package, and the wrapper keeps
+    /// it in a store of its user's own.
+    #[arg(long)]
+    pub share_authenticated: bool,
 
     /// Treat callers that are root, or the user who mounts, as any other uid
     ///
@@ -103,6 +114,11 @@ impl MountOptions {
         self.allow_other || !self.allow_install.is_empty()
     }
 
+    /// Whether it must hold no package that is private, as one that needs credentials is.
+    pub fn keeps_private_out(&self) -> bool {
+        self.is_shared() && !self.share_authenticated
+    }
+
     /// The reverse of [`Self::arguments`].
     pub fn from_arguments(flags: &[String]) -> Result<Self, clap::Error> {
         let command: clap::Command =
@@ -130,6 +146,7 @@ impl MountOptions {
         self.lasting_arguments()
             .into_iter()
             .chain(self.allow_install.iter().map(|uids| format!("--allow-install={uids}")))
+            .chain(self.share_authenticated.then(|| "--share-authenticated".to_owned()))
             .chain(self.distrust_root.then(|| "--distrust-root".to_owned()))
             .chain(self.installer.iter().map(|glob| format!("--installer={glob}")))
             .chain(self.max_size.map(|bytes| format!("--max-size={bytes}")))

@@ -74,8 +74,8 @@ impl Relock<'_> {
         if let Some(h1) = found.offer().and_then(|offer| self.known_h1(&found, offer, platform, generation)) {
             return Ok(Hashes { h1, checksums });
         }
-        // This machine's own package is kept, since `init` is about to need it.
-        let is_kept: bool = *platform == Platform::native() && found.offer().is_some();
+        // This machine's own package is kept, since `init` is about to need it. A private one is left to that `init`.
+        let is_kept: bool = *platform == Platform::native() && found.offer().is_some() && !found.is_private();
         let candidate: Candidate = found.unpack(staging, is_kept, self.progress)?;
         let package: Arc<Package> = Arc::clone(&candidate.package);
         if let Some(zip) = package.zh.as_deref().and_then(zip_digest) {

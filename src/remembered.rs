@@ -2,6 +2,7 @@
 
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use tempfile::NamedTempFile;
@@ -11,7 +12,6 @@ use crate::{config, sys};
 
 #[derive(Serialize, Deserialize)]
 pub struct Remembered {
-    /// Only for whoever reads the file.
     pub mountpoint: String,
     pub store: PathBuf,
     /// The flags of `mount`.
@@ -45,6 +45,17 @@ impl Remembered {
         file.write_all(&bytes)?;
         sys::start_write_back(&file.persist(&path)?);
         Ok(())
+    }
+
+    /// Forgets the mounts whose mount points have gone, such as those of CI jobs, once their records are this old.
+    pub fn forget_stale(age: Duration) {
+        let records = path(Path::new("")).and_then(|any| any.parent()?.read_dir().ok()).into_iter().flatten().flatten();
+        for record in records.map(|entry| entry.path()).filter(|record| sys::files::is_older(record, age)) {
+            let found: Option<Self> = std::fs::read(&record).ok().and_then(|bytes| serde_json::from_slice(&bytes).ok());
+            if found.is_some_and(|found| Path::new(&found.mountpoint).try_exists().is_ok_and(|exists| !exists)) {
+                let _ = std::fs::remove_file(record);
+            }
+        }
     }
 
     pub fn forget(point: &Path) {

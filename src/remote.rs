@@ -40,13 +40,29 @@ pub struct Offer {
     pub listed: BTreeMap<String, Vec<String>>,
     /// What OpenTofu would warn of when it checked this package's signature.
     pub warning: Option<&'static str>,
+    /// Whether the registry or the mirror got credentials with the request for this offer.
+    has_sent_token: bool,
 }
 
 impl Offer {
     /// An offer that says nothing about its zip.
     fn of(download: Download) -> Self {
         let (hashes, checksums, listed) = Default::default();
-        Self { download, digest: None, hashes, signing_key: None, checksums, listed, warning: None }
+        Self {
+            download,
+            digest: None,
+            hashes,
+            signing_key: None,
+            checksums,
+            listed,
+            warning: None,
+            has_sent_token: false,
+        }
+    }
+
+    /// Whether the offer or its zip is got with credentials.
+    pub fn is_authenticated(&self) -> bool {
+        self.has_sent_token || self.download.access.has_credentials()
     }
 
     /// Whether the source gives a hash to check the zip by.

@@ -53,6 +53,8 @@ pub struct Status {
     pub blocks: Vec<Rule>,
     /// What could not be read of `--block-file`.
     pub block_faults: Vec<String>,
+    /// What those faults may cover, which is not newly installed.
+    pub block_holds: Vec<Rule>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

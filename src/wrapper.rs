@@ -9,6 +9,7 @@
 mod arguments;
 mod blocked;
 mod cache;
+mod caches;
 mod call;
 mod client;
 mod copies;
@@ -38,16 +39,15 @@ use anyhow::Result;
 
 use crate::config::{self, CACHE_VARIABLE};
 use crate::progress::Progress;
-use crate::sys;
 use arguments::Init;
+use caches::Caches;
 use call::{Call, Setting};
 use client::Program;
-use copies::Copies;
 
 pub use arguments::named_cache;
 pub use client::{NotRun, is_client_name, is_wrapper, names_on_path};
 pub use links::{for_named_client, install, path_with_wrappers};
-pub use scratch::directory as scratch_directory;
+pub use scratch::{private_store, sweep as sweep_scratch};
 
 /// Runs the client that `invoked_as` stands for, and returns its status, unless this process becomes that client.
 ///
@@ -59,19 +59,15 @@ pub fn run(
     progress: &dyn Progress,
 ) -> Result<ExitStatus> {
     let mut program: Program = Program::find(invoked_as, arguments)?;
-    // In each case, a wrapper further up may have taken this `init` on, and set everything for it.
     if program.is_tflint() {
-        if let Some(directory) = tflint::init_directory(arguments).filter(|directory| program.take_on(directory))
-            && let Some(status) = tflint::init(&program, arguments, directory, store)?
-        {
-            return Ok(status);
-        }
+        return tflint::run(program, arguments, store);
     } else if let Some(init) = Init::parse(arguments) {
         if program.take_on(arguments::chdir(arguments).unwrap_or(Path::new("."))) {
             let call: Call<'_> = Call::new(program, arguments, store, progress);
             return init::run(&call, init)?.map_or_else(|| become_client(&call.program, arguments), Ok);
         }
-        return Err(program.cannot_run(sys::child::become_command(&mut program.command(arguments))).into());
+        // A wrapper further up has taken this `init` on, and set everything for it.
+        return program.become_it(program.command(arguments));
     } else if arguments::uses_providers(arguments) {
         return run_other(&Call::new(program, arguments, store, progress));
     }
@@ -86,15 +82,14 @@ fn run_other(call: &Call<'_>) -> Result<ExitStatus> {
     // Only `init` and `providers lock -enable-plugin-cache` install into the cache, and only a mount makes that safe.
     let mut words: Vec<OsString> = call.arguments.to_vec();
     words.retain(|word| !arguments::is_cache_flag(word) || matches!(call.setting, Setting::Mount(_)));
-    let _held: Option<Copies> = restore::hold_linked(call);
+    let _held: Vec<Caches> = restore::restore(call);
     become_client(&call.program, &words)
 }
 
-/// Returns only if the client cannot be started.
 fn become_client(program: &Program, arguments: &[OsString]) -> Result<ExitStatus> {
     let mut command: Command = program.command(arguments);
     if config::wants_no_mount() {
         command.env_remove(CACHE_VARIABLE);
     }
-    Err(program.cannot_run(sys::child::become_command(&mut command)).into())
+    program.become_it(command)
 }

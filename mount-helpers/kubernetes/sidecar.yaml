@@ -36,7 +36,8 @@ spec:
       # This makes it a sidecar: it starts before the app and ends after it.
       restartPolicy: Always
       # A subdirectory of the volume. After a crash, a mount on its root would keep this container from starting.
-      args: [mount, /providerfs/cache, --foreground, --allow-install=any, --max-size=4Gi]
+      # The pod is one tenant, so its containers may share the providers that need credentials.
+      args: [mount, /providerfs/cache, --foreground, --allow-install=any, --share-authenticated, --max-size=4Gi]
       securityContext: {privileged: true, runAsUser: 0, runAsNonRoot: false}
       startupProbe:
         exec: {command: [providerfs, status, --check, /providerfs/cache]}

@@ -1,5 +1,6 @@
 //! `block` and `unblock`.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Result, bail, ensure};
@@ -25,6 +26,10 @@ pub struct Block {
     #[arg(long, value_name = "TEXT", requires = "packages", value_parser = clap::builder::NonEmptyStringValueParser::new())]
     reason: Option<String>,
 
+    /// List the rules of this block file alone, with no store; the exit status is 1 if it has a mistake
+    #[arg(long, value_name = "FILE", conflicts_with = "packages")]
+    check: Option<PathBuf>,
+
     /// Print the rules as a JSON array
     #[arg(long)]
     json: bool,
@@ -32,11 +37,15 @@ pub struct Block {
 
 impl Block {
     pub fn run(self, store: &StorePlace) -> Result<()> {
-        let store: Store = store.open()?;
-        if let Some(reason) = &self.reason {
-            self.add(&store, reason)?;
-        }
-        let Rules { rules, faults } = store.blocks()?;
+        let Rules { rules, holds } = if let Some(file) = &self.check {
+            let rules: Rules = Rules::of_file(file);
+            rules.warn_of_holds();
+            rules
+        } else {
+            let store: Store = store.open()?;
+            self.reason.iter().try_for_each(|reason| self.add(&store, reason))?;
+            store.blocks()?
+        };
         if self.json {
             output::json(&rules)?;
         } else if rules.is_empty() {
@@ -47,7 +56,7 @@ impl Block {
             };
             output::table(["PACKAGE", "FROM", "REASON"], rules.into_iter().map(row))?;
         }
-        if self.packages.is_empty() && !faults.is_empty() { Err(Reported.into()) } else { Ok(()) }
+        if self.packages.is_empty() && !holds.is_empty() { Err(Reported.into()) } else { Ok(()) }
     }
 
     fn add(&self, store: &Store, reason: &str) -> Result<()> {
@@ -74,7 +83,7 @@ impl Block {
 #[derive(clap::Args)]
 pub struct Unblock {
     /// A rule's package and constraint, as `providerfs block` lists them
-    #[arg(required = true, value_name = "PACKAGE")]
+    #[arg(required = true, value_name = "PACKAGE", value_parser = blocks::parse_selector)]
     packages: Vec<Selector>,
 }
 

@@ -6,13 +6,14 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, ensure};
 
-use super::places::{Directory, StorePlace};
+use super::places::{self, Directory, StorePlace};
 use super::variables::{self, Cache, Settings};
 use super::{mounting, output};
 use crate::config::{TFLINT_PLUGINS, TFLINT_VARIABLE};
 use crate::mount_options::{Impossible, MountOptions};
+use crate::remembered::Remembered;
 use crate::store::{Cause, Collection, Limits, Store};
 use crate::{blocks, config, sys, text, units, wrapper};
 
@@ -49,7 +50,19 @@ impl Run {
         let is_client: bool = Path::new(program).file_name().is_some_and(wrapper::is_client_name);
         let dir: Option<PathBuf> = self.dir.clone().or_else(|| wrapper::named_cache(arguments).filter(|_| is_client));
         let mut served: Option<PathBuf> = None;
+        let in_checkout: Option<PathBuf> = new_mount_in_checkout(dir.clone()).filter(|_| {
+            !self.settings.needs_mount() && !self.options.is_read_only() && !self.settings.wants_no_mount()
+        });
+        // Such a cache is usually kept between jobs, so a user with no store yet gets one inside it.
+        let is_storeless: bool = !store.is_explicit() && !store.own_path().is_ok_and(|path| path.exists());
+        let inside =
+            in_checkout.as_ref().filter(|_| is_storeless).map(|point| StorePlace::new(Some(point.join(".providerfs"))));
+        let store: &StorePlace = inside.as_ref().unwrap_or(store);
         let mount = || -> Result<PathBuf> {
+            if let Some(point) = &in_checkout {
+                let cause: &str = "is inside a checkout, which a mount would keep from being cleaned; move it, or give --require-mount";
+                return Err(Impossible(format!("the cache {} {cause}", point.display())).into());
+            }
             let (point, store) = mounting::provide(store, dir, &self.options)?;
             served = Some(store);
             Ok(point)
@@ -64,7 +77,7 @@ impl Run {
         let block_file: Option<PathBuf> = self.options.block_file.clone().or_else(blocks::file_of_environment);
         variables.extend(block_file.map(|path| (blocks::FILE_VARIABLE, path.into())));
         if let Cache::Store(store) = &cache {
-            served = Some(store.root().to_owned());
+            served = Some(store.clone());
             if command == self.command && !variables.iter().any(|(name, _)| variables::leads_to_wrapper(name)) {
                 tracing::warn!("there is no terraform, tofu or tflint on PATH to wrap, so no provider will be shared");
             }
@@ -88,6 +101,18 @@ impl Run {
     }
 }
 
+/// The mount point, if it is inside a git checkout and the user has not mounted there.
+fn new_mount_in_checkout(dir: Option<PathBuf>) -> Option<PathBuf> {
+    let point: PathBuf = sys::files::resolve(&places::mount_point(dir).ok()?).ok()?;
+    let checkout_of = |path: &Path| path.ancestors().find(|above| above.join(".git").exists()).map(Path::to_owned);
+    let checkout: PathBuf = checkout_of(point.parent()?)?;
+    // People keep their home in git without ever cleaning it.
+    let is_dotfiles: bool =
+        Some(&checkout) == config::home().as_ref() && checkout_of(&std::env::current_dir().ok()?) != Some(checkout);
+    let is_mounted: bool = sys::filesystem_of(&point).is_some_and(|found| found.served_store.is_some());
+    (!is_dotfiles && !is_mounted && Remembered::at(&point).is_none()).then_some(point)
+}
+
 fn uses_provider_cache_server(command: &[OsString]) -> bool {
     // The words of `sh -c '…'` count too.
     let words: Vec<&str> = command.iter().filter_map(|word| word.to_str()).flat_map(str::split_whitespace).collect();
@@ -100,7 +125,8 @@ fn uses_provider_cache_server(command: &[OsString]) -> bool {
 }
 
 /// With no server to keep the store within its size, each `run` does so before it starts.
-fn keep_within(store: &Store, max_size: u64, min_idle: Option<Duration>) -> Result<()> {
+fn keep_within(store: &Path, max_size: u64, min_idle: Option<Duration>) -> Result<()> {
+    let store: Store = Store::open(store)?;
     if store.size()? > max_size {
         let cause: Cause = Cause::command(format!("run --max-size {}", units::write_size(max_size)));
         let collection: Collection = store.collect(&Limits::of_size(max_size, min_idle), false, cause)?;
@@ -146,11 +172,15 @@ impl Env {
             ),
             found => found?,
         };
-        match problem {
-            Some(problem) if self.settings.require_mount => bail!(problem),
-            Some(problem) => tracing::warn!("{problem}"),
-            None => {}
+        let Some(problem) = problem else { return Ok(point) };
+        ensure!(!self.settings.require_mount, problem);
+        // The clients complain at every command of a cache that does not exist.
+        let is_missing: bool =
+            point.symlink_metadata().is_err_and(|error| error.kind() == std::io::ErrorKind::NotFound);
+        if is_missing && std::fs::create_dir_all(&point).is_err() && !self.settings.no_wrapper {
+            return Err(Impossible(problem).into());
         }
+        tracing::warn!("{problem}");
         Ok(point)
     }
 

@@ -140,7 +140,10 @@ impl Fetch {
         let mut command: String = format!("providerfs lock --platform {platforms}");
         // Like `terraform providers lock`, that command ignores the CLI configuration's mirrors.
         if first.origin.is_fetch() && first.origin.source.contains('/') && !first.origin.source.starts_with("oci://") {
-            command += &format!(" --mirror {}", text::shell_word(&first.origin.source));
+            // Only a directory's whole name is known here, since a URL can hold a token.
+            let mirror: &str =
+                if first.origin.source.starts_with("https://") { "MIRROR_URL" } else { &first.origin.source };
+            command += &format!(" --mirror {}", text::shell_word(mirror));
         }
         for path in &self.lock {
             command += &format!(" {}", text::shell_path(path));

@@ -8,8 +8,9 @@ use serde_json::{Value, json};
 
 use super::output;
 use super::places::StorePlace;
-use crate::store::{Cause, Collection, Limits};
-use crate::{lockfile, text, units};
+use crate::remembered::Remembered;
+use crate::store::{Cause, Collection, Limits, Store};
+use crate::{lockfile, text, units, wrapper};
 
 /// Free space, least recently used first
 ///
@@ -58,6 +59,20 @@ impl Gc {
             files.iter().flat_map(|file| &file.providers).map(|one| format!("{}@{}", one.address, one.version));
         let Self { max_size, older_than, min_idle, keep_generations: generations, dry_run, .. } = self;
         let limits: Limits = Limits { max_size, older_than, min_idle, locked: locked.collect(), generations };
+        if !dry_run {
+            wrapper::sweep_scratch(min_idle, older_than);
+            Remembered::forget_stale(older_than.unwrap_or(Limits::STALE));
+        }
+        let private: Option<PathBuf> = wrapper::private_store().ok().filter(|path| Store::id_at(path).is_some());
+        if let Some(path) = private.filter(|path| store.own_path().ok().as_ref() != Some(path)) {
+            let Collection { freed, .. } = Store::open(&path)?.collect(&limits, dry_run, Cause::command("gc"))?;
+            tracing::info!(
+                "{} {} in {}",
+                if dry_run { "would free" } else { "freed" },
+                text::size(freed),
+                path.display()
+            );
+        }
         let collection: Collection = store.open()?.collect(&limits, dry_run, Cause::command("gc"))?;
 
         let Collection { withdrawn, blobs, copies, generations, freed, size, held } = &collection;

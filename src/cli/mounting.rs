@@ -156,7 +156,8 @@ pub fn adopt_plugins(point: &Path) {
     let Some(store) = StorePlace::new(None).open_at(&store).ok().filter(|store| store.require_owner().is_ok()) else {
         return;
     };
-    if let Err(error) = crate::mount::adopt_plugins(&store, &plugins, &Bars) {
+    let is_shared: bool = sys::filesystem_of(point).is_none_or(|found| found.private_to.is_none());
+    if let Err(error) = crate::mount::adopt_plugins(&store, &plugins, is_shared, &Bars) {
         tracing::warn!("cannot import the plugins in {}: {error:#}", plugins.display());
     }
 }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::blocks::Rules;
+use crate::blocks::{Rule, Rules};
 use crate::config::{self, CACHE_VARIABLE, Client, Config, home, path_variable};
 use crate::live_mount::{self, Summary};
 use crate::remembered::Remembered;
@@ -74,11 +74,14 @@ impl StorePlace {
         let store: Store = Store::open(path)?;
         let _ = self.opened.set(store.root().to_owned());
         let mut rules: Rules = Rules::of_environment();
-        rules.faults.iter().for_each(|fault| tracing::warn!("{fault}"));
         // A mount's block file holds for its store.
-        let of_mounts =
-            self.mounts().filter_map(|mount| live_mount::fresh_summary(&mount)).flat_map(|summary| summary.blocks);
-        rules.add(of_mounts.filter(|rule| rule.file.is_some()));
+        for summary in self.mounts().filter_map(|mount| live_mount::fresh_summary(&mount)) {
+            rules.add(summary.blocks.into_iter().filter(|rule| rule.file.is_some()));
+            rules.holds.extend(
+                summary.block_holds.into_iter().filter(|hold| !rules.holds.contains(hold)).collect::<Vec<Rule>>(),
+            );
+        }
+        rules.warn_of_holds();
         store.obey(rules);
         Ok(store)
     }
@@ -119,19 +122,8 @@ pub fn mount_point(given: Option<PathBuf>) -> Result<PathBuf> {
         {
             return None;
         }
-        let cache: PathBuf =
-            Config::load(Client::installed()).ok()?.plugin_cache_dir.filter(|path| path.is_absolute())?;
-        // The first release passed this setting over, and its users' working directories link to the usual place.
-        let was_usual: bool = usual.as_deref().is_some_and(has_been_mounted) && !has_been_mounted(&cache);
-        (!was_usual).then_some(cache)
+        Config::load(Client::installed()).ok()?.plugin_cache_dir.filter(|path| path.is_absolute())
     };
     let path: Option<PathBuf> = given.or_else(|| path_variable(CACHE_VARIABLE)).or_else(configured).or(usual);
     path.context("there is no home directory for the default mount point; set TF_PLUGIN_CACHE_DIR")
-}
-
-fn has_been_mounted(point: &Path) -> bool {
-    let Ok(point) = sys::files::resolve(point) else { return false };
-    let store: Option<PathBuf> = path_variable(STORE_VARIABLE).or_else(default_store);
-    sys::filesystem_of(&point).is_some_and(|found| found.served_store.is_some())
-        || store.is_some_and(|store| Store::log_path(&store, &point).exists())
 }

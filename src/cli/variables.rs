@@ -10,7 +10,7 @@ use super::places::{STORE_VARIABLE, StorePlace};
 use crate::config::{self, CACHE_VARIABLE, MAY_BREAK_VARIABLE, NO_MOUNT_VARIABLE, TFLINT_VARIABLE};
 use crate::mount_options::Impossible;
 use crate::store::Store;
-use crate::wrapper;
+use crate::{live_mount, wrapper};
 
 /// Terragrunt takes its client from either of these.
 const TERRAGRUNT_VARIABLES: [&str; 2] = ["TG_TF_PATH", "TERRAGRUNT_TFPATH"];
@@ -25,24 +25,41 @@ pub fn leads_to_wrapper(variable: &str) -> bool {
 pub enum Cache {
     Mount(PathBuf),
     /// There is no mount, and the wrapper uses this store by itself.
-    Store(Store),
+    Store(PathBuf),
 }
 
 /// A container's user often has no home to write in, and then gets a store that lasts as long as `TMPDIR`.
-fn own_store(place: &StorePlace) -> Result<Store> {
-    let open = |path: Result<PathBuf>| -> Result<Store> {
+fn own_store(place: &StorePlace) -> Result<PathBuf> {
+    let open = |path: Result<PathBuf>| -> Result<PathBuf> {
         let store: Store = Store::open(&path?)?;
         store.require_owner()?;
-        Ok(store)
+        Ok(store.root().to_owned())
     };
-    match open(place.own_path()) {
-        Err(cause) if !place.is_explicit() => {
-            let store: Store = open(wrapper::scratch_directory().map(|scratch| scratch.join("store")))?;
-            tracing::warn!("using the store {} in place of the default one: {cause:#}", store.root().display());
-            Ok(store)
-        }
-        outcome => outcome,
+    let cause: anyhow::Error = match open(place.own_path()) {
+        Err(cause) if !place.is_explicit() => cause,
+        outcome => return outcome,
+    };
+    // Another store would lack the block rules that this one may hold. The wrapper says what it cannot do with this one.
+    let may_have_rules = |path: &PathBuf| path.exists() && !Store::rules_at(path).is_ok_and(|rules| rules.is_empty());
+    if let Some(path) = place.own_path().ok().filter(may_have_rules) {
+        return Ok(path);
     }
+    let path: PathBuf = open(wrapper::private_store())?;
+    tracing::warn!("using the store {} in place of the default one: {cause:#}", path.display());
+    Ok(path)
+}
+
+/// Where TFLint is to keep its plugins, if not in its own directory. Those that it has there are adopted first.
+fn plugin_directory(point: &Path) -> Option<PathBuf> {
+    // A directory that the user chose may hold plugins that were installed by hand.
+    let chosen: Option<PathBuf> = config::path_variable(TFLINT_VARIABLE);
+    // TFLint never checks a plugin again, so users must not share what they install.
+    let suits: bool = live_mount::summary(point).is_some_and(|summary| !summary.shares_installs());
+    if !suits || chosen.as_ref().is_some_and(|directory| directory != point) {
+        return chosen;
+    }
+    mounting::adopt_plugins(point);
+    Some(point.to_owned())
 }
 
 #[derive(clap::Args)]
@@ -74,6 +91,15 @@ pub struct Settings {
 }
 
 impl Settings {
+    pub fn wants_no_mount(&self) -> bool {
+        self.no_mount || config::wants_no_mount()
+    }
+
+    /// Whether something has been asked for that only a mount can promise.
+    pub fn needs_mount(&self) -> bool {
+        self.require_mount || self.no_wrapper
+    }
+
     /// Takes the mount point that `mount` gives, unless there is to be none or can be none. With `is_needed`,
     /// something has been asked for that only a mount can promise.
     pub fn choose(
@@ -82,15 +108,10 @@ impl Settings {
         is_needed: bool,
         mount: impl FnOnce() -> Result<PathBuf>,
     ) -> Result<Cache> {
-        let is_needed: bool = is_needed || self.require_mount || self.no_wrapper;
-        if is_needed || !(self.no_mount || config::wants_no_mount()) {
+        let is_needed: bool = is_needed || self.needs_mount();
+        if is_needed || !self.wants_no_mount() {
             match mount() {
-                Ok(point) => {
-                    if config::path_variable(TFLINT_VARIABLE).is_none_or(|directory| directory == point) {
-                        mounting::adopt_plugins(&point);
-                    }
-                    return Ok(Cache::Mount(point));
-                }
+                Ok(point) => return Ok(Cache::Mount(point)),
                 Err(cause) if !cause.is::<Impossible>() => return Err(cause),
                 Err(cause) if is_needed => return Err(anyhow!("the flags given need a mount: {cause}")),
                 Err(cause) => tracing::info!("going on with the wrapper alone (--no-mount hides this line): {cause}"),
@@ -104,15 +125,14 @@ impl Settings {
         let mut variables: Vec<(&'static str, OsString)> = Vec::new();
         match cache {
             Cache::Mount(point) => {
-                // A plugin directory that the user chose may hold plugins that were installed by hand.
-                let tflint: PathBuf = config::path_variable(TFLINT_VARIABLE).unwrap_or_else(|| point.clone());
-                variables.extend([(CACHE_VARIABLE, point.into()), (TFLINT_VARIABLE, tflint.into())]);
+                variables.push((CACHE_VARIABLE, point.into()));
+                variables.extend(plugin_directory(point).map(|directory| (TFLINT_VARIABLE, directory.into())));
                 variables.extend(self.reuse_cached.then(|| (MAY_BREAK_VARIABLE, "1".into())));
                 variables.extend(config::wants_no_mount().then(|| (NO_MOUNT_VARIABLE, OsString::new())));
             }
             Cache::Store(store) => variables.extend([
                 (NO_MOUNT_VARIABLE, "1".into()),
-                (STORE_VARIABLE, store.root().into()),
+                (STORE_VARIABLE, store.into()),
                 // A client that misses the wrapper then shares nothing with the others.
                 (CACHE_VARIABLE, OsString::new()),
             ]),

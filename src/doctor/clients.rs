@@ -9,9 +9,11 @@ use crate::address::Platform;
 use crate::config::{self, Client, Config, Location, MAY_BREAK_VARIABLE};
 use crate::executable::Target;
 use crate::import::{self, Form};
+use crate::mount_options::PRIVATE_RULE;
 use crate::progress::Silent;
+use crate::remote::Mirror;
 use crate::store::Store;
-use crate::{sys, text, wrapper};
+use crate::{live_mount, sys, text, wrapper};
 
 fn resolved(path: &Path) -> PathBuf {
     sys::files::resolve(path).unwrap_or_else(|_| path.to_owned())
@@ -117,6 +119,24 @@ pub fn mirrors(point: &Path) -> Vec<Verdict> {
         faults.into_iter().map(|fault| (Level::Problem, fault)),
         &format!("{} is not both cache and mirror", point.display()),
     )
+}
+
+/// On a mount that others can read, each user downloads for itself whatever needs credentials.
+pub fn credentials(point: &Path) -> Option<Verdict> {
+    live_mount::summary(point).filter(live_mount::Summary::keeps_private_out)?;
+    let has_login = |config: Config| {
+        let is_closed = |location: &Location| match location {
+            Location::Network(url) => Mirror::new(&config, url).is_ok_and(|mirror| mirror.has_credentials()),
+            _ => false,
+        };
+        config.methods.iter().flatten().any(|method| is_closed(&method.location))
+    };
+    let is_affected: bool = Config::load(Client::installed()).is_ok_and(has_login)
+        || wrapper::private_store().is_ok_and(|path| Store::id_at(&path).is_some());
+    Some(match is_affected {
+        true => (Level::Warning, format!("some of your providers are kept apart from the mount: {PRIVATE_RULE}")),
+        false => fine("what needs credentials stays out of this shared mount, unless it has --share-authenticated"),
+    })
 }
 
 pub fn terragrunt(point: &Path) -> Verdict {

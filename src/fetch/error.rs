@@ -36,6 +36,8 @@ pub enum FetchError {
         text::shell_word(&id.selector())
     )]
     Conflict { id: PackageId, difference: String },
+    #[error("{}", crate::mount_options::PRIVATE_RULE)]
+    Private,
     #[error(transparent)]
     Blocked(#[from] Blocked),
     #[error(transparent)]

@@ -1,5 +1,6 @@
 //! A package that a source has, and getting its bytes from there.
 
+use std::path::Path;
 use std::sync::Arc;
 
 use super::FetchError;
@@ -8,6 +9,7 @@ use crate::package::{Origin, PackageId};
 use crate::progress::Progress;
 use crate::remote::{self, Http, Offer, Sink};
 use crate::store::{BlobWriter, Candidate, StagedBlob, Staging};
+use crate::sys;
 
 pub enum Place {
     Local(Source),
@@ -18,6 +20,8 @@ pub struct Found {
     pub id: PackageId,
     /// The name of the registry or the mirror.
     pub name: String,
+    /// It tells this source from another of the same name, and gives away nothing of its URL.
+    pub key: u64,
     pub place: Place,
 }
 
@@ -45,11 +49,19 @@ impl Found {
         }
     }
 
+    /// Whether it takes credentials or permissions that other users may lack.
+    pub fn is_private(&self) -> bool {
+        match &self.place {
+            Place::Local(source) => !sys::files::is_public(&source.path, Path::new("/")),
+            Place::Remote(_, offer) => offer.is_authenticated(),
+        }
+    }
+
     /// Downloads it into `area`, unpacks it, and checks it against what its source says. Its files are
     /// only hashed unless `keep_files` is set.
     pub fn unpack(&self, area: &Staging, keep_files: bool, progress: &dyn Progress) -> Result<Candidate, FetchError> {
         let staging: Option<&Staging> = keep_files.then_some(area);
-        let mut origin: Origin = Origin::new("fetch", &self.name);
+        let mut origin = Origin { is_private: self.is_private(), ..Origin::new("fetch", &self.name) };
         let (http, offer) = match &self.place {
             Place::Local(source) => return Ok(import::unpack(source, origin, staging, progress)?),
             Place::Remote(http, offer) => (*http, offer),
@@ -58,6 +70,7 @@ impl Found {
         origin.is_checked = offer.has_hash();
         let mut sink = StagedZip { staging: area, writer: area.writer()? };
         remote::download(http, offer, &self.id.to_string(), &mut sink, progress)?;
+        origin.is_private = self.is_private();
         let zip: StagedBlob = sink.writer.finish()?;
         let source = Source { id: self.id.clone(), path: zip.path().to_owned(), form: Form::Zip(Some(zip.digest)) };
         let mut candidate: Candidate = import::unpack(&source, origin, staging, progress)?;

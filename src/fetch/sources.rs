@@ -167,7 +167,7 @@ impl Sources {
     /// Names the download of a package from this configuration's sources, for a claim. Nobody waits for a download from others.
     pub fn job_of(&self, wanted: &Wanted) -> String {
         let sources: Option<Vec<Location>> = self.locations(&wanted.address, &wanted.locks).ok();
-        format!("download {} {:016x}", wanted.id.path(), Digest::of(format!("{sources:?}").as_bytes()).prefix())
+        format!("download {} {:016x}", wanted.id.path(), key_of(&sources))
     }
 
     /// A constraint that names one version needs no source.
@@ -195,7 +195,9 @@ impl Sources {
         let mut platforms: Option<BTreeSet<String>> = None;
         for stock in &stocks {
             match self.look_in(stock, wanted)? {
-                Some(Lookup::Found(place)) => return Ok(Found { id: id.clone(), name: stock.site.name(), place }),
+                Some(Lookup::Found(place)) => {
+                    return Ok(Found { id: id.clone(), name: stock.site.name(), key: key_of(&stock.site), place });
+                }
                 Some(Lookup::OnlyFor(others)) => platforms.get_or_insert_default().extend(others),
                 None => {}
             }
@@ -234,6 +236,10 @@ impl Sources {
         }
         FetchError::NoVersion { asked, versions: text::some_of(versions.iter().rev(), 15) }
     }
+}
+
+fn key_of(sources: &impl std::fmt::Debug) -> u64 {
+    Digest::of(format!("{sources:?}").as_bytes()).prefix()
 }
 
 fn all_versions(stocks: &[Stock]) -> BTreeSet<&Version> {

@@ -105,6 +105,8 @@ pub enum Reason {
     Store(#[from] StoreError),
     #[error(transparent)]
     Blocked(#[from] Blocked),
+    #[error("{}", crate::mount_options::PRIVATE_RULE)]
+    Private,
     #[error("{0}")]
     StoreLost(String),
     #[error("{id} cannot be served: {error}; run `providerfs verify --repair` and install it again")]
@@ -133,7 +135,7 @@ impl Reason {
             Self::Flawed(Flaw::TooDeep(_) | Flaw::NameTooLong) => libc::ENAMETOOLONG,
             Self::Flawed(Flaw::BadName(_) | Flaw::Escapes(_) | Flaw::FileAndDirectory(_)) => libc::EINVAL,
             Self::Flawed(Flaw::NoExecutable(_) | Flaw::Truncated { .. }) => libc::ENOEXEC,
-            Self::Blocked(_) => libc::EPERM,
+            Self::Blocked(_) | Self::Private => libc::EPERM,
             Self::Limit(..) | Self::Unidentified(_) => libc::EMFILE,
             Self::Store(error) => error.lack_of_space().unwrap_or(libc::EIO),
             Self::Interrupted | Self::StoreLost(_) | Self::Unreadable { .. } => libc::EIO,

@@ -17,7 +17,7 @@ use super::quota::Quota;
 use super::report::Report;
 use super::view::View;
 use crate::inbox::Inbox;
-use crate::package::PackageId;
+use crate::package::{Package, PackageId};
 use crate::status::{InstallStatus, MountInfo, Status};
 use crate::store::{Generation, Staging, Store};
 
@@ -78,8 +78,16 @@ impl Parts {
         self.view.follower.problem().map_or(Ok(()), |problem| Err(Reason::StoreLost(problem)))
     }
 
-    pub fn require_unblocked(&self, id: &PackageId) -> Result<(), Reason> {
-        Ok(self.view.follower.rules().check(id)?)
+    pub fn require_installable(&self, id: &PackageId) -> Result<(), Reason> {
+        Ok(self.view.follower.rules().check_install(id)?)
+    }
+
+    /// A blocked or private package is still shown by a fixed generation, or until the store has withdrawn it.
+    pub fn require_readable(&self, package: &Package) -> Result<(), Reason> {
+        if package.origin.is_private && self.policy.keeps_private_out {
+            return Err(Reason::Private);
+        }
+        Ok(self.view.follower.rules().check(&package.id)?)
     }
 
     /// Logs from any thread.
@@ -134,7 +142,8 @@ impl Parts {
             savings: self.inbox.savings(),
             refusals,
             blocks: rules.rules.clone(),
-            block_faults: rules.faults.clone(),
+            block_faults: rules.holds.iter().map(|hold| hold.reason.clone()).collect(),
+            block_holds: rules.holds.clone(),
         }
     }
 }

@@ -132,20 +132,22 @@ impl Session {
     pub fn answer(&self, known: &Arc<Generation>) -> (Vec<u8>, Option<Arc<Generation>>) {
         let mut state = self.state.lock();
         let mut published: Option<Arc<Generation>> = None;
-        let mut publish = |candidate: Candidate, zip_id: Option<String>| {
+        let mut publish = |mut candidate: Candidate, zip_id: Option<String>, is_private: bool| {
+            Arc::make_mut(&mut candidate.package).origin.is_private = is_private;
             published = Some(self.publish(known, candidate, zip_id)?);
             Ok(Reply::Done)
         };
         let outcome: Result<Reply, Reply> = match serde_json::from_slice(&std::mem::take(&mut state.request)) {
             Ok(Request::Claim { id, job }) => self.claim(&mut state, if job.is_empty() { id.path() } else { &job }),
             Ok(Request::Unpack { id }) => self.unpack(&mut state, id),
-            Ok(Request::Publish { source, signing_key, checksums, is_checked, zip_id }) => {
+            Ok(Request::Publish { source, signing_key, checksums, is_checked, zip_id, is_private }) => {
                 let origin = Origin { signing_key, is_checked, ..Origin::new("fetch", source) };
-                self.describe(&mut state, origin, checksums).and_then(|candidate| publish(candidate, zip_id))
+                self.describe(&mut state, origin, checksums)
+                    .and_then(|candidate| publish(candidate, zip_id, is_private))
             }
-            Ok(Request::Install { id, h1, program, zip_id }) => {
-                self.unpack_install(&mut state, id, &h1, program).and_then(|candidate| publish(candidate, zip_id))
-            }
+            Ok(Request::Install { id, h1, program, zip_id, is_private }) => self
+                .unpack_install(&mut state, id, &h1, program)
+                .and_then(|candidate| publish(candidate, zip_id, is_private)),
             Ok(Request::Reused { ids }) => Ok(self.count_hits(known, &ids)),
             Err(_) => {
                 Err(Reply::Failed { cause: "the mount does not know this request; run `providerfs reload`".to_owned() })
@@ -302,6 +304,7 @@ mod tests {
             checksums: vec![],
             is_checked: false,
             zip_id: None,
+            is_private: false,
         };
         assert_eq!(session.write(7, b"x"), Err(libc::EINVAL));
         session.write(ZIP_OFFSET, b"x").unwrap();

@@ -9,15 +9,22 @@ use crate::blocks::Rules;
 use crate::import::{self, ImportError, Manner, Source};
 use crate::progress::Progress;
 use crate::store::{Adoptions, Cause, CutInstalls, Outcome, Store};
-use crate::text;
+use crate::{sys, text};
 
 /// Working directories link into the cache, so a store that cannot take a good package fails the mount.
-pub fn adopt(store: &Store, point: &MountPoint, progress: &dyn Progress) -> Result<()> {
+pub fn adopt(store: &Store, point: &MountPoint, is_shared: bool, progress: &dyn Progress) -> Result<()> {
     let context = || format!("cannot import the cache that is in {point}");
     let mut found: Vec<Source> = import::scan_cache(point.path()).with_context(context)?;
     leave_out_cut_installs(store, point, &mut found);
+    for source in found.extract_if(.., |source| is_shared && !sys::files::is_public(&source.path, point.path())) {
+        tracing::warn!(
+            "not importing {}: other users cannot read it, and could through this mount; run `init` again where it is used, or \
+             `chmod -R a+rX` the cache before you mount",
+            source.path.display()
+        );
+    }
     let size: u64 = found.iter().map(|source| originals::size_of(&source.path)).sum();
-    let added: usize = import_once(store, point.path(), found, progress).with_context(context)?;
+    let added: usize = import_once(store, point.path(), point.path(), found, progress).with_context(context)?;
     if added > 0 {
         tracing::info!(
             "imported {} from {point}; the originals stay underneath the mount and hold {}, which `providerfs originals \
@@ -52,10 +59,12 @@ fn leave_out_cut_installs(store: &Store, point: &MountPoint, found: &mut Vec<Sou
 }
 
 /// For the directory in which TFLint would look if it were not pointed at the mount.
-pub fn adopt_plugins(store: &Store, directory: &Path, progress: &dyn Progress) -> Result<()> {
+pub fn adopt_plugins(store: &Store, directory: &Path, is_shared: bool, progress: &dyn Progress) -> Result<()> {
     let mut found: Vec<Source> = import::scan_cache(directory)?;
-    found.retain(|source| !source.id.is_provider());
-    let added: usize = import_once(store, directory, found, progress)?;
+    found.retain(|source| {
+        !source.id.is_provider() && (!is_shared || sys::files::is_public(&source.path, Path::new("/")))
+    });
+    let added: usize = import_once(store, directory, Path::new("/"), found, progress)?;
     if added > 0 {
         tracing::info!("imported {} from {}", text::count(added, "TFLint plugin"), directory.display());
     }
@@ -63,8 +72,14 @@ pub fn adopt_plugins(store: &Store, directory: &Path, progress: &dyn Progress) -
 }
 
 /// Imports those that are new or have changed, and returns their number. It only reads the directory. A bad package is
-/// skipped, as it was of no use before either.
-fn import_once(store: &Store, directory: &Path, found: Vec<Source>, progress: &dyn Progress) -> Result<usize> {
+/// skipped, as it was of no use before either. One that others could not reach from `top` and read is private.
+fn import_once(
+    store: &Store,
+    directory: &Path,
+    top: &Path,
+    found: Vec<Source>,
+    progress: &dyn Progress,
+) -> Result<usize> {
     let mut adoptions: Adoptions = store.adoptions(directory);
     let (mut sources, mut fingerprints): (Vec<Source>, Vec<String>) = Default::default();
     let skip = |source: &Source, error: ImportError| tracing::warn!("not importing {}: {error}", source.path.display());
@@ -84,7 +99,7 @@ fn import_once(store: &Store, directory: &Path, found: Vec<Source>, progress: &d
     }
 
     let cause: Cause = Cause::command(format!("import the cache under {}", directory.display()));
-    let report: import::Report = import::import(store, &sources, Manner::Adopt, cause, progress)?;
+    let report: import::Report = import::import(store, &sources, Manner::Adopt { top }, cause, progress)?;
     let mut added: usize = 0;
     for ((source, fingerprint), result) in sources.iter().zip(fingerprints).zip(report.results) {
         match result {

@@ -1,10 +1,11 @@
-//! Keeps a mount's store free of what is blocked, as `--block-file` changes and as other programs publish.
+//! Keeps a mount's store free of what is blocked or private, as `--block-file` changes and as other programs publish.
 
 use std::path::Path;
 use std::time::Duration;
 
 use crate::blocks::{Rule, Rules};
 use crate::fs::{Blocking, Fs};
+use crate::mount_options::{MountOptions, PRIVATE_RULE};
 use crate::store::Store;
 
 const POLL: Duration = Duration::from_secs(1);
@@ -12,38 +13,48 @@ const POLL: Duration = Duration::from_secs(1);
 /// Has the store obey the file as it is now. While that has a mistake, no earlier rule is lifted.
 pub fn read_file(store: &Store, file: &Path) {
     let (earlier, mut rules): (Rules, Rules) = (store.outside_rules(), Rules::of_file(file));
-    if !rules.faults.is_empty() {
+    if !rules.holds.is_empty() {
         let is_missing = |old: &&Rule| rules.rules.iter().all(|new| new.package != old.package);
         let kept: Vec<Rule> = earlier.rules.iter().filter(is_missing).cloned().collect();
         rules.add(kept);
     }
-    for fault in rules.faults.iter().filter(|fault| !earlier.faults.contains(fault)) {
-        tracing::error!("{fault}");
+    for hold in rules.holds.iter().filter(|hold| !earlier.holds.contains(hold)) {
+        tracing::error!("{}", hold.reason);
     }
     store.obey(rules);
 }
 
-/// The mount refuses to open a blocked package anyway, so a failure only warns.
-pub fn withdraw(store: &Store) {
+/// The mount refuses to open such a package anyway, so a failure only warns.
+pub fn withdraw(store: &Store, options: &MountOptions) {
     match store.withdraw_blocked() {
         Ok(packages) => packages.iter().for_each(|package| tracing::info!("removed {}, which is blocked", package.id)),
         Err(error) => tracing::warn!("cannot withdraw what is blocked: {error}"),
     }
+    match options.keeps_private_out().then(|| store.withdraw_private()) {
+        Some(Ok(packages)) => {
+            packages.iter().for_each(|package| tracing::warn!("removed {}: {PRIVATE_RULE}", package.id))
+        }
+        Some(Err(error)) => tracing::warn!("cannot withdraw what is private: {error}"),
+        None => {}
+    }
 }
 
 /// Runs for ever.
-pub fn keep_out(store: &Store, fs: &Fs, file: Option<&Path>) {
+pub fn keep_out(store: &Store, fs: &Fs, options: &MountOptions) {
     let mut seen: Option<(u64, Rules)> = None;
     loop {
         std::thread::sleep(POLL);
-        if let Some(file) = file {
+        if let Some(file) = &options.block_file {
             read_file(store, file);
         }
         let now: Option<(u64, Rules)> = store.current_number().ok().zip(store.blocks().ok());
-        if now != seen && now.as_ref().is_some_and(|(_, rules)| !rules.rules.is_empty()) {
-            withdraw(store);
+        let has_work: bool = now.as_ref().is_some_and(|(_, rules)| !rules.rules.is_empty())
+            || (options.keeps_private_out() && fs.shows_private());
+        if now != seen && has_work {
+            withdraw(store, options);
             fs.refresh(Blocking::not_a_request_thread());
         }
-        seen = now;
+        // The mount may not have caught up with this generation yet.
+        seen = now.filter(|_| has_work);
     }
 }

@@ -11,6 +11,7 @@ use super::handover::Handover;
 use super::launch::{self, Plan};
 use super::point::MountLock;
 use super::{MountPoint, State, adopt, blocker, listener, machine, supervise, takeover};
+use crate::blocks::Rule;
 use crate::mount_options::MountOptions;
 use crate::progress::Progress;
 use crate::remembered::Remembered;
@@ -111,17 +112,17 @@ fn attempt(
     let block_file: Option<PathBuf> = options.block_file.clone().or_else(blocks::file_of_environment);
     if let Some(file) = &block_file {
         blocker::read_file(&store, file);
-        // Nobody is there to mend the file for a service, or after a reboot, and the other rules still apply.
-        let is_sound: bool = store.outside_rules().faults.is_empty();
+        // Nobody is there to mend the file for a service, or after a reboot, and what it may cover is held back.
+        let is_sound: bool = store.outside_rules().holds.is_empty();
         ensure!(is_sound || manner != Manner::Background, "nothing was mounted; mend {} first", file.display());
     }
     // Clients may be waiting for a takeover, and the store may be locked. The server withdraws what is blocked too.
     if taken.is_none() {
-        blocker::withdraw(&store);
+        blocker::withdraw(&store, options);
     }
     // A fixed generation would not show what is imported now.
     if options.generation.is_none() && taken.is_none() {
-        adopt::adopt(&store, point, progress)?;
+        adopt::adopt(&store, point, options.is_shared(), progress)?;
     }
     let log: Option<PathBuf> = (!is_foreground).then(|| Store::log_path(store.root(), point.path()));
     let options: MountOptions = MountOptions { block_file, ..options.clone() };
@@ -150,7 +151,12 @@ fn with_store(point: &MountPoint, status: Box<Status>) -> Result<Box<Status>> {
         return Ok(status);
     }
     if launch::server(point, &status).is_some_and(|server| server.uid() == Some(sys::user::uid())) {
-        Store::open(status.mount.store.as_ref())?;
+        // The mount still knows the rules that went with the store.
+        let lost: Vec<Rule> = status.blocks.iter().filter(|rule| rule.file.is_none()).cloned().collect();
+        let store: Store = Store::open(status.mount.store.as_ref())?;
+        if !lost.is_empty() && Store::rules_at(store.root())?.is_empty() {
+            store.change_blocks(|rules| *rules = lost)?;
+        }
         live_mount::refresh(point.path());
     }
     match point.state()? {

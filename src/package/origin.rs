@@ -46,6 +46,9 @@ pub struct Origin {
     /// zip that it never had, or an `ETag`. The key is a uid or [`OWNER`]. Only the owner's word counts for other users.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub zip_ids: BTreeMap<String, String>,
+    /// It was got with credentials, or from files that not everybody could read. It stays out of a mount that others can read.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_private: bool,
     /// Who installed or sent it. Without this, it is the store's owner.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub uid: Option<u32>,
@@ -69,6 +72,7 @@ impl Origin {
             signing_key: None,
             uids: BTreeSet::new(),
             zip_ids: BTreeMap::new(),
+            is_private: false,
             uid: None,
             rank: None,
             is_checked: false,

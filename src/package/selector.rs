@@ -66,6 +66,10 @@ impl PartialEq for Pattern {
 }
 
 impl Selector {
+    pub fn any() -> Self {
+        Self { typed: "*".to_owned(), parts: vec![Pattern::new("*")], versions: Versions::Any }
+    }
+
     pub fn matches(&self, id: &PackageId) -> bool {
         self.matches_release(id.address(), id.version())
     }
@@ -83,16 +87,8 @@ impl Selector {
             }
     }
 
-    /// Fails if it has a space in a name, or a version such as `v1.2.3` or `1.x`, which no provider has.
+    /// Fails if it has a version such as `latest`, which no provider has.
     pub fn require_possible(&self) -> Result<(), Invalid> {
-        let address: &str = self.typed.split('@').next().unwrap_or_default().trim();
-        if address.contains(|character: char| character.is_whitespace() || "\"'".contains(character)) {
-            return Err(Invalid::new(
-                "package",
-                &self.typed,
-                "write [HOST/]NAMESPACE/TYPE[@CONSTRAINT], without quotes",
-            ));
-        }
         match &self.versions {
             Versions::Text(Pattern::Exact(text)) => text.parse::<Constraint>().map(drop),
             _ => Ok(()),

@@ -1,6 +1,7 @@
 //! Who is shown which credentials.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::Mutex;
 use url::Url;
@@ -20,6 +21,8 @@ pub struct Access {
     header: Arc<Mutex<Option<Secret>>>,
     /// An OCI repository's path, and how its challenges are answered.
     repository: Option<(String, Arc<Answer>)>,
+    /// Whether a login of the user's is behind the header. An OCI registry also gives tokens to strangers.
+    has_credentials: Arc<AtomicBool>,
     /// What to do if it is not enough.
     pub remedy: String,
 }
@@ -27,16 +30,17 @@ pub struct Access {
 impl Access {
     pub fn new(url: &Url, header: Option<Secret>, remedy: String) -> Self {
         let header: Option<Secret> = header.or_else(|| Some(basic(&login_in(url)?)));
-        Self { origin: url.origin(), header: Arc::new(Mutex::new(header)), repository: None, remedy }
+        let has_credentials: Arc<AtomicBool> = Arc::new(header.is_some().into());
+        Self { origin: url.origin(), header: Arc::new(Mutex::new(header)), repository: None, has_credentials, remedy }
     }
 
     pub fn none(url: &Url) -> Self {
         Self::new(url, None, "ask whoever runs it: the clients send no token for this file".to_owned())
     }
 
-    /// It sends nothing until the registry asks.
-    pub fn to_repository(base: &Url, answer: Arc<Answer>, remedy: String) -> Self {
-        Self { repository: Some((base.path().to_owned(), answer)), ..Self::new(base, None, remedy) }
+    /// It sends nothing until the registry asks. `answer` sets the flag if it uses a login.
+    pub fn to_repository(base: &Url, answer: Arc<Answer>, has_credentials: Arc<AtomicBool>, remedy: String) -> Self {
+        Self { repository: Some((base.path().to_owned(), answer)), has_credentials, ..Self::new(base, None, remedy) }
     }
 
     /// The token of `host`, for requests to the origin of `url`.
@@ -62,6 +66,10 @@ impl Access {
 
     pub fn or_else(self, remedy: String) -> Self {
         if self.header.lock().is_some() { self } else { Self { remedy, ..self } }
+    }
+
+    pub fn has_credentials(&self) -> bool {
+        self.has_credentials.load(Ordering::Relaxed)
     }
 
     pub fn is_to_repository(&self) -> bool {

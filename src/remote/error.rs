@@ -2,10 +2,18 @@
 
 use url::Url;
 
-/// Without the user, the password and the query, any of which may be a secret.
+/// The scheme, the host and the port.
+pub fn origin(url: &Url) -> String {
+    url.origin().ascii_serialization()
+}
+
+/// Any part of a URL after its host may be a secret. This keeps only the last name of the path, if that is one of the protocols'.
 pub fn shown(url: &Url) -> String {
-    let port: String = url.port().map(|port| format!(":{port}")).unwrap_or_default();
-    format!("{}://{}{port}{}", url.scheme(), url.host_str().unwrap_or_default(), url.path())
+    let name: &str = url.path().rsplit('/').next().unwrap_or_default();
+    let is_plain: bool =
+        name.len() <= "versions".len() || [".json", ".zip", ".sig", "SUMS"].iter().any(|end| name.ends_with(end));
+    let gap: &str = if is_plain && url.path().matches('/').count() == 1 { "" } else { "/…" };
+    format!("{}{gap}{}", origin(url), if is_plain { format!("/{name}") } else { String::new() })
 }
 
 /// Whether the status says that a later attempt may work.

@@ -6,7 +6,7 @@ use serde::Deserialize;
 use url::Url;
 
 use super::access::Access;
-use super::error::{RemoteError, shown};
+use super::error::{RemoteError, origin};
 use super::http::{Document, Http, JSON};
 use super::urls::resolve;
 use super::{Download, Lookup, Offer};
@@ -47,15 +47,22 @@ impl Mirror {
         Ok(url)
     }
 
-    /// The URL without any login.
+    /// What may be stored and shown of the URL. A token can be in its path.
     pub fn name(url: &str) -> String {
-        Self::check_url(url).as_ref().map(shown).unwrap_or_default()
+        Self::check_url(url).as_ref().map(origin).unwrap_or_default()
     }
 
     pub fn new(config: &Config, url: &str) -> Result<Self, RemoteError> {
         let base: Url =
             Self::check_url(url).map_err(|rule| RemoteError::Other(format!("{rule}; mend the CLI configuration")))?;
         Ok(Self { http: Http::new(config), access: Access::own_token(&config.credentials, &base)?, base })
+    }
+
+    /// Nothing marks a token in a URL's path, so a long name with a digit or a capital is taken for one.
+    pub fn has_credentials(&self) -> bool {
+        let is_token =
+            |name: &str| name.len() >= 16 && name.contains(|c: char| c.is_ascii_digit() || c.is_ascii_uppercase());
+        self.access.has_credentials() || self.base.path().split('/').any(is_token)
     }
 
     fn url(&self, address: &Address, file: &str) -> Result<Url, RemoteError> {
@@ -91,6 +98,6 @@ impl Mirror {
             return Err(RemoteError::reply(&document.url, "one of its hashes lacks a scheme, such as h1:"));
         }
         let download: Download = Download::at(resolve(&document.url, &url)?);
-        Ok(Lookup::Found(Offer { hashes, ..Offer::of(download) }))
+        Ok(Lookup::Found(Offer { hashes, has_sent_token: self.has_credentials(), ..Offer::of(download) }))
     }
 }

@@ -7,7 +7,7 @@ use serde_json::Value;
 use url::Url;
 
 use super::access::Access;
-use super::error::{RemoteError, shown};
+use super::error::{RemoteError, origin, shown};
 use super::http::{Document, Http, JSON};
 use super::signature::{self, Fault};
 use super::urls::{authority, resolve};
@@ -117,7 +117,7 @@ impl Registry {
             Access::own_token(&config.credentials, &base)?.or_else(format!(
                 "{host} has its registry there, but its token goes to no other host: to allow it, add `host \"{host}\" \
                  {{ services = {{ \"providers.v1\" = \"{}\" }} }}` to the CLI configuration",
-                shown(&base)
+                origin(&base) + base.path()
             ))
         };
         Ok(Self { http, client, base, access })
@@ -185,6 +185,7 @@ impl Registry {
             hashes: Vec::new(),
             signing_key,
             warning,
+            has_sent_token: self.access.has_credentials(),
             checksums: all_checksums(&String::from_utf8_lossy(&sums.bytes)),
             listed: if self.believes_unsigned(&address.host) { listed_hashes(&download) } else { BTreeMap::new() },
         }))

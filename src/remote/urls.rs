@@ -4,7 +4,7 @@ use base64::Engine as _;
 use percent_encoding::percent_decode_str;
 use url::Url;
 
-use super::error::{RemoteError, shown};
+use super::error::{RemoteError, origin};
 use crate::config::Secret;
 
 /// `user:password`.
@@ -43,5 +43,5 @@ pub fn resolve(base: &Url, reference: &str) -> Result<Url, RemoteError> {
 /// What is asked for: the URL without its login, and with its query as it was written.
 pub fn as_sent(url: &Url) -> String {
     let query: Option<&str> = url.query().map(|query| url.fragment().unwrap_or(query));
-    shown(url) + &query.map(|query| format!("?{query}")).unwrap_or_default()
+    origin(url) + url.path() + &query.map(|query| format!("?{query}")).unwrap_or_default()
 }

@@ -49,21 +49,34 @@ impl Store {
         Ok(outcome)
     }
 
-    /// Withdraws every blocked package, pinned or not. It takes the lock only if there is one.
+    /// Withdraws every blocked package, pinned or not.
     pub fn withdraw_blocked(&self) -> Result<Vec<Arc<Package>>, StoreError> {
         let rules: Rules = self.blocks()?;
-        let blocked = |generation: &Generation| -> Vec<Arc<Package>> {
-            generation.packages.values().filter(|package| rules.check(&package.id).is_err()).cloned().collect()
+        if rules.rules.is_empty() {
+            return Ok(Vec::new());
+        }
+        self.withdraw_all("block", |package| rules.check(&package.id).is_err())
+    }
+
+    /// The same for the packages that a shared mount may not show.
+    pub fn withdraw_private(&self) -> Result<Vec<Arc<Package>>, StoreError> {
+        self.withdraw_all("keep private packages out of a shared mount", |package| package.origin.is_private)
+    }
+
+    /// It takes the lock only if there is such a package.
+    fn withdraw_all(&self, reason: &str, is_due: impl Fn(&Package) -> bool) -> Result<Vec<Arc<Package>>, StoreError> {
+        let due = |generation: &Generation| -> Vec<Arc<Package>> {
+            generation.packages.values().filter(|package| is_due(package)).cloned().collect()
         };
-        if rules.rules.is_empty() || blocked(&*self.current()?).is_empty() {
+        if due(&*self.current()?).is_empty() {
             return Ok(Vec::new());
         }
         let lock: StoreLock = self.lock()?;
         let base: Arc<Generation> = self.current()?;
-        let packages: Vec<Arc<Package>> = blocked(&base);
+        let packages: Vec<Arc<Package>> = due(&base);
         if !packages.is_empty() {
             let ids: Vec<PackageId> = packages.iter().map(|package| package.id.clone()).collect();
-            self.commit(&lock, &base, Vec::new(), ids, Cause::command("block"))?;
+            self.commit(&lock, &base, Vec::new(), ids, Cause::command(reason))?;
         }
         Ok(packages)
     }

@@ -12,7 +12,7 @@ use std::time::Duration;
 use super::{Cause, Context, Generation, Leases, Store, StoreError, StoreLock};
 use crate::digest::Digest;
 use crate::package::{Package, PackageId};
-use crate::text;
+use crate::{sys, text};
 use plan::{Hold, Plan};
 
 #[derive(Clone, Debug)]
@@ -30,12 +30,16 @@ impl Limits {
     /// How many generations are kept unless the user says otherwise.
     pub const GENERATIONS: u64 = 100;
 
+    pub const MIN_IDLE: Duration = Duration::from_secs(24 * 3600);
+    /// What has not been used for this long goes from the places that no flag bounds.
+    pub const STALE: Duration = Duration::from_secs(30 * 24 * 3600);
+
     /// The limits of `--max-size`, with or without `--min-idle`, on `mount` and `run`.
     pub fn of_size(max_size: u64, min_idle: Option<Duration>) -> Self {
         Self {
             max_size: Some(max_size),
             older_than: None,
-            min_idle: min_idle.unwrap_or(Duration::from_secs(24 * 3600)),
+            min_idle: min_idle.unwrap_or(Self::MIN_IDLE),
             locked: BTreeSet::new(),
             generations: Self::GENERATIONS,
         }
@@ -162,15 +166,16 @@ impl Store {
         self.commit(lock, &base, wanted, Vec::new(), Cause { reason, ..cause }).inspect(|_| self.notify_mounts())
     }
 
-    /// What killed publishers left, and the records of the use of packages that have gone.
+    /// What killed publishers left, stale logs, and the records of the use of packages that have gone.
     fn clear_leftovers(&self, lock: &StoreLock, base: &Generation) -> Result<(), StoreError> {
         self.forget_old_use(base)?;
         let unfinished: PathBuf = self.manifest_path(base.number + 1);
-        for name in ["", "generations", "adopted"] {
+        for name in ["", "generations", "adopted", "logs"] {
             let directory: PathBuf = self.root.join(name);
             for path in std::fs::read_dir(&directory).context("list", &directory)?.flatten().map(|entry| entry.path()) {
                 let is_temporary: bool = path.extension().is_some_and(|end| end == "new");
-                if is_temporary || path == unfinished {
+                let is_stale_log: bool = name == "logs" && sys::files::is_older(&path, Limits::STALE);
+                if is_temporary || is_stale_log || path == unfinished {
                     std::fs::remove_file(&path).context("delete", &path)?;
                 }
             }

@@ -66,7 +66,10 @@ impl Store {
         for candidate in candidates {
             let new: &Package = &candidate.package;
             let old: Option<&Arc<Package>> = base.packages.get(&new.id);
-            if let Err(blocked) = rules.check(&new.id) {
+            // An adopted package has been installed before.
+            if let Err(blocked) =
+                if new.origin.rank == Some(Rank::Adopted) { rules.check(&new.id) } else { rules.check_install(&new.id) }
+            {
                 outcomes.push(Outcome::Blocked(blocked));
                 continue;
             }
@@ -108,6 +111,8 @@ impl Store {
     fn annotated(&self, old: &Package, new: &Package) -> Option<Package> {
         let mut package: Package = self.with_better_origin(old, new).unwrap_or_else(|| old.clone());
         package.origin.zip_ids = old.origin.zip_ids.clone().into_iter().chain(new.origin.zip_ids.clone()).collect();
+        // A zip that anybody can have shows that the files are no secret.
+        package.origin.is_private = old.origin.is_private && (new.origin.is_private || new.zh.is_none());
         (package != *old).then_some(package)
     }
 

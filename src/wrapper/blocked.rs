@@ -10,20 +10,27 @@ use crate::store::Store;
 /// The rules of the block file that the environment names.
 pub fn file_rules() -> Rules {
     let rules: Rules = Rules::of_environment();
-    rules.faults.iter().for_each(|fault| tracing::warn!("{fault}"));
+    rules.warn_of_holds();
     rules
 }
 
 /// Adds the rules of the mount, or else of this user's store.
 pub fn with_stored_rules(mut rules: Rules, mount: Option<&Path>, store: Option<&Path>) -> Rules {
-    match (mount, store) {
-        (Some(mount), _) => rules.add(live_mount::summary(mount).unwrap_or_default().blocks),
-        (_, Some(store)) if Store::id_at(store).is_some() => match Store::rules_at(store) {
-            Ok(stored) => rules.add(stored),
-            Err(error) => tracing::warn!("{error}"),
+    let stored: Rules = match (mount, store) {
+        (Some(mount), _) => match live_mount::summary(mount) {
+            Some(summary) => Rules { rules: summary.blocks, holds: summary.block_holds },
+            None => {
+                Rules::unknown(mount, format!("the mount {} did not give its block rules; try again", mount.display()))
+            }
         },
-        _ => {}
-    }
+        (None, Some(store)) if store.is_dir() => match Store::rules_at(store) {
+            Ok(rules) => Rules { rules, holds: Vec::new() },
+            Err(error) => Rules::unknown(store, format!("the store's block rules are out of reach: {error}")),
+        },
+        _ => Rules::default(),
+    };
+    rules.add(stored.rules);
+    rules.holds.extend(stored.holds);
     rules
 }
 

@@ -54,11 +54,6 @@ impl Cache {
         Some(Reserved { directory: self.path_of(&id), id, h1: record.h1, _record })
     }
 
-    /// Hashes a shared copy that a client has found wrong. Returns whether it was damaged, and is sound now.
-    pub fn repair(&self, id: &PackageId) -> bool {
-        matches!(self, Self::Copies(copies) if copies.repair(id))
-    }
-
     /// Returns `None` if the store does not have the provider.
     pub fn record(&self, id: &PackageId) -> Result<Option<Record>, InboxError> {
         match self {
@@ -91,6 +86,13 @@ impl Cache {
             Self::Mount(mount) => Ok(Some(File::open(mount.join(id.path()).join(&record.executable))?)),
             Self::Copies(copies) if copies.hold(id)?.is_some_and(|held| held.h1 == record.h1) => Ok(None),
             Self::Copies(_) => Err(InboxError::Withdrawn),
+        }
+    }
+
+    /// Lets the command that this process becomes go on holding the shared copies that are held now.
+    pub fn pass_on_leases(&self) {
+        if let Self::Copies(copies) = self {
+            copies.pass_on_leases();
         }
     }
 

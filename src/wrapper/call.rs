@@ -2,16 +2,18 @@
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use super::arguments;
 use super::blocked;
 use super::cache::{self, Cache};
+use super::caches::Caches;
 use super::client::Program;
 use super::copies::Copies;
 use super::decide::Reason;
 use super::workdir::Workdir;
 use crate::blocks::Rules;
-use crate::config::{self, Client, Config, NO_MOUNT_VARIABLE};
+use crate::config::{self, Client, Config, Location, NO_MOUNT_VARIABLE};
 use crate::progress::Progress;
 use crate::{inbox, live_mount, sys};
 
@@ -67,9 +69,14 @@ impl<'a> Call<'a> {
         blocked::with_stored_rules(self.file_rules.clone(), mount, self.store)
     }
 
-    pub fn open_cache(&self) -> Result<Cache, Reason> {
+    pub fn open_caches(&self) -> Result<Caches, Reason> {
+        let project: &Path = &self.workdir.project;
         match &self.setting {
-            Setting::Mount(mount) if mount.join(inbox::FILE_NAME).exists() => return Ok(Cache::Mount(mount.clone())),
+            Setting::Mount(mount) if mount.join(inbox::FILE_NAME).exists() => {
+                let keeps_private_out: bool =
+                    live_mount::summary(mount).is_none_or(|summary| summary.keeps_private_out());
+                return Ok(Caches::new(Cache::Mount(mount.clone()), keeps_private_out, project));
+            }
             Setting::Mount(mount) => return Err(Reason::OldMount(mount.clone())),
             Setting::NoCache => return Err(Reason::NoCache),
             Setting::NoMount => {}
@@ -83,7 +90,32 @@ impl<'a> Call<'a> {
                 }
             }
         }
-        let copies = Copies::open(self.store, &self.workdir.project);
-        copies.map(Cache::Copies).map_err(|error| Reason::NoStore(format!("{error:#}")))
+        self.open_own_store()
+    }
+
+    pub fn open_own_store(&self) -> Result<Caches, Reason> {
+        let project: &Path = &self.workdir.project;
+        let copies: Copies =
+            Copies::open(self.store, project).map_err(|error| Reason::NoStore(format!("{error:#}")))?;
+        let keeps_private_out: bool = live_mount::keeps_private_out(copies.store().root());
+        Ok(Caches::new(Cache::Copies(copies), keeps_private_out, project))
+    }
+
+    pub fn read_config(&self, client: Client) -> Result<Arc<Config>, Reason> {
+        if let Some(path) = config::streamed_input(client) {
+            return Err(Reason::Stream(path));
+        }
+        let mut config: Config = Config::load(client).map_err(|fault| Reason::UnreadableConfig(fault.to_string()))?;
+        // One retry is what the clients allow themselves.
+        config.retries.get_or_insert(1);
+        // The client sends its token there too.
+        config.trusts_discovery = true;
+        for method in config.methods.iter_mut().flatten() {
+            // The clients read a mirror after `-chdir`.
+            if let Location::Directory(path) = &mut method.location {
+                *path = self.workdir.project.join(&path);
+            }
+        }
+        Ok(Arc::new(config))
     }
 }

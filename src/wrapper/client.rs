@@ -9,9 +9,10 @@ use std::ffi::{OsStr, OsString};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Command, ExitStatus};
 
 use crate::config::{self, Client};
+use crate::sys;
 
 /// A word `PROGRAM:CALL` for each client that a wrapper has started above this process. Both are hashes.
 const CALLS_VARIABLE: &str = "PROVIDERFS_CALLS";
@@ -107,6 +108,11 @@ impl Program {
 
     pub fn name(&self) -> impl std::fmt::Display {
         self.path.file_name().unwrap_or_default().display()
+    }
+
+    /// Returns only if the client cannot be started.
+    pub fn become_it(&self, mut command: Command) -> anyhow::Result<ExitStatus> {
+        Err(self.cannot_run(sys::child::become_command(&mut command)).into())
     }
 
     pub fn cannot_run(&self, error: std::io::Error) -> NotRun {

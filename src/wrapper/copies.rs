@@ -6,8 +6,6 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use parking_lot::Mutex;
 
-use super::lock;
-use super::workdir::Workdir;
 use crate::blocks::Rules;
 use crate::inbox::{Connection, Inbox, InboxError, Record};
 use crate::package::{Package, PackageId};
@@ -99,27 +97,6 @@ impl Copies {
     pub fn repair(&self, id: &PackageId) -> bool {
         let Ok(Some(package)) = self.package(id) else { return false };
         self.ensure_copy(&package, Check::Thorough).inspect_err(|error| tracing::warn!("{error}")).unwrap_or(false)
-    }
-
-    /// Holds each copy that the project uses. Returns the packages that the store lacks.
-    pub fn hold_linked(&self, workdir: &Workdir) -> Vec<PackageId> {
-        let links = workdir.links().into_iter();
-        let mut linked: Vec<PackageId> = links.filter_map(|(_, target)| self.store.copied_package(&target)).collect();
-        // A project keeps its links to the versions that it has left behind.
-        if let Ok(entries) = lock::entries_in(&workdir.project) {
-            linked.retain(|id| {
-                entries.iter().any(|entry| format!("{}@{}", entry.address, entry.version) == id.selector())
-            });
-        }
-        let mut missing: Vec<PackageId> = Vec::new();
-        for id in linked {
-            match self.hold(&id) {
-                Ok(Some(_)) => {}
-                Ok(None) => missing.push(id),
-                Err(error) => tracing::warn!("cannot check the shared copy of {id}: {error}"),
-            }
-        }
-        missing
     }
 
     /// Lets the command that this process becomes go on holding what is held now.

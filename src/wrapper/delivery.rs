@@ -2,13 +2,8 @@
 
 use std::fs::File;
 use std::io::{self, BufWriter, Seek, Write};
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-
-use walkdir::WalkDir;
-use zip::write::SimpleFileOptions;
-use zip::{CompressionMethod, ZipWriter};
 
 use crate::digest::Digest;
 use crate::export::Export;
@@ -25,12 +20,13 @@ fn failed(cause: impl ToString) -> InboxError {
 
 /// The start of a zip id that holds an `ETag`, which means something only to the server that gave it.
 pub fn etag_prefix(found: &Found) -> String {
-    format!("etag:{:016x}:", Digest::of(found.name.as_bytes()).prefix())
+    format!("etag:{:016x}:", found.key)
 }
 
 pub struct Zip {
     file: File,
     pub digest: Digest,
+    /// For a source that gives no hash. It is empty if the server gives no `ETag` either.
     etag: Option<String>,
 }
 
@@ -70,7 +66,7 @@ impl Zip {
         let file: File = tempfile::tempfile().map_err(|error| RemoteError::Other(lacks_room(error)))?;
         let Downloaded { digest, etag } =
             remote::download(http, offer, &found.id.to_string(), &mut Spool(&file), progress)?;
-        Ok(Self { file, digest, etag: etag.filter(|_| !offer.has_hash()) })
+        Ok(Self { file, digest, etag: (!offer.has_hash()).then(|| etag.unwrap_or_default()) })
     }
 
     /// Has the store unpack it, and returns its hashes.
@@ -87,6 +83,7 @@ impl Zip {
             signing_key: offer.and_then(|offer| offer.signing_key.clone()),
             checksums: offer.map(|offer| offer.checksums.clone()).unwrap_or_default(),
             is_checked: is_locked || offer.is_some_and(Offer::has_hash),
+            is_private: found.is_private(),
             zip_id: self.etag.as_ref().map(|etag| format!("{}{etag}", etag_prefix(found))),
         })
     }
@@ -106,21 +103,4 @@ pub fn unpack_privately<E: From<InboxError>>(
         Export::new(&store, &root).and_then(|mut export| export.add(package, &Silent)).map_err(failed)?;
     }
     Ok((record, root.join(id.path())))
-}
-
-/// Sends a directory as a zip with no compression, which is the one form that a mount takes.
-pub fn send_directory(directory: &Path, connection: &mut Connection) -> io::Result<()> {
-    let mut zip = ZipWriter::new_stream(BufWriter::with_capacity(1 << 20, connection));
-    for entry in WalkDir::new(directory).min_depth(1) {
-        let entry: walkdir::DirEntry = entry?;
-        let name = entry.path().strip_prefix(directory).map_err(io::Error::other)?.to_string_lossy();
-        let options: SimpleFileOptions = SimpleFileOptions::default().unix_permissions(entry.metadata()?.mode());
-        if entry.file_type().is_dir() {
-            zip.add_directory(name, options)?;
-        } else {
-            zip.start_file(name, options.compression_method(CompressionMethod::Stored))?;
-            io::copy(&mut File::open(entry.path())?, &mut zip)?;
-        }
-    }
-    zip.finish()?.flush()
 }

@@ -74,7 +74,13 @@ impl Finisher<'_> {
         let mut answers: BTreeMap<Address, Vec<String>> = BTreeMap::new();
         let mut completed: Vec<&Address> = Vec::new();
         for (entry, wanted) in &chosen {
-            self.rules.check(&wanted.id).inspect_err(|_| workdir.unlink(&wanted.id))?;
+            match journal.installed.contains(&wanted.id) {
+                true => self.rules.check(&wanted.id)?,
+                false => self
+                    .rules
+                    .check_install(&wanted.id)
+                    .inspect_err(|_| _ = std::fs::remove_dir_all(workdir.path_of(&wanted.id)))?,
+            }
             let Some(h1) = offered.get(&wanted.id).filter(|_| reconcile::hashes_before(&before, entry).is_empty())
             else {
                 continue;
@@ -120,7 +126,7 @@ impl Finisher<'_> {
     ) -> Result<&'c Supplied> {
         let (id, supplier) = (&wanted.id, self.supplier.as_ref().context("there is no store to check it by")?);
         // The client has locked the hash of what a disk has damaged.
-        let is_damaged: bool = !entry.hashes.contains(h1) && !supplier.cache.repair(id);
+        let is_damaged: bool = !entry.hashes.contains(h1) && !supplier.caches.repair(id);
         let known: Option<usize> = checked.iter().position(|supplied| supplied.wanted.id == *id);
         if let Some(supplied) = known.map(|index| checked.swap_remove(index)).filter(|_| !is_damaged) {
             return Ok(checked.push_mut(supplied));

@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io;
-use std::path::Path;
+use std::path::PathBuf;
 use std::process::{Command, ExitStatus};
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,7 +10,7 @@ use std::time::Duration;
 use anyhow::Result;
 
 use super::arguments::{self, Init};
-use super::cache::Cache;
+use super::caches::Caches;
 use super::call::Call;
 use super::decide::{self, Decision, Inputs, Reason};
 use super::finish::{self, Finisher};
@@ -20,24 +20,27 @@ use super::reconcile::Writer;
 use super::release::Release;
 use super::session::Session;
 use super::supply::{self, Supplied, Supplier, SupplyError};
-use super::workdir::Workdir;
+use super::workdir::{USUAL_NAME, Workdir};
 use super::{scratch, setup, takeover};
 use crate::address::Address;
 use crate::blocks::Rules;
-use crate::config::{self, Client, Config, Location};
-use crate::fetch::Sources;
+use crate::config::{self, Config};
 use crate::lockfile::{self, Locked};
+use crate::package::PackageId;
 use crate::sys::child::Forwarder;
 
 /// `init`s that share a lock file or a data directory take turns. The other may be waiting at a prompt, so after this long they
 /// overlap, as bare clients do.
 const LONGEST_TURN: Duration = Duration::from_secs(10);
 
+pub fn take_turn(workdir: &Workdir) -> Option<File> {
+    scratch::take_turn(&[&workdir.project, &workdir.data], LONGEST_TURN, "init in this directory")
+}
+
 /// Returns the client's status, or `None` if this process is to become the client. An error fails the `init`.
 pub fn run(call: &Call<'_>, init: Init) -> Result<Option<ExitStatus>> {
     let workdir: &Workdir = &call.workdir;
-    let turn: Option<File> =
-        scratch::take_turn(&[&workdir.project, &workdir.data], LONGEST_TURN, "init in this directory");
+    let turn: Option<File> = take_turn(workdir);
     recover(call, true);
     if turn.is_some() {
         lockfile::sweep(&workdir.project)
@@ -45,10 +48,7 @@ pub fn run(call: &Call<'_>, init: Init) -> Result<Option<ExitStatus>> {
         lock::delete_backup(&workdir.project)
     }
 
-    let cache: Result<Cache, Reason> = call.open_cache();
-    if let Ok(Cache::Copies(copies)) = &cache {
-        copies.hold_linked(workdir);
-    }
+    let cache: Result<Caches, Reason> = call.open_caches();
     let inputs: Inputs = read_inputs(call, init, cache.as_ref().err());
     let decision: Decision = decide::decide(&inputs);
     match &decision {
@@ -56,8 +56,11 @@ pub fn run(call: &Call<'_>, init: Init) -> Result<Option<ExitStatus>> {
         Decision::StandAside(reason) => tracing::warn!("leaving this init to {}: {reason}", call.program.name()),
         Decision::Assist => {}
     }
+    // `-from-module` needs an empty project, and overlooks a data directory only under its usual name.
+    let home: PathBuf =
+        if inputs.init.copies_a_module { workdir.project.join(USUAL_NAME) } else { workdir.data.clone() };
     // The client can install nothing where the wrapper cannot write.
-    let Ok(mut session) = Session::begin(workdir, inputs.init.copies_a_module) else { return Ok(None) };
+    let Ok(mut session) = Session::begin(workdir, &home) else { return Ok(None) };
     let config: Option<&Arc<Config>> = (decision == Decision::Assist).then_some(&inputs.config);
     let run = Run { call, inputs: &inputs, cache: cache.as_ref().ok(), config };
     let outcome: Result<ExitStatus> = run.run(&mut session, &decision);
@@ -70,8 +73,7 @@ fn read_inputs(call: &Call<'_>, init: Init, cache_fault: Option<&Reason>) -> Inp
     let release: Option<Release> = Release::of(&call.program, arguments::chdir(call.arguments));
     faults.extend(release.is_none().then_some(Reason::UnknownClient));
     let release: Release = release.unwrap_or_else(|| Release::newest(call.program.client_by_name()));
-    let config =
-        read_config(release.client, &call.workdir.project).map_err(|fault| faults.push(fault)).unwrap_or_default();
+    let config = call.read_config(release.client).map_err(|fault| faults.push(fault)).unwrap_or_default();
     let unreadable = |error: lockfile::LockError| faults.push(Reason::UnreadableLock(error.to_string()));
     let locked: Vec<Locked> = lock::entries_in(&call.workdir.project).map_err(unreadable).unwrap_or_default();
     let hint = call.workdir.hint(init.test_directory.as_deref(), &release);
@@ -81,32 +83,14 @@ fn read_inputs(call: &Call<'_>, init: Init, cache_fault: Option<&Reason>) -> Inp
     Inputs { has_directory: call.workdir.project.is_dir(), unmanaged, init, release, config, locked, hint, faults }
 }
 
-fn read_config(client: Client, project: &Path) -> Result<Arc<Config>, Reason> {
-    if let Some(path) = config::streamed_input(client) {
-        return Err(Reason::Stream(path));
-    }
-    let mut config: Config = Config::load(client).map_err(|fault| Reason::UnreadableConfig(fault.to_string()))?;
-    // One retry is what the clients allow themselves.
-    config.retries.get_or_insert(1);
-    // The client sends its token there in this same `init`.
-    config.trusts_discovery = true;
-    for method in config.methods.iter_mut().flatten() {
-        // The clients read a mirror after `-chdir`.
-        if let Location::Directory(path) = &mut method.location {
-            *path = project.join(&path);
-        }
-    }
-    Ok(Arc::new(config))
-}
-
 /// Finishes each `init` of this project whose wrapper was killed. What it downloaded is not shared, because a checkout can hold a
 /// forged session. Hashes that were added ahead of the client are taken back if another `init` follows, which may fail.
 pub fn recover(call: &Call<'_>, is_init: bool) {
     for session in Session::abandoned(&call.workdir) {
         let release: &Release = &session.journal.release;
-        let config: Option<Arc<Config>> = read_config(release.client, &call.workdir.project).ok();
-        let cache: Option<Cache> = call.open_cache().ok();
-        let supplier = cache.as_ref().map(|cache| supplier(call, cache, config.as_ref(), release, &session));
+        let config: Option<Arc<Config>> = call.read_config(release.client).ok();
+        let cache: Option<Caches> = call.open_caches().ok();
+        let supplier = cache.as_ref().map(|cache| Supplier::new(call, cache, config.as_ref(), release, &session));
         let finisher = Finisher { session: &session, supplier, rules: &Rules::default() };
         if is_init && session.journal.lock.writer(&call.workdir.project) != Writer::Client {
             finish::undo(&session);
@@ -125,29 +109,17 @@ fn end(session: &Session) {
     }
 }
 
-/// Each supplier asks the sources afresh.
-fn supplier<'a>(
-    call: &Call<'a>,
-    cache: &'a Cache,
-    config: Option<&Arc<Config>>,
-    release: &'a Release,
-    session: &'a Session,
-) -> Supplier<'a> {
-    let sources: Option<Sources> = config.map(|config| Sources::configured(release.client, Arc::clone(config)));
-    Supplier { cache, sources, release, session, progress: call.progress }
-}
-
 struct Run<'a> {
     call: &'a Call<'a>,
     inputs: &'a Inputs,
-    cache: Option<&'a Cache>,
+    cache: Option<&'a Caches>,
     /// `None` when the wrapper stands aside.
     config: Option<&'a Arc<Config>>,
 }
 
 impl Run<'_> {
     fn supplier<'s>(&'s self, session: &'s Session) -> Option<Supplier<'s>> {
-        self.cache.map(|cache| supplier(self.call, cache, self.config, &self.inputs.release, session))
+        self.cache.map(|cache| Supplier::new(self.call, cache, self.config, &self.inputs.release, session))
     }
 
     fn run(&self, session: &mut Session, decision: &Decision) -> Result<ExitStatus> {
@@ -157,7 +129,7 @@ impl Run<'_> {
             offer = Offerer { inputs, rules: &self.call.rules(), supplier }.offer(&decide::wants(inputs, decision))?;
         }
         let mut forwarder: Forwarder = Forwarder::start()?;
-        if let Err(error) = setup::set_up(session, inputs, self.cache, &offer) {
+        if let Err(error) = setup::set_up(session, inputs, &offer) {
             tracing::warn!("cannot offer the stored providers in {}: {error}", workdir.data.display());
             session.journal.offline = None;
         }
@@ -176,7 +148,7 @@ impl Run<'_> {
         let status: ExitStatus = status.map_err(|error| self.call.program.cannot_run(error))?;
         if has_failed {
             // The client may have failed on a shared copy that a disk has damaged, which only a hash shows.
-            let repair = |supplied: &&Supplied| self.cache.is_some_and(|cache| cache.repair(&supplied.wanted.id));
+            let repair = |supplied: &&Supplied| self.cache.is_some_and(|caches| caches.repair(&supplied.wanted.id));
             if status.code().is_some() && offer.checked.iter().filter(repair).count() > 0 {
                 tracing::warn!("run init again");
             }
@@ -194,8 +166,10 @@ impl Run<'_> {
             warnings.iter().for_each(|warning| tracing::warn!("{}: {warning}", wanted.id));
         }
         let program: String = self.call.program.name().to_string();
+        let installs: Vec<(PackageId, PathBuf)> = supplier.session.installs();
+        let has_installs: bool = !installs.is_empty();
         // What `-plugin-dir` names may be a local build under a release's name.
-        for (id, directory) in supplier.session.installs().into_iter().filter(|_| !self.inputs.init.has_plugin_dir) {
+        for (id, directory) in installs.into_iter().filter(|_| !self.inputs.init.has_plugin_dir) {
             match offer.left.iter().find(|(address, _)| address.to_string() == id.address()) {
                 None | Some((_, SupplyError::LocalBuild)) => {}
                 Some((_, cause)) => tracing::warn!("leaving {id} to {program}: {cause}"),
@@ -205,6 +179,9 @@ impl Run<'_> {
             }
         }
         let hits = offer.checked.iter().filter(|supplied| supplied.is_hit && !supplied.was_in_workdir);
-        supplier.cache.count_hits(hits.map(|supplied| supplied.wanted.id.clone()).collect());
+        if has_installs || offer.checked.iter().any(|supplied| !supplied.is_hit) {
+            supplier.caches.bound_private_store();
+        }
+        supplier.caches.main.count_hits(hits.map(|supplied| supplied.wanted.id.clone()).collect());
     }
 }

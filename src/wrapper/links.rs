@@ -8,11 +8,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 
 use super::client::{self, fingerprint, is_client_name, is_wrapper};
-use super::scratch;
+use super::scratch::{self, WRAPPER_PREFIX};
 use crate::config;
 use crate::sys::files::set_link;
-
-const DIRECTORY_PREFIX: &str = "wrapper-";
 
 fn this_program() -> Result<PathBuf> {
     // macOS gives the path that was typed, which may be a link.
@@ -29,7 +27,7 @@ pub fn path_with_wrappers() -> Result<Option<OsString>> {
         return Ok(None);
     }
     let (program, scratch): (PathBuf, PathBuf) = (this_program()?, scratch::directory()?);
-    let directory: PathBuf = scratch.join(format!("{DIRECTORY_PREFIX}{}", fingerprint((&program, &names))));
+    let directory: PathBuf = scratch.join(format!("{WRAPPER_PREFIX}{}", fingerprint((&program, &names))));
     for name in &names {
         set_link(&directory.join(name), &program).with_context(|| format!("cannot write {}", directory.display()))?;
     }
@@ -46,10 +44,11 @@ pub fn for_named_client(client: &Path) -> Result<Option<PathBuf>> {
     }
     let (client, program): (PathBuf, PathBuf) = (std::path::absolute(client)?, this_program()?);
     let directory: PathBuf =
-        scratch::directory()?.join(format!("{DIRECTORY_PREFIX}{}", fingerprint((&program, &client))));
+        scratch::directory()?.join(format!("{WRAPPER_PREFIX}{}", fingerprint((&program, &client))));
     let wrapper: PathBuf = directory.join(if is_client_name(name) { name } else { OsStr::new("terraform") });
     set_link(&client::pointer_of(&wrapper), &client)
         .and_then(|()| set_link(&wrapper, &program))
+        .and_then(|()| std::fs::File::open(&directory)?.set_modified(std::time::SystemTime::now()))
         .with_context(|| format!("cannot write {}", directory.display()))?;
     Ok(Some(wrapper))
 }

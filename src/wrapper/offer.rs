@@ -4,7 +4,9 @@
 //! offered unchecked, because the state or a remote module can name any provider. Whichever of those the client takes is
 //! checked after it has run, and no provider runs before that.
 
-use super::cache::Reserved;
+use std::collections::HashSet;
+
+use super::cache::{Cache, Reserved};
 use super::decide::{Inputs, Need, Want};
 use super::session::{Offline, Session};
 use super::supply::{Supplied, Supplier, SupplyError};
@@ -19,6 +21,9 @@ const MOST_UNCHECKED: usize = 64;
 /// With no mount, a package can be offered only once it has a shared copy. An `init` makes at most so many bytes of copies that
 /// it may not need.
 const COPY_BUDGET: u64 = 256 << 20;
+
+/// A package that may be offered unchecked, and where it is.
+type Recent<'a> = (PackageId, &'a Cache);
 
 #[derive(Default)]
 pub struct Offer {
@@ -48,9 +53,11 @@ impl Offerer<'_> {
         let Inputs { init, release, .. } = self.inputs;
         // With a read-only lock file, the client would not tell what it has taken.
         let may_trust: bool = self.supplier.sources.is_some() && !init.readonly;
-        let mut recent: Vec<PackageId> = if may_trust { self.supplier.cache.recent() } else { Vec::new() };
+        let caches = self.supplier.caches.all().filter(|_| may_trust);
+        let mut recent: Vec<Recent<'_>> =
+            caches.flat_map(|cache| cache.recent().into_iter().map(move |id| (id, cache))).collect();
         let platform: String = release.platform.to_string();
-        recent.retain(|id| id.platform() == Some(&platform));
+        recent.retain(|(id, _)| id.platform() == Some(&platform));
 
         let mut offer = Offer::default();
         for (want, outcome) in
@@ -76,10 +83,12 @@ impl Offerer<'_> {
         Ok(offer)
     }
 
-    fn prepare(&self, want: &Want, recent: &[PackageId]) -> Result<Option<Supplied>, SupplyError> {
+    fn prepare(&self, want: &Want, recent: &[Recent<'_>]) -> Result<Option<Supplied>, SupplyError> {
         let Some(wanted) = self.guess(want, recent)? else { return Ok(None) };
-        self.rules.check(&wanted.id).map_err(FetchError::from)?;
-        if want.need == Need::Unlikely && self.supplier.cache.record(&wanted.id)?.is_none() {
+        let is_installed: bool = want.is_locked && self.supplier.session.workdir.path_of(&wanted.id).exists();
+        if is_installed { self.rules.check(&wanted.id) } else { self.rules.check_install(&wanted.id) }
+            .map_err(FetchError::from)?;
+        if want.need == Need::Unlikely && self.supplier.caches.find(&wanted.id, |_| true).is_none() {
             return Ok(None);
         }
         let hashes: &[String] = self.inputs.hashes(&wanted.address, &wanted.version);
@@ -95,7 +104,7 @@ impl Offerer<'_> {
     fn guess(
         &self,
         Want { address, constraint, .. }: &Want,
-        recent: &[PackageId],
+        recent: &[Recent<'_>],
     ) -> Result<Option<Wanted>, FetchError> {
         let demand = Demand { address: address.clone(), constraint: constraint.clone(), lock: None };
         let chosen: Option<Version> = match &self.supplier.sources {
@@ -104,13 +113,17 @@ impl Offerer<'_> {
         };
         let of = |version: &Version| Wanted::new(address, version, &self.inputs.release.platform);
         let Some(newest) = chosen.as_ref().map(of).transpose()? else { return Ok(None) };
-        if self.inputs.hint.is_complete || matches!(self.supplier.cache.record(&newest.id), Ok(Some(_))) {
+        if self.inputs.hint.is_complete || self.supplier.caches.find(&newest.id, |_| true).is_some() {
             return Ok(Some(newest));
         }
         // A module that has not been read may want an older version, so the guess is worth a download only in a cold store.
         let name: String = address.to_string();
-        let stored: Vec<Version> =
-            recent.iter().filter(|id| id.address() == name).flat_map(|id| id.version()?.parse().ok()).collect();
+        let stored: Vec<Version> = recent
+            .iter()
+            .map(|(id, _)| id)
+            .filter(|id| id.address() == name)
+            .flat_map(|id| id.version()?.parse().ok())
+            .collect();
         Ok(Some(constraint.pick(&stored).map_or(Ok(newest), of)?))
     }
 
@@ -149,11 +162,11 @@ impl Offerer<'_> {
         !failures.is_empty() && matters && failures.iter().all(|(_, failure)| failure.is_outage())
     }
 
-    fn add_unchecked(&self, sources: &Sources, wants: &[Want], mut recent: Vec<PackageId>, offer: &mut Offer) {
+    fn add_unchecked(&self, sources: &Sources, wants: &[Want], mut recent: Vec<Recent<'_>>, offer: &mut Offer) {
         let guessed: Vec<String> =
             wants.iter().filter(|want| !want.is_locked).map(|want| want.address.to_string()).collect();
         // A remote module may lower the version of a provider that the hint names.
-        recent.sort_by_key(|id| !guessed.iter().any(|address| address == id.address()));
+        recent.sort_by_key(|(id, _)| !guessed.iter().any(|address| address == id.address()));
         let mut budget: u64 = if self.inputs.locked.is_empty() || !guessed.is_empty() { COPY_BUDGET } else { 0 };
         let may_offer = |id: &PackageId| {
             let (Ok(address), Some(Ok(version))) = (id.address().parse::<Address>(), id.version().map(str::parse))
@@ -165,12 +178,13 @@ impl Offerer<'_> {
                 && self.inputs.locked_version(&address).is_none_or(|locked| *locked == version)
                 && !offer.has(id)
                 && !offer.left.iter().any(|(left, _)| *left == address)
-                && self.rules.check(id).is_ok()
+                && self.rules.check_install(id).is_ok()
                 // A cached package would win over the one in a filesystem mirror.
                 && sources.is_remote(&address)
                 && !self.supplier.is_vendored(id)
         };
-        let reserve = |id: PackageId| self.supplier.cache.reserve(id, &mut budget);
-        offer.unchecked = recent.into_iter().filter(may_offer).take(MOST_UNCHECKED).filter_map(reserve).collect();
+        let mut seen: HashSet<PackageId> = HashSet::new();
+        let chosen = recent.into_iter().filter(|(id, _)| may_offer(id) && seen.insert(id.clone())).take(MOST_UNCHECKED);
+        offer.unchecked = chosen.filter_map(|(id, cache)| cache.reserve(id, &mut budget)).collect();
     }
 }

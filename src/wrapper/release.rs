@@ -9,10 +9,11 @@ use serde::{Deserialize, Serialize};
 
 use super::arguments::ARGUMENT_VARIABLES;
 use super::client::{Program, fingerprint, is_client_name};
-use super::scratch;
+use super::scratch::{self, VERSION_PREFIX};
 use crate::address::{Platform, Version};
 use crate::config::Client;
 use crate::project::Dialect;
+use crate::store::Limits;
 use crate::sys;
 
 /// The real clients are larger than this, and the shims that bear their names are smaller.
@@ -71,6 +72,8 @@ impl Release {
         }
         let answer: Vec<u8> = version_command(program, chdir).output().ok()?.stdout;
         let release: Self = Self::parse(&String::from_utf8_lossy(&answer))?;
+        // A host where each job brings its own client may never run `gc`.
+        cache.iter().for_each(|_| scratch::sweep(Limits::MIN_IDLE, None));
         // A file that is cut short does not parse, and only costs another question.
         let _ = cache.map(|path| std::fs::write(path, serde_json::to_vec(&release)?));
         Some(release)
@@ -117,7 +120,7 @@ fn cache_file(program: &Program) -> Option<PathBuf> {
     let file = path.metadata().ok().filter(|file| file.len() >= LEAST_CLIENT_SIZE)?;
     let identity: String =
         fingerprint((env!("CARGO_PKG_VERSION"), path, file.ino(), file.len(), file.ctime(), file.ctime_nsec()));
-    Some(scratch::directory().ok()?.join(format!("version-{identity}")))
+    Some(scratch::directory().ok()?.join(format!("{VERSION_PREFIX}{identity}")))
 }
 
 #[cfg(test)]

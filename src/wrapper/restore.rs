@@ -1,69 +1,105 @@
-//! Any command but `init`, in a working directory that links to shared copies.
+//! Keeping a working directory in working order for any command but `init`.
 //!
-//! No mount sees such a command use them. So the wrapper checks them, notes their use, and leaves the client
-//! holding their leases. It also brings back one that has gone, so that a saved plan outlives its store.
+//! A link stops leading to its provider after a collection, in another job, or under another home. The wrapper then supplies what the
+//! lock file names, and repairs the link. So a saved plan outlives its store. It also checks and holds the shared copies that the
+//! project links to, because no mount sees the client use those.
 
-use std::path::{Path, PathBuf};
+use std::fs::File;
+use std::path::Path;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 
-use super::call::Call;
-use super::client::Program;
+use super::cache::Cache;
+use super::caches::Caches;
+use super::call::{Call, Setting};
 use super::copies::Copies;
-use super::decide::Reason;
-use crate::address::Platform;
-use crate::fetch::{self, Demand, Fetch, Report, Sources};
+use super::release::Release;
+use super::session::Session;
+use super::supply::{Supplied, Supplier};
+use super::{init, lock, scratch};
+use crate::fetch::{self, Wanted};
+use crate::lockfile::Locked;
 use crate::package::PackageId;
-use crate::progress::Progress;
-use crate::store::Cause;
-use crate::{config, lockfile, sys};
+use crate::sys;
 
-/// A collection that spares nothing recent may take a package before it is held.
-const TRIES: usize = 3;
-
-/// Returns what must be kept until this process becomes the client. A failure only warns, and leaves the
-/// client to say what it lacks.
-pub fn hold_linked(Call { program, workdir, store, progress, .. }: &Call<'_>) -> Option<Copies> {
-    let (project, store): (&Path, PathBuf) = (&workdir.project, sys::files::resolve((*store)?).ok()?);
-    workdir.links().iter().find(|(_, target)| target.starts_with(&store))?;
-    let copies: Copies = Copies::open(Some(&store), project).inspect_err(|error| tracing::warn!("{error:#}")).ok()?;
-    let missing: Vec<PackageId> = copies.hold_linked(workdir);
-    let lock = (!missing.is_empty()).then(|| lockfile::read(project.join(lockfile::FILE_NAME)).ok()).flatten();
-    for demand in lock.into_iter().flat_map(Demand::all_of) {
-        let is_its = |id: &&PackageId| id.selector() == demand.to_string();
-        if let Some(id) = missing.iter().find(is_its)
-            && let Err(error) = fetch::contain(|| fetch_again(program, &copies, id, demand, *progress))
+/// Returns what must be kept until this process becomes the client. A failure only warns, and leaves the client to say what it lacks.
+pub fn restore(call: &Call<'_>) -> Vec<Caches> {
+    let mut held: Vec<Caches> = Vec::new();
+    let links = call.workdir.links();
+    let entries: Vec<Locked> =
+        if links.is_empty() { Vec::new() } else { lock::entries_in(&call.workdir.project).unwrap_or_default() };
+    for (id, target) in links {
+        // A project keeps its links to the versions that it has left behind.
+        let Some(entry) = entries.iter().find(|entry| format!("{}@{}", entry.address, entry.version) == id.selector())
+        else {
+            continue;
+        };
+        if !is_sound(call, &id, &target, entry, &mut held)
+            && let Err(error) = fetch::contain(|| supply_again(call, &id, entry, &mut held))
         {
-            tracing::warn!("{id} has left the store, and cannot be fetched again: {error:#}");
+            tracing::warn!("{id} has gone from {}, and cannot be restored: {error:#}", target.display());
         }
     }
-    copies.pass_on_leases();
-    Some(copies)
+    held.iter().flat_map(Caches::all).for_each(Cache::pass_on_leases);
+    held
 }
 
-fn fetch_again(
-    program: &Program,
-    copies: &Copies,
-    id: &PackageId,
-    demand: Demand,
-    progress: &dyn Progress,
-) -> Result<()> {
-    if let Some(path) = config::streamed_input(program.client_by_name()) {
-        bail!("{}; run init", Reason::Stream(path));
+/// Whether the link leads to the locked package, as far as the wrapper can tell without hashing.
+fn is_sound(call: &Call<'_>, id: &PackageId, target: &Path, entry: &Locked, held: &mut Vec<Caches>) -> bool {
+    let is_its = |cache: &Cache| cache.path_of(id) == target;
+    if !held.iter().flat_map(Caches::all).any(is_its) {
+        let Some(cache) = cache_at(call, id, target) else { return call.workdir.path_of(id).exists() };
+        held.push(Caches::new(cache, false, &call.workdir.project));
     }
-    let platform: Platform = id.platform().context("it is no provider")?.parse()?;
-    let (demands, platforms): ([Demand; 1], [Platform; 1]) = ([demand], [platform]);
-    let sources: Sources = Sources::new(Some(program.client_by_name()), None);
-    let cause: Cause = Cause::command(format!("download {id}"));
-    let fetch = Fetch { store: copies.store(), sources: &sources, progress, cause };
-    for _ in 0..TRIES {
-        let Report { failures, .. } = fetch.run(&demands, &platforms)?;
-        if let Some((_, error)) = failures.into_iter().next() {
-            return Err(error.into());
+    let Some(cache) = held.iter().flat_map(Caches::all).find(|cache| is_its(cache)) else { return false };
+    match cache.record(id) {
+        Ok(Some(record)) if entry.hashes.contains(&record.h1) => {
+            matches!(cache, Cache::Mount(_)) || cache.hold(id, &record).is_ok()
         }
-        if copies.hold(id)?.is_some() {
-            return Ok(());
-        }
+        // A lock file with no `h1:` for this platform fails the client anyway.
+        Ok(Some(record)) => entry.hashes.iter().any(|hash| record.has_hash(hash)),
+        _ => false,
     }
-    bail!("each time, a collection took it at once; give `providerfs gc` a --min-idle above 0")
+}
+
+/// The cache that a link leads into, if it is the mount or one of this user's stores.
+fn cache_at(call: &Call<'_>, id: &PackageId, target: &Path) -> Option<Cache> {
+    if let Setting::Mount(mount) = &call.setting
+        && mount.join(id.path()) == target
+    {
+        return Some(Cache::Mount(mount.clone()));
+    }
+    let stores =
+        call.store.map(Path::to_owned).into_iter().chain(std::iter::once_with(scratch::private_store).flatten());
+    let store = stores.flat_map(|store| sys::files::resolve(&store)).find(|store| target.starts_with(store))?;
+    Copies::open(Some(&store), &call.workdir.project).ok().map(Cache::Copies)
+}
+
+fn supply_again(call: &Call<'_>, id: &PackageId, entry: &Locked, held: &mut Vec<Caches>) -> Result<()> {
+    let Call { workdir, program, .. } = call;
+    call.rules().check_install(id)?;
+    let _turn: Option<File> = init::take_turn(workdir);
+    let caches: Caches = if let Setting::Mount(_) = call.setting { call.open_caches() } else { call.open_own_store() }?;
+    let release: Release = Release::newest(program.client_by_name());
+    let wanted: Wanted = Wanted::new(&entry.address, &entry.version, &id.platform().unwrap_or_default().parse()?)?;
+    // A working directory that cannot be written still works once its link's target is back.
+    let session: Session =
+        Session::begin(workdir, &workdir.data).or_else(|_| Session::begin(workdir, &std::env::temp_dir()))?;
+    let relink = || -> Result<()> {
+        let supplier: Supplier<'_> =
+            Supplier::new(call, &caches, call.read_config(release.client).ok().as_ref(), &release, &session);
+        let Supplied { directory, is_stored, .. } =
+            supplier.supply(&wanted, &entry.hashes)?.context("its source cannot be asked; run init")?;
+        match is_stored {
+            true => sys::files::set_link(&workdir.path_of(id), &directory)?,
+            false if directory.starts_with(session.path()) => workdir.move_in(id, &directory)?,
+            // Another command has restored it meanwhile.
+            false => {}
+        }
+        Ok(())
+    };
+    let outcome: Result<()> = relink();
+    session.end()?;
+    held.push(caches);
+    outcome
 }

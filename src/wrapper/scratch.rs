@@ -8,7 +8,11 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 
 use crate::digest::Digest;
+use crate::store::Limits;
 use crate::{config, sys};
+
+pub const VERSION_PREFIX: &str = "version-";
+pub const WRAPPER_PREFIX: &str = "wrapper-";
 
 /// It is in the user's cache directory. A service with no home of its own gets one under `TMPDIR`.
 pub fn directory() -> Result<PathBuf> {
@@ -19,6 +23,33 @@ pub fn directory() -> Result<PathBuf> {
     places
         .find(|place| place.is_absolute() && make_own(place))
         .context("there is no directory of your own for the wrapper; set XDG_CACHE_HOME to one")
+}
+
+/// The store for the packages that a shared mount may not have, and for a user who can have no other store.
+pub fn private_store() -> Result<PathBuf> {
+    Ok(directory()?.join("store"))
+}
+
+/// Deletes the clients' versions that are older than `min_idle`, and the wrappers that lead nowhere. A shell may still use a wrapper
+/// for a named client that exists, so that goes only when it has not been asked for in `older_than`.
+pub fn sweep(min_idle: Duration, older_than: Option<Duration>) {
+    for path in
+        directory().into_iter().flat_map(|scratch| scratch.read_dir()).flatten().flatten().map(|entry| entry.path())
+    {
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        if name.starts_with(VERSION_PREFIX) && sys::files::is_older(&path, min_idle) {
+            let _ = std::fs::remove_file(&path);
+        } else if name.starts_with(WRAPPER_PREFIX) {
+            let links: Vec<PathBuf> =
+                path.read_dir().into_iter().flatten().flatten().map(|entry| entry.path()).collect();
+            let is_named: bool =
+                links.iter().any(|link| link.extension().is_some_and(|extension| extension == "client"));
+            let is_dead: bool = links.iter().any(|link| !link.exists()) && sys::files::is_older(&path, min_idle);
+            if is_dead || (is_named && sys::files::is_older(&path, older_than.unwrap_or(Limits::STALE).max(min_idle))) {
+                let _ = std::fs::remove_dir_all(&path);
+            }
+        }
+    }
 }
 
 /// Waits until no other wrapper of this user works in these directories. Returns `None` after the limit, or if there can be no lock.

@@ -33,6 +33,8 @@ pub struct Journal {
     pub offered: BTreeMap<PackageId, String>,
     /// The packages that the wrapper links into the working directory ahead of the client.
     pub linked: Vec<PackageId>,
+    /// The locked packages that the working directory had from the start.
+    pub installed: Vec<PackageId>,
     pub skipped: Skipped,
     pub offline: Option<Offline>,
 }
@@ -59,10 +61,8 @@ fn project_key(workdir: &Workdir) -> Option<String> {
 }
 
 impl Session {
-    /// `-from-module` needs an empty project, and overlooks a data directory only under its usual name.
-    pub fn begin(workdir: &Workdir, must_look_empty: bool) -> io::Result<Self> {
-        let usual = || files::resolve(&workdir.project.join(USUAL_NAME));
-        let parent: PathBuf = if must_look_empty { usual()? } else { workdir.data.clone() };
+    pub fn begin(workdir: &Workdir, parent: &Path) -> io::Result<Self> {
+        let parent: PathBuf = files::resolve(parent)?;
         let new_parents: usize = parent.ancestors().take_while(|path| !path.exists()).count();
         let directory: LockedDirectory = LockedDirectory::create(&parent, PREFIX)?;
         let journal = Journal { project: project_key(workdir), ..Journal::default() };

@@ -6,7 +6,6 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use super::arguments::INIT_VARIABLE;
-use super::cache::Cache;
 use super::decide::Inputs;
 use super::lock::Lock;
 use super::offer::Offer;
@@ -15,11 +14,12 @@ use super::session::{Offline, Session};
 use super::supply::Supplied;
 use crate::config::{self, CACHE_VARIABLE, MAY_BREAK_VARIABLE};
 use crate::lockfile::{self, Locked};
+use crate::package::PackageId;
 use crate::{sys, text};
 
 /// Writes down the changes, and then makes them.
-pub fn set_up(session: &mut Session, inputs: &Inputs, cache: Option<&Cache>, offer: &Offer) -> io::Result<()> {
-    write_journal(session, inputs, cache, offer);
+pub fn set_up(session: &mut Session, inputs: &Inputs, offer: &Offer) -> io::Result<()> {
+    write_journal(session, inputs, offer);
     session.save()?;
     let Session { journal, workdir, .. } = &*session;
     let amended: io::Result<()> = journal.lock.amend(&workdir.project);
@@ -44,19 +44,16 @@ pub fn set_up(session: &mut Session, inputs: &Inputs, cache: Option<&Cache>, off
     offer.unchecked.iter().try_for_each(|reserved| session.offer(&reserved.id, &reserved.directory))
 }
 
-fn write_journal(
-    Session { journal, workdir, .. }: &mut Session,
-    inputs: &Inputs,
-    cache: Option<&Cache>,
-    offer: &Offer,
-) {
+fn write_journal(Session { journal, workdir, .. }: &mut Session, inputs: &Inputs, offer: &Offer) {
     let Inputs { init, release, locked, .. } = inputs;
     (journal.release, journal.test_directory) = (release.clone(), init.test_directory.clone());
     (journal.lock, journal.offline) = (Lock::find(&workdir.project), offer.offline);
     journal.offered.extend(offer.checked.iter().map(|supplied| (supplied.wanted.id.clone(), supplied.h1.clone())));
     journal.offered.extend(offer.unchecked.iter().map(|reserved| (reserved.id.clone(), reserved.h1.clone())));
+    let ids = locked.iter().flat_map(|entry| PackageId::provider(&entry.address, &entry.version, &release.platform));
+    journal.installed = ids.filter(|id| workdir.path_of(id).exists()).collect();
     let mut entries: Vec<Locked> = locked.clone();
-    for Supplied { wanted, directory, h1, hashes, was_in_workdir, .. } in &offer.checked {
+    for Supplied { wanted, is_stored, h1, hashes, was_in_workdir, .. } in &offer.checked {
         let is_its = |entry: &&mut Locked| entry.address == wanted.address && entry.version == wanted.version;
         let Some(entry) = entries.iter_mut().find(is_its).filter(|entry| !entry.hashes.is_empty()) else { continue };
         let was_installed: bool = *was_in_workdir && entry.hashes.contains(h1);
@@ -66,8 +63,7 @@ fn write_journal(
         }
         // The old installer hashes a package once if it finds its link made, and otherwise three times. But it drops
         // unknown hashes only from an entry that it installs.
-        let is_shared: bool = cache.is_some_and(|cache| *directory == cache.path_of(&wanted.id));
-        let links_ahead: bool = is_shared && !was_in_workdir && entry.unknown_hashes.is_empty();
+        let links_ahead: bool = *is_stored && !was_in_workdir && entry.unknown_hashes.is_empty();
         if !release.has_new_installer && (links_ahead || *was_in_workdir) {
             journal.linked.extend(links_ahead.then(|| wanted.id.clone()));
             journal.skipped.by_wrapped_client.push(wanted.address.to_string());

@@ -5,12 +5,16 @@
 
 use std::fs::File;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use super::cache::Cache;
+use super::caches::Caches;
+use super::call::Call;
 use super::delivery::{self, Zip};
 use super::release::Release;
 use super::session::Session;
 use super::workdir;
+use crate::config::Config;
 use crate::digest::Digest;
 use crate::fetch::{FetchError, Found, Place, Sources, Wanted};
 use crate::import::Form;
@@ -47,6 +51,8 @@ pub struct Supplied {
     pub hashes: Vec<String>,
     /// Whether those cover every platform, as a registry's checksum file does.
     pub is_complete: bool,
+    /// Whether its files are in a store.
+    pub is_stored: bool,
     /// Whether it came from the store, with no download.
     pub is_hit: bool,
     /// Whether the working directory had something under its name at that time.
@@ -62,7 +68,7 @@ pub fn why_private(refusal: &InboxError) -> String {
 }
 
 pub struct Supplier<'a> {
-    pub cache: &'a Cache,
+    pub caches: &'a Caches,
     /// `None` when the wrapper stands aside.
     pub sources: Option<Sources>,
     pub release: &'a Release,
@@ -70,7 +76,19 @@ pub struct Supplier<'a> {
     pub progress: &'a dyn Progress,
 }
 
-impl Supplier<'_> {
+impl<'a> Supplier<'a> {
+    /// Each supplier asks the sources afresh.
+    pub fn new(
+        call: &Call<'a>,
+        caches: &'a Caches,
+        config: Option<&Arc<Config>>,
+        release: &'a Release,
+        session: &'a Session,
+    ) -> Self {
+        let sources: Option<Sources> = config.map(|config| Sources::configured(release.client, Arc::clone(config)));
+        Self { caches, sources, release, session, progress: call.progress }
+    }
+
     /// A project's own mirror may hold a patched build under a release's name, which no other project should get.
     pub fn is_vendored(&self, id: &PackageId) -> bool {
         let has_it = |project: &Path| {
@@ -90,15 +108,14 @@ impl Supplier<'_> {
         if self.is_vendored(id) {
             return Err(SupplyError::LocalBuild);
         }
-        let stored: Option<Record> = self.cache.record(id).unwrap_or_default();
-        let vouched: Option<Record> = stored.filter(|record| is_named(record, locked));
-        let has_h1: bool = vouched.as_ref().is_some_and(|record| locked.contains(&record.h1));
+        let vouched: Option<(&Cache, Record)> = self.caches.find(id, |record| is_named(record, locked));
+        let has_h1: bool = vouched.as_ref().is_some_and(|(_, record)| locked.contains(&record.h1));
         let Some(sources) = &self.sources else {
-            let record: Option<Record> = vouched.filter(|_| has_h1 || !self.release.locks_listed_hashes);
-            return Ok(record.map(|record| self.hold(wanted, &record)).transpose()?);
+            let vouched = vouched.filter(|_| has_h1 || !self.release.locks_listed_hashes);
+            return Ok(vouched.map(|(cache, record)| self.hold(wanted, cache, &record)).transpose()?);
         };
-        if let Some(record) = vouched.as_ref().filter(|_| has_h1 && sources.is_remote(address))
-            && let Ok(supplied) = self.hold(wanted, record)
+        if let Some((cache, record)) = vouched.as_ref().filter(|_| has_h1 && sources.is_remote(address))
+            && let Ok(supplied) = self.hold(wanted, cache, record)
         {
             return Ok(Some(supplied));
         }
@@ -112,7 +129,7 @@ impl Supplier<'_> {
         match (sources.find(wanted), vouched) {
             (Ok(found), _) => self.obtain(wanted, &found, locked).map(Some),
             // The source could only have added more hashes, so an outage need not stop a locked project.
-            (Err(error), Some(record)) if error.is_outage() => Ok(Some(self.hold(wanted, &record)?)),
+            (Err(error), Some((cache, record))) if error.is_outage() => Ok(Some(self.hold(wanted, cache, &record)?)),
             (Err(error), _) => Err(error.into()),
         }
     }
@@ -133,6 +150,7 @@ impl Supplier<'_> {
             h1: h1.to_owned(),
             hashes: vec![h1.to_owned()],
             is_complete: false,
+            is_stored: false,
             is_hit: false,
             was_in_workdir: self.session.workdir.path_of(&wanted.id).exists(),
             warnings: Vec::new(),
@@ -140,9 +158,14 @@ impl Supplier<'_> {
         }
     }
 
-    fn hold(&self, wanted: &Wanted, record: &Record) -> Result<Supplied, InboxError> {
-        let _executable: Option<File> = self.cache.hold(&wanted.id, record)?;
-        Ok(Supplied { is_hit: true, _executable, ..self.supplied(wanted, self.cache.path_of(&wanted.id), &record.h1) })
+    fn hold(&self, wanted: &Wanted, cache: &Cache, record: &Record) -> Result<Supplied, InboxError> {
+        let _executable: Option<File> = cache.hold(&wanted.id, record)?;
+        Ok(Supplied {
+            is_stored: true,
+            is_hit: true,
+            _executable,
+            ..self.supplied(wanted, cache.path_of(&wanted.id), &record.h1)
+        })
     }
 
     /// Gets what the source has now: from the store if that has it or takes it, and otherwise as a copy for this project alone.
@@ -203,28 +226,29 @@ impl Supplier<'_> {
         zip: &mut Option<Zip>,
     ) -> Result<Supplied, SupplyError> {
         let digest: Option<Digest> = zip.as_ref().map(|zip| zip.digest).or_else(|| found.offer()?.digest);
-        let accept = |record: Record| {
+        let accept = |cache: &Cache, record: Record| {
             let record: Record = require_locked(record, locked)?;
-            Ok(self.with_answer(self.hold(wanted, &record)?, found, &record))
+            Ok(self.with_answer(self.hold(wanted, cache, &record)?, found, &record))
         };
-        let before: Option<Record> = self.cache.record(&found.id)?;
-        if let Some(record) = before.clone().filter(|record| is_current(record, found, digest)) {
-            return accept(record);
+        let home: Result<&Cache, InboxError> = self.caches.home(found.is_private());
+        // This comes first, so that a package which arrives from now on shows as a change.
+        let before: Option<Record> = home.as_ref().ok().and_then(|cache| cache.record(&found.id).ok()?);
+        if let Some((cache, record)) = self.caches.find(&found.id, |record| is_current(record, found, digest)) {
+            return accept(cache, record);
         }
-        let mut connection: Connection = self.cache.connect()?;
+        let cache: &Cache = home?;
+        let mut connection: Connection = cache.connect()?;
         // If the store has had a zip already, each `init` that needs another downloads for itself, as the bare clients would.
-        let heartbeat: Option<Heartbeat> =
-            match self.sources.as_ref().filter(|_| before.as_ref().is_none_or(|record| record.zh.is_none())) {
-                Some(sources) => self.cache.claim(&found.id, sources.job_of(wanted), before.as_ref())?,
-                None => Some(Heartbeat::default()),
-            };
-        if let Some(record) = self.cache.record(&found.id)?.filter(|_| heartbeat.is_none()) {
-            let was_just_downloaded: bool = digest.is_none()
-                && found.offer().is_some_and(|offer| !offer.has_hash())
-                && record.origin.source == found.name
-                && record.origin.is_trusted_by(sys::user::uid(), record.zh.is_some());
-            if was_just_downloaded || is_current(&record, found, digest) {
-                return accept(record);
+        let is_first: bool = before.as_ref().is_none_or(|record| record.zh.is_none());
+        let heartbeat: Option<Heartbeat> = match self.sources.as_ref().filter(|_| is_first) {
+            Some(sources) => cache.claim(&found.id, sources.job_of(wanted), before.as_ref())?,
+            None => Some(Heartbeat::default()),
+        };
+        if let Some(record) = cache.record(&found.id)?.filter(|_| heartbeat.is_none()) {
+            // `init`s that ask at the same moment share an answer, even where the source gives nothing to check by.
+            let is_shared = |id: &String| id.starts_with(&delivery::etag_prefix(found));
+            if record.origin.zip_ids_for(sys::user::uid()).any(is_shared) || is_current(&record, found, digest) {
+                return accept(cache, record);
             }
         }
         let heartbeat: Heartbeat = heartbeat.unwrap_or_default();
@@ -234,7 +258,7 @@ impl Supplier<'_> {
         };
         let record: Record = heartbeat.during(|| deliver(found, zip, locked, &mut connection))?;
         drop(heartbeat);
-        Ok(Supplied { is_hit: false, ..accept(record)? })
+        Ok(Supplied { is_hit: false, ..accept(cache, record)? })
     }
 }
 
@@ -267,7 +291,7 @@ fn is_current(record: &Record, found: &Found, digest: Option<Digest>) -> bool {
         (None, Place::Remote(http, offer)) => {
             let prefix: String = delivery::etag_prefix(found);
             let mut etags = record.origin.zip_ids_for(sys::user::uid()).filter_map(|id| id.strip_prefix(&prefix));
-            etags.any(|etag| remote::is_unchanged(*http, offer, etag))
+            etags.any(|etag| !etag.is_empty() && remote::is_unchanged(*http, offer, etag))
         }
         (None, Place::Local(_)) => false,
     }

@@ -2,56 +2,67 @@
 
 use std::path::Path;
 
+use super::cache::Cache;
 use super::supply::Supplier;
-use super::{delivery, lock, reconcile, workdir};
+use super::{lock, reconcile, workdir};
 use crate::fetch::{self, FetchError, Found, Wanted};
+use crate::import;
 use crate::inbox::{Connection, InboxError, Record, Request};
 use crate::lockfile::Locked;
 use crate::package::PackageId;
-use crate::remote::Offer;
 use crate::store::Heartbeat;
 use crate::sys;
 
 /// Stores the files in `directory`, and links the working directory to the store instead. With an error, they stay where they are.
 pub fn take_over(supplier: &Supplier<'_>, id: &PackageId, directory: &Path, program: &str) -> Result<(), InboxError> {
-    let Supplier { cache, session, .. } = supplier;
+    let Supplier { caches, session, .. } = supplier;
     let Some(h1) = workdir::h1_of(id, directory).filter(|_| !supplier.is_vendored(id)) else { return Ok(()) };
-    let zip_id: Option<String> = fetch::contain(|| Ok::<_, FetchError>(zip_id(supplier, id, &h1))).ok().flatten();
+    let answer: Option<(Option<String>, bool)> =
+        fetch::contain(|| Ok::<_, FetchError>(ask(supplier, id, &h1))).ok().flatten();
+    // If the wrapper cannot ask the source, the client may have used credentials.
+    let (zip_id, is_private): (Option<String>, bool) = answer.unwrap_or((None, true));
     let has_all = |record: &Record| {
         let is_known = |zip_id: &String| record.origin.zip_ids_for(sys::user::uid()).any(|known| known == zip_id);
         record.h1 == h1 && zip_id.as_ref().is_none_or(is_known)
     };
-    let before: Option<Record> = cache.record(id)?;
     let publish = || {
+        let cache: &Cache = caches.home(is_private)?;
+        let before: Option<Record> = cache.record(id)?;
         let mut connection: Connection = cache.connect()?;
         let heartbeat: Option<Heartbeat> = cache.claim(id, format!("take over {}", id.path()), before.as_ref())?;
         if cache.record(id)?.as_ref().is_some_and(has_all) {
             return Ok(());
         }
         heartbeat.unwrap_or_default().during(|| {
-            delivery::send_directory(directory, &mut connection)?;
+            import::pack(directory, &mut connection)?;
             let (id, h1, program, zip_id) = (id.clone(), h1.clone(), program.to_owned(), zip_id.clone());
-            connection.ask(&Request::Install { id, h1, program, zip_id }).map(drop)
+            connection.ask(&Request::Install { id, h1, program, zip_id, is_private }).map(drop)
         })
     };
-    let published: Result<(), InboxError> = if before.as_ref().is_some_and(has_all) { Ok(()) } else { publish() };
+    let published: Result<(), InboxError> = if caches.find(id, has_all).is_some() { Ok(()) } else { publish() };
     // A uid that may not add to a mount can still link to the same files there.
-    let Some(record) = cache.record(id)?.filter(|record| record.h1 == h1) else { return published };
+    let Some((cache, record)) = caches.find(id, |record| record.h1 == h1) else { return published };
     cache.hold(id, &record)?;
     Ok(sys::files::set_link(&session.workdir.path_of(id), &cache.path_of(id))?)
 }
 
-/// What the source calls the zip that the client has downloaded, so that a later `init` can check the files with no download.
+/// What the source calls the zip that the client has downloaded, so that a later `init` can check the files with no download, and
+/// whether the package is private.
 ///
 /// The source may have changed since, so its hash counts only if it is of these files, or the client has checked the zip by it.
 /// Otherwise the id is empty, and the wrapper downloads the zip when it next needs proof. `None` if the wrapper cannot ask this source.
-fn zip_id(Supplier { sources, session, release, .. }: &Supplier<'_>, id: &PackageId, h1: &str) -> Option<String> {
+fn ask(
+    Supplier { sources, session, release, .. }: &Supplier<'_>,
+    id: &PackageId,
+    h1: &str,
+) -> Option<(Option<String>, bool)> {
     let entries: Vec<Locked> = lock::entries_in(&session.workdir.project).ok()?;
     let entry: &Locked = entries.iter().find(|entry| entry.address.to_string() == id.address())?;
     let wanted: Wanted =
         Wanted::new(&entry.address, &entry.version, &release.platform).ok().filter(|one| one.id == *id)?;
     let found: Found = sources.as_ref()?.find(&wanted).ok()?;
-    let (offer, before): (&Offer, Vec<Locked>) = (found.offer()?, session.journal.lock.original_entries());
+    let Some(offer) = found.offer() else { return Some((None, found.is_private())) };
+    let before: Vec<Locked> = session.journal.lock.original_entries();
     let is_new = |hash: &str| {
         entry.hashes.iter().any(|own| own == hash)
             && !reconcile::hashes_before(&before, entry).iter().any(|old| old == hash)
@@ -62,5 +73,5 @@ fn zip_id(Supplier { sources, session, release, .. }: &Supplier<'_>, id: &Packag
     let was_checked = |hash: &String| is_new(hash) || (entry.hashes.contains(hash) && is_new(h1) && is_all_signed);
     let hashes = offer.digest.map(|digest| digest.zh()).into_iter().chain(offer.hashes.iter().cloned());
     // A `zh:` sorts after an `h1:`, and tells more.
-    Some(hashes.filter(|hash| hash == h1 || was_checked(hash)).max().unwrap_or_default())
+    Some((Some(hashes.filter(|hash| hash == h1 || was_checked(hash)).max().unwrap_or_default()), found.is_private()))
 }

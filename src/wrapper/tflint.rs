@@ -1,4 +1,4 @@
-//! `tflint --init` on a plain plugin directory.
+//! TFLint: which plugin directory it gets, and `--init` on a plain one.
 //!
 //! TFLint writes a plugin in place, and counts any file with that name as installed. So each `--init` takes its
 //! turn, installs into a directory of its own, and has its plugins renamed into place when it has succeeded.
@@ -17,52 +17,78 @@ use walkdir::WalkDir;
 use super::client::Program;
 use super::{blocked, cache, scratch};
 use crate::blocks::Rules;
-use crate::config::{self, TFLINT_PLUGINS, TFLINT_VARIABLE};
+use crate::config::{self, CACHE_VARIABLE, TFLINT_PLUGINS, TFLINT_VARIABLE};
 use crate::package::{PACKAGE_DEPTH, RULESET_PREFIX};
-use crate::sys;
 use crate::sys::child::Forwarder;
 use crate::sys::files::LockedDirectory;
+use crate::{live_mount, sys};
 
 const PRIVATE_PREFIX: &str = ".providerfs-init-";
 const LONGEST_TURN: Duration = Duration::from_secs(300);
 
-/// The directory that TFLint starts in, if this is an `--init`.
-pub fn init_directory(arguments: &[OsString]) -> Option<&Path> {
+/// The directory that TFLint starts in.
+fn directory_of(arguments: &[OsString]) -> &Path {
     let mut directory: &Path = Path::new(".");
     let mut words = arguments.iter();
     while let Some(word) = words.next() {
         if word == "--chdir" {
-            directory = Path::new(words.next()?);
+            directory = words.next().map_or(directory, Path::new);
         } else if let Some(value) = word.to_str().and_then(|word| word.strip_prefix("--chdir=")) {
             directory = Path::new(value);
         }
     }
-    arguments.iter().any(|word| word == "--init").then_some(directory)
+    directory
 }
 
-/// Returns `None` if this process is to become TFLint, as on a mount, where it needs no help.
-pub fn init(
-    program: &Program,
-    arguments: &[OsString],
-    directory: &Path,
-    store: Option<&Path>,
-) -> Result<Option<ExitStatus>> {
-    let root: Option<PathBuf> = plugin_directory(directory, arguments.iter().any(|word| word == "--recursive"));
-    let root: Option<PathBuf> = root.and_then(|root| sys::files::resolve(&root).ok());
-    if root.as_deref().is_some_and(cache::is_mount) {
-        return Ok(None);
+/// Returns TFLint's status, unless this process becomes TFLint.
+pub fn run(mut program: Program, arguments: &[OsString], store: Option<&Path>) -> Result<ExitStatus> {
+    let has = |flag: &str| arguments.iter().any(|word| word == flag);
+    let (directory, is_recursive): (&Path, bool) = (directory_of(arguments), has("--recursive"));
+    // A wrapper further up may have taken this `--init` on, and set everything for it.
+    let is_init: bool = has("--init") && program.take_on(directory);
+    let (mut command, mut named): (Command, Option<PathBuf>) =
+        (program.command(arguments), config::path_variable(TFLINT_VARIABLE));
+    if let Some(mount) = named.as_ref().and_then(|path| path.canonicalize().ok()).filter(|path| cache::is_mount(path)) {
+        // TFLint never checks a plugin again, so it must not find another user's. And the variable would hide a project's own.
+        let has_guests: bool = live_mount::summary(&mount).is_none_or(|summary| summary.has_guests());
+        if !has_guests && !has_own_plugins(directory, is_recursive) {
+            return program.become_it(command);
+        }
+        if !has_guests && is_recursive {
+            copy_home(&mount).unwrap_or_else(|error| {
+                tracing::warn!("cannot copy the mount's plugins to ~/{TFLINT_PLUGINS}: {error}")
+            });
+        }
+        (named, _) = (None, command.env_remove(TFLINT_VARIABLE));
     }
+    if !is_init {
+        return program.become_it(command);
+    }
+    let root: Option<PathBuf> =
+        plugin_directory(named, directory, is_recursive).and_then(|root| sys::files::resolve(&root).ok());
+    init(&program, command, root, store)
+}
+
+/// With the variable unset, the directories that have no plugins of their own look in the home directory.
+fn copy_home(mount: &Path) -> io::Result<()> {
+    let root: PathBuf = config::home().ok_or(io::ErrorKind::NotFound)?.join(TFLINT_PLUGINS);
+    plugins(mount)
+        .iter()
+        .filter(|name| !root.join(name).exists())
+        .try_for_each(|name| publish(&mount.join(name), &root.join(name)))
+}
+
+fn init(program: &Program, mut command: Command, root: Option<PathBuf>, store: Option<&Path>) -> Result<ExitStatus> {
     // Without a turn, the renames still keep each plugin whole.
     let _turn: Option<File> =
         scratch::take_turn(&[root.as_deref().unwrap_or(Path::new("/"))], LONGEST_TURN, "tflint --init");
     let run = |command: Command| Forwarder::start()?.run(command);
-    let mut command: Command = program.command(arguments);
-    let Some(root) = root else { return Ok(Some(run(command).map_err(|error| program.cannot_run(error))?)) };
+    let Some(root) = root else { return Ok(run(command).map_err(|error| program.cannot_run(error))?) };
     let private: LockedDirectory = match make_private(&root) {
         Ok(private) => private,
         Err(error) => {
             tracing::warn!("leaving this init to {}: cannot write to {}: {error}", program.name(), root.display());
-            return Ok(None);
+            return program.become_it(command);
         }
     };
     command.env(TFLINT_VARIABLE, private.path());
@@ -71,14 +97,17 @@ pub fn init(
         outcome => outcome.map_err(|error| program.cannot_run(error).into()),
     };
     let _the_next_init_tries_again = private.delete();
-    outcome.map(Some)
+    outcome
 }
 
 fn publish_all(private: &Path, root: &Path, store: Option<&Path>) -> Result<()> {
-    let rules: Rules = blocked::with_stored_rules(blocked::file_rules(), None, store);
+    // A shared mount holds no plugins, but its rules cover them.
+    let cache: Option<PathBuf> = config::path_variable(CACHE_VARIABLE).and_then(|path| path.canonicalize().ok());
+    let mount: Option<&Path> = cache.as_deref().filter(|path| cache::is_mount(path));
+    let rules: Rules = blocked::with_stored_rules(blocked::file_rules(), mount, store);
     for name in plugins(private).iter().filter(|name| !private.join(name).is_symlink()) {
         if let Some(Ok(id)) = name.to_str().map(str::parse) {
-            rules.check(&id)?;
+            rules.check_install(&id)?;
         }
         let target: PathBuf = root.join(name);
         publish(&private.join(name), &target).with_context(|| format!("cannot write {}", target.display()))?;
@@ -89,21 +118,25 @@ fn publish_all(private: &Path, root: &Path, store: Option<&Path>) -> Result<()> 
 /// Follows TFLint's rules. Returns `None` if `--recursive` may install into several.
 ///
 /// A `plugin_dir` in its configuration overrides all of this. TFLint then still takes its turn.
-fn plugin_directory(directory: &Path, is_recursive: bool) -> Option<PathBuf> {
+fn plugin_directory(named: Option<PathBuf>, directory: &Path, is_recursive: bool) -> Option<PathBuf> {
     let home: Option<PathBuf> = config::home();
-    if let Some(named) = config::path_variable(TFLINT_VARIABLE) {
+    if let Some(named) = named {
         let named: PathBuf = named.strip_prefix("~").map_or(Some(named.clone()), |rest| Some(home?.join(rest)))?;
         return (named.is_absolute() || !is_recursive).then(|| directory.join(named));
     }
-    let has_own = |directory: &Path| directory.join(TFLINT_PLUGINS).exists();
-    let is_searched = |entry: &walkdir::DirEntry| {
-        entry.file_type().is_dir() && (entry.depth() == 0 || !entry.file_name().as_encoded_bytes().starts_with(b"."))
-    };
-    let mut below = WalkDir::new(directory).into_iter().filter_entry(is_searched).flatten();
-    if is_recursive && below.any(|entry| has_own(entry.path())) {
-        return None;
+    match has_own_plugins(directory, is_recursive) {
+        true => (!is_recursive).then(|| directory.join(TFLINT_PLUGINS)),
+        false => Some(home?.join(TFLINT_PLUGINS)),
     }
-    Some(if has_own(directory) { directory.join(TFLINT_PLUGINS) } else { home?.join(TFLINT_PLUGINS) })
+}
+
+fn has_own_plugins(directory: &Path, is_recursive: bool) -> bool {
+    let is_searched = |entry: &walkdir::DirEntry| {
+        entry.depth() == 0 || (entry.file_type().is_dir() && !entry.file_name().as_encoded_bytes().starts_with(b"."))
+    };
+    let walk = WalkDir::new(directory).max_depth(if is_recursive { usize::MAX } else { 0 });
+    let has_own = |path: &Path| path.join(TFLINT_PLUGINS).exists() && path.canonicalize().ok() != config::home();
+    walk.into_iter().filter_entry(is_searched).flatten().any(|entry| has_own(entry.path()))
 }
 
 fn is_private(name: &OsStr) -> bool {
@@ -134,7 +167,7 @@ fn publish(plugin: &Path, target: &Path) -> io::Result<()> {
     std::fs::create_dir_all(directory)?;
     File::open(plugin)?.sync_all()?;
     match std::fs::rename(plugin, target) {
-        // A link among the plugins may lead to another filesystem.
+        // It may be on a mount, or a link among the plugins may lead to another filesystem.
         Err(error) if error.kind() == io::ErrorKind::CrossesDevices => {
             let beside: TempPath = tempfile::NamedTempFile::new_in(directory)?.into_temp_path();
             std::fs::copy(plugin, &beside)?;

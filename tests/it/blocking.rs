@@ -11,6 +11,9 @@ tests![
     what_runs_goes_on_but_nothing_starts: BOTH,
     a_mount_follows_its_block_file: ANY,
     the_wrapper_obeys_a_block_file_of_its_own: MOUNTED_AND_ALONE,
+    a_file_that_is_misspelt_or_gone_keeps_the_release_out: MOUNTED_AND_ALONE,
+    so_does_a_store_that_is_out_of_reach: ALONE,
+    a_mount_keeps_the_rules_of_a_deleted_store: ANY,
     a_rule_that_could_match_nothing_is_refused: ANY,
     a_blocked_tflint_plugin_is_not_installed: MOUNTED_AND_ALONE,
     users_are_remembered_after_the_package_has_gone: MOUNTED_AND_ALONE,
@@ -122,9 +125,9 @@ fn what_runs_goes_on_but_nothing_starts() {
 
 fn a_mount_follows_its_block_file() {
     let [first, second] = ["1.0.0", "2.0.0"].map(|version| Package::small("demo", version).import());
-    write("rules", "acme/demo@v1 # typo\n");
+    write("rules", "acme/demo@^1 # typo\n");
     need_fuse();
-    sh("providerfs mount --block-file rules").fails(&["/tmp/rules:1 blocks nothing", "nothing was mounted"]);
+    sh("providerfs mount --block-file rules").fails(&["/tmp/rules:1 cannot be read", "nothing was mounted"]);
     write("rules", "\u{feff}# The fleet's rules\r\nacme/demo@< 2 # old\r\n");
     mount("--block-file rules");
     assert_eq!(published(), [second.path()]);
@@ -134,7 +137,7 @@ fn a_mount_follows_its_block_file() {
     // A mistake lifts no rule, and the other lines still apply.
     write("rules", "acme/demo@<< 2 # old\nacme/demo@2.0.0 # new\n");
     wait_until("the second has gone", || published().is_empty() && status()["blocks"].as_array().unwrap().len() == 2);
-    assert_has(&sh("providerfs status").ok(), &["Block file /tmp/rules:1 blocks nothing"]);
+    assert_has(&sh("providerfs status").ok(), &["Block file /tmp/rules:1 cannot be read"]);
     assert_eq!(Puppet::named("terraform").install(&first), Err(EPERM));
     kill_server();
     assert_eq!(Puppet::named("terraform").install(&second), Err(EPERM));
@@ -153,19 +156,80 @@ fn the_wrapper_obeys_a_block_file_of_its_own() {
         sh(format!("export PROVIDERFS_BLOCK_FILE=rules; {script}")).fails(&[
             NAMED[0],
             "/tmp/rules:2",
-            "rules:1 blocks nothing",
+            "rules:1 cannot be read",
         ]);
     }
-    sh("PROVIDERFS_BLOCK_FILE=rules providerfs block").fails(&["rules:1 blocks nothing"]);
-    // A file that has gone must not stop every run.
-    sh(format!("export PROVIDERFS_BLOCK_FILE=missing; {}", wrapped(&init(terraform(), "p"))))
-        .says(&["cannot read the block file"]);
+    sh("PROVIDERFS_BLOCK_FILE=rules providerfs block").fails(&["rules:1 cannot be read"]);
+    sh("providerfs --store none block --check rules").fails(&["rules:1 cannot be read"]);
+    write("rules", "acme/demo v1.1.0 # deletes buckets\n");
+    assert_has(&sh("providerfs --store none block --check rules").ok(), &["acme/demo@1.1.0", "deletes buckets"]);
+    assert!(!fs::exists("none").unwrap());
+}
+
+fn a_file_that_is_misspelt_or_gone_keeps_the_release_out() {
+    let registry = Registry::public();
+    registry.everywhere("demo", "1.0.0");
+    registry.everywhere("demo", "1.1.0");
+    needs("old", "1.0.0");
+    needs("new", "1.1.0");
+    write("rules", "");
+    // On a mount, as in the chart, only the server knows of the file.
+    let setting = if is_alone() { "export PROVIDERFS_BLOCK_FILE=/tmp/rules" } else { ":" };
+    if !is_alone() {
+        mount("--block-file rules");
+    }
+    let (client, run) = (terraform(), |script: &str| sh(format!("{setting}; {}", wrapped(script))));
+    run(&init(client, "old")).ok();
+    let cases = [
+        (Some("\nacme/demo@^1.1"), "/tmp/rules:2 cannot be read"),
+        (None, "cannot read the block file /tmp/rules"),
+        (Some("acme/demo@v1.1.0 # one"), "is blocked: one"),
+        (Some("acme/demo 1.1.0 # two"), "is blocked: two"),
+    ];
+    for (text, message) in cases {
+        sh(text.map_or("rm rules".to_owned(), |text| format!("echo '{text}' >next && mv next rules"))).ok();
+        let mark = message.trim_start_matches("is blocked");
+        wait_until("the mount has read it", || is_alone() || has(&sh("providerfs status").ok(), mark));
+        run(&init(client, "new")).fails(&[message]);
+        assert!(is_alone() || sh(init(client, "new")).code == 1);
+        run(&format!("cd old && {client} init && {client} output")).ok();
+        assert!(!published().iter().any(|path| path.contains("1.1.0")));
+    }
+    write("rules", "");
+    wait_until("the mount has read it", || is_alone() || status()["blocks"] == serde_json::json!([]));
+    run(&init(client, "new")).ok();
+}
+
+fn so_does_a_store_that_is_out_of_reach() {
+    need_root();
+    let _registry = start();
+    needs("1001/p", "1.1.0");
+    let run = |script: &str| sh(as_user(1001, &format!("export HOME=/tmp/1001; unset PROVIDERFS_STORE; cd; {script}")));
+    sh("chown -R 1001 1001").ok();
+    run("providerfs block acme/demo@1.1.0 --reason 'deletes buckets'").ok();
+    sh("chown -R 0 1001/.local/share/providerfs").ok();
+    run(&wrapped(&init(terraform(), "p"))).fails(&["may be blocked", "/tmp/1001/.local/share/providerfs"]);
+    assert_eq!(sh("find 1001/p -name terraform-provider-demo").ok(), "");
+    sh("chown -R 1001 1001").ok();
+    run(&wrapped(&init(terraform(), "p"))).fails(&NAMED);
+}
+
+fn a_mount_keeps_the_rules_of_a_deleted_store() {
+    let _registry = start();
+    needs("p", "1.1.0");
+    sh("providerfs block acme/demo@1.1.0 --reason 'deletes buckets' && rm -r store").ok();
+    sh(format!("providerfs mount && {}", wrapped(&init(terraform(), "p")))).fails(&NAMED);
 }
 
 fn a_rule_that_could_match_nothing_is_refused() {
-    for arguments in
-        ["a/b@v1.2.3 --reason x", "a/b@1.x --reason x", "'a/b@^1' --reason x", "a/b", "a/b --reason ''", "--reason x"]
-    {
+    for arguments in [
+        "a/b@latest --reason x",
+        "a/b@1.0.0,2.0.0 --reason x",
+        "'a/b@^1' --reason x",
+        "a/b",
+        "a/b --reason ''",
+        "--reason x",
+    ] {
         assert_has(&sh(format!("providerfs block {arguments}")).exits(2).err, &["error:"]);
     }
     sh("providerfs block a/b --reason \"$(printf 'one\\nforged \\033[2J')\"")

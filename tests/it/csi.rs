@@ -133,11 +133,13 @@ fn volumes_share_one_download_and_read_only_ones_change_nothing() {
     }
     project_of("0", &[&other]);
     for reader in &readers {
-        reader.run(0, &init(terraform(), "0")).fails(&["csi.installNamespaces", "read-only file system"]);
+        sh("rm -rf 0/.terraform*").ok();
+        reader.run(0, &init(terraform(), "0")).says(&["leaving it in the working directory", "csi.installNamespaces"]);
         for path in ["cache/.providerfs-inbox", "cache/a.lock", "bin/a", "wrapper/providerfs"] {
             reader.run(0, &format!("touch volume/{path}")).fails(&["Read-only file system"]);
         }
     }
+    sh("rm -r 0/.terraform*").ok();
     writer.run(0, "touch volume/wrapper/a").fails(&["Read-only file system"]);
     assert_eq!(generation(), 1);
     // That is the remedy. Being root earns the package no better rank.

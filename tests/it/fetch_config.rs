@@ -49,7 +49,12 @@ fn installation_methods_are_followed_as_terraform_follows_them() {
         sh("providerfs fetch acme/a acme/b acme/c acme/d@1").ok();
         assert_eq!(
             origins(),
-            ["1.0.0 /tmp/disk", &format!("2.0.0 {url}"), "3.0.0 registry.terraform.io", "1.0.0 /tmp/disk"]
+            [
+                "1.0.0 /tmp/disk",
+                &format!("2.0.0 {}", url.trim_end_matches("/mirror/")),
+                "3.0.0 registry.terraform.io",
+                "1.0.0 /tmp/disk"
+            ]
         );
         assert!(list().iter().all(|row| read(format!("p/{LOCK_FILE}")).contains(row["h1"].as_str().unwrap())));
     }

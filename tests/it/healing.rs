@@ -202,7 +202,7 @@ fn another_uid_supersedes_nothing_verified_pinned_or_imported() {
         project_of("1001", &[package]);
         let script = format!("export HOME=/tmp/1001 PATH=/tmp/wrappers:$PATH; {}", init(terraform(), "1001"));
         sh("chown -R 1001 1001").ok();
-        sh(as_user(1001, &script)).fails(&["other contents"]);
+        sh(as_user(1001, &script)).says(&["other contents"]);
     }
     assert_eq!(tree("cache"), before);
     assert_eq!(Puppet::named("terraform").install(&Package::new("pinned", "1.0.0", "the owner's")), Err(EROFS));

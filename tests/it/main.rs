@@ -49,6 +49,7 @@ mod restarts;
 mod scans;
 mod storms;
 mod takeover;
+mod tidiness;
 mod upgrade;
 mod verify;
 mod wrapper;
@@ -99,12 +100,15 @@ fn main() -> std::process::ExitCode {
         takeover::TESTS,
         scans::TESTS,
         storms::TESTS,
+        tidiness::TESTS,
         upgrade::TESTS,
         verify::TESTS,
         wrapper::faults::TESTS,
         wrapper::inputs::TESTS,
+        wrapper::later::TESTS,
         wrapper::parity::TESTS,
         wrapper::placing::TESTS,
+        wrapper::privacy::TESTS,
         wrapper::process::TESTS,
         wrapper::savings::TESTS,
         wrapper::traces::TESTS,

@@ -5,7 +5,6 @@ use crate::support::*;
 tests![
     a_user_moves_in_reboots_and_moves_out_with_no_new_init: ROOTLESS,
     the_readmes_steps_adopt_the_configured_cache_and_tflints_plugins: ANY,
-    a_mount_at_the_usual_place_stays_there: ANY,
     a_mount_comes_back_as_it_was_unless_it_was_unmounted: ANY,
     only_originals_that_the_store_has_are_freed: ALL,
     moving_out_mends_the_plain_cache_or_changes_nothing: ANY,
@@ -69,17 +68,6 @@ fn the_readmes_steps_adopt_the_configured_cache_and_tflints_plugins() {
     // A project's own plugins stay in force.
     sh("mkdir -p own/.tflint.d/plugins").ok();
     assert_eq!(sh("cd own && providerfs run -- sh -c 'echo $TFLINT_PLUGIN_DIR'").ok(), "");
-}
-
-fn a_mount_at_the_usual_place_stays_there() {
-    need_fuse();
-    let point =
-        || sh("unset TF_PLUGIN_CACHE_DIR; providerfs run -- providerfs status --json").json()["mountpoint"].clone();
-    let usual = point();
-    write("home/.terraformrc", "plugin_cache_dir = \"/tmp/cache\"\n");
-    assert_eq!(point(), usual);
-    sh("providerfs unmount home/.terraform.d/plugin-cache").ok();
-    assert_eq!(point(), usual);
 }
 
 fn a_mount_comes_back_as_it_was_unless_it_was_unmounted() {

@@ -12,6 +12,9 @@ maxSize: 20Gi
 minIdle: 24h
 # The uids that may install, joined by commas; `any`; or "" for a cache that only `fetch` fills.
 allowInstall: any
+# Whether every pod on a node may read the providers that were downloaded with credentials, by a pod or by `fetch` below.
+# Set it if the nodes have one tenant. Otherwise each pod downloads those for itself.
+shareAuthenticated: false
 extraArgs: []
 
 # The CSI driver gives the cache and the wrapper to pods with no privileges. It needs Linux 5.12.
@@ -32,6 +35,7 @@ csi:
     requests: {cpu: 10m, memory: 32Mi}
 
 # Releases to withdraw and refuse, such as {package: "hashicorp/aws@6.1.0", reason: "deletes buckets"}.
+# A package is [HOST/]NAMESPACE/TYPE[@CONSTRAINT]; anything else fails the rendering.
 # A change reaches the running pods within about a minute, and restarts nothing.
 block: []
 
@@ -45,7 +49,7 @@ fetch:
   mirror: ""
   # PEM, if a private authority signed the mirror's certificate.
   caBundle: ""
-  # For TF_TOKEN_* and HTTPS_PROXY.
+  # For HTTPS_PROXY, and for TF_TOKEN_* with shareAuthenticated.
   envFrom: []
 
 metrics:

@@ -140,9 +140,16 @@ impl Unmount {
         );
         let store: Store = store.open_at(&path)?;
         let packages: usize = mount::leave(&store, point, self.timeout, self.lazy, &Bars)?;
+        let has_copies: bool = store.copies_directory().read_dir().is_ok_and(|mut names| names.next().is_some());
+        let loss: &str = match has_copies {
+            true => {
+                "; each working directory that was initialised without a mount links into that, and then needs a new `init`"
+            }
+            false => "",
+        };
         tracing::info!(
             "{point} is a plain cache with the store's {}; stop using `providerfs run` and `providerfs env`, keep \
-             TF_PLUGIN_CACHE_DIR and TFLINT_PLUGIN_DIR pointed there, and then you may delete {}",
+             TF_PLUGIN_CACHE_DIR and TFLINT_PLUGIN_DIR pointed there, and then you may delete {}{loss}",
             text::count(packages, "package"),
             path.display()
         );

@@ -27,6 +27,7 @@ pub enum Program {
 
 pub struct Policy {
     pub read_only: bool,
+    pub keeps_private_out: bool,
     pub owner: u32,
     pub group: u32,
     distrusts_root: bool,
@@ -38,6 +39,7 @@ impl Policy {
     pub fn new(options: &MountOptions, owner: u32, group: u32) -> Self {
         Self {
             read_only: options.is_read_only(),
+            keeps_private_out: options.keeps_private_out(),
             owner,
             group,
             distrusts_root: options.distrust_root,

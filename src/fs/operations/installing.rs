@@ -57,7 +57,7 @@ pub fn begin<'a>(request: &Request, path: &'a str, is_file: bool) -> Result<(Arc
     if id.is_provider() && parts.policy.program(&client.details()) == Program::Terragrunt {
         return Err(Reason::ProviderCacheServer.at(path));
     }
-    parts.require_store().and_then(|()| parts.require_unblocked(&id)).map_err(|reason| reason.at(path))?;
+    parts.require_store().and_then(|()| parts.require_installable(&id)).map_err(|reason| reason.at(path))?;
     client.forget_misses(place.package);
     match client.install(place.package) {
         Some(install) if install.published().is_none() => return Ok((install, place.inner)),

@@ -46,8 +46,11 @@ impl Follower {
     /// The generation to show after `shown`, which is `shown` itself if no other can be read. `known` is any generation, the
     /// later the cheaper. One thread at a time may call this.
     pub fn next(&self, _: Blocking, shown: &Arc<Generation>, known: &Arc<Generation>) -> Arc<Generation> {
-        // If the rules cannot be read, the last ones stand.
-        if let Ok(rules) = self.store.blocks() {
+        // If the rules cannot be read or have gone with the store, the last ones stand.
+        if let Ok(mut rules) = self.store.blocks() {
+            if Store::id_at(self.store.root()).is_none() {
+                rules.add(self.rules().rules.iter().filter(|rule| rule.file.is_none()).cloned());
+            }
             *self.rules.lock() = Arc::new(rules);
         }
         let is_replaced: bool = !self.leases.is_in_place();

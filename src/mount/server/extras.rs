@@ -46,8 +46,8 @@ pub fn start(plan: &Plan, fs: &'static Fs, metrics: Option<TcpListener>) -> Resu
         let store: Store = plan.store.clone();
         spawn("metrics", move || metrics::serve(&metrics.unwrap_or_else(|| wait_for_port(address)), fs, &store))?;
     }
-    let (store, file) = (plan.store.clone(), plan.options.block_file.clone());
-    spawn("blocker", move || blocker::keep_out(&store, fs, file.as_deref()))?;
+    let (store, options) = (plan.store.clone(), plan.options.clone());
+    spawn("blocker", move || blocker::keep_out(&store, fs, &options))?;
     if let Some(max_size) = plan.options.max_size {
         let (store, min_idle) = (plan.store.clone(), plan.options.min_idle);
         spawn("collector", move || collector::keep_within(&store, fs, max_size, min_idle))?;

@@ -1,6 +1,7 @@
 //! Answering an OCI registry's challenge: with a login, or with a token that its *realm*, a server that it names, gives for one.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use http_auth::ChallengeRef;
 use serde::Deserialize;
@@ -24,12 +25,19 @@ struct Asker {
     config: Arc<Config>,
     repository: OciRepository,
     base: Url,
+    has_login: Arc<AtomicBool>,
 }
 
 pub fn access(config: &Arc<Config>, repository: &OciRepository, base: &Url) -> Access {
-    let asker: Asker = Asker { config: Arc::clone(config), repository: repository.clone(), base: base.clone() };
+    let has_login: Arc<AtomicBool> = Arc::default();
+    let asker: Asker = Asker {
+        config: Arc::clone(config),
+        repository: repository.clone(),
+        base: base.clone(),
+        has_login: Arc::clone(&has_login),
+    };
     let answer = move |challenges: &str, refused: Option<&Secret>| asker.answer(challenges, refused);
-    Access::to_repository(base, Arc::new(answer), remedy(repository))
+    Access::to_repository(base, Arc::new(answer), has_login, remedy(repository))
 }
 
 fn remedy(repository: &OciRepository) -> String {
@@ -58,6 +66,7 @@ impl Asker {
             |scheme: &str| challenges.iter().find(|challenge| challenge.scheme.eq_ignore_ascii_case(scheme));
         let login: Option<OciLogin> =
             self.config.oci_credentials.login(&self.repository).map_err(RemoteError::Other)?;
+        self.has_login.fetch_or(login.is_some(), Ordering::Relaxed);
         match (of_scheme("bearer"), of_scheme("basic").is_some(), login) {
             (Some(_), _, Some(OciLogin::Tokens { access, .. })) if refused.is_none() => Ok(Some(bearer(&access))),
             (Some(challenge), _, login) => self.get_token(challenge, login).map(|token| Some(bearer(&token))),

@@ -23,10 +23,23 @@ pub fn installed_program() -> PathBuf {
     path.to_str().and_then(|text| text.strip_suffix(" (deleted)")).map_or_else(|| path.clone(), PathBuf::from)
 }
 
-/// A command for a build of this program.
+/// What a supervisor or a server reads, or needs in order to start.
+const NEEDED_VARIABLES: [&str; 7] = [
+    "PATH",
+    "FUSERMOUNT_PATH",
+    "LD_LIBRARY_PATH",
+    "LD_PRELOAD",
+    "RUST_BACKTRACE",
+    "PROVIDERFS_LOG",
+    "PROVIDERFS_LOG_FORMAT",
+];
+
+/// A command for a build of this program. It gets no other variables, because a mount outlives the job that starts it, and later
+/// jobs can read its environment.
 pub fn program(path: &Path) -> Command {
     let mut command: Command = Command::new(path);
-    command.arg0("providerfs").current_dir("/");
+    let needed = NEEDED_VARIABLES.into_iter().filter_map(|name| Some((name, std::env::var_os(name)?)));
+    command.arg0("providerfs").current_dir("/").env_clear().envs(needed);
     command
 }
 

@@ -3,11 +3,12 @@
 use std::fs::{DirBuilder, File};
 use std::io::{self, Read};
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{DirBuilderExt, symlink};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, symlink};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
+use walkdir::{DirEntry, WalkDir};
 
 /// [`set_link`] makes each link under such a name first.
 pub const LINK_PREFIX: &str = ".link-";
@@ -103,6 +104,23 @@ pub fn forbids_running(path: &Path) -> bool {
 
 pub fn keep_across_exec(file: &File) -> io::Result<()> {
     Ok(fcntl(file, FcntlArg::F_SETFD(FdFlag::empty())).map(drop)?)
+}
+
+/// Whether the modes let every user read all that is at a path, and reach it from the directory `top`.
+pub fn is_public(path: &Path, top: &Path) -> bool {
+    let allows = |path: &Path, bits: u32| path.metadata().is_ok_and(|found| found.mode() & bits == bits);
+    let Ok(path) = path.canonicalize() else { return false };
+    let top: &Path = if path.starts_with(top) { top } else { Path::new("/") };
+    let is_readable = |entry: DirEntry| allows(entry.path(), if entry.path().is_dir() { 0o005 } else { 0o004 });
+    path.ancestors().skip(1).take_while(|above| above.starts_with(top)).all(|above| allows(above, 0o001))
+        && WalkDir::new(&path).into_iter().all(|entry| entry.is_ok_and(is_readable))
+}
+
+/// Whether it was last changed at least this long ago.
+pub fn is_older(path: &Path, age: Duration) -> bool {
+    path.symlink_metadata()
+        .and_then(|found| found.modified())
+        .is_ok_and(|time| time.elapsed().is_ok_and(|passed| passed >= age))
 }
 
 /// With the mode that the clients give, whatever the umask would allow.

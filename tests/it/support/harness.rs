@@ -37,6 +37,7 @@ pub const ANY: &[Mode] = &[Mode::Any];
 pub const BOTH: &[Mode] = &[Mode::Passthrough, Mode::Fallback];
 pub const ALL: &[Mode] = &[Mode::Passthrough, Mode::Fallback, Mode::Rootless];
 pub const MOUNTED_AND_ALONE: &[Mode] = &[Mode::Any, Mode::Alone];
+pub const ALONE: &[Mode] = &[Mode::Alone];
 pub const PASSTHROUGH: &[Mode] = &[Mode::Passthrough];
 pub const RACE: &[Mode] = &[Mode::Race];
 pub const ROOTLESS: &[Mode] = &[Mode::Rootless];

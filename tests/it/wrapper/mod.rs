@@ -3,8 +3,10 @@
 mod cases;
 pub mod faults;
 pub mod inputs;
+pub mod later;
 pub mod parity;
 pub mod placing;
+pub mod privacy;
 pub mod process;
 pub mod savings;
 pub mod traces;

@@ -12,14 +12,14 @@ tests![
 ];
 
 /// Runs a wrapped `init` in the user's own project, `UID`, with no access to the store.
-fn init_as(uid: u32, variables: &str) -> String {
+pub fn init_as(uid: u32, variables: &str) -> String {
     sh(format!("chown -R {uid} {uid} && chmod 700 store")).ok();
     let script =
         format!("export HOME=/tmp/{uid} PATH=/tmp/wrappers:$PATH {variables}; {}", init(terraform(), &uid.to_string()));
     as_user(uid, &script)
 }
 
-fn start(flags: &str) -> (Registry, Package, Release) {
+pub fn start(flags: &str) -> (Registry, Package, Release) {
     need_root();
     let registry = Registry::public();
     let (package, release) = registry.everywhere("demo", "1.0.0");
@@ -30,7 +30,7 @@ fn start(flags: &str) -> (Registry, Package, Release) {
 }
 
 fn two_users_share_one_download_with_their_own_credentials() {
-    let (registry, _, release) = start("--allow-install 1001,1002");
+    let (registry, _, release) = start("--allow-install 1001,1002 --share-authenticated");
     let bare = bare_lock_file(terraform(), "bare");
     registry.hold_zips(true);
     let first = background(init_as(1001, "TF_TOKEN_registry_terraform_io=first"));

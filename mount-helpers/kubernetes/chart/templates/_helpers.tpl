@@ -40,3 +40,14 @@ updateStrategy:
 {{- define "providerfs.driverName" -}}
 {{ .Values.csi.driverName | default "providerfs" }}
 {{- end }}
+
+{{/* A rule that the mount cannot read would hold back every release that it may cover, on every node. */}}
+{{- define "providerfs.checkRule" -}}
+{{- $address := `([\w*.-]+(:\d+)?/)?([\w*-]+/)?[\w*-]+` }}
+{{- $version := `v?\d+(\.\d+){0,2}(-[\w.-]+)?(\+[\w.-]+)?` }}
+{{- $range := printf `(!=|>=?|<=?|~>) *%s` $version }}
+{{- $versions := printf `(= *)?%s|v?(\d+\.){0,2}\*|v?(\d+\.){1,2}x|%s( *, *%s)*` $version $range $range }}
+{{- if not (regexMatch (printf `^ *%s(( *@ *| +)(%s))? *$` $address $versions) .) }}
+{{- fail (printf "cannot read the package %q in block: write it as acme/demo, acme/demo@1.2.3 or acme/*@>= 1.0, < 2.0" .) }}
+{{- end }}
+{{- end }}

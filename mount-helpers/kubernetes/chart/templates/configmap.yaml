@@ -9,6 +9,7 @@ data:
     # PACKAGE[@CONSTRAINT] # REASON
     {{- range .Values.block }}
     {{- $package := required "each item of block needs a package" .package }}
+    {{- include "providerfs.checkRule" (toString $package) }}
     {{ regexReplaceAll "\\s+" (printf "%s # %v" $package (required "each item of block needs a reason" .reason)) " " }}
     {{- end }}
   {{- range $name, $text := .Values.fetch.lockFiles }}

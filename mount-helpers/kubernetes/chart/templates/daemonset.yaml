@@ -62,6 +62,9 @@ spec:
             {{- if or .Values.allowInstall (eq (toString .Values.allowInstall) "0") }}
             - --allow-install={{ include "providerfs.text" .Values.allowInstall }}
             {{- end }}
+            {{- if eq (toString .Values.shareAuthenticated) "true" }}
+            - --share-authenticated
+            {{- end }}
             {{- if .Values.metrics.enabled }}
             - --metrics=:{{ .Values.metrics.port }}
             {{- end }}
