@@ -13,6 +13,7 @@ tests![
     no_mount_warm_storm: ANY,
     large_cold_storm: ANY,
     small_cold_storm: ANY,
+    small_init_on_a_large_store: ANY,
     other_command: ANY,
     no_mount_other_command: ANY,
 ];
@@ -154,6 +155,49 @@ fn large_cold_storm() {
 
 fn small_cold_storm() {
     against_terragrunt(30);
+}
+
+/// Records how much longer an `init` with no lock file takes when the store has 5,000 packages than when it has 5.
+fn small_init_on_a_large_store() {
+    let registry: Registry = Registry::public();
+    install_wrapper(terraform());
+    project_of("p", &[&registry.everywhere("demo", "1.0.0").0]);
+    // A fifth of the packages are fetched, so that the wrapper has more than it may offer.
+    let fill = |count: usize| {
+        let package = |index: usize| Package::small(&format!("p{}", index / 10), &format!("1.0.{}", index % 10));
+        let is_fetched = |index: &usize| index.is_multiple_of(5);
+        (1..count)
+            .filter(|index| !is_fetched(index))
+            .for_each(|index| drop(package(index).pack_into(&format!("zips-{count}"))));
+        let fetched: Vec<Package> =
+            (1..count).filter(is_fetched).map(package).inspect(|package| registry.add(package)).collect();
+        let selectors: String = fetched.iter().map(|package| format!(" {}", package.selector())).collect();
+        let fetch: String = format!("&& providerfs fetch --mirror {} {selectors}", registry.url("/mirror/"));
+        let fetch: &str = if fetched.is_empty() { "" } else { &fetch };
+        sh(format!("export PROVIDERFS_STORE=store-{count}; providerfs import zips-{count} {fetch} && providerfs mount cache-{count}")).ok();
+    };
+    [5, 5000].into_iter().for_each(fill);
+    for (name, setting) in [
+        ("on a mount", "TF_PLUGIN_CACHE_DIR=/tmp/cache"),
+        ("with no mount", "TF_PLUGIN_CACHE_DIR= PROVIDERFS_NO_MOUNT=1 PROVIDERFS_STORE=/tmp/store"),
+    ] {
+        let milliseconds = |count: usize| {
+            sh("rm -rf p/.terraform*").ok();
+            1000.0
+                * time(|| {
+                    drop(
+                        sh(format!("export PATH=/tmp/wrappers:$PATH {setting}-{count}; {}", init(terraform(), "p")))
+                            .ok(),
+                    )
+                })
+                .seconds
+        };
+        let (small, large): (Vec<f64>, Vec<f64>) =
+            (0..31).map(|_| (milliseconds(5), milliseconds(5000))).skip(1).unzip();
+        let extra: f64 = median(large.iter().zip(&small).map(|(large, small)| large - small).collect());
+        let value: String = format!("{extra:.0} ms more than the {:.0} ms with 5", median(small));
+        figure(&format!("A small `init` with 5,000 packages stored, {name}, median of 30"), value);
+    }
 }
 
 /// Records how much longer a command takes through the wrapper, in the project `model`.
