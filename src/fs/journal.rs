@@ -36,9 +36,9 @@ pub fn last_server(file: &File) -> Option<ServerRecord> {
     read(file).into_iter().find_map(|record| if let Record::Server(server) = record { Some(server) } else { None })
 }
 
-/// The first release's journal has no record of its server, and counts as version 1.
+/// The journal of a new mount is empty, and suits this build.
 pub fn journal_version(file: &File) -> u32 {
-    last_server(file).map_or(1, |server| server.version)
+    last_server(file).map_or(VERSION, |server| server.version)
 }
 
 /// The providers of which a client has written some files to the mount, and could write the rest underneath it.

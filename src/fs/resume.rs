@@ -111,7 +111,7 @@ impl Resumption<'_> {
             Record::RetryDraft { node, install, path, .. } => drop(self.installs.restore_inode(node, install, path)),
             Record::File { handle, node, backing, file, uid, request, is_start } => {
                 let file: PublishedFile = file.into();
-                self.restore_inode(node, file.clone(), true, is_start != Some(false));
+                self.restore_inode(node, file.clone(), true, is_start);
                 let backing = backing.and_then(|id| parts.handles.backings.of(node, || Ok(id)).ok());
                 let open: Handle = match parts.blobs.open(self.blocking, &file) {
                     Ok((mut blob, _)) => {

@@ -28,8 +28,6 @@ const IMPLIED: InitFlags = InitFlags::FUSE_ASYNC_READ
     .union(InitFlags::FUSE_BIG_WRITES)
     .union(InitFlags::FUSE_MAX_PAGES)
     .union(InitFlags::FUSE_INIT_EXT);
-/// What the first release accepted, apart from passthrough. It did not record that.
-const AGREED_BY_FIRST_RELEASE: u64 = 0x4044_002b;
 
 /// What was settled in `FUSE_INIT`, the first request of a connection.
 #[derive(Clone, Serialize, Deserialize)]
@@ -38,24 +36,19 @@ pub struct InitParams {
     /// Those that the kernel offered.
     capabilities: u64,
     /// Those that are in force. No later server can add to them.
-    agreed: Option<u64>,
+    agreed: u64,
     /// Why there is no passthrough.
     pub fallback_reason: Option<String>,
 }
 
 impl InitParams {
-    fn agreed(&self) -> u64 {
-        let passthrough: u64 = if self.fallback_reason.is_none() { InitFlags::FUSE_PASSTHROUGH.bits() } else { 0 };
-        self.agreed.unwrap_or(self.capabilities & (AGREED_BY_FIRST_RELEASE | passthrough))
-    }
-
     /// A `FUSE_INIT` request that offers only what is in force, so that a server cannot believe that it has more.
     pub(super) fn init_request(&self) -> Vec<u8> {
         const INIT: u32 = 26;
         const WORDS: usize = 26;
         // The header holds the length, the opcode, the request's id in two words, and nothing else that matters.
         let header: [u32; 10] = [4 * WORDS as u32, INIT, 1, 1, 0, 0, 0, 0, 0, 0];
-        let (low, high) = (self.agreed() as u32, (self.agreed() >> 32) as u32);
+        let (low, high) = (self.agreed as u32, (self.agreed >> 32) as u32);
         let words = header.into_iter().chain([self.version.0, self.version.1, 128 << 10, low, high]).chain([0; WORDS]);
         words.take(WORDS).flat_map(u32::to_ne_bytes).collect()
     }
@@ -91,7 +84,7 @@ impl Filesystem for Initialiser {
         };
         let (version, capabilities) = ((config.kernel_abi().0, config.kernel_abi().1), config.capabilities().bits());
         let passthrough: InitFlags = if reason.is_none() { InitFlags::FUSE_PASSTHROUGH } else { InitFlags::empty() };
-        let agreed: Option<u64> = Some(capabilities & (REQUIRED | IMPLIED | passthrough).bits());
+        let agreed: u64 = capabilities & (REQUIRED | IMPLIED | passthrough).bits();
         self.params
             .send(InitParams { version, capabilities, agreed, fallback_reason: reason.map(str::to_owned) })
             .map_err(io::Error::other)
@@ -154,13 +147,11 @@ mod tests {
 
     #[test]
     fn a_later_server_is_offered_only_what_was_agreed() {
-        let offered = |agreed: Option<u64>| {
+        let offered = |agreed: u64| {
             let params = InitParams { version: (7, 40), capabilities: u64::MAX, agreed, fallback_reason: None };
             let word = |index: usize| u32::from_ne_bytes(params.init_request()[4 * index..][..4].try_into().unwrap());
             InitFlags::from_bits_retain(u64::from(word(13)) | u64::from(word(14)) << 32)
         };
-        assert_eq!(offered(Some(REQUIRED.bits())), REQUIRED);
-        // A build that needs more than the first release agreed cannot serve that release's mounts.
-        assert_eq!(offered(None), REQUIRED | IMPLIED | InitFlags::FUSE_PASSTHROUGH);
+        assert_eq!(offered(REQUIRED.bits()), REQUIRED);
     }
 }

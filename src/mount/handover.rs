@@ -20,7 +20,7 @@ use crate::store::Store;
 use crate::sys::passing;
 use crate::{fs, sys};
 
-pub use terms::{FirstRelease, Terms, VERSION};
+pub use terms::{Terms, VERSION};
 pub use turn::Turn;
 
 /// Asks a supervisor or a server for a reload.

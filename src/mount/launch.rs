@@ -80,7 +80,6 @@ pub fn spawn(
         let file = File::options().append(true).create(true).mode(0o600).open(log);
         command.arg("--log").arg(log).stderr(file.map_or_else(|_| Stdio::null(), Stdio::from));
     }
-    // The first release refuses this flag. That is as well, because its server would not wait for its turn.
     command.args(handover.map(|_| format!("--handover={}", handover::VERSION)));
     let input = handover.map(Handover::for_child).transpose().context("cannot pass the connection on")?;
     command.arg(plan.point.path()).stdin(input.unwrap_or_else(Stdio::null)).stdout(Stdio::piped());

@@ -46,7 +46,7 @@ impl Underneath {
             let word: String = text::shell_path(point.path());
             format!(
                 "the directory under {point} is out of reach; run this as the user who mounted it and in the same container, \
-                 or if an earlier release mounted it, run `providerfs unmount {word}` and mount again first"
+                 or run `providerfs unmount {word}` and mount again first"
             )
         })?;
         Ok(Self { directory, point: point.clone() })

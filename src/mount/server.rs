@@ -5,10 +5,7 @@
 mod ending;
 mod extras;
 
-use std::fs::File;
-use std::io;
 use std::net::TcpListener;
-use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::mpsc::channel;
 
@@ -16,7 +13,7 @@ use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
 
 use super::blocker;
-use super::handover::{FirstRelease, Handover, LEAVE_SIGNAL, MADE_WAY, RELOAD_SIGNAL, Turn};
+use super::handover::{Handover, LEAVE_SIGNAL, MADE_WAY, RELOAD_SIGNAL, Turn};
 use super::launch::{Plan, START_TIMEOUT};
 use super::listener::spawn;
 use crate::fs::{self, Blocking, Fs, Linux, Policy, Setup};
@@ -25,21 +22,17 @@ use crate::status::{MountInfo, Status};
 use crate::sys;
 use ending::{Ending, Event, MainLoop};
 
-/// Returns when the mount has gone. Its threads are still running then, so the process must exit. There is no `handover` under
-/// the first release's supervisor.
-pub fn serve(plan: &Plan, handover: Option<Handover>, serving: impl FnOnce()) -> Result<()> {
+/// Returns when the mount has gone. Its threads are still running then, so the process must exit.
+pub fn serve(plan: &Plan, handover: Handover, serving: impl FnOnce()) -> Result<()> {
     sys::daemon::raise_descriptor_limit();
     sys::daemon::map_large_allocations();
     let mut signals = sys::daemon::stop_signals()?;
     [RELOAD_SIGNAL, LEAVE_SIGNAL].into_iter().try_for_each(|signal| signals.add_signal(signal))?;
-    let has_first_supervisor: bool = handover.is_none();
-    let (handover, least_epoch): (Handover, u64) =
-        handover.map_or_else(|| from_first_release(plan), |given| Ok((given, 0)))?;
     let mut setup: Setup = load(plan, &handover)?;
 
     // Neither of these may end before the process does: the next server would start, or find its backings closed.
     let turn: &'static Turn = Box::leak(Box::new(Turn::take(&handover.journal, START_TIMEOUT)?));
-    setup.epoch = fs::last_server(&handover.journal).map_or(0, |last| last.epoch + 1).max(least_epoch);
+    setup.epoch = fs::last_server(&handover.journal).map_or(0, |last| last.epoch + 1);
     setup.info.restarts = setup.epoch;
     let is_first: bool = setup.epoch == 0;
     let fs: &'static Fs = Box::leak(Box::new(Fs::new(Blocking::not_a_request_thread(), setup)?));
@@ -60,7 +53,7 @@ pub fn serve(plan: &Plan, handover: Option<Handover>, serving: impl FnOnce()) ->
     let (own_plan, own_gate) = (plan.clone(), Arc::clone(&gate));
     spawn("heartbeat", move || extras::beat(&own_plan, fs, &own_gate, handover))?;
 
-    let outcome = MainLoop { fs, gate: &gate, turn, handover, can_resend, has_first_supervisor }.run(&events);
+    let outcome = MainLoop { fs, gate: &gate, turn, handover, can_resend }.run(&events);
     // The thread that has it may be waiting for the disk. Whoever finds the socket dead removes it then.
     drop(doorbell.try_lock().and_then(|mut listener| listener.take()));
     if outcome? == Ending::MadeWay {
@@ -70,19 +63,6 @@ pub fn serve(plan: &Plan, handover: Option<Handover>, serving: impl FnOnce()) ->
     fs.abandon_installs(Blocking::not_a_request_thread());
     tracing::info!("stopped serving {}", plan.point);
     Ok(())
-}
-
-/// Also returns that supervisor's count of servers.
-fn from_first_release(plan: &Plan) -> Result<(Handover, u64)> {
-    let first: FirstRelease = FirstRelease::receive()?;
-    let handover = Handover {
-        terms: first.terms(plan.point.path().to_owned(), plan.store.root().to_owned(), &plan.options),
-        device: io::stdin().as_fd().try_clone_to_owned()?.into(),
-        journal: File::options().read(true).write(true).open(&first.journal)?,
-        leases: plan.store.open_leases()?,
-        underneath: None,
-    };
-    Ok((handover, first.epoch))
 }
 
 /// Reads the store, while the last server may still be serving. The epoch is known only once that has ended.

@@ -64,7 +64,7 @@ pub fn start(
             machine::check(options)?;
             Store::open(store)?.require_owner()?;
             tracing::warn!(
-                "waiting for the mount on {point} to end, because it is the first release's, or has another store or flags that \
+                "waiting for the mount on {point} to end, because it cannot be handed over, or has another store or flags that \
                  cannot change; the runs of that moment will fail"
             );
             report_ready();

@@ -88,7 +88,7 @@ fn an_open_in_its_retry_survives_a_kill() {
             outcomes.filter_map(Result::err).filter(|error| !was_lost(error)).collect::<Vec<_>>()
         };
         thread::scope(|scope| {
-            // The first release mixed up the retries of threads whose ids agree modulo 128.
+            // Threads whose ids agree modulo 128 must not share a retry.
             let (chosen, choices) = std::sync::mpsc::channel();
             let candidate = || {
                 let chosen = chosen.clone();

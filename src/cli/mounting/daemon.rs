@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use crate::cli::log::Style;
 use crate::cli::places::StorePlace;
@@ -55,7 +55,11 @@ impl Daemon {
             let handover = self.handover.map(|_| Handover::receive(std::io::stdin())).transpose()?;
             match self.role {
                 Role::Supervisor => mount::supervise(&plan, handover, serving),
-                Role::Server => mount::serve(&plan, handover, serving),
+                Role::Server => mount::serve(
+                    &plan,
+                    handover.context("its supervisor gave this server no mount; unmount, and mount again")?,
+                    serving,
+                ),
             }
         };
         match run() {

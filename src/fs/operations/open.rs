@@ -182,7 +182,7 @@ fn serve(
     let backing_id = backing.as_ref().map(|backing| backing.id);
     let handle = request.add_handle(Handle::Blob { blob, _backing: backing }, ticket);
     let (uid, request) = (Some(request.caller.uid), Some(request.caller.request));
-    let is_start: Option<bool> = Some(access == Access::Run);
+    let is_start: bool = access == Access::Run;
     // Serving it unrecorded risks a failure at a restart, while refusing it would be a sure one.
     if !parts.journal.put(&Record::File {
         handle,

@@ -1,19 +1,18 @@
 //! What is settled when a mount is made, and holds for all its servers. The reader may be a later release than the
-//! writer, so fields may only be added. `tests/handovers` has a sample of each version.
+//! writer, so fields may only be added. `tests/handovers` has a sample.
 
 use std::hash::{BuildHasher, RandomState};
 use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::fuse::InitParams;
 use crate::mount_options::MountOptions;
 use crate::sys;
 
-/// It changes only when an earlier release could not serve the mount safely. Version 1 is [`FirstRelease`].
+/// It changes only when an earlier release could not serve the mount safely.
 pub const VERSION: u32 = 2;
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -67,31 +66,6 @@ impl Terms {
     }
 }
 
-/// What the first release's supervisor tells its server, in a variable. The device is the server's standard input.
-#[derive(Deserialize)]
-pub struct FirstRelease {
-    terms: InitParams,
-    device: String,
-    seed: u64,
-    mounted: Timestamp,
-    /// How many servers the mount has had.
-    pub epoch: u64,
-    pub journal: PathBuf,
-}
-
-impl FirstRelease {
-    pub fn receive() -> Result<Self> {
-        let text: String = std::env::var("PROVIDERFS_HANDOVER").unwrap_or_default();
-        serde_json::from_str(&text).context("a server can only be started by `providerfs mount`")
-    }
-
-    pub fn terms(&self, mountpoint: PathBuf, store: PathBuf, options: &MountOptions) -> Terms {
-        let new: Terms = Terms::new(self.terms.clone(), self.device.clone(), mountpoint, store, options);
-        let age: Duration = Timestamp::now().duration_since(self.mounted).try_into().unwrap_or_default();
-        Terms { seed: self.seed, mounted: new.mounted.saturating_sub(age), ..new }
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use serde_json::Value;
@@ -103,10 +77,7 @@ mod tests {
     }
 
     #[test]
-    fn every_version_is_read_and_this_one_is_written_as_its_sample() {
-        let first: FirstRelease = serde_json::from_slice(&sample(1)).unwrap();
-        let terms = first.terms("/cache".into(), "/store".into(), &MountOptions::default());
-        assert_eq!((terms.seed, terms.device.as_str(), first.epoch), (7, "0:52", 3));
+    fn this_version_is_written_as_its_sample() {
         let written = serde_json::to_value(Terms::parse(&sample(VERSION)).unwrap()).unwrap();
         assert_eq!(written, serde_json::from_slice::<Value>(&sample(VERSION)).unwrap());
     }

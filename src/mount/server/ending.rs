@@ -41,8 +41,6 @@ pub struct MainLoop<'a> {
     pub turn: &'a Turn,
     pub handover: &'a Handover,
     pub can_resend: bool,
-    /// The first release's supervisor starts the next server only when this one has ended.
-    pub has_first_supervisor: bool,
 }
 
 impl MainLoop<'_> {
@@ -57,10 +55,10 @@ impl MainLoop<'_> {
                     self.handover.note_cut_installs();
                     return outcome.map(|()| Ending::Unmounted).context("the FUSE connection failed");
                 }
-                Ok(Event::Signal(RELOAD_SIGNAL)) if !self.has_first_supervisor => {
+                Ok(Event::Signal(RELOAD_SIGNAL)) => {
                     let _ = writeln!(io::stdout(), "{RELOAD_REQUEST}");
                 }
-                Ok(Event::Signal(RELOAD_SIGNAL | LEAVE_SIGNAL)) => must_leave = true,
+                Ok(Event::Signal(LEAVE_SIGNAL)) => must_leave = true,
                 // A mount that is being taken over is not this server's to end.
                 Ok(Event::Signal(_)) if stopped.is_none() && self.turn.is_wanted() => must_leave = true,
                 Ok(Event::Signal(_)) if stopped.is_none() => {
