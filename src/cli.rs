@@ -1,15 +1,18 @@
-//! The command line: the only code that prints, apart from the wrapper's relay of a client's output.
+//! The command line: the only code that prints.
 //! Data goes to standard output, everything else to standard error.
 //! Exit status 0 is success, 1 failure and 2 misuse.
 
 mod arrival;
 mod block;
+mod checks;
 mod doctor;
 mod env;
 mod export;
 mod fetch;
 mod gc;
 mod history;
+#[cfg(target_os = "linux")]
+mod holders;
 mod import;
 mod list;
 mod lock;

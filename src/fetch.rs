@@ -6,21 +6,24 @@
 mod demand;
 mod error;
 mod found;
+pub mod relock;
+pub mod remote;
 mod sources;
 mod supplier;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use crate::address::{Platform, Version};
-use crate::blocks::Rules;
+use crate::control::live_mount;
+use crate::package::blocks::Rules;
 use crate::package::{Package, PackageId, Rank};
-use crate::progress::Progress;
 use crate::store::{
     self, Attempt, Candidate, Cause, Claim, Existing, Generation, Heartbeat, Outcome, Staging, Store, StoreClaim,
     StoreError,
 };
-use crate::{live_mount, parallel};
+use crate::sys::parallel;
+use crate::terraform::address::{Platform, Version};
+use crate::text::progress::Progress;
 
 pub use demand::{Demand, Lock, Wanted};
 pub use error::{FetchError, contain};

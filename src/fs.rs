@@ -64,8 +64,8 @@ use std::fs::File;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::inbox::Inbox;
-use crate::status::{MountInfo, Status};
+use crate::control::inbox::Inbox;
+use crate::control::status::{MountInfo, Status};
 use crate::store::{Generation, Store, StoreError};
 
 pub use client::Policy;

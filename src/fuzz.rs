@@ -7,14 +7,17 @@ use std::fmt::{Debug, Display};
 use std::path::Path;
 use std::str::FromStr;
 
-use crate::address::{Address, Constraint, Host, Platform, Version};
-use crate::config::{Client, Config, Location, OciRepository};
-use crate::executable::{self, Target};
-use crate::import::{self, Form, Source};
+use crate::fetch::remote;
+use crate::package::executable::{self, Target};
 use crate::package::{Origin, PackageId, Selector};
-use crate::progress::Silent;
+use crate::store::import::{self, Form, Source};
 use crate::store::{Cause, Limits, Store};
-use crate::{cli, go_json, lockfile, remote, text, units};
+use crate::terraform::address::{Address, Constraint, Host, Platform, Version};
+use crate::terraform::config::{Client, Config, Location, OciRepository};
+use crate::terraform::{go_json, lockfile};
+use crate::text::progress::Silent;
+use crate::text::units;
+use crate::{cli, text};
 
 pub struct Check {
     pub name: &'static str,

@@ -11,6 +11,7 @@ mod adopt;
 pub mod apparmor;
 mod blocker;
 mod collector;
+mod fuse;
 mod handover;
 mod hold;
 mod launch;

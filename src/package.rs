@@ -1,5 +1,8 @@
-//! Packages: what names one, what it holds, and what makes one fit to publish. No I/O.
+//! Packages: what names one, what it holds, and what makes one fit to publish, and the rules that block one.
 
+pub mod blocks;
+pub mod digest;
+pub mod executable;
 mod id;
 mod origin;
 mod selector;
@@ -11,8 +14,8 @@ use std::io;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::digest::{self, Digest};
-use crate::executable::{self, ReadAt};
+use digest::Digest;
+use executable::ReadAt;
 
 pub use id::{PACKAGE_DEPTH, PackageId, RULESET_PREFIX, split_path};
 pub use origin::{OWNER, Origin, Rank, Voucher};

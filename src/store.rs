@@ -9,10 +9,12 @@ mod claims;
 mod collect;
 mod copies;
 mod error;
+pub mod export;
 mod generation;
 mod hashes;
 mod history;
 mod identity;
+pub mod import;
 mod judge;
 mod leases;
 #[cfg(target_os = "linux")]
@@ -35,12 +37,12 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use crate::address::Platform;
-use crate::blocks::Rules;
-use crate::digest::Digest;
-use crate::executable::Target;
 use crate::package::Package;
+use crate::package::blocks::Rules;
+use crate::package::digest::Digest;
+use crate::package::executable::Target;
 use crate::sys;
+use crate::terraform::address::Platform;
 
 pub use adoptions::{Adoptions, CutInstalls};
 pub use claims::{Attempt, Claim, Heartbeat, StoreClaim, wait_for};

@@ -1,4 +1,4 @@
-//! Every call that the standard library lacks, and the only `unsafe` code.
+//! Every call that the standard library lacks, the only `unsafe` code, and pools of threads.
 //!
 //! `unix` holds what is the same everywhere. Each system has a module with the functions that are exported
 //! from `os` below. Linux's also has what only a mount needs.
@@ -9,7 +9,12 @@
 mod linux;
 #[cfg(target_os = "macos")]
 mod macos;
+#[cfg(target_os = "linux")]
+pub mod mirror_reader;
+pub mod parallel;
 mod unix;
+#[cfg(target_os = "linux")]
+pub mod workers;
 
 #[cfg(target_os = "linux")]
 use linux as os;

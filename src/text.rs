@@ -1,5 +1,9 @@
 //! Values as people read them, and outside names made safe for a terminal, a log or a shell.
 
+pub mod log_queue;
+pub mod progress;
+pub mod units;
+
 use std::borrow::Cow;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};

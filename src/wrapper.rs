@@ -37,8 +37,8 @@ use std::process::{Command, ExitStatus};
 
 use anyhow::Result;
 
-use crate::config::{self, CACHE_VARIABLE};
-use crate::progress::Progress;
+use crate::terraform::config::{self, CACHE_VARIABLE};
+use crate::text::progress::Progress;
 use arguments::Init;
 use caches::Caches;
 use call::{Call, Setting};

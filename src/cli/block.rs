@@ -7,7 +7,7 @@ use anyhow::{Result, bail, ensure};
 
 use super::places::StorePlace;
 use super::{Reported, output, withdrawal};
-use crate::blocks::{self, Rule, Rules};
+use crate::package::blocks::{self, Rule, Rules};
 use crate::package::{Package, Selector};
 use crate::store::Store;
 use crate::text;

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 
 use super::output;
 use super::places::{Directory, StorePlace};
-use crate::doctor::{self, Finding, Level};
+use crate::cli::checks::{self, Finding, Level};
 use crate::{sys, text};
 
 /// Check this machine, the mount and the clients' settings, and give a remedy for what is wrong
@@ -25,9 +25,9 @@ pub struct Doctor {
 impl Doctor {
     pub fn run(self, store: &StorePlace) -> Result<()> {
         let point: PathBuf = sys::files::resolve(&self.directory.path()?)?;
-        let mounted: Option<PathBuf> = doctor::store_at(&point)?.filter(|_| !store.is_explicit());
+        let mounted: Option<PathBuf> = checks::store_at(&point)?.filter(|_| !store.is_explicit());
         let store: PathBuf = sys::files::resolve(&mounted.map_or_else(|| store.path_to_mount(&point), Ok)?)?;
-        let findings: Vec<Finding> = doctor::examine(&store, &point)?;
+        let findings: Vec<Finding> = checks::examine(&store, &point)?;
         let problems: usize = findings.iter().filter(|finding| finding.level == Level::Problem).count();
         if self.json {
             output::json(&findings)?;

@@ -11,11 +11,14 @@ use anyhow::{Context, Result, anyhow, ensure};
 use super::places::{self, Directory, StorePlace};
 use super::variables::{self, Cache, Settings};
 use super::{mounting, output};
-use crate::config::{TFLINT_PLUGINS, TFLINT_VARIABLE};
-use crate::mount_options::{Impossible, MountOptions};
-use crate::remembered::Remembered;
+use crate::control::mount_options::{Impossible, MountOptions};
+use crate::control::remembered::Remembered;
+use crate::package::blocks;
 use crate::store::{Cause, Collection, Limits, Store};
-use crate::{blocks, config, sys, text, units, wrapper};
+use crate::terraform::config;
+use crate::terraform::config::{TFLINT_PLUGINS, TFLINT_VARIABLE};
+use crate::text::units;
+use crate::{sys, text, wrapper};
 
 /// Mount if need be, put the wrapper in front of the clients, and become a command
 ///

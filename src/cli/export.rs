@@ -10,11 +10,11 @@ use serde_json::{Value, json};
 use super::places::StorePlace;
 use super::progress::Bars;
 use super::{Reported, output};
-use crate::address::Platform;
-use crate::lockfile::{self, Locked};
 use crate::package::{Package, PackageId};
-use crate::store::{Generation, Store};
-use crate::{export, text};
+use crate::store::{Generation, Store, export};
+use crate::terraform::address::Platform;
+use crate::terraform::lockfile::{self, Locked};
+use crate::text;
 
 /// Write the packages to a plain directory, which works as a cache or as a filesystem mirror
 ///

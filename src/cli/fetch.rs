@@ -10,12 +10,12 @@ use serde_json::{Value, json};
 use super::places::StorePlace;
 use super::progress::Bars;
 use super::{Reported, arrival, output};
-use crate::address::{Address, Constraint, Invalid, Platform};
-use crate::config::{self, Client, Location};
+use crate::fetch::remote::Mirror;
 use crate::fetch::{self, Demand, Fetched, Report, Sources};
-use crate::lockfile::{self, LockFile};
-use crate::remote::Mirror;
 use crate::store::{Cause, Outcome, Store};
+use crate::terraform::address::{Address, Constraint, Invalid, Platform};
+use crate::terraform::config::{self, Client, Location};
+use crate::terraform::lockfile::{self, LockFile};
 use crate::text;
 
 /// `[HOST/]NAMESPACE/TYPE[@CONSTRAINT]`. The host that is left out depends on the client.

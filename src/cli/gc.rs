@@ -8,9 +8,11 @@ use serde_json::{Value, json};
 
 use super::output;
 use super::places::StorePlace;
-use crate::remembered::Remembered;
+use crate::control::remembered::Remembered;
 use crate::store::{Cause, Collection, Limits, Store};
-use crate::{lockfile, text, units, wrapper};
+use crate::terraform::lockfile;
+use crate::text::units;
+use crate::{text, wrapper};
 
 /// Free space, least recently used first
 ///

@@ -8,9 +8,9 @@ use serde_json::{Value, json};
 use super::places::StorePlace;
 use super::progress::Bars;
 use super::{Reported, arrival, output};
-use crate::address::Platform;
-use crate::import::{self, Given, ImportError, Manner, Naming, Report, Source};
+use crate::store::import::{self, Given, ImportError, Manner, Naming, Report, Source};
 use crate::store::{Cause, Store};
+use crate::terraform::address::Platform;
 use crate::text;
 
 /// Add provider zips, mirrors, caches and TFLint plugin directories to the store

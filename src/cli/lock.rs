@@ -8,13 +8,13 @@ use serde_json::{Value, json};
 use super::places::StorePlace;
 use super::progress::Bars;
 use super::{Reported, output};
-use crate::address::Platform;
-use crate::config::{Client, Location};
 use crate::fetch::Sources;
-use crate::lockfile::LockFile;
-use crate::relock::{self, Lack, Relock, Survey};
-use crate::remote::Mirror;
+use crate::fetch::relock::{self, Lack, Relock, Survey};
+use crate::fetch::remote::Mirror;
 use crate::store::Store;
+use crate::terraform::address::Platform;
+use crate::terraform::config::{Client, Location};
+use crate::terraform::lockfile::LockFile;
 use crate::text;
 
 /// Add each platform's hashes to lock files, as `terraform providers lock` does

@@ -16,8 +16,8 @@ use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
 use tracing_subscriber::registry::LookupSpan;
 
 use super::progress;
-use crate::log_queue::LogQueue;
 use crate::text;
+use crate::text::log_queue::LogQueue;
 
 /// A log that passes this size becomes `NAME.log.1`, in place of the one before.
 const ROTATE_AT: u64 = 4 << 20;

@@ -20,12 +20,12 @@ use anyhow::Result;
 use super::places::{self, StorePlace};
 use super::progress::Bars;
 use super::{Arguments, log};
-use crate::config::{self, TFLINT_PLUGINS};
-use crate::live_mount::{self, STATUS_FILE};
+use crate::control::live_mount::{self, STATUS_FILE};
+use crate::control::mount_options::{Impossible, MountOptions};
+use crate::control::remembered::Remembered;
 use crate::mount::{Manner, MountPoint, State};
-use crate::mount_options::{Impossible, MountOptions};
-use crate::remembered::Remembered;
 use crate::store::Store;
+use crate::terraform::config::{self, TFLINT_PLUGINS};
 use crate::{sys, text};
 
 #[derive(clap::Subcommand)]
@@ -77,7 +77,7 @@ impl Command {
             Self::Status(command) => command.run(),
             Self::Ps(command) => command.run(store),
             Self::Daemon(command) => command.run(store),
-            Self::ReadMirror { pid, uid, package } => Ok(crate::mirror_reader::send(pid, uid, &package)?),
+            Self::ReadMirror { pid, uid, package } => Ok(crate::sys::mirror_reader::send(pid, uid, &package)?),
             // Only a check of the options is left as this command.
             Self::Fstab(_) => Ok(()),
         }

@@ -7,7 +7,7 @@ use anyhow::{Result, bail};
 
 use super::places::StorePlace;
 use super::{Arguments, log};
-use crate::mount_options::{ALTERNATIVE, Impossible, MountOptions};
+use crate::control::mount_options::{ALTERNATIVE, Impossible, MountOptions};
 
 const CAUSE: &str = "the mount needs Linux";
 

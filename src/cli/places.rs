@@ -5,12 +5,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::blocks::{Rule, Rules};
-use crate::config::{self, CACHE_VARIABLE, Client, Config, home, path_variable};
-use crate::live_mount::{self, Summary};
-use crate::remembered::Remembered;
+use crate::control::live_mount::{self, Summary};
+use crate::control::remembered::Remembered;
+use crate::package::blocks::{Rule, Rules};
 use crate::store::Store;
 use crate::sys;
+use crate::terraform::config::{self, CACHE_VARIABLE, Client, Config, home, path_variable};
 
 pub const STORE_VARIABLE: &str = "PROVIDERFS_STORE";
 

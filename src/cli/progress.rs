@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 
 use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
 
-use crate::progress::{Progress, Task};
 use crate::text;
+use crate::text::progress::{Progress, Task};
 
 const BETWEEN_LINES: Duration = Duration::from_secs(10);
 /// Of all that the template draws after the label.

@@ -7,10 +7,11 @@ use anyhow::{Result, anyhow};
 
 use super::mounting;
 use super::places::{STORE_VARIABLE, StorePlace};
-use crate::config::{self, CACHE_VARIABLE, MAY_BREAK_VARIABLE, NO_MOUNT_VARIABLE, TFLINT_VARIABLE};
-use crate::mount_options::Impossible;
+use crate::control::live_mount;
+use crate::control::mount_options::Impossible;
 use crate::store::Store;
-use crate::{live_mount, wrapper};
+use crate::terraform::config::{self, CACHE_VARIABLE, MAY_BREAK_VARIABLE, NO_MOUNT_VARIABLE, TFLINT_VARIABLE};
+use crate::wrapper;
 
 /// Terragrunt takes its client from either of these.
 const TERRAGRUNT_VARIABLES: [&str; 2] = ["TG_TF_PATH", "TERRAGRUNT_TFPATH"];

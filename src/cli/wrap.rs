@@ -11,7 +11,8 @@ use clap::ValueEnum;
 use super::places::StorePlace;
 use super::progress::Bars;
 use super::{log, mounting};
-use crate::{config, sys, text, wrapper};
+use crate::terraform::config;
+use crate::{sys, text, wrapper};
 
 /// What a shell answers for a command that it cannot find.
 const NOT_FOUND: u8 = 127;

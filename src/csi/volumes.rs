@@ -19,8 +19,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 
-use crate::digest::Digest;
 use crate::mount::MountPoint;
+use crate::package::digest::Digest;
 use crate::sys::binds::{self, Bind};
 use crate::sys::mounts::{self, MountEntry};
 

@@ -4,9 +4,9 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 
 use super::FetchError;
-use crate::address::{Address, Constraint, Invalid, Platform, Version};
-use crate::lockfile::LockFile;
 use crate::package::{Package, PackageId};
+use crate::terraform::address::{Address, Constraint, Invalid, Platform, Version};
+use crate::terraform::lockfile::LockFile;
 use crate::text;
 
 /// One lock file's word on one provider.

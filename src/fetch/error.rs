@@ -1,12 +1,12 @@
 //! Why one package was not fetched. The caller names the package; these give the cause and remedy.
 
-use crate::address::{Invalid, Platform};
-use crate::blocks::Blocked;
-use crate::config::ConfigError;
-use crate::import::ImportError;
+use crate::fetch::remote::RemoteError;
 use crate::package::PackageId;
-use crate::remote::RemoteError;
+use crate::package::blocks::Blocked;
 use crate::store::StoreError;
+use crate::store::import::ImportError;
+use crate::terraform::address::{Invalid, Platform};
+use crate::terraform::config::ConfigError;
 use crate::text;
 
 #[derive(Debug, thiserror::Error)]
@@ -36,7 +36,7 @@ pub enum FetchError {
         text::shell_word(&id.selector())
     )]
     Conflict { id: PackageId, difference: String },
-    #[error("{}", crate::mount_options::PRIVATE_RULE)]
+    #[error("{}", crate::control::mount_options::PRIVATE_RULE)]
     Private,
     #[error(transparent)]
     Blocked(#[from] Blocked),

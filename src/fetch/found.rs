@@ -4,12 +4,12 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::FetchError;
-use crate::import::{self, Form, Source};
+use crate::fetch::remote::{self, Http, Offer, Sink};
 use crate::package::{Origin, PackageId};
-use crate::progress::Progress;
-use crate::remote::{self, Http, Offer, Sink};
+use crate::store::import::{self, Form, Source};
 use crate::store::{BlobWriter, Candidate, StagedBlob, Staging};
 use crate::sys;
+use crate::text::progress::Progress;
 
 pub enum Place {
     Local(Source),

@@ -14,12 +14,13 @@ use super::FetchError;
 use super::demand::{Demand, Lock, Wanted};
 use super::found::{Found, Place};
 use super::supplier::{Connected, Supplier, Versions};
-use crate::address::{Address, Host, OPENTOFU_HOST, Version};
-use crate::config::{self, Client, Config, ConfigError, Location, OciRepository};
-use crate::digest::Digest;
-use crate::import::Source;
-use crate::remote::{Http, Lookup, Mirror, Registry, RemoteError, Repository};
-use crate::{import, text};
+use crate::fetch::remote::{Http, Lookup, Mirror, Registry, RemoteError, Repository};
+use crate::package::digest::Digest;
+use crate::store::import;
+use crate::store::import::Source;
+use crate::terraform::address::{Address, Host, OPENTOFU_HOST, Version};
+use crate::terraform::config::{self, Client, Config, ConfigError, Location, OciRepository};
+use crate::text;
 
 /// Works each answer out once, however many threads ask at the same moment.
 struct Memo<K, V>(Mutex<HashMap<K, Arc<OnceLock<V>>>>);

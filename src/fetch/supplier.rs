@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::demand::Wanted;
-use crate::address::{Address, Version};
-use crate::import::Source;
-use crate::remote::{Lookup, Mirror, Offer, Registry, RemoteError, Repository};
+use crate::fetch::remote::{Lookup, Mirror, Offer, Registry, RemoteError, Repository};
+use crate::store::import::Source;
+use crate::terraform::address::{Address, Version};
 
 /// Each version with its platforms, as far as the source tells them beforehand.
 pub type Versions = BTreeMap<Version, BTreeSet<String>>;

@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 use super::error::Reason;
 use super::host::{Blocking, Host, Lane};
 use super::path::PublishedFile;
-use crate::digest::Digest;
+use crate::package::digest::Digest;
 use crate::package::{FileEntry, Package, PackageId};
 use crate::store::{Lease, Leases, Store, User};
 use crate::sys;

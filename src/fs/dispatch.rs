@@ -17,7 +17,7 @@ use super::ids::{Caller, HandleId, RequestId, ThreadId};
 use super::operations;
 use super::parts::Parts;
 use super::request::Request;
-use crate::status::Refusal;
+use crate::control::status::Refusal;
 
 /// A request's place in its system call. The names are for the log.
 #[derive(Clone, Copy, Debug)]

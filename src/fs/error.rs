@@ -4,10 +4,10 @@ use std::path::PathBuf;
 
 use super::choice::Stale;
 use super::host::Lane;
-use crate::address::Platform;
-use crate::blocks::Blocked;
+use crate::package::blocks::Blocked;
 use crate::package::{Flaw, PackageId};
 use crate::store::StoreError;
+use crate::terraform::address::Platform;
 use crate::text;
 
 #[derive(Debug)]
@@ -105,7 +105,7 @@ pub enum Reason {
     Store(#[from] StoreError),
     #[error(transparent)]
     Blocked(#[from] Blocked),
-    #[error("{}", crate::mount_options::PRIVATE_RULE)]
+    #[error("{}", crate::control::mount_options::PRIVATE_RULE)]
     Private,
     #[error("{0}")]
     StoreLost(String),

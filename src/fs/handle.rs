@@ -13,7 +13,7 @@ use super::blobs::OpenBlob;
 use super::ids::{HandleId, RequestId, first_id};
 use super::install::{Install, Writer};
 use super::quota::{Quota, Ticket};
-use crate::inbox::Session;
+use crate::control::inbox::Session;
 use crate::store::{Lease, Spooled};
 
 pub use backings::{Backing, Backings};

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use jiff::Timestamp;
 
 use super::ids::{BackingId, InodeNo, ProcessId, ThreadId};
-use crate::mirror_reader::Reader;
+use crate::sys::mirror_reader::Reader;
 
 pub use linux::Linux;
 

@@ -16,9 +16,9 @@ use super::locks::Locks;
 use super::quota::Quota;
 use super::report::Report;
 use super::view::View;
-use crate::inbox::Inbox;
+use crate::control::inbox::Inbox;
+use crate::control::status::{InstallStatus, MountInfo, Status};
 use crate::package::{Package, PackageId};
-use crate::status::{InstallStatus, MountInfo, Status};
 use crate::store::{Generation, Staging, Store};
 
 pub struct Parts {

@@ -5,8 +5,8 @@ use std::collections::VecDeque;
 use parking_lot::Mutex;
 
 use super::host::Blocking;
-use crate::log_queue;
-use crate::status::{Counters, Refusal};
+use crate::control::status::{Counters, Refusal};
+use crate::text::log_queue;
 
 const KEPT_REFUSALS: usize = 10;
 /// The most that are logged between two sweeps. One `rm -rf` is refused once for each file.

@@ -26,7 +26,7 @@ use std::time::Duration;
 use tempfile::TempDir;
 
 use super::{Blocking, Fs, Policy, Setup};
-use crate::mount_options::MountOptions;
+use crate::control::mount_options::MountOptions;
 use crate::package::{FileEntry, Origin, Package, Rank};
 use crate::store::{Candidate, Cause, Existing, Store, StoreError};
 use host::{FakeHost, FakeLink};

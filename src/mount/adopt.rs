@@ -5,10 +5,10 @@ use std::path::Path;
 use anyhow::{Context, Result};
 
 use super::{MountPoint, originals};
-use crate::blocks::Rules;
-use crate::import::{self, ImportError, Manner, Source};
-use crate::progress::Progress;
+use crate::package::blocks::Rules;
+use crate::store::import::{self, ImportError, Manner, Source};
 use crate::store::{Adoptions, Cause, CutInstalls, Outcome, Store};
+use crate::text::progress::Progress;
 use crate::{sys, text};
 
 /// Working directories link into the cache, so a store that cannot take a good package fails the mount.

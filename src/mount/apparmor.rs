@@ -2,7 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
-use crate::{config, sys};
+use crate::sys;
+use crate::terraform::config;
 
 const PROFILE: &str = "/etc/apparmor.d/fusermount3";
 /// Administrators put their own rules here.

@@ -3,9 +3,9 @@
 use std::path::Path;
 use std::time::Duration;
 
-use crate::blocks::{Rule, Rules};
+use crate::control::mount_options::{MountOptions, PRIVATE_RULE};
 use crate::fs::{Blocking, Fs};
-use crate::mount_options::{MountOptions, PRIVATE_RULE};
+use crate::package::blocks::{Rule, Rules};
 use crate::store::Store;
 
 const POLL: Duration = Duration::from_secs(1);

@@ -4,7 +4,8 @@ use std::time::{Duration, Instant};
 
 use crate::fs::Fs;
 use crate::store::{Cause, Collection, Limits, Store, StoreError};
-use crate::{text, units};
+use crate::text;
+use crate::text::units;
 
 const POLL: Duration = Duration::from_secs(1);
 

@@ -9,8 +9,9 @@ use super::handover::Handover;
 use super::handover::offers::{self, HOLDER, SUPERVISOR};
 use super::listener::Listener;
 use super::{MountPoint, State};
+use crate::sys;
 use crate::sys::mounts::{MountEntry, TableWatch};
-use crate::{sys, units};
+use crate::text::units;
 
 /// The handover is taken again this often, because its leases change with the store.
 const RENEW_EVERY: Duration = Duration::from_secs(5);

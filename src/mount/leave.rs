@@ -7,9 +7,9 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 
 use super::{MountPoint, Underneath, unmount};
-use crate::export::Export;
-use crate::progress::Progress;
+use crate::store::export::Export;
 use crate::store::{Adoptions, Generation, Store};
+use crate::text::progress::Progress;
 
 /// Returns how many packages the plain cache then has from the store.
 ///

@@ -7,8 +7,9 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 
-use crate::mount_options::{Impossible, MountOptions};
-use crate::{config, sys};
+use crate::control::mount_options::{Impossible, MountOptions};
+use crate::sys;
+use crate::terraform::config;
 
 pub fn check_device() -> Result<(), Impossible> {
     let device: &str = sys::mounts::FUSE_DEVICE;

@@ -6,8 +6,8 @@ use std::net::{Shutdown, TcpListener, TcpStream};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
+use crate::control::status::Status;
 use crate::fs::Fs;
-use crate::status::Status;
 use crate::store::Store;
 use crate::{sys, text};
 

@@ -10,10 +10,10 @@ use anyhow::{Context, Result, anyhow};
 use walkdir::WalkDir;
 
 use super::{MountPoint, State, launch};
-use crate::import::{self, Source};
 use crate::package::{Origin, PACKAGE_DEPTH};
-use crate::progress::Progress;
+use crate::store::import::{self, Source};
 use crate::store::{Generation, Store};
+use crate::text::progress::Progress;
 use crate::{sys, text};
 
 const TRASH: &str = ".providerfs-trash";

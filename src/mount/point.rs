@@ -8,12 +8,13 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
 
-use crate::live_mount::REFRESH_FILE;
-use crate::status::Status;
+use crate::control::live_mount;
+use crate::control::live_mount::REFRESH_FILE;
+use crate::control::status::Status;
 use crate::store::Store;
+use crate::sys;
 use crate::sys::mounts::MountEntry;
 use crate::sys::process::Process;
-use crate::{live_mount, sys};
 
 const REFRESH_TIMEOUT: Duration = Duration::from_millis(200);
 pub const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail};
 
 use super::handover::offers;
 use super::{MountPoint, State, launch};
-use crate::status::Status;
+use crate::control::status::Status;
 
 const TIMEOUT: Duration = Duration::from_secs(130);
 

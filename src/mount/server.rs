@@ -16,9 +16,9 @@ use super::blocker;
 use super::handover::{Handover, LEAVE_SIGNAL, MADE_WAY, RELOAD_SIGNAL, Turn};
 use super::launch::{Plan, START_TIMEOUT};
 use super::listener::spawn;
+use crate::control::status::{MountInfo, Status};
 use crate::fs::{self, Blocking, Fs, Linux, Policy, Setup};
-use crate::fuse::{self, Gate};
-use crate::status::{MountInfo, Status};
+use crate::mount::fuse::{self, Gate};
 use crate::sys;
 use ending::{Ending, Event, MainLoop};
 

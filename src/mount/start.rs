@@ -11,13 +11,15 @@ use super::handover::Handover;
 use super::launch::{self, Plan};
 use super::point::MountLock;
 use super::{MountPoint, State, adopt, blocker, listener, machine, supervise, takeover};
-use crate::blocks::Rule;
-use crate::mount_options::MountOptions;
-use crate::progress::Progress;
-use crate::remembered::Remembered;
-use crate::status::Status;
+use crate::control::live_mount;
+use crate::control::mount_options::MountOptions;
+use crate::control::remembered::Remembered;
+use crate::control::status::Status;
+use crate::package::blocks;
+use crate::package::blocks::Rule;
 use crate::store::Store;
-use crate::{blocks, live_mount, sys};
+use crate::sys;
+use crate::text::progress::Progress;
 
 const LOOK_EVERY: Duration = Duration::from_millis(500);
 

@@ -13,8 +13,8 @@ use anyhow::{Context, Result, anyhow, ensure};
 use super::handover::{Handover, LEAVE_SIGNAL, RELOAD_SIGNAL, Terms, offers};
 use super::launch::Plan;
 use super::{State, apparmor, listener, machine};
-use crate::fuse::{self, Connection, Pinner};
-use crate::mount_options::Impossible;
+use crate::control::mount_options::Impossible;
+use crate::mount::fuse::{self, Connection, Pinner};
 use crate::sys;
 use servers::{Ending, Event, Servers, Surroundings};
 

@@ -7,7 +7,7 @@ use anyhow::{Result, bail};
 use super::MountPoint;
 use super::handover::Handover;
 use super::handover::offers::{self, HOLDER, SUPERVISOR};
-use crate::mount_options::MountOptions;
+use crate::control::mount_options::MountOptions;
 use crate::sys::mounts::MountEntry;
 use crate::{sys, text};
 

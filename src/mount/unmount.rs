@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, anyhow};
 
 use super::{MountPoint, launch};
-use crate::status::Status;
+use crate::control::status::Status;
 use crate::sys::process::Process;
 use crate::{sys, text};
 

@@ -14,7 +14,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::address::{Address, Invalid, Platform, Version};
+use crate::terraform::address::{Address, Invalid, Platform, Version};
 use crate::text;
 
 pub const RULESET_PREFIX: &str = "tflint-ruleset-";

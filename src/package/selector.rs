@@ -7,7 +7,7 @@ use globset::{Glob, GlobMatcher};
 use serde::{Deserialize, Serialize};
 
 use super::PackageId;
-use crate::address::{Address, Constraint, Invalid};
+use crate::terraform::address::{Address, Constraint, Invalid};
 
 /// With no host it matches every host, and with no constraint every version. A `*` stands for any run of characters.
 #[derive(Clone, Debug, Serialize, Deserialize)]

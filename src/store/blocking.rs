@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::{Cause, Context, Generation, Store, StoreError, StoreLock, replace_file};
-use crate::blocks::{Rule, Rules};
+use crate::package::blocks::{Rule, Rules};
 use crate::package::{Package, PackageId};
 
 const FILE: &str = "blocks.json";

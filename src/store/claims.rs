@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 use super::leases::{Exclusive, claim_offset};
 use super::{Store, StoreError};
-use crate::progress::{Progress, Task};
+use crate::text::progress::{Progress, Task};
 
 const BEAT_EVERY: Duration = Duration::from_secs(1);
 /// A beat needs this much progress. So a download below about 150 KiB/s is not waited for.

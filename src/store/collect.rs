@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::{Cause, Context, Generation, Leases, Store, StoreError, StoreLock};
-use crate::digest::Digest;
+use crate::package::digest::Digest;
 use crate::package::{Package, PackageId};
 use crate::{sys, text};
 use plan::{Hold, Plan};

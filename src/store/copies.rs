@@ -18,7 +18,7 @@ use std::time::{Duration, SystemTime};
 use walkdir::WalkDir;
 
 use super::{Context, Generation, Store, StoreClaim, StoreError, StoreLock};
-use crate::digest::Digest;
+use crate::package::digest::Digest;
 use crate::package::{FileEntry, PACKAGE_DEPTH, Package, PackageId, split_path};
 use crate::sys;
 

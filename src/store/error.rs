@@ -3,7 +3,7 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use crate::blocks::Blocked;
+use crate::package::blocks::Blocked;
 
 #[derive(Debug, thiserror::Error)]
 pub enum StoreError {

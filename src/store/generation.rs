@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use super::identity::Stamp;
 use super::replacement::Replacement;
 use super::{Context, Store, StoreError, StoreLock};
-use crate::digest::Digest;
+use crate::package::digest::Digest;
 use crate::package::{Package, PackageId};
 use crate::sys;
 

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use super::{Store, StoreError, make_private_directory, replace_file};
-use crate::digest::{self, Digest};
+use crate::package::digest::{self, Digest};
 
 impl Store {
     fn hashes_directory(&self) -> PathBuf {

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::{Candidate, Generation, Store, StoreError};
-use crate::blocks::{Blocked, Rules};
+use crate::package::blocks::{Blocked, Rules};
 use crate::package::{Origin, Package, PackageId, Rank, Voucher};
 
 #[derive(Clone, Debug, PartialEq, Eq)]

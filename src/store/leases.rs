@@ -13,8 +13,8 @@ use parking_lot::Mutex;
 
 use super::identity::id_of;
 use super::{Context, Store, StoreError, StoreLock};
-use crate::digest::Digest;
 use crate::package::Package;
+use crate::package::digest::Digest;
 use crate::sys;
 use crate::sys::files::{ByteLock, byte_is_locked, lock_byte};
 

@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use super::{Cause, Context, Existing, Generation, Outcome, StagedBlob, Store, StoreError, StoreLock};
-use crate::digest::Digest;
+use crate::package::digest::Digest;
 use crate::package::{Package, PackageId};
 use crate::sys;
 

@@ -16,8 +16,8 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 
 use super::{Context, Lease, Leases, Store, StoreError};
-use crate::digest::Digest;
 use crate::package::FileEntry;
+use crate::package::digest::Digest;
 use area::Area;
 use spool::Spool;
 

@@ -16,7 +16,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{Context, Generation, Store, StoreError, private_file};
-use crate::digest::Digest;
+use crate::package::digest::Digest;
 use crate::package::{Package, PackageId};
 use crate::sys;
 

@@ -7,9 +7,9 @@ use std::sync::Arc;
 
 use super::generation::Manifest;
 use super::{Cause, Check, Generation, Store, StoreError, StoreLock};
-use crate::digest::Digest;
+use crate::package::digest::Digest;
 use crate::package::{Package, PackageId};
-use crate::progress::Progress;
+use crate::text::progress::Progress;
 
 pub struct Verdict {
     pub generation: Arc<Generation>,

@@ -4,7 +4,7 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use crate::config;
+use crate::terraform::config;
 
 pub const INIT_VARIABLE: &str = "TF_CLI_ARGS_init";
 /// The clients insert the words of these after the command, in this order.

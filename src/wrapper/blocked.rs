@@ -3,8 +3,8 @@
 use std::path::Path;
 
 use super::lock;
-use crate::blocks::{Blocked, Rules};
-use crate::live_mount;
+use crate::control::live_mount;
+use crate::package::blocks::{Blocked, Rules};
 use crate::store::Store;
 
 /// The rules of the block file that the environment names.

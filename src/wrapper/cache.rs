@@ -4,7 +4,7 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use super::copies::Copies;
-use crate::inbox::{self, Connection, InboxClaim, InboxError, Record, Request};
+use crate::control::inbox::{self, Connection, InboxClaim, InboxError, Record, Request};
 use crate::package::PackageId;
 use crate::store::{self, Heartbeat};
 use crate::sys;

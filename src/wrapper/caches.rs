@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 use super::cache::Cache;
 use super::copies::Copies;
 use super::scratch;
-use crate::inbox::{InboxError, Record};
+use crate::control::inbox::{InboxError, Record};
 use crate::package::PackageId;
 use crate::store::{Cause, Limits, Store};
 

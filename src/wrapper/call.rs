@@ -12,10 +12,11 @@ use super::client::Program;
 use super::copies::Copies;
 use super::decide::Reason;
 use super::workdir::Workdir;
-use crate::blocks::Rules;
-use crate::config::{self, Client, Config, Location, NO_MOUNT_VARIABLE};
-use crate::progress::Progress;
-use crate::{inbox, live_mount, sys};
+use crate::control::{inbox, live_mount};
+use crate::package::blocks::Rules;
+use crate::sys;
+use crate::terraform::config::{self, Client, Config, Location, NO_MOUNT_VARIABLE};
+use crate::text::progress::Progress;
 
 /// What the client's settings say about its cache.
 pub enum Setting {

@@ -11,8 +11,8 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus};
 
-use crate::config::{self, Client};
 use crate::sys;
+use crate::terraform::config::{self, Client};
 
 /// A word `PROGRAM:CALL` for each client that a wrapper has started above this process. Both are hashes.
 const CALLS_VARIABLE: &str = "PROVIDERFS_CALLS";

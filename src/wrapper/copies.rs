@@ -6,8 +6,8 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use parking_lot::Mutex;
 
-use crate::blocks::Rules;
-use crate::inbox::{Connection, Inbox, InboxError, Record};
+use crate::control::inbox::{Connection, Inbox, InboxError, Record};
+use crate::package::blocks::Rules;
 use crate::package::{Package, PackageId};
 use crate::store::{Check, Generation, Lease, Leases, Store, StoreError, User};
 use crate::sys;

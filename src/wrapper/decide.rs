@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use super::arguments::Init;
 use super::release::Release;
-use crate::address::{Address, Constraint, DEFAULT_HOST, DEFAULT_NAMESPACE, Version};
-use crate::config::{CACHE_VARIABLE, Client, Config, NO_MOUNT_VARIABLE};
-use crate::lockfile::Locked;
-use crate::project::Hint;
+use crate::terraform::address::{Address, Constraint, DEFAULT_HOST, DEFAULT_NAMESPACE, Version};
+use crate::terraform::config::{CACHE_VARIABLE, Client, Config, NO_MOUNT_VARIABLE};
+use crate::terraform::lockfile::Locked;
+use crate::terraform::project::Hint;
 
 /// Why the wrapper asks no source during an `init`. The client then gets only the stored packages that its lock file vouches for.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
@@ -168,7 +168,7 @@ mod tests {
         let lock = ["a", "c"].map(|name| format!("provider \"{DEFAULT_HOST}/n/{name}\" {{\nversion = \"1.0.0\"\n}}\n"));
         let providers = ["n/a", "n/b"].map(|name| (name.parse().unwrap(), ">= 1".parse().unwrap())).into();
         let hint = Hint { providers, has_files: true, is_complete: true, ..Hint::default() };
-        let locked = crate::lockfile::parse(&lock.concat()).unwrap();
+        let locked = crate::terraform::lockfile::parse(&lock.concat()).unwrap();
         let mut inputs = Inputs { has_directory: true, locked, hint, ..Inputs::default() };
         change(&mut inputs);
         inputs

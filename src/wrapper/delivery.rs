@@ -5,14 +5,14 @@ use std::io::{self, BufWriter, Seek, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use crate::digest::Digest;
-use crate::export::Export;
+use crate::control::inbox::{Connection, Inbox, InboxError, Record, Reply, Request};
+use crate::fetch::remote::{self, Downloaded, Offer, RemoteError, Sink};
 use crate::fetch::{FetchError, Found, Place};
-use crate::inbox::{Connection, Inbox, InboxError, Record, Reply, Request};
 use crate::package::PackageId;
-use crate::progress::{Progress, Silent};
-use crate::remote::{self, Downloaded, Offer, RemoteError, Sink};
+use crate::package::digest::Digest;
 use crate::store::Store;
+use crate::store::export::Export;
+use crate::text::progress::{Progress, Silent};
 
 fn failed(cause: impl ToString) -> InboxError {
     InboxError::Failed(cause.to_string())

@@ -9,12 +9,12 @@ use super::lock;
 use super::reconcile::{self, Writer};
 use super::session::{Journal, Session};
 use super::supply::{Supplied, Supplier};
-use crate::address::{Address, Constraint};
-use crate::blocks::Rules;
 use crate::fetch::{self, Wanted};
-use crate::lockfile::{self, Locked};
 use crate::package::PackageId;
-use crate::project::Hint;
+use crate::package::blocks::Rules;
+use crate::terraform::address::{Address, Constraint};
+use crate::terraform::lockfile::{self, Locked};
+use crate::terraform::project::Hint;
 use crate::{sys, text};
 
 pub struct Finisher<'a> {

@@ -22,12 +22,12 @@ use super::session::Session;
 use super::supply::{self, Supplied, Supplier, SupplyError};
 use super::workdir::{USUAL_NAME, Workdir};
 use super::{scratch, setup, takeover};
-use crate::address::Address;
-use crate::blocks::Rules;
-use crate::config::{self, Config};
-use crate::lockfile::{self, Locked};
 use crate::package::PackageId;
+use crate::package::blocks::Rules;
 use crate::sys::child::Forwarder;
+use crate::terraform::address::Address;
+use crate::terraform::config::{self, Config};
+use crate::terraform::lockfile::{self, Locked};
 
 /// `init`s that share a lock file or a data directory take turns. The other may be waiting at a prompt, so after this long they
 /// overlap, as bare clients do.

@@ -9,8 +9,8 @@ use anyhow::{Context, Result, bail};
 
 use super::client::{self, fingerprint, is_client_name, is_wrapper};
 use super::scratch::{self, WRAPPER_PREFIX};
-use crate::config;
 use crate::sys::files::set_link;
+use crate::terraform::config;
 
 fn this_program() -> Result<PathBuf> {
     // macOS gives the path that was typed, which may be a link.

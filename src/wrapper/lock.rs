@@ -11,8 +11,9 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use super::reconcile::Writer;
-use crate::lockfile::{self, FILE_NAME, LockError, Locked};
-use crate::{config, sys};
+use crate::sys;
+use crate::terraform::config;
+use crate::terraform::lockfile::{self, FILE_NAME, LockError, Locked};
 
 /// A second name for the original file, while the amended one stands in its place.
 ///

@@ -10,11 +10,11 @@ use super::cache::{Cache, Reserved};
 use super::decide::{Inputs, Need, Want};
 use super::session::{Offline, Session};
 use super::supply::{Supplied, Supplier, SupplyError};
-use crate::address::{Address, Version};
-use crate::blocks::{Blocked, Rules};
 use crate::fetch::{self, Demand, FetchError, Sources, Wanted};
 use crate::package::PackageId;
-use crate::parallel;
+use crate::package::blocks::{Blocked, Rules};
+use crate::sys::parallel;
+use crate::terraform::address::{Address, Version};
 
 /// The most packages that are offered unchecked. Each costs the wrapper and the client a fraction of a millisecond.
 const MOST_UNCHECKED: usize = 64;

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::address::{Address, Constraint};
-use crate::lockfile::Locked;
+use crate::terraform::address::{Address, Constraint};
+use crate::terraform::lockfile::Locked;
 
 /// A client that writes a lock file renews the `constraints` of each provider that it installs, but not of one that it finds
 /// installed. These are the addresses of the latter.
@@ -80,7 +80,7 @@ mod tests {
     #[test]
     fn lock_files() {
         let text = "provider \"h.io/n/a\" {\nversion = \"1.0.0\"\nconstraints = \"< 2.0.0\"\nhashes = [\"h1:a\"]\n}\n";
-        let after = crate::lockfile::parse(text).unwrap();
+        let after = crate::terraform::lockfile::parse(text).unwrap();
         let address = &after[0].address;
         // Who wrote, the source's answer, who skips the entry (bare, wrapped), whether the hint is complete, and the result.
         let table = [

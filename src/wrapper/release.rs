@@ -10,11 +10,11 @@ use serde::{Deserialize, Serialize};
 use super::arguments::ARGUMENT_VARIABLES;
 use super::client::{Program, fingerprint, is_client_name};
 use super::scratch::{self, VERSION_PREFIX};
-use crate::address::{Platform, Version};
-use crate::config::Client;
-use crate::project::Dialect;
 use crate::store::Limits;
 use crate::sys;
+use crate::terraform::address::{Platform, Version};
+use crate::terraform::config::Client;
+use crate::terraform::project::Dialect;
 
 /// The real clients are larger than this, and the shims that bear their names are smaller.
 const LEAST_CLIENT_SIZE: u64 = 40 << 20;

@@ -18,9 +18,9 @@ use super::session::Session;
 use super::supply::{Supplied, Supplier};
 use super::{init, lock, scratch};
 use crate::fetch::{self, Wanted};
-use crate::lockfile::Locked;
 use crate::package::PackageId;
 use crate::sys;
+use crate::terraform::lockfile::Locked;
 
 /// Returns what must be kept until this process becomes the client. A failure only warns, and leaves the client to say what it lacks.
 pub fn restore(call: &Call<'_>) -> Vec<Caches> {

@@ -7,9 +7,10 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
-use crate::digest::Digest;
+use crate::package::digest::Digest;
 use crate::store::Limits;
-use crate::{config, sys};
+use crate::sys;
+use crate::terraform::config;
 
 pub const VERSION_PREFIX: &str = "version-";
 pub const WRAPPER_PREFIX: &str = "wrapper-";

@@ -14,9 +14,9 @@ use super::lock::{self, Lock};
 use super::reconcile::Skipped;
 use super::release::Release;
 use super::workdir::{DATA_VARIABLE, USUAL_NAME, Workdir};
-use crate::config;
 use crate::package::PackageId;
 use crate::sys::files::{self, LockedDirectory};
+use crate::terraform::config;
 
 const PREFIX: &str = ".providerfs-init-";
 const JOURNAL_NAME: &str = "journal.json";

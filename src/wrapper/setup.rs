@@ -12,9 +12,9 @@ use super::offer::Offer;
 use super::reconcile;
 use super::session::{Offline, Session};
 use super::supply::Supplied;
-use crate::config::{self, CACHE_VARIABLE, MAY_BREAK_VARIABLE};
-use crate::lockfile::{self, Locked};
 use crate::package::PackageId;
+use crate::terraform::config::{self, CACHE_VARIABLE, MAY_BREAK_VARIABLE};
+use crate::terraform::lockfile::{self, Locked};
 use crate::{sys, text};
 
 /// Writes down the changes, and then makes them.

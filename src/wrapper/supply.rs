@@ -14,15 +14,15 @@ use super::delivery::{self, Zip};
 use super::release::Release;
 use super::session::Session;
 use super::workdir;
-use crate::config::Config;
-use crate::digest::Digest;
-use crate::fetch::{FetchError, Found, Place, Sources, Wanted};
-use crate::import::Form;
-use crate::inbox::{Connection, InboxError, Record};
+use crate::control::inbox::{Connection, InboxError, Record};
+use crate::fetch::{FetchError, Found, Place, Sources, Wanted, remote};
 use crate::package::PackageId;
-use crate::progress::Progress;
+use crate::package::digest::Digest;
 use crate::store::Heartbeat;
-use crate::{remote, sys};
+use crate::store::import::Form;
+use crate::sys;
+use crate::terraform::config::Config;
+use crate::text::progress::Progress;
 
 /// A connection ends with the server that had it, and a collection may take a package as soon as it is there.
 const TRIES: usize = 3;

@@ -5,13 +5,12 @@ use std::path::Path;
 use super::cache::Cache;
 use super::supply::Supplier;
 use super::{lock, reconcile, workdir};
+use crate::control::inbox::{Connection, InboxError, Record, Request};
 use crate::fetch::{self, FetchError, Found, Wanted};
-use crate::import;
-use crate::inbox::{Connection, InboxError, Record, Request};
-use crate::lockfile::Locked;
 use crate::package::PackageId;
-use crate::store::Heartbeat;
+use crate::store::{Heartbeat, import};
 use crate::sys;
+use crate::terraform::lockfile::Locked;
 
 /// Stores the files in `directory`, and links the working directory to the store instead. With an error, they stay where they are.
 pub fn take_over(supplier: &Supplier<'_>, id: &PackageId, directory: &Path, program: &str) -> Result<(), InboxError> {

@@ -16,12 +16,13 @@ use walkdir::WalkDir;
 
 use super::client::Program;
 use super::{blocked, cache, scratch};
-use crate::blocks::Rules;
-use crate::config::{self, CACHE_VARIABLE, TFLINT_PLUGINS, TFLINT_VARIABLE};
+use crate::control::live_mount;
+use crate::package::blocks::Rules;
 use crate::package::{PACKAGE_DEPTH, RULESET_PREFIX};
+use crate::sys;
 use crate::sys::child::Forwarder;
 use crate::sys::files::LockedDirectory;
-use crate::{live_mount, sys};
+use crate::terraform::config::{self, CACHE_VARIABLE, TFLINT_PLUGINS, TFLINT_VARIABLE};
 
 const PRIVATE_PREFIX: &str = ".providerfs-init-";
 const LONGEST_TURN: Duration = Duration::from_secs(300);

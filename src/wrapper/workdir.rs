@@ -6,11 +6,12 @@ use std::path::{Path, PathBuf};
 use walkdir::{DirEntry, WalkDir};
 
 use super::release::Release;
-use crate::import::{self, Form, Source};
 use crate::package::{Origin, PACKAGE_DEPTH, PackageId};
-use crate::progress::Silent;
-use crate::project::{Hint, Project};
-use crate::{config, sys};
+use crate::store::import::{self, Form, Source};
+use crate::sys;
+use crate::terraform::config;
+use crate::terraform::project::{Hint, Project};
+use crate::text::progress::Silent;
 
 pub const DATA_VARIABLE: &str = "TF_DATA_DIR";
 pub const USUAL_NAME: &str = ".terraform";

@@ -12,11 +12,10 @@ tests![
     foreign_interfaces_have_one_home: ANY,
 ];
 
-/// Each source file's top-level module, with its text.
+/// Each source file's path, without `.rs`, and its text.
 fn sources() -> Vec<(String, String)> {
     let paths = sh("cd source/src && find * -name '*.rs' ! -name main.rs ! -name lib.rs").ok();
-    let module = |path: &str| path.split(['/', '.']).next().unwrap().to_owned();
-    paths.lines().map(|path| (module(path), read(format!("source/src/{path}")))).collect()
+    paths.lines().map(|path| (path.trim_end_matches(".rs").to_owned(), read(format!("source/src/{path}")))).collect()
 }
 
 /// The table in a file's header.
@@ -38,9 +37,10 @@ fn names_after<'a>(prefix: &str, text: &'a str) -> Vec<&'a str> {
 
 fn modules_import_only_from_lower_layers() {
     let (layers, mut imports) = (layers("lib.rs"), 0);
-    for (module, text) in sources() {
+    for (path, text) in sources() {
+        let module = path.split('/').next().unwrap();
         for target in names_after("crate::", &text) {
-            assert!(target == module || layers[target] < layers[&module], "{module} imports {target}");
+            assert!(target == module || layers[target] < layers[module], "{path} imports {target}");
             imports += 1;
         }
     }
@@ -105,16 +105,15 @@ fn foreign_interfaces_have_one_home() {
     for (word, home) in [
         ("unsafe ", "sys"),
         ("nix::", "sys"),
-        ("Filesystem for", "fuse"),
-        ("zip::", "import"),
-        ("ureq::", "remote"),
-        ("pgp::", "remote"),
+        ("Filesystem for", "mount/fuse"),
+        ("zip::", "store/import"),
+        ("ureq::", "fetch/remote"),
+        ("pgp::", "fetch/remote"),
         ("tokio::", "csi"),
     ] {
         let uses = |text: &str| text.replace("unix::", "").contains(word);
-        let mut users: Vec<String> =
-            sources().into_iter().filter(|(module, text)| module != "fuzz" && uses(text)).map(|(m, _)| m).collect();
-        users.dedup();
-        assert_eq!(users, [home], "{word}");
+        let users = sources().into_iter().filter(|(path, text)| path != "fuzz" && uses(text));
+        let users: Vec<String> = users.map(|(path, _)| path).collect();
+        assert!(!users.is_empty() && users.iter().all(|path| path.starts_with(home)), "{word} is in {users:?}");
     }
 }

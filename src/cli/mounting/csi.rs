@@ -7,10 +7,10 @@ use anyhow::Result;
 use globset::{Glob, GlobSet};
 
 use crate::cli::places::Directory;
+use crate::control::mount_options::TAKEOVER_TIMEOUT;
 use crate::csi::{self, Settings};
 use crate::mount::MountPoint;
-use crate::mount_options::TAKEOVER_TIMEOUT;
-use crate::units;
+use crate::text::units;
 
 /// Run the CSI driver, which gives Kubernetes pods this node's mount; the Helm chart starts this
 ///

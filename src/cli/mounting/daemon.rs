@@ -6,8 +6,8 @@ use anyhow::{Context, Result};
 
 use crate::cli::log::Style;
 use crate::cli::places::StorePlace;
+use crate::control::mount_options::{Impossible, MountOptions};
 use crate::mount::{self, Handover, MountPoint, Plan, Role};
-use crate::mount_options::{Impossible, MountOptions};
 use crate::store::Store;
 use crate::sys;
 

@@ -5,9 +5,9 @@ use std::time::Duration;
 use anyhow::Result;
 
 use crate::cli::places::Directory;
+use crate::control::mount_options::TAKEOVER_TIMEOUT;
 use crate::mount::{self, MountPoint};
-use crate::mount_options::TAKEOVER_TIMEOUT;
-use crate::units;
+use crate::text::units;
 
 /// Keep a mount's connection open from another container, so that a restart of the mount's own fails no run
 ///

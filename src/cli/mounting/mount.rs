@@ -7,12 +7,13 @@ use anyhow::{Result, anyhow, bail};
 
 use crate::cli::places::{Directory, StorePlace};
 use crate::cli::progress::Bars;
+use crate::control::mount_options::{ALTERNATIVE, Impossible, MountOptions, readable};
+use crate::control::remembered::Remembered;
+use crate::control::status::{MountInfo, Status};
 use crate::mount::{self, Manner, MountPoint, Started};
-use crate::mount_options::{ALTERNATIVE, Impossible, MountOptions, readable};
-use crate::remembered::Remembered;
-use crate::status::{MountInfo, Status};
 use crate::store::Store;
-use crate::{sys, text, units};
+use crate::text::units;
+use crate::{sys, text};
 
 /// Mount the cache, and return once it serves
 ///

@@ -5,9 +5,9 @@ use std::path::PathBuf;
 use anyhow::Result;
 use serde::Serialize;
 
+use crate::cli::holders::{self, Holder};
 use crate::cli::places::StorePlace;
 use crate::cli::{Reported, output};
-use crate::holders::{self, Holder};
 use crate::sys::process::Process;
 use crate::{sys, text};
 

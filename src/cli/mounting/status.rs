@@ -7,10 +7,12 @@ use serde_json::{Value, json};
 
 use crate::cli::output;
 use crate::cli::places::Directory;
-use crate::config::{self, NO_MOUNT_VARIABLE};
+use crate::control::mount_options::readable;
+use crate::control::status;
 use crate::mount::{MountPoint, State, TooManyReaders};
-use crate::mount_options::readable;
-use crate::{status, text, units};
+use crate::terraform::config::{self, NO_MOUNT_VARIABLE};
+use crate::text;
+use crate::text::units;
 
 /// Show whether a mount serves, and what it has been doing
 ///

@@ -4,9 +4,9 @@ use std::path::Path;
 
 use globset::{Glob, GlobMatcher};
 
+use crate::control::mount_options::{Installers, MountOptions};
 use crate::fs::error::Reason;
 use crate::fs::host::Details;
-use crate::mount_options::{Installers, MountOptions};
 
 const CLIENTS: [&str; 3] = ["terraform", "tofu", "tflint"];
 /// Cut to the 15 bytes that the kernel keeps of a name.

@@ -9,9 +9,9 @@ use jiff::Timestamp;
 
 use super::{Blocking, Details, Host, Job, Lane, Process};
 use crate::fs::ids::{ProcessId, ThreadId};
-use crate::mirror_reader::Reader;
+use crate::sys::mirror_reader::Reader;
 use crate::sys::process::{self, Process as Proc};
-use crate::workers::Workers;
+use crate::sys::workers::Workers;
 
 pub struct Linux(Arc<Workers<(Lane, u32)>>);
 

@@ -3,10 +3,10 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use crate::digest::Hasher;
 use crate::fs::choice::Kind;
 use crate::fs::ids::{InodeNo, first_id};
 use crate::fs::path::PublishedFile;
+use crate::package::digest::Hasher;
 
 pub const ROOT: InodeNo = InodeNo(1);
 /// This bit is set in every hashed number, and the counter never reaches it.

@@ -18,7 +18,7 @@ use crate::fs::inode::Target;
 use crate::fs::install::{Locked, Phase, Writer};
 use crate::fs::path::is_package;
 use crate::fs::request::Request;
-use crate::mirror_reader::{Reader, SkippedFile};
+use crate::sys::mirror_reader::{Reader, SkippedFile};
 
 const CHUNK: u64 = 256 << 10;
 

@@ -5,6 +5,8 @@ use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
 use super::resolve::own_install;
+use crate::control::inbox;
+use crate::control::live_mount::STATUS_FILE;
 use crate::fs::client::{Client, Program};
 use crate::fs::error::{FsError, Reason};
 use crate::fs::handle::Handle;
@@ -15,8 +17,6 @@ use crate::fs::install::{Install, Locked, Publication, Sink};
 use crate::fs::journal::{OpenDraftRecord, Purpose, Record};
 use crate::fs::path::{PublishedFile, in_package};
 use crate::fs::request::Request;
-use crate::inbox;
-use crate::live_mount::STATUS_FILE;
 use crate::package::{Package, PackageId, Rank};
 use crate::store::{Candidate, Cause, Existing, Generation, Outcome, Store};
 

@@ -6,6 +6,8 @@ use std::sync::Arc;
 use super::attributes::{Entry, FOR_EVER, entry, new_entry};
 use super::locking::keep_if_locked;
 use super::resolve::resolve;
+use crate::control::inbox;
+use crate::control::live_mount::{REFRESH_FILE, STATUS_FILE};
 use crate::fs::choice::Kind;
 use crate::fs::client::Program;
 use crate::fs::error::{FsError, NOT_FOUND};
@@ -14,8 +16,7 @@ use crate::fs::ids::InodeNo;
 use crate::fs::inode::{Inode, ROOT, Target};
 use crate::fs::path::{InPackage, PublishedFile, in_package};
 use crate::fs::request::Request;
-use crate::live_mount::{REFRESH_FILE, STATUS_FILE};
-use crate::{inbox, package};
+use crate::package;
 
 const ALIAS_PREFIX: &str = ".providerfs-keep-";
 

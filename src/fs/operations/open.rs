@@ -9,6 +9,7 @@ use super::installing::{
 };
 use super::locking::open_lock;
 use super::resolve::own_install;
+use crate::control::inbox::{self, Sender};
 use crate::fs::choice::{self, Access, Action, Kind, Open};
 use crate::fs::client::{Client, Program};
 use crate::fs::error::{FsError, NOT_FOUND, Reason};
@@ -20,7 +21,6 @@ use crate::fs::install::{Install, Written};
 use crate::fs::journal::Record;
 use crate::fs::path::PublishedFile;
 use crate::fs::request::Request;
-use crate::inbox::{self, Sender};
 use crate::package::PackageId;
 use crate::store::User;
 

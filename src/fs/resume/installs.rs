@@ -7,6 +7,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::generations::Generations;
+use crate::control::status::Refusal;
 use crate::fs::client::Client;
 use crate::fs::error::Reason;
 use crate::fs::handle::Handle;
@@ -19,7 +20,6 @@ use crate::fs::journal::{
 };
 use crate::fs::parts::Parts;
 use crate::package::PackageId;
-use crate::status::Refusal;
 use crate::store::Salvage;
 
 /// Each `restore` function returns `None` for a record that is of no more use.

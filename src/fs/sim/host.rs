@@ -141,7 +141,13 @@ impl Host for FakeHost {
         Ok(self.read_proc(thread.0, |_| ProcessId(thread.0 - thread.0 % THREADS)))
     }
 
-    fn read_mirror(&self, _: Blocking, _: ProcessId, _: u32, _: &Path) -> io::Result<crate::mirror_reader::Reader> {
+    fn read_mirror(
+        &self,
+        _: Blocking,
+        _: ProcessId,
+        _: u32,
+        _: &Path,
+    ) -> io::Result<crate::sys::mirror_reader::Reader> {
         Err(io::ErrorKind::NotFound.into())
     }
 

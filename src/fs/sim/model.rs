@@ -14,8 +14,8 @@ use super::kernel::Outcome;
 use super::process::{CREATE, KERNEL_ETXTBSY, Process, READ, RUN};
 use super::programs::{Build, PLUGIN};
 use super::{Mode, Sim, blocking, pause};
-use crate::digest::Digest;
 use crate::package::Rank;
+use crate::package::digest::Digest;
 
 const EPISODES: u64 = 40;
 const STEPS: usize = 2500;

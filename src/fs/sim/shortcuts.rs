@@ -120,7 +120,7 @@ fn a_second_open_needs_no_worker_unless_the_blob_has_gone() {
         sim.settle();
         assert_eq!(sim.fs().open_files(), 0);
         sim.host.state().stalled.clear();
-        let blob = crate::digest::Digest::of(&PROVIDER.bytes());
+        let blob = crate::package::digest::Digest::of(&PROVIDER.bytes());
         std::fs::remove_file(sim.store.root().join(format!("blobs/{blob}"))).unwrap();
         assert_eq!(reader.call(reopen), Err(libc::EIO));
     });

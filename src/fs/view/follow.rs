@@ -5,8 +5,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::Mutex;
 
-use crate::blocks::Rules;
 use crate::fs::host::Blocking;
+use crate::package::blocks::Rules;
 use crate::store::{Generation, Lease, Leases, Store, StoreError};
 
 pub struct Follower {

@@ -8,8 +8,8 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use crate::fuse::InitParams;
-use crate::mount_options::MountOptions;
+use crate::control::mount_options::MountOptions;
+use crate::mount::fuse::InitParams;
 use crate::sys;
 
 /// It changes only when an earlier release could not serve the mount safely.

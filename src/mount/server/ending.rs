@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 
 use crate::fs::{Blocking, Fs};
-use crate::fuse::Gate;
+use crate::mount::fuse::Gate;
 use crate::mount::handover::{Handover, LEAVE_SIGNAL, RELOAD_SIGNAL, Turn};
 use crate::mount::launch::RELOAD_REQUEST;
 use crate::sys;

@@ -9,7 +9,7 @@ use anyhow::{Result, anyhow};
 use parking_lot::Mutex;
 
 use crate::fs::{Blocking, Fs};
-use crate::fuse::Gate;
+use crate::mount::fuse::Gate;
 use crate::mount::handover::Handover;
 use crate::mount::launch::{self, HEARTBEAT, Plan};
 use crate::mount::listener::{Listener, spawn};

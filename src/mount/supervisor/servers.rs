@@ -9,12 +9,13 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 
-use crate::fuse::Pinner;
+use crate::mount::fuse::Pinner;
 use crate::mount::handover::{Handover, LEAVE_SIGNAL, MADE_WAY, RELOAD_SIGNAL, offers};
 use crate::mount::launch::{self, HEARTBEAT, Plan, RELOAD_REQUEST, Role, START_TIMEOUT};
 use crate::mount::listener::Listener;
 use crate::store::Lease;
-use crate::{fs, sys, units};
+use crate::text::units;
+use crate::{fs, sys};
 
 const TICK: Duration = Duration::from_secs(1);
 /// A server that has been silent for this many ticks is killed. Counting ticks, and not time, spares one that has been

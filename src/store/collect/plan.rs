@@ -9,7 +9,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 
 use super::Limits;
-use crate::digest::Digest;
+use crate::package::digest::Digest;
 use crate::package::{Package, PackageId};
 use crate::store::{Generation, Leases, Store, StoreError};
 

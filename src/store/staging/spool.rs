@@ -14,7 +14,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use parking_lot::Mutex;
 
 use super::area::Area;
-use crate::digest::{Digest, Hasher};
+use crate::package::digest::{Digest, Hasher};
 use crate::store::{Context, StoreError, private_file};
 use crate::sys;
 

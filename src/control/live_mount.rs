@@ -1,0 +1,114 @@
+//! What any process can learn from a live mount, and ask of it, through unlisted names in its root.
+
+use std::fs::File;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use serde::Deserialize;
+
+use crate::package::blocks::Rule;
+use crate::sys;
+
+/// It holds what `status --json` prints.
+pub const STATUS_FILE: &str = ".providerfs-status";
+/// A lookup of this name finds nothing, but returns only once the mount has caught up with its store. Unlike the socket in
+/// the store, this also reaches a mount whose store has been replaced.
+pub const REFRESH_FILE: &str = ".providerfs-refresh";
+/// A mount that takes longer is passed over. It catches up by itself when it runs again.
+const PATIENCE: Duration = Duration::from_secs(1);
+
+/// The part of the status that is needed outside the commands for mounts. An older server lacks these fields.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Summary {
+    pub store_id: Option<String>,
+    pub store_problem: Option<String>,
+    pub blocks: Vec<Rule>,
+    pub block_holds: Vec<Rule>,
+    /// The flags that it was mounted with.
+    options: Vec<String>,
+}
+
+impl Summary {
+    fn has_flag(&self, flag: &str) -> bool {
+        self.options.iter().any(|option| option.split('=').next() == Some(flag))
+    }
+
+    /// As for [`crate::control::mount_options::MountOptions::keeps_private_out`].
+    pub fn keeps_private_out(&self) -> bool {
+        self.has_flag("--allow-other") && !self.has_flag("--share-authenticated")
+    }
+
+    /// Whether other users than its owner may install.
+    pub fn has_guests(&self) -> bool {
+        self.has_flag("--allow-install")
+    }
+
+    /// Whether one user's install would be there for others to read.
+    pub fn shares_installs(&self) -> bool {
+        self.has_flag("--allow-other") && !self.has_flag("--read-only")
+    }
+}
+
+/// Whether a mount of this store takes no private package.
+pub fn keeps_private_out(store: &Path) -> bool {
+    sys::mounts_of(store).iter().any(|mount| fresh_summary(mount).is_none_or(|summary| summary.keeps_private_out()))
+}
+
+/// Runs a call that a stopped server would never answer. Returns `None` if it has not ended in time.
+pub fn within<T: Send + 'static>(limit: Duration, call: impl FnOnce() -> T + Send + 'static) -> Option<T> {
+    let (sender, answer) = std::sync::mpsc::channel::<T>();
+    std::thread::Builder::new().spawn(move || sender.send(call())).ok()?;
+    answer.recv_timeout(limit).ok()
+}
+
+/// A read fails if the server is replaced in the middle of it. That says nothing about the mount, so it is repeated.
+pub fn read_status(mount: &Path) -> io::Result<Vec<u8>> {
+    let path: PathBuf = mount.join(STATUS_FILE);
+    let read = || File::open(&path).and_then(sys::files::read_unsized);
+    for _ in 0..3 {
+        match read() {
+            Err(error) if matches!(error.raw_os_error(), Some(libc::EBADF | libc::ESTALE | libc::ECONNABORTED)) => {}
+            outcome => return outcome,
+        }
+    }
+    read()
+}
+
+/// Why the kernel keeps this process out of the providerfs mount at this resolved path, and the remedy.
+pub fn why_private(mount: &Path) -> Option<String> {
+    let (uid, gid): (u32, u32) = sys::filesystem_of(mount).filter(|found| found.served_store.is_some())?.private_to?;
+    let (own_uid, own_gid, mount) = (sys::user::uid(), sys::user::gid(), mount.display());
+    if own_uid != uid {
+        return Some(format!(
+            "the mount on {mount} belongs to another user, uid {uid}, and FUSE keeps everybody else out, root and containers \
+             too; have that user mount with --allow-other or --allow-install {own_uid}, or use another directory"
+        ));
+    }
+    (own_gid != gid).then(|| {
+        format!(
+            "the mount on {mount} was made with group {gid}, and FUSE keeps you out while your group is {own_gid}, as after \
+             newgrp; go back to group {gid}, or mount with --allow-other"
+        )
+    })
+}
+
+pub fn summary(mount: &Path) -> Option<Summary> {
+    serde_json::from_slice(&read_status(mount).ok()?).ok()
+}
+
+/// Has the mount catch up with its store.
+pub fn refresh(mount: &Path) {
+    let path: PathBuf = mount.join(REFRESH_FILE);
+    within(PATIENCE, move || drop(path.symlink_metadata()));
+}
+
+/// The same, and returns what it says then.
+pub fn fresh_summary(mount: &Path) -> Option<Summary> {
+    let mount: PathBuf = mount.to_owned();
+    within(PATIENCE, move || {
+        let _not_found = mount.join(REFRESH_FILE).symlink_metadata();
+        summary(&mount)
+    })?
+}

@@ -1,0 +1,164 @@
+//! A quick look at a Terraform configuration, for the providers that it names and their constraints.
+//!
+//! The result is only a hint. The wrapper uses it to fill a cold store before the client runs, and to renew a lock file's
+//! `constraints`. It never selects a version, and reading it never fails: what cannot be read makes the hint incomplete.
+
+mod module;
+mod scanner;
+
+use std::collections::{BTreeMap, HashMap};
+use std::path::{Path, PathBuf};
+
+use serde::Deserialize;
+
+use crate::terraform::address::{Address, Constraint};
+use crate::text;
+use module::Module;
+
+/// The most module calls that are followed, and the most names that are kept of one module. This bounds the time and the memory.
+const MAX_NAMES: usize = 10_000;
+/// A module that calls itself would otherwise get ever longer keys.
+const MAX_KEY: usize = 4096;
+const MAX_MANIFEST: u64 = 16 << 20;
+
+/// What differs between the clients' readings of a configuration.
+#[derive(Clone, Copy)]
+pub struct Dialect {
+    pub default_host: &'static str,
+    /// Whether `NAME.tofu` is read, in place of `NAME.tf`.
+    pub has_tofu_files: bool,
+    /// Whether the modules that test files run count too.
+    pub has_tests: bool,
+}
+
+pub struct Project<'a> {
+    pub directory: &'a Path,
+    /// `.terraform`, or what `TF_DATA_DIR` says.
+    pub data_directory: &'a Path,
+    /// Relative to `directory`.
+    pub test_directory: &'a Path,
+    pub dialect: Dialect,
+}
+
+#[derive(Debug, Default)]
+pub struct Hint {
+    pub providers: BTreeMap<Address, Constraint>,
+    /// Whether there is any file of configuration.
+    pub has_files: bool,
+    /// Whether every module was there to read, and every constraint was written out.
+    pub is_complete: bool,
+    /// Whether it calls a module that the client downloads. The installed copy was read, and may be out of date.
+    pub has_remote_modules: bool,
+    /// Whether a provider keeps the state, and so runs during `init`.
+    pub has_state_store: bool,
+}
+
+/// The client's `modules.json`.
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Manifest {
+    modules: Vec<Installed>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Installed {
+    /// The names of the calls that lead to it, joined by dots.
+    key: String,
+    dir: PathBuf,
+}
+
+impl Project<'_> {
+    pub fn hint(&self) -> Hint {
+        let installed: HashMap<String, PathBuf> = self.installed_modules();
+        let mut hint = Hint { is_complete: true, ..Hint::default() };
+        // Many calls can share one module, which is read once.
+        let mut calls_in: HashMap<PathBuf, BTreeMap<String, Option<String>>> = HashMap::new();
+        let mut pending: Vec<(String, PathBuf)> = vec![(String::new(), self.directory.to_owned())];
+        let mut followed: usize = 0;
+        while let Some((key, directory)) = pending.pop() {
+            let directory: PathBuf = directory.canonicalize().unwrap_or(directory);
+            let read = || self.read_module(&directory, key.is_empty(), &mut hint);
+            for (name, source) in calls_in.entry(directory.clone()).or_insert_with(read) {
+                let child: String = if key.is_empty() { name.clone() } else { format!("{key}.{name}") };
+                followed += 1;
+                if followed > MAX_NAMES || child.len() > MAX_KEY {
+                    return Hint { is_complete: false, ..hint };
+                }
+                let local = source.as_ref().filter(|source| source.starts_with("./") || source.starts_with("../"));
+                hint.has_remote_modules |= local.is_none();
+                match local.map(|path| directory.join(path)).or_else(|| installed.get(&child).cloned()) {
+                    Some(place) => pending.push((child, place)),
+                    None => hint.is_complete = false,
+                }
+            }
+        }
+        hint
+    }
+
+    /// Adds a module's providers to the hint, and returns its calls.
+    fn read_module(&self, directory: &Path, is_root: bool, hint: &mut Hint) -> BTreeMap<String, Option<String>> {
+        let mut module: Module = Module::read(directory, self.dialect);
+        if is_root && self.dialect.has_tests {
+            module.add_tests(directory, Path::new(""), self.dialect);
+            module.add_tests(directory, self.test_directory, self.dialect);
+        }
+        module.add_to(hint, self.dialect);
+        module.calls
+    }
+
+    fn installed_modules(&self) -> HashMap<String, PathBuf> {
+        let path: PathBuf = self.data_directory.join("modules/modules.json");
+        let text: String = text::read_file(&path, MAX_MANIFEST).unwrap_or_default();
+        let Manifest { modules } = serde_json::from_str(&text).unwrap_or_default();
+        modules.into_iter().map(|module| (module.key, self.directory.join(module.dir))).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The providers with their constraints, and `?` if the hint is incomplete.
+    fn hint(files: &[(&str, &str)]) -> String {
+        let scratch = tempfile::tempdir().unwrap();
+        for (name, text) in files {
+            let path = scratch.path().join(name);
+            std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+            std::fs::write(path, text).unwrap();
+        }
+        let dialect = Dialect { default_host: "h.io", has_tofu_files: true, has_tests: true };
+        let data_directory = &scratch.path().join(".terraform");
+        let hint =
+            Project { directory: scratch.path(), data_directory, test_directory: "tests".as_ref(), dialect }.hint();
+        let words = hint.providers.iter().map(|(address, constraint)| format!("{}{constraint}", address.name));
+        words.chain((!hint.is_complete).then(|| "?".to_owned())).collect::<Vec<_>>().join("; ")
+    }
+
+    #[test]
+    fn hints() {
+        let a = "terraform {\nrequired_providers {\nx = { source = \"n/a\", version = \"> 1\" }\n}\n}\n";
+        let old_form = "terraform {\nrequired_providers {\na = \"< 3\"\n}\n}\n";
+        let json = r#"{"provider": {"//": {}, "a": [{"version": "\u003e 1"}, {"alias": "b", "version": "< 3"}]}}"#;
+        let remote = "module \"r\" { source = \"n/r/p\" }";
+        let manifest = (".terraform/modules/modules.json", r#"{"Modules": [{"Key": "r", "Dir": "there"}]}"#);
+        let table: &[(&[(&str, &str)], &str)] = &[
+            (&[("a.tf", a), ("b.tf", "resource \"x_y\" \"z\" {}\ndata b_c d {}")], "b; a> 1.0.0"),
+            (&[("a.tf", "resource a_b c {\nprovider = d.e\n}\ncheck c {\ndata f_g h {}\n}")], "d; f"),
+            (&[("a.tf", "data terraform_remote_state a {}"), (".hidden.tf", a)], ""),
+            (&[("a.tf.json", json)], "a> 1.0.0, < 3.0.0"),
+            (&[("z.tf", a), ("a_override.tf", &a.replace("> 1", "2.0.0"))], "a2.0.0"),
+            (&[("a.tf", a), ("a.tofu", old_form)], "a< 3.0.0"),
+            (&[("a.tf", &a.replace("\"> 1\"", "var.v"))], "a; ?"),
+            (&[("a.tf", "module m { source = \"./m\" }"), ("m/a.tf", a)], "a> 1.0.0"),
+            (&[("a.tf", "module m { source = \"./\" }\nmodule n { source = \"./\" }")], "?"),
+            (&[("a.tf", remote)], "?"),
+            (&[("a.tf", remote), manifest, ("there/a.tf", a)], "a> 1.0.0"),
+            (&[("tests/t.tftest.hcl", "run r {\nmodule { source = \"./m\" }\n}"), ("m/a.tf", a)], "a> 1.0.0"),
+            (&[("a.tf", a), ("t.tftest.hcl", "provider x { version = \"~> 1.0\" }")], "a> 1.0.0; ?"),
+        ];
+        for (files, expected) in table {
+            assert_eq!(hint(files), *expected, "{files:?}");
+        }
+    }
+}
