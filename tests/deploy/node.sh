@@ -109,9 +109,18 @@ END
     eventually kubectl get serviceaccount default
 }
 
+# Has the mirror list hashes, as real ones do. The wrapper checks a stored package by those.
+list_hashes() {
+    local zip
+    for zip in /tmp/mirror/*/*/*/*.zip; do
+        sed -i "s/\.zip\"/&, \"hashes\": [\"zh:$(sha256sum <"$zip" | cut -d ' ' -f 1)\"]/" "${zip%/*}"/[0-9]*.json
+    done
+}
+
 start_cluster() {
     prepare_terraform
     start_mirror
+    list_hashes
     start_runtime
     build_app_images
     build_product_image
