@@ -3,6 +3,7 @@
 //! A real client may only run cut off from the network, so a script stands in for it here.
 
 use std::fs;
+use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -16,25 +17,42 @@ init) test -d "$TF_PLUGIN_CACHE_DIR/example.com/acme/demo/1.0.0/PLATFORM" ;;
 esac
 "#;
 
+const PROVIDER: &str = "#!/bin/sh\necho demo\n";
+
 struct Home {
     root: PathBuf,
     _directory: tempfile::TempDir,
 }
 
 impl Home {
-    /// Its store has one provider, which its lock file names.
+    /// Its store has one provider, which its lock file names. The source is a directory, so that the wrapper asks no host.
     fn new() -> Self {
         let directory = tempfile::tempdir().unwrap();
         let home = Self { root: directory.path().canonicalize().unwrap(), _directory: directory };
-        home.script("build/terraform-provider-demo", "#!/bin/sh\necho demo\n");
+        home.script("build/terraform-provider-demo", PROVIDER);
         fs::write(home.root.join("main.tf"), "").unwrap();
         home.run("providerfs import build --as example.com/acme/demo@1.0.0");
         let package = home.package();
-        home.script("bin/terraform", &CLIENT.replace("PLATFORM", package["platform"].as_str().unwrap()));
+        let platform = package["platform"].as_str().unwrap();
+        home.add_mirror(platform);
+        home.script("bin/terraform", &CLIENT.replace("PLATFORM", platform));
         let lock =
             format!("provider {} {{\n  version = \"1.0.0\"\n  hashes = [{}]\n}}\n", package["address"], package["h1"]);
         fs::write(home.root.join(".terraform.lock.hcl"), lock).unwrap();
         home
+    }
+
+    fn add_mirror(&self, platform: &str) {
+        let (mirror, name) = (self.root.join("mirror"), format!("terraform-provider-demo_1.0.0_{platform}.zip"));
+        let directory = mirror.join("example.com/acme/demo");
+        fs::create_dir_all(&directory).unwrap();
+        let mut zip = zip::ZipWriter::new(fs::File::create(directory.join(name)).unwrap());
+        let options = zip::write::SimpleFileOptions::default().unix_permissions(0o755);
+        zip.start_file("terraform-provider-demo", options).unwrap();
+        zip.write_all(PROVIDER.as_bytes()).unwrap();
+        zip.finish().unwrap();
+        let config = format!("provider_installation {{\nfilesystem_mirror {{\npath = {mirror:?}\n}}\n}}\n");
+        fs::write(self.root.join(".terraformrc"), config).unwrap();
     }
 
     fn script(&self, path: &str, text: &str) {
