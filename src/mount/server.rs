@@ -25,7 +25,7 @@ use ending::{Ending, Event, MainLoop};
 /// Returns when the mount has gone. Its threads are still running then, so the process must exit.
 pub fn serve(plan: &Plan, handover: Handover, serving: impl FnOnce()) -> Result<()> {
     sys::daemon::raise_descriptor_limit();
-    sys::daemon::map_large_allocations();
+    sys::buffers::map_large_allocations();
     let mut signals = sys::daemon::stop_signals()?;
     [RELOAD_SIGNAL, LEAVE_SIGNAL].into_iter().try_for_each(|signal| signals.add_signal(signal))?;
     let mut setup: Setup = load(plan, &handover)?;

@@ -2,6 +2,7 @@
 
 #[cfg(feature = "csi")]
 pub mod binds;
+pub mod buffers;
 pub mod daemon;
 pub mod fuse;
 pub mod mounts;

@@ -13,6 +13,7 @@ tests![
     real_clients_never_notice_kills_and_reloads: BOTH,
     nor_reloads_alone_on_any_kernel: BOTH,
     an_install_goes_on_after_a_restart_at_each_call: ALL,
+    a_write_that_the_server_takes_as_it_is_killed_is_sent_again: ANY,
     an_install_whose_staging_is_lost_publishes_nothing: ANY,
     nothing_is_collected_between_two_servers: BOTH,
     a_damaged_current_costs_no_mount: ANY,
@@ -111,6 +112,29 @@ fn an_install_goes_on_after_a_restart_at_each_call() {
         assert_eq!((tree(&package.directory()), generation()), (tree(&from), 1));
     }
     assert_nothing_leaks();
+}
+
+/// A real-time process keeps the server from its core, so the kill finds a thread that the write has woken but that has not run.
+fn a_write_that_the_server_takes_as_it_is_killed_is_sent_again() {
+    need_root();
+    if harness::kernel() < (6, 9) {
+        harness::leave_out("needs Linux 6.9, which sends a dead server's requests again");
+    }
+    let package = Package::new("demo", "1.0.0", noise(1, 128 << 10));
+    write("bytes", &package.entries[1].2);
+    mount("");
+    let (mut installer, server) = (Puppet::between_files(&package), server_pid());
+    installer.must(&["create", &package.executable(), "493"]);
+    let core = sh("taskset -cp $$ | grep -o '[0-9]*$'").ok();
+    sh(format!("taskset -acp {} {server}", core.trim())).ok();
+    let spin = "touch busy; end=$((${EPOCHREALTIME/./} + 300000)); while ((${EPOCHREALTIME/./} < end)); do :; done";
+    thread::scope(|scope| {
+        scope.spawn(|| sh(format!("chrt -f 1 taskset -c {} bash -c '{spin}; kill -9 {server}'", core.trim())).ok());
+        wait_until("the server's core is taken", || fs::exists("busy").unwrap());
+        installer.must(&["write-from", "/tmp/bytes"]);
+    });
+    installer.must(&["close"]);
+    assert_eq!(installer.must(&["hash", &package.executable()]), sha256(&package.entries[1].2));
 }
 
 fn an_install_whose_staging_is_lost_publishes_nothing() {

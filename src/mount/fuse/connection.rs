@@ -55,8 +55,7 @@ impl InitParams {
 }
 
 pub(super) fn negotiate(config: &mut KernelConfig) -> io::Result<()> {
-    // Each thread's buffer becomes resident up to the largest write.
-    let _ = config.set_max_write(1 << 20);
+    let _ = config.set_max_write(sys::buffers::MAX_WRITE);
     // The kernel holds back the releases beyond this number, so with a small one a crowd opens files faster than it closes them.
     let _ = config.set_max_background(512);
     config

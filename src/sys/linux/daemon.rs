@@ -77,16 +77,6 @@ pub fn raise_descriptor_limit() {
     }
 }
 
-/// Keeps large buffers out of the heap. glibc raises this threshold when one is freed, after which
-/// it may clear, and so make resident, the 16 MiB that each FUSE thread reserves and barely uses.
-pub fn map_large_allocations() {
-    #[cfg(target_env = "gnu")]
-    // SAFETY: mallopt takes no pointers, and may be called at any time.
-    unsafe {
-        libc::mallopt(libc::M_MMAP_THRESHOLD, 2 << 20);
-    }
-}
-
 /// Returns the heap's free pages to the kernel. glibc does that by itself only at the top of the heap.
 pub fn release_free_memory() {
     #[cfg(target_env = "gnu")]
