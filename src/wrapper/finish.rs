@@ -131,7 +131,7 @@ impl Finisher<'_> {
         if let Some(supplied) = known.map(|index| checked.swap_remove(index)).filter(|_| !is_damaged) {
             return Ok(checked.push_mut(supplied));
         }
-        let supply = || if is_damaged { supplier.supply_privately(wanted) } else { supplier.supply(wanted, &[]) };
+        let supply = || if is_damaged { supplier.supply_privately(wanted) } else { supplier.confirm(wanted) };
         let supplied: Supplied = fetch::contain(supply)
             .map_err(|error| anyhow!("cannot install {id}: {error}"))?
             .with_context(|| format!("cannot check {id} against its source; run init again"))?;

@@ -15,6 +15,7 @@ use crate::package::PackageId;
 use crate::package::blocks::{Blocked, Rules};
 use crate::sys::parallel;
 use crate::terraform::address::{Address, Version};
+use crate::terraform::config::{Location, Method};
 
 /// The most packages that are offered unchecked. Each costs the wrapper and the client a fraction of a millisecond.
 const MOST_UNCHECKED: usize = 64;
@@ -75,7 +76,7 @@ impl Offerer<'_> {
             }
         }
         if let Some(sources) = &self.supplier.sources {
-            offer.offline = self.way_offline().filter(|_| self.is_outage(sources, wants, &offer));
+            offer.offline = self.way_offline().filter(|way| self.is_outage(*way, sources, wants, &offer));
             if offer.offline.is_none() {
                 self.add_unchecked(sources, wants, recent, &mut offer);
             }
@@ -141,7 +142,7 @@ impl Offerer<'_> {
     }
 
     /// A client asks for the list of versions even when everything is locked and cached. It runs only once, so this asks first.
-    fn is_outage(&self, sources: &Sources, wants: &[Want], offer: &Offer) -> bool {
+    fn is_outage(&self, way: Offline, sources: &Sources, wants: &[Want], offer: &Offer) -> bool {
         let is_locked = |wanted: &Wanted| !self.inputs.hashes(&wanted.address, &wanted.version).is_empty();
         let locked: Vec<&Wanted> =
             offer.checked.iter().map(|supplied| &supplied.wanted).filter(|one| is_locked(one)).collect();
@@ -157,8 +158,12 @@ impl Offerer<'_> {
         let failures: Vec<(&Wanted, FetchError)> =
             answers.into_iter().filter_map(|(one, answer)| Some((one, answer.err()?))).collect();
         // An entry that nothing in sight names may be one that the client is about to drop, from a registry that has closed.
-        let matters: bool =
-            failures.len() == locked.len() || failures.iter().any(|(wanted, _)| named.contains(&&wanted.address));
+        // `-plugin-dir` would then cut it off from the sources that are up, unless one mirror is its only source.
+        let methods: &[Method] = self.inputs.config.methods.as_deref().unwrap_or_default();
+        let is_harmless: bool =
+            way == Offline::Mirror || matches!(methods, [Method { location: Location::Network(_), .. }]);
+        let matters: bool = (is_harmless && failures.len() == locked.len())
+            || failures.iter().any(|(wanted, _)| named.contains(&&wanted.address));
         !failures.is_empty() && matters && failures.iter().all(|(_, failure)| failure.is_outage())
     }
 

@@ -15,7 +15,8 @@ use super::release::Release;
 use super::session::Session;
 use super::workdir;
 use crate::control::inbox::{Connection, InboxError, Record};
-use crate::fetch::{FetchError, Found, Place, Sources, Wanted, remote};
+use crate::fetch::remote::{self, RemoteError};
+use crate::fetch::{FetchError, Found, Place, Sources, Wanted};
 use crate::package::PackageId;
 use crate::package::digest::Digest;
 use crate::store::Heartbeat;
@@ -132,6 +133,26 @@ impl<'a> Supplier<'a> {
             (Err(error), Some((cache, record))) if error.is_outage() => Ok(Some(self.hold(wanted, cache, &record)?)),
             (Err(error), _) => Err(error.into()),
         }
+    }
+
+    /// Supplies a package that the client has taken on trust. It is too late to leave a signature that only the client can check
+    /// to the client, so the registry's own word for the zip must do.
+    pub fn confirm(&self, wanted: &Wanted) -> Result<Option<Supplied>, SupplyError> {
+        let outcome: Result<Option<Supplied>, SupplyError> = self.supply(wanted, &[]);
+        let Err(SupplyError::Fetch(FetchError::Remote(RemoteError::UnsupportedKey { key, zip, .. }))) = &outcome else {
+            return outcome;
+        };
+        let Some((cache, record)) = self.caches.find(&wanted.id, |record| is_named(record, &[zip.zh()])) else {
+            return outcome;
+        };
+        let warning: String = format!(
+            "only this platform is locked, because the key {key} is unsupported; `providers lock` adds the others"
+        );
+        Ok(Some(Supplied {
+            hashes: vec![record.h1.clone(), zip.zh()],
+            warnings: vec![warning],
+            ..self.hold(wanted, cache, &record)?
+        }))
     }
 
     /// Downloads a package that the store has, but damaged.

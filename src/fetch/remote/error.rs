@@ -2,6 +2,8 @@
 
 use url::Url;
 
+use crate::package::digest::Digest;
+
 /// The scheme, the host and the port.
 pub fn origin(url: &Url) -> String {
     url.origin().ascii_serialization()
@@ -40,6 +42,11 @@ pub enum RemoteError {
     Unverified(String),
     #[error("{0}; let the client install this one")]
     Unsupported(String),
+    /// `zip` is what the registry's own reply names.
+    #[error(
+        "the checksum file {url} is signed by the key {key}, whose kind is unsupported; let the client install this one"
+    )]
+    UnsupportedKey { url: String, key: String, zip: Digest },
     /// The cause and the remedy.
     #[error("{0}")]
     Other(String),

@@ -88,6 +88,8 @@ struct SigningKeys {
 #[derive(Deserialize)]
 struct SigningKey {
     ascii_armor: String,
+    #[serde(default)]
+    trust_signature: String,
 }
 
 /// Whether `url` is on the host of `home`, or on a subdomain of it.
@@ -212,8 +214,9 @@ impl Registry {
             None => return Err(unverified(&format!("has no line for {:?}", download.filename))),
         }
 
-        let keys = download.signing_keys.iter().flat_map(|keys| keys.gpg_public_keys.iter().flatten());
-        let keys: Vec<&str> = keys.map(|key| key.ascii_armor.as_str()).collect();
+        let listed: Vec<&SigningKey> =
+            download.signing_keys.iter().flat_map(|keys| keys.gpg_public_keys.iter().flatten()).collect();
+        let keys: Vec<&str> = listed.iter().map(|key| key.ascii_armor.as_str()).collect();
         let is_tofu: bool = self.client == Client::OpenTofu;
         if keys.is_empty() && self.believes_unsigned(host) {
             tracing::warn!("{host} has no key for {}, so its signature is not checked", download.filename);
@@ -221,11 +224,12 @@ impl Registry {
         }
         let signer = signature::verify(&sums.bytes, &signature.bytes, &keys).map_err(|fault| match fault {
             Fault::Unverified(cause) => unverified(&cause),
-            Fault::Unsupported(key) => RemoteError::Unsupported(format!(
-                "the checksum file {} is signed by the key {key}, whose kind is unsupported",
-                shown(&sums.url)
-            )),
+            Fault::Unsupported(key) => RemoteError::UnsupportedKey { url: shown(&sums.url), key, zip: download.shasum },
         })?;
+        let is_vouched_for = |key: &&SigningKey| signer.is_vouched_for(&key.ascii_armor, &key.trust_signature);
+        if !is_tofu && !listed.get(signer.index).is_some_and(is_vouched_for) {
+            return Err(unverified("is signed by a key whose trust_signature is not HashiCorp's"));
+        }
         if signer.signature_expired || (signer.key_expired && is_tofu) {
             let what: &str = if signer.signature_expired { "signature" } else { "signing key" };
             if !is_tofu || enforces("EXPIRATION") {

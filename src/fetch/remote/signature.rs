@@ -6,6 +6,11 @@ use pgp::crypto::ecc_curve::ECCCurve;
 use pgp::packet::{Signature, SignatureType};
 use pgp::types::{KeyDetails, Mpi, PublicParams, SignatureBytes, Timestamp, VerifyingKey};
 
+/// The id of the key that signs HashiCorp's own providers.
+const HASHICORP_KEY: &str = "34365D9472D7468F";
+/// The public key with which HashiCorp vouches for its partners' keys, as Terraform has it.
+const PARTNERS_KEY: &str = include_str!("hashicorp-partners.asc");
+
 pub enum Fault {
     /// This completes "the checksum file …".
     Unverified(String),
@@ -16,6 +21,8 @@ pub enum Fault {
 pub struct Signer {
     /// The id of the primary key, as the clients print it.
     pub key: String,
+    /// Which of the listed keys it is.
+    pub index: usize,
     /// These two also hold for what is dated in the future, as they do for the clients.
     pub key_expired: bool,
     pub signature_expired: bool,
@@ -28,12 +35,12 @@ pub fn verify(content: &[u8], signatures: &[u8], keys: &[&str]) -> Result<Signer
     if signatures.is_empty() {
         return Err(Fault::Unverified("has a signature that is not binary OpenPGP".to_owned()));
     }
-    for armor in keys {
+    for (index, armor) in keys.iter().enumerate() {
         let ring: Vec<SignedPublicKey> = read_keys(armor)
             .ok_or_else(|| Fault::Unverified("comes with a key that is not an OpenPGP public key".to_owned()))?;
         let mut pairs = ring.iter().flat_map(|key| signatures.iter().map(move |detached| (key, &detached.signature)));
         if let Some(outcome) = pairs.find_map(|(key, signature)| check(content, signature, key)) {
-            return outcome;
+            return outcome.map(|signer| Signer { index, ..signer });
         }
     }
     let issuers = signatures.iter().flat_map(|detached| detached.signature.issuer_key_id());
@@ -41,15 +48,27 @@ pub fn verify(content: &[u8], signatures: &[u8], keys: &[&str]) -> Result<Signer
     Err(Fault::Unverified(format!("is signed by a key{issuer} that the registry does not list for this provider")))
 }
 
+impl Signer {
+    /// Whether Terraform accepts the `trust_signature` that a registry gives for this key, whose armour is `key`.
+    pub fn is_vouched_for(&self, key: &str, trust_signature: &str) -> bool {
+        let is_partners = || verify(&dearmor(key, "")?, &dearmor(trust_signature, "")?, &[PARTNERS_KEY]).ok();
+        trust_signature.is_empty() || self.key == HASHICORP_KEY || is_partners().is_some()
+    }
+}
+
 /// Reads the first block of ASCII armour as Go does. Its first line and its headers may be untidy, and its checksum does not count. The
 /// `pgp` crate is stricter, and refuses keys that have been pasted into a registry's form.
-pub fn read_keys(armor: &str) -> Option<Vec<SignedPublicKey>> {
-    let block = armor.lines().skip_while(|line| !line.trim().starts_with("-----BEGIN PGP PUBLIC KEY BLOCK"));
+fn dearmor(armor: &str, kind: &str) -> Option<Vec<u8>> {
+    let block = armor.lines().skip_while(|line| !line.trim().starts_with(&format!("-----BEGIN {kind}")));
     let mut rest = block.skip(1).skip_while(|line| line.contains(':'));
     let body = rest.next().is_some_and(|line| line.trim().is_empty()).then_some(rest)?;
     let encoded: String =
         body.take_while(|line| !(line.starts_with("-----") || (line.starts_with('=') && line.len() == 5))).collect();
-    let bytes: Vec<u8> = base64::engine::general_purpose::STANDARD.decode(encoded).ok()?;
+    base64::engine::general_purpose::STANDARD.decode(encoded).ok()
+}
+
+pub fn read_keys(armor: &str) -> Option<Vec<SignedPublicKey>> {
+    let bytes: Vec<u8> = dearmor(armor, "PGP PUBLIC KEY BLOCK")?;
     SignedPublicKey::from_bytes_many(bytes.as_slice())
         .and_then(Iterator::collect)
         .ok()
@@ -137,7 +156,19 @@ fn check(content: &[u8], signature: &Signature, key: &SignedPublicKey) -> Option
         (Some(false), _) => Err(Fault::Unverified(format!("does not match its signature by the key {id}"))),
         (Some(true), true) => Err(Fault::Unverified(format!("is signed by the key {id}, which has been revoked"))),
         (Some(true), false) => {
-            Ok(Signer { key: id, key_expired, signature_expired: is_out_of_date(signature.created(), lifetime) })
+            let signature_expired: bool = is_out_of_date(signature.created(), lifetime);
+            Ok(Signer { key: id, index: 0, key_expired, signature_expired })
         }
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_partners_key_is_hashicorps() {
+        let fingerprint = read_keys(PARTNERS_KEY).unwrap()[0].primary_key.fingerprint().to_string();
+        assert_eq!(fingerprint, "51890657c5acdb4b823086567d72d4268e4660fc");
+    }
 }

@@ -36,6 +36,16 @@ pub fn cases(table: &Table) {
         .says(&["unsupported"])
         .differs([REGISTRY; 2], [REFUSED; 2]);
 
+    let trusted = |name, signature: String| {
+        table
+            .case(name)
+            .amend(|document| document["signing_keys"]["gpg_public_keys"][0]["trust_signature"] = signature.into())
+    };
+    trusted("an empty trust signature", String::new()).gives(REGISTRY);
+    trusted("a trust signature that is none", "junk".into()).gives_each(REFUSED, REGISTRY);
+    let own = gpg(&format!("--export {0} | gpg --armor -u {0} --detach-sign", registry.key.fingerprint));
+    trusted("a trust signature by another key", own).gives_each(REFUSED, REGISTRY);
+
     let with_options = |options: &str| Key { options: options.to_owned(), ..registry.key.clone() };
     signed("SHA-1", &with_options("--digest-algo SHA1")).gives(REGISTRY);
     signed("SHA-512", &with_options("--digest-algo SHA512")).gives(REGISTRY);

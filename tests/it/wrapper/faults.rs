@@ -91,7 +91,9 @@ fn a_closed_registry_that_nothing_needs_is_no_outage() {
     sh("cp -a p q && sed -i '/acme.demo/,/^}/d' p/.terraform.lock.hcl").ok();
     project_of("q/local", &[&demo]);
     write("q/call.tf", "module \"local\" {\n  source = \"./local\"\n}\n");
-    for directory in ["p", "q"] {
+    sh("cp -a p r").ok();
+    for (directory, rc) in [("p", ""), ("q", ""), ("r", "provider_installation {\ndirect {}\n}")] {
+        write("home/.terraformrc", rc);
         sh(wrapped(&init(terraform(), directory))).ok();
         assert_has(&read(format!("{directory}/{LOCK_FILE}")), &["acme/new"]);
     }

@@ -12,6 +12,7 @@ tests![
     a_rebuild_is_not_hidden_by_the_stored_build: ANY,
     each_project_gets_its_own_sources_bytes: MOUNTED_AND_ALONE,
     opentofus_signature_warnings_are_repeated: MOUNTED_AND_ALONE,
+    a_key_that_only_the_client_can_check_fails_no_init: MOUNTED_AND_ALONE,
     a_state_store_provider_is_not_offered: MOUNTED_AND_ALONE,
     a_lock_file_of_a_newer_format_is_still_checked: MOUNTED_AND_ALONE,
 ];
@@ -156,6 +157,20 @@ fn opentofus_signature_warnings_are_repeated() {
             init_anew(tofu(), directory).says(&[warning]);
         }
     }
+}
+
+fn a_key_that_only_the_client_can_check_fails_no_init() {
+    let (registry, _, release) = demo();
+    indirect_project("q");
+    init_anew(terraform(), "p").ok();
+    let (lock, key) = (read(format!("p/{LOCK_FILE}")), Key::make("", "brainpoolP256r1 sign never"));
+    registry.put(&release.signature, Reply::bytes(key.sign(&release.sums_text)));
+    registry
+        .amend(&release, |document| document["signing_keys"]["gpg_public_keys"][0]["ascii_armor"] = key.armor().into());
+    init_anew(terraform(), "p").says(&["leaving", "unsupported"]);
+    init_anew(terraform(), "q").says(&["only this platform is locked", "providers lock"]);
+    sh(wrapped(&format!("cd q && {} providers lock", terraform()))).ok();
+    assert_eq!([read(format!("p/{LOCK_FILE}")), read(format!("q/{LOCK_FILE}"))], [lock.as_str(); 2]);
 }
 
 /// No released client has state stores, so a script tells what it would find in its cache.
