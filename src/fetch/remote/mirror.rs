@@ -37,6 +37,15 @@ struct Archive {
     hashes: Option<Vec<String>>,
 }
 
+/// Nothing marks a token in a URL's path, so only a path of ordinary words counts as having none. A word is a few characters, as
+/// in `v1` and `k8s`, or has small letters after its first and perhaps one digit at its end.
+fn is_plain(path: &str) -> bool {
+    path.split(['/', '-', '_', '.']).all(|word| {
+        let letters: &str = word.strip_suffix(|last: char| last.is_ascii_digit()).unwrap_or(word);
+        word.len() <= 3 || (word.len() < 16 && letters.chars().skip(1).all(|letter| letter.is_ascii_lowercase()))
+    })
+}
+
 impl Mirror {
     pub fn check_url(text: &str) -> Result<Url, String> {
         let url: Option<Url> = Url::parse(text).ok().filter(|url| url.scheme() == "https");
@@ -58,11 +67,8 @@ impl Mirror {
         Ok(Self { http: Http::new(config), access: Access::own_token(&config.credentials, &base)?, base })
     }
 
-    /// Nothing marks a token in a URL's path, so a long name with a digit or a capital is taken for one.
     pub fn has_credentials(&self) -> bool {
-        let is_token =
-            |name: &str| name.len() >= 16 && name.contains(|c: char| c.is_ascii_digit() || c.is_ascii_uppercase());
-        self.access.has_credentials() || self.base.path().split('/').any(is_token)
+        self.access.has_credentials() || !is_plain(self.base.path())
     }
 
     fn url(&self, address: &Address, file: &str) -> Result<Url, RemoteError> {
@@ -99,5 +105,18 @@ impl Mirror {
         }
         let download: Download = Download::at(resolve(&document.url, &url)?);
         Ok(Lookup::Found(Offer { hashes, has_sent_token: self.has_credentials(), ..Offer::of(download) }))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn only_a_path_of_ordinary_words_has_no_token() {
+        for path in ["/", "/artifactory/api/terraform/tf-remote/providers/", "/v1/k8s/Mirror2/tf_1.5/"] {
+            assert!(super::is_plain(path), "{path}");
+        }
+        for path in ["/s3cr3t/", "/t/tok-abc123/", "/aBcD/", "/qwertzuiopasdfgh/", "/4711/", "/1b9d6bcd-bbfd-4b2d/"] {
+            assert!(!super::is_plain(path), "{path}");
+        }
     }
 }
