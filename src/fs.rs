@@ -230,10 +230,6 @@ impl Fs {
         self.0.parts.inbox.is_busy()
     }
 
-    pub fn shows_private(&self) -> bool {
-        self.0.parts.view.current().packages.values().any(|package| package.origin.is_private)
-    }
-
     pub fn has_lock_waiters(&self) -> bool {
         !self.0.parts.locks.waiters().is_empty()
     }

@@ -7,7 +7,7 @@ mod policy;
 mod table;
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -34,6 +34,8 @@ pub struct Client {
     pub pid: ProcessId,
     /// Counted from the machine's start.
     pub started: Duration,
+    /// Whether it is a Terraform before 1.4, once that has been needed.
+    pub trusts_any_cache: OnceLock<bool>,
     journal: Arc<Journal>,
     /// It may have written the first files of a package somewhere else: under the mount, or to an earlier one.
     predates_mount: bool,

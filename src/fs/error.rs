@@ -105,7 +105,9 @@ pub enum Reason {
     Store(#[from] StoreError),
     #[error(transparent)]
     Blocked(#[from] Blocked),
-    #[error("{}", crate::control::mount_options::PRIVATE_RULE)]
+    #[error(
+        "it is another user's private package; install it from your own source, or mount with --share-authenticated"
+    )]
     Private,
     #[error("{0}")]
     StoreLost(String),

@@ -76,6 +76,8 @@ pub trait Host: Send + Sync {
     fn process_of(&self, blocking: Blocking, thread: ThreadId) -> io::Result<Option<ProcessId>>;
     /// Reads an unpacked mirror's package with this process's view and rights.
     fn read_mirror(&self, blocking: Blocking, process: ProcessId, uid: u32, package: &Path) -> io::Result<Reader>;
+    /// Whether the process is a client that takes any cached package without a hash, as Terraform does before 1.4. In doubt it is.
+    fn trusts_any_cache(&self, blocking: Blocking, process: ProcessId) -> bool;
     fn is_alive(&self, blocking: Blocking, process: ProcessId) -> bool;
     /// Whether the thread is running, or in a wait that no signal ends.
     fn is_busy(&self, blocking: Blocking, thread: ThreadId) -> bool;

@@ -104,6 +104,7 @@ impl Install {
             started: self.started,
             phase: draft.phase_record(),
             is_copy: draft.is_copy,
+            is_private: draft.is_private,
             mirror: draft.mirror.clone(),
             holds_lock_back: draft.holds_lock_back,
         };
@@ -199,7 +200,9 @@ impl Install {
 
     pub fn origin(&self) -> Origin {
         let rank: Rank = if self.draft().is_copy { Rank::Copied } else { Rank::Installed };
+        let is_private: bool = self.draft().is_private;
         Origin {
+            is_private,
             uid: Some(self.uid),
             rank: Some(rank),
             is_from_guest: self.is_guest,

@@ -10,6 +10,7 @@ mod locking;
 mod lookup;
 mod open;
 mod resolve;
+mod visibility;
 
 pub use attributes::{Attributes, Entry, access, getattr, statfs};
 pub use changes::{Changes, create, mkdir, refuse_name, rmdir, setattr, unlink};

@@ -82,9 +82,10 @@ impl Parts {
         Ok(self.view.follower.rules().check_install(id)?)
     }
 
-    /// A blocked or private package is still shown by a fixed generation, or until the store has withdrawn it.
-    pub fn require_readable(&self, package: &Package) -> Result<(), Reason> {
-        if package.origin.is_private && self.policy.keeps_private_out {
+    /// A blocked package is still shown by a fixed generation, or until the store has withdrawn it. Another user's private package
+    /// can be reached through a descriptor.
+    pub fn require_readable(&self, package: &Package, uid: u32) -> Result<(), Reason> {
+        if !self.policy.may_read(uid, &package.origin) {
             return Err(Reason::Private);
         }
         Ok(self.view.follower.rules().check(&package.id)?)

@@ -1,9 +1,9 @@
-//! Keeps a mount's store free of what is blocked or private, as `--block-file` changes and as other programs publish.
+//! Keeps a mount's store free of what is blocked, as `--block-file` changes and as other programs publish.
 
 use std::path::Path;
 use std::time::Duration;
 
-use crate::control::mount_options::{MountOptions, PRIVATE_RULE};
+use crate::control::mount_options::MountOptions;
 use crate::fs::{Blocking, Fs};
 use crate::package::blocks::{Rule, Rules};
 use crate::store::Store;
@@ -25,17 +25,10 @@ pub fn read_file(store: &Store, file: &Path) {
 }
 
 /// The mount refuses to open such a package anyway, so a failure only warns.
-pub fn withdraw(store: &Store, options: &MountOptions) {
+pub fn withdraw(store: &Store) {
     match store.withdraw_blocked() {
         Ok(packages) => packages.iter().for_each(|package| tracing::info!("removed {}, which is blocked", package.id)),
         Err(error) => tracing::warn!("cannot withdraw what is blocked: {error}"),
-    }
-    match options.keeps_private_out().then(|| store.withdraw_private()) {
-        Some(Ok(packages)) => {
-            packages.iter().for_each(|package| tracing::warn!("removed {}: {PRIVATE_RULE}", package.id))
-        }
-        Some(Err(error)) => tracing::warn!("cannot withdraw what is private: {error}"),
-        None => {}
     }
 }
 
@@ -48,10 +41,9 @@ pub fn keep_out(store: &Store, fs: &Fs, options: &MountOptions) {
             read_file(store, file);
         }
         let now: Option<(u64, Rules)> = store.current_number().ok().zip(store.blocks().ok());
-        let has_work: bool = now.as_ref().is_some_and(|(_, rules)| !rules.rules.is_empty())
-            || (options.keeps_private_out() && fs.shows_private());
+        let has_work: bool = now.as_ref().is_some_and(|(_, rules)| !rules.rules.is_empty());
         if now != seen && has_work {
-            withdraw(store, options);
+            withdraw(store);
             fs.refresh(Blocking::not_a_request_thread());
         }
         // The mount may not have caught up with this generation yet.

@@ -120,7 +120,7 @@ fn attempt(
     }
     // Clients may be waiting for a takeover, and the store may be locked. The server withdraws what is blocked too.
     if taken.is_none() {
-        blocker::withdraw(&store, options);
+        blocker::withdraw(&store);
     }
     // A fixed generation would not show what is imported now.
     if options.generation.is_none() && taken.is_none() {

@@ -42,11 +42,14 @@ pub struct Origin {
     /// Each user who has sent an upload's zip and named that source, which is only their word.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub uids: BTreeSet<u32>,
+    /// Each user from whom a shared mount hid it, and whose client has then installed the same files.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub installers: BTreeSet<u32>,
     /// What each user's source called the zip that these files came from, where the store cannot work that out: a hash of a
     /// zip that it never had, or an `ETag`. The key is a uid or [`OWNER`]. Only the owner's word counts for other users.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub zip_ids: BTreeMap<String, String>,
-    /// It was got with credentials, or from files that not everybody could read. It stays out of a mount that others can read.
+    /// It was got with credentials, or its files were not readable for everybody. A shared mount hides it from other users.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_private: bool,
     /// Who installed or sent it. Without this, it is the store's owner.
@@ -71,6 +74,7 @@ impl Origin {
             source,
             signing_key: None,
             uids: BTreeSet::new(),
+            installers: BTreeSet::new(),
             zip_ids: BTreeMap::new(),
             is_private: false,
             uid: None,
@@ -87,6 +91,11 @@ impl Origin {
 
     pub fn is_import(&self) -> bool {
         self.kind == "import"
+    }
+
+    /// Whether this uid has itself installed or sent these files.
+    pub fn is_known_to(&self, uid: u32) -> bool {
+        self.uid == Some(uid) || self.uids.contains(&uid) || self.installers.contains(&uid)
     }
 
     /// The [zip ids](Self::zip_ids) that this uid can believe.

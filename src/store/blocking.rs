@@ -1,19 +1,38 @@
 //! The releases that may not be in the store. Like pins, the rules are no part of a generation, so a rollback keeps them.
+//! A copy of them lies beside the store, so that deleting the store does not let a blocked release back in.
 
-use std::io;
+use std::io::{self, Write};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::{Cause, Context, Generation, Store, StoreError, StoreLock, replace_file};
 use crate::package::blocks::{Rule, Rules};
 use crate::package::{Package, PackageId};
+use crate::sys;
 
 const FILE: &str = "blocks.json";
 
+/// Where the copy of a store's rules is.
+fn copy_path(root: &Path) -> PathBuf {
+    sys::files::resolve(root).unwrap_or_else(|_| root.to_owned()).with_added_extension(FILE)
+}
+
+fn write_copy(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    let mut file = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path))?;
+    file.write_all(bytes).and_then(|()| file.as_file().sync_all())?;
+    Ok(file.persist(path).map(drop)?)
+}
+
 impl Store {
-    /// The rules that the store at this path holds. This makes no store.
+    /// The rules that the store at this path holds, or held when it was deleted. This makes no store.
     pub fn rules_at(root: &Path) -> Result<Vec<Rule>, StoreError> {
-        let path: PathBuf = root.join(FILE);
+        let mut path: PathBuf = root.join(FILE);
+        // The store's parent may be open to other users, as /var/tmp is.
+        let is_own = |copy: &PathBuf| copy.symlink_metadata().is_ok_and(|file| file.uid() == sys::user::uid());
+        if path.try_exists().is_ok_and(|exists| !exists) {
+            path = Some(copy_path(root)).filter(is_own).unwrap_or(path);
+        }
         match std::fs::read(&path).context("read", &path) {
             Err(error) if error.is_not_found() => Ok(Vec::new()),
             bytes => {
@@ -46,27 +65,26 @@ impl Store {
         let path: PathBuf = self.root.join(FILE);
         let bytes: Vec<u8> = serde_json::to_vec(&rules).map_err(io::Error::from).context("write", &path)?;
         self.with_reserve(&lock, || replace_file(&lock, &path, &bytes))?;
+        let copy: PathBuf = copy_path(&self.root);
+        // An outdated copy must not stay if the new one cannot be written.
+        let _there_may_be_none = std::fs::remove_file(&copy);
+        if let Some(Err(error)) = (!rules.is_empty()).then(|| write_copy(&copy, &bytes)) {
+            tracing::warn!(
+                "cannot write {}: {error}; the rules will go if the store is deleted, unless they are in a block file too",
+                copy.display()
+            );
+        }
         Ok(outcome)
     }
 
-    /// Withdraws every blocked package, pinned or not.
+    /// Withdraws every blocked package, pinned or not. This takes the lock only if there is one.
     pub fn withdraw_blocked(&self) -> Result<Vec<Arc<Package>>, StoreError> {
         let rules: Rules = self.blocks()?;
         if rules.rules.is_empty() {
             return Ok(Vec::new());
         }
-        self.withdraw_all("block", |package| rules.check(&package.id).is_err())
-    }
-
-    /// The same for the packages that a shared mount may not show.
-    pub fn withdraw_private(&self) -> Result<Vec<Arc<Package>>, StoreError> {
-        self.withdraw_all("keep private packages out of a shared mount", |package| package.origin.is_private)
-    }
-
-    /// It takes the lock only if there is such a package.
-    fn withdraw_all(&self, reason: &str, is_due: impl Fn(&Package) -> bool) -> Result<Vec<Arc<Package>>, StoreError> {
         let due = |generation: &Generation| -> Vec<Arc<Package>> {
-            generation.packages.values().filter(|package| is_due(package)).cloned().collect()
+            generation.packages.values().filter(|package| rules.check(&package.id).is_err()).cloned().collect()
         };
         if due(&*self.current()?).is_empty() {
             return Ok(Vec::new());
@@ -76,7 +94,7 @@ impl Store {
         let packages: Vec<Arc<Package>> = due(&base);
         if !packages.is_empty() {
             let ids: Vec<PackageId> = packages.iter().map(|package| package.id.clone()).collect();
-            self.commit(&lock, &base, Vec::new(), ids, Cause::command(reason))?;
+            self.commit(&lock, &base, Vec::new(), ids, Cause::command("block"))?;
         }
         Ok(packages)
     }

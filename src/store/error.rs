@@ -91,7 +91,9 @@ fn remedy(error: &io::Error) -> &'static str {
 fn remedy_for_damage(path: &Path) -> &'static str {
     match path.file_name().and_then(|name| name.to_str()) {
         Some("format") => "restore it from a backup, or start a new store with --store",
-        Some("blocks.json") => "delete it, and run `providerfs block` again for what must stay out",
+        Some(name) if name.ends_with("blocks.json") => {
+            "delete it, and run `providerfs block` again for what must stay out"
+        }
         Some("pins.json") => "delete it, and run `providerfs pin` again for what must stay",
         _ => "run `providerfs verify --repair`",
     }

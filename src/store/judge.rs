@@ -107,12 +107,17 @@ impl Store {
         Ok(difference.map_or(Outcome::Present, Outcome::Conflict))
     }
 
-    /// `old` with what `new`, which has the same files, adds to it: a higher rank, a zip, or a zip id. `None` if there is nothing.
+    /// `old` with what `new`, which has the same files, adds to it: a higher rank, a zip, a zip id or an installer. `None` if there is nothing.
     fn annotated(&self, old: &Package, new: &Package) -> Option<Package> {
         let mut package: Package = self.with_better_origin(old, new).unwrap_or_else(|| old.clone());
         package.origin.zip_ids = old.origin.zip_ids.clone().into_iter().chain(new.origin.zip_ids.clone()).collect();
+        package.origin.installers = &old.origin.installers | &new.origin.installers;
         // A zip that anybody can have shows that the files are no secret.
         package.origin.is_private = old.origin.is_private && (new.origin.is_private || new.zh.is_none());
+        // Whoever could read a private package still can, even if it now has another's origin.
+        if package.origin.is_private && package.origin.uid != old.origin.uid {
+            package.origin.installers.insert(old.origin.uid.unwrap_or(self.owner));
+        }
         (package != *old).then_some(package)
     }
 

@@ -23,7 +23,7 @@ pub fn with_stored_rules(mut rules: Rules, mount: Option<&Path>, store: Option<&
                 Rules::unknown(mount, format!("the mount {} did not give its block rules; try again", mount.display()))
             }
         },
-        (None, Some(store)) if store.is_dir() => match Store::rules_at(store) {
+        (None, Some(store)) if !store.is_file() => match Store::rules_at(store) {
             Ok(rules) => Rules { rules, holds: Vec::new() },
             Err(error) => Rules::unknown(store, format!("the store's block rules are out of reach: {error}")),
         },

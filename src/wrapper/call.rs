@@ -98,8 +98,7 @@ impl<'a> Call<'a> {
         let project: &Path = &self.workdir.project;
         let copies: Copies =
             Copies::open(self.store, project).map_err(|error| Reason::NoStore(format!("{error:#}")))?;
-        let keeps_private_out: bool = live_mount::keeps_private_out(copies.store().root());
-        Ok(Caches::new(Cache::Copies(copies), keeps_private_out, project))
+        Ok(Caches::new(Cache::Copies(copies), false, project))
     }
 
     pub fn read_config(&self, client: Client) -> Result<Arc<Config>, Reason> {

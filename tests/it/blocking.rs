@@ -13,7 +13,7 @@ tests![
     the_wrapper_obeys_a_block_file_of_its_own: MOUNTED_AND_ALONE,
     a_file_that_is_misspelt_or_gone_keeps_the_release_out: MOUNTED_AND_ALONE,
     so_does_a_store_that_is_out_of_reach: ALONE,
-    a_mount_keeps_the_rules_of_a_deleted_store: ANY,
+    the_rules_outlive_a_deleted_store: MOUNTED_AND_ALONE,
     a_rule_that_could_match_nothing_is_refused: ANY,
     a_blocked_tflint_plugin_is_not_installed: MOUNTED_AND_ALONE,
     users_are_remembered_after_the_package_has_gone: MOUNTED_AND_ALONE,
@@ -214,11 +214,21 @@ fn so_does_a_store_that_is_out_of_reach() {
     run(&wrapped(&init(terraform(), "p"))).fails(&NAMED);
 }
 
-fn a_mount_keeps_the_rules_of_a_deleted_store() {
+fn the_rules_outlive_a_deleted_store() {
     let _registry = start();
     needs("p", "1.1.0");
+    let init = wrapped(&init(terraform(), "p"));
     sh("providerfs block acme/demo@1.1.0 --reason 'deletes buckets' && rm -r store").ok();
-    sh(format!("providerfs mount && {}", wrapped(&init(terraform(), "p")))).fails(&NAMED);
+    sh(&init).fails(&NAMED);
+    if !is_alone() {
+        // A live mount remembers them even without the copy, and the next mount has the copy again.
+        sh("rm -r store store.blocks.json && providerfs mount").ok();
+        sh(&init).fails(&NAMED);
+        sh("providerfs unmount && rm -r store").ok();
+        sh(&init).fails(&NAMED);
+    }
+    sh("providerfs unblock acme/demo@1.1.0 && test ! -e store.blocks.json").ok();
+    sh(&init).ok();
 }
 
 fn a_rule_that_could_match_nothing_is_refused() {
@@ -237,7 +247,7 @@ fn a_rule_that_could_match_nothing_is_refused() {
     assert_eq!(sh("providerfs block").ok().lines().count(), 2);
     write("store/blocks.json", "{");
     sh("providerfs block").fails(&["blocks.json is damaged", "delete it"]);
-    sh("rm store/blocks.json && providerfs block").says(&["nothing is blocked"]);
+    sh("rm store/blocks.json && providerfs block | grep -q a/b").ok();
 }
 
 fn a_blocked_tflint_plugin_is_not_installed() {

@@ -7,6 +7,7 @@ use globset::{Glob, GlobMatcher};
 use crate::control::mount_options::{Installers, MountOptions};
 use crate::fs::error::Reason;
 use crate::fs::host::Details;
+use crate::package::Origin;
 
 const CLIENTS: [&str; 3] = ["terraform", "tofu", "tflint"];
 /// Cut to the 15 bytes that the kernel keeps of a name.
@@ -27,7 +28,7 @@ pub enum Program {
 
 pub struct Policy {
     pub read_only: bool,
-    pub keeps_private_out: bool,
+    keeps_private_out: bool,
     pub owner: u32,
     pub group: u32,
     distrusts_root: bool,
@@ -82,6 +83,13 @@ impl Policy {
     /// Whether what this uid installs or downloads has the authority of the store's owner.
     pub fn speaks_for_owner(&self, uid: u32) -> bool {
         uid == self.owner && !self.distrusts_root
+    }
+
+    /// On a shared mount, a private package is only for those who have got it from a source of their own.
+    pub fn may_read(&self, uid: u32, origin: &Origin) -> bool {
+        !(origin.is_private && self.keeps_private_out)
+            || origin.is_known_to(uid)
+            || (origin.uid.is_none() && self.speaks_for_owner(uid))
     }
 
     fn is_installer(&self, name: &str) -> bool {

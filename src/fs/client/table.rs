@@ -86,6 +86,7 @@ impl Clients {
                 pid: id,
                 started,
                 journal: Arc::clone(&self.journal),
+                trusts_any_cache: Default::default(),
                 predates_mount,
                 state: Mutex::default(),
             })

@@ -12,6 +12,7 @@ use crate::fs::ids::{ProcessId, ThreadId};
 use crate::sys::mirror_reader::Reader;
 use crate::sys::process::{self, Process as Proc};
 use crate::sys::workers::Workers;
+use crate::terraform::config::MAY_BREAK_VARIABLE;
 
 pub struct Linux(Arc<Workers<(Lane, u32)>>);
 
@@ -62,6 +63,11 @@ impl Host for Linux {
 
     fn read_mirror(&self, _: Blocking, process: ProcessId, uid: u32, package: &Path) -> io::Result<Reader> {
         Reader::start(process.0, uid, package)
+    }
+
+    /// The release that stopped trusting its cache brought the variable that turns the trust back on.
+    fn trusts_any_cache(&self, _: Blocking, process: ProcessId) -> bool {
+        !Proc::open(process.0).and_then(|found| found.program_has(MAY_BREAK_VARIABLE.as_bytes())).unwrap_or(false)
     }
 
     fn is_alive(&self, _: Blocking, process: ProcessId) -> bool {

@@ -42,7 +42,9 @@ pub struct Draft {
     pub bytes: u64,
     /// The installer is copying an unpacked mirror, and not unzipping.
     pub is_copy: bool,
-    /// That mirror's directory, until the files that the installer leaves out have been added from it.
+    /// The installer has made the package's directory with a mode that keeps other users out.
+    pub is_private: bool,
+    /// The directory of the mirror that it copies, until the files that the installer leaves out have been added from it.
     pub mirror: Option<PathBuf>,
     /// The symlinks of the copy whose files have not been added yet.
     pub links: HashSet<String>,

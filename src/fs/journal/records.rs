@@ -108,6 +108,8 @@ pub struct DraftRecord {
     pub started: Timestamp,
     pub phase: PhaseRecord,
     pub is_copy: bool,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_private: bool,
     pub mirror: Option<PathBuf>,
     pub holds_lock_back: bool,
 }

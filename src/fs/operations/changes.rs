@@ -45,11 +45,16 @@ pub fn refuse_name<T>(request: &Request, parent: InodeNo, name: &OsStr) -> Resul
     refuse(request, &child_path(request, parent, name)?, Reason::Unsupported)
 }
 
-pub fn mkdir(request: &Request, parent: InodeNo, name: &OsStr) -> Result<Entry, FsError> {
+pub fn mkdir(request: &Request, parent: InodeNo, name: &OsStr, mode: u32) -> Result<Entry, FsError> {
     let path: String = child_path(request, parent, name)?;
     if in_package(&path).is_some() {
         let blocking = request.block_in(Lane::Install)?;
         let (install, inner) = begin(request, &path, false)?;
+        // The caller's umask would keep others out of this package in a plain cache.
+        if inner.is_empty() && mode & 0o005 != 0o005 {
+            install.draft().is_private = true;
+            install.record();
+        }
         install.lock(blocking).make_directory(inner)?;
     } else {
         request.installer()?.map_err(|reason| reason.at(&path))?;

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use super::attributes::require_directory;
 use super::copying::complete_copy;
 use super::resolve::{generation_listed, in_generation, in_install};
+use super::visibility::{is_secret, is_unlisted};
 use crate::fs::error::{BAD_HANDLE, FsError};
 use crate::fs::handle::{Caching, DirEntry, Handle, Listing};
 use crate::fs::ids::{HandleId, InodeNo};
@@ -46,15 +47,15 @@ fn list(request: &Request, number: InodeNo, path: Arc<str>) -> Result<Vec<DirEnt
     }
     let installs: Vec<Arc<Install>> = client.map(|client| client.installs()).unwrap_or_default();
     let names: Names = match in_package(&path) {
-        Some(place) => names_in_package(&generation, &installs, place),
-        None => names_above_packages(request, &generation, &installs, &path),
+        Some(place) => names_in_package(request, &generation, &installs, place),
+        None => names_above_packages(request, &generation, &installs, &path)?,
     };
     let dots = [(".", number), ("..", numbers.of_path(package::parent(&path).unwrap_or("")))];
     let mut entries =
         Vec::from(dots.map(|(name, inode)| DirEntry { name: name.to_owned(), inode, is_directory: true }));
     for (name, is_directory) in names {
         let child: String = package::join(&path, &name);
-        let inode: InodeNo = match if is_directory { None } else { in_generation(&generation, &child) } {
+        let inode: InodeNo = match if is_directory { None } else { in_generation(request, &generation, &child) } {
             Some(Target::File(file)) => numbers.of_file(&file),
             _ => numbers.of_path(&child),
         };
@@ -68,6 +69,7 @@ fn list(request: &Request, number: InodeNo, path: Arc<str>) -> Result<Vec<DirEnt
 }
 
 fn names_in_package(
+    request: &Request,
     generation: &Generation,
     installs: &[Arc<Install>],
     InPackage { package, inner }: InPackage,
@@ -75,7 +77,8 @@ fn names_in_package(
     let of_package =
         |package: &Package| names_in(inner, package.files.iter().map(|file| &file.path), &package.directories);
     let Some(install) = installs.iter().find(|install| install.id.path() == package) else {
-        return generation.packages.get(package).map(|package| of_package(package)).unwrap_or_default();
+        let shown = generation.packages.get(package).filter(|package| !is_secret(request, package));
+        return shown.map(|package| of_package(package)).unwrap_or_default();
     };
     if let Some(package) = install.published() {
         return of_package(&package);
@@ -89,9 +92,19 @@ fn names_in<'a>(inner: &'a str, files: impl Iterator<Item = &'a String>, directo
     files.chain(package::children(inner, directories).map(|name| (name.to_owned(), true))).collect()
 }
 
-fn names_above_packages(request: &Request, generation: &Generation, installs: &[Arc<Install>], path: &str) -> Names {
+fn names_above_packages(
+    request: &Request,
+    generation: &Generation,
+    installs: &[Arc<Install>],
+    path: &str,
+) -> Result<Names, FsError> {
     let mut names: Names = request.parts.view.empty_dirs.children(path).into_iter().map(|name| (name, true)).collect();
-    names.extend(generation.entries(path).map(|(name, is_directory)| (name.to_owned(), is_directory)));
+    for (name, is_directory) in generation.entries(path) {
+        let package: Option<&Arc<Package>> = generation.packages.get(package::join(path, name).as_str());
+        if !package.map_or(Ok(false), |package| is_unlisted(request, package))? {
+            names.insert(name.to_owned(), is_directory);
+        }
+    }
     for install in installs {
         let package: &str = install.id.path();
         let mut steps = ancestors(package).chain([package]);
@@ -105,5 +118,5 @@ fn names_above_packages(request: &Request, generation: &Generation, installs: &[
             names.remove(name);
         }
     }
-    names
+    Ok(names)
 }

@@ -5,6 +5,7 @@ use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
 use super::resolve::own_install;
+use super::visibility::{is_secret, was_unlisted};
 use crate::control::inbox;
 use crate::control::live_mount::STATUS_FILE;
 use crate::fs::client::{Client, Program};
@@ -106,7 +107,9 @@ pub fn start_file(request: &Request, path: &str, executable: bool) -> Result<(Ta
 pub fn open_sink(request: &Request, blocking: Blocking, install: &Install, inner: &str) -> Result<Sink, Reason> {
     let parts = request.parts;
     let stage = || Ok(Sink::Stage(parts.staging.shared_writer(&install.full_path(inner))?));
-    let Some(package) = request.generation.packages.get(&install.id) else { return stage() };
+    // A comparison that failed at the first wrong byte would give a private package's bytes away.
+    let published = request.generation.packages.get(&install.id).filter(|package| !is_secret(request, package));
+    let Some(package) = published else { return stage() };
     let gives_way: bool = parts.store.gives_way(package, &install.origin(), false)?;
     match PublishedFile::find(package, inner) {
         Some(file) => Ok(Sink::Compare(parts.blobs.open(blocking, &file)?.0, gives_way.then(|| parts.staging.clone()))),
@@ -134,10 +137,11 @@ pub fn path_of(target: &Target) -> String {
     }
 }
 
-/// The lane for a request that may complete this install. A rewrite needs no lock on the store, unless it may raise the
-/// package's rank, or the package is withdrawn in that instant.
+/// The lane for a request that may complete this install. A rewrite needs no lock on the store, unless it may change the
+/// package's origin, or the package is withdrawn in that instant.
 pub fn lane_to_complete(request: &Request, install: &Install) -> Lane {
     match request.generation.packages.get(&install.id) {
+        Some(package) if was_unlisted(request, package) => Lane::Publish,
         Some(package) if package.origin.rank(package.zh.is_some()) >= Rank::Installed => Lane::Install,
         _ => Lane::Publish,
     }
@@ -146,7 +150,10 @@ pub fn lane_to_complete(request: &Request, install: &Install) -> Lane {
 /// Ends a complete install: as a new generation, as a rewrite that has changed nothing, or as a failure.
 pub fn publish(request: &Request, blocking: Blocking, locked: &mut Locked) -> Result<(), FsError> {
     let (parts, install) = (request.parts, locked.install);
-    let outcome = locked.publish(|candidate| {
+    let outcome = locked.publish(|mut candidate| {
+        if request.generation.packages.get(&install.id).is_some_and(|package| was_unlisted(request, package)) {
+            Arc::make_mut(&mut candidate.package).origin.installers.insert(install.uid);
+        }
         let leases = parts.blobs.lease(blocking, &candidate.package);
         let generation: Arc<Generation> = add_to_store(request, blocking, install, &candidate)?;
         let package: Arc<Package> = Arc::clone(generation.packages.get(&install.id).unwrap_or(&candidate.package));

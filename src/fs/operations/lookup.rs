@@ -6,6 +6,7 @@ use std::sync::Arc;
 use super::attributes::{Entry, FOR_EVER, entry, new_entry};
 use super::locking::keep_if_locked;
 use super::resolve::resolve;
+use super::visibility::is_secret;
 use crate::control::inbox;
 use crate::control::live_mount::{REFRESH_FILE, STATUS_FILE};
 use crate::fs::choice::Kind;
@@ -34,7 +35,13 @@ pub fn lookup(request: &Request, parent: InodeNo, name: &OsStr) -> Result<Entry,
         }
         (inbox::FILE_NAME, _) => Some(Target::Inbox),
         (inbox::RECENT_FILE, _) => Some(Target::Recent),
-        (_, Some(id)) => request.generation.packages.get(&id).cloned().map(Target::Record),
+        (_, Some(id)) => request
+            .generation
+            .packages
+            .get(&id)
+            .filter(|package| !is_secret(request, package))
+            .cloned()
+            .map(Target::Record),
         (_, None) => resolve_with_misses(request, &path)?,
     };
     match target.ok_or(NOT_FOUND)? {

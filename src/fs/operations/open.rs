@@ -158,7 +158,7 @@ fn serve(
     access: Access,
 ) -> Result<OpenFile, FsError> {
     let (parts, path) = (request.parts, file.path());
-    parts.require_readable(&file.package).map_err(|reason| reason.at(&path))?;
+    parts.require_readable(&file.package, request.caller.uid).map_err(|reason| reason.at(&path))?;
     // The blob of a file that has been withdrawn or replaced may have been collected, which is no damage.
     let is_gone: bool = !file.is_in(&request.generation);
     let explain =

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::visibility::is_secret;
 use crate::fs::error::FsError;
 use crate::fs::inode::Target;
 use crate::fs::install::{Install, Phase};
@@ -18,7 +19,7 @@ pub fn resolve(request: &Request, path: &str) -> Result<Option<Target>, FsError>
     {
         return Ok(in_install(install, path, inner));
     }
-    if let Some(target) = in_generation(&request.generation, path) {
+    if let Some(target) = in_generation(request, &request.generation, path) {
         return Ok(Some(target));
     }
     if request.parts.locks.exists(path) {
@@ -27,7 +28,7 @@ pub fn resolve(request: &Request, path: &str) -> Result<Option<Target>, FsError>
     if place.is_none() && is_empty_directory(request, path)? {
         return Ok(Some(Target::Directory(path.into())));
     }
-    Ok(generation_listed(request, path)?.and_then(|generation| in_generation(&generation, path)))
+    Ok(generation_listed(request, path)?.and_then(|generation| in_generation(request, &generation, path)))
 }
 
 pub fn own_install(request: &Request, package: &str) -> Result<Option<Arc<Install>>, FsError> {
@@ -42,9 +43,14 @@ pub fn generation_listed(request: &Request, path: &str) -> Result<Option<Arc<Gen
     })
 }
 
-pub fn in_generation(generation: &Generation, path: &str) -> Option<Target> {
+/// The directory of another user's private package is there but empty, because the kernel caches that name for everybody.
+pub fn in_generation(request: &Request, generation: &Generation, path: &str) -> Option<Target> {
     match in_package(path) {
-        Some(InPackage { package, inner }) => in_published(generation.packages.get(package)?, path, inner),
+        Some(InPackage { package, inner }) => {
+            let package: &Arc<Package> = generation.packages.get(package)?;
+            let is_shown: bool = !is_secret(request, package) || (inner.is_empty() && package.id.is_provider());
+            in_published(package, path, inner).filter(|_| is_shown)
+        }
         None => is_published(generation, path).then(|| Target::Directory(path.into())),
     }
 }

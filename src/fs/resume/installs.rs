@@ -52,6 +52,7 @@ impl<'a> Installs<'a> {
         let install = Install::new(number, id, installer, started, ticket, Arc::clone(&parts.journal));
         {
             let mut draft = install.draft();
+            draft.is_private = record.is_private;
             (draft.is_copy, draft.mirror, draft.holds_lock_back) =
                 (record.is_copy, record.mirror, record.holds_lock_back);
         }

@@ -151,6 +151,10 @@ impl Host for FakeHost {
         Err(io::ErrorKind::NotFound.into())
     }
 
+    fn trusts_any_cache(&self, _: Blocking, _: ProcessId) -> bool {
+        false
+    }
+
     fn is_alive(&self, _: Blocking, process: ProcessId) -> bool {
         self.read_proc(process.0, |_| ()).is_some()
     }

@@ -276,7 +276,7 @@ impl Process {
     }
 
     pub async fn mkdir(&self, path: &str) -> Outcome<()> {
-        self.make(path, "mkdir", operations::mkdir).await
+        self.make(path, "mkdir", |request, parent, name| operations::mkdir(request, parent, name, 0o755)).await
     }
 
     pub async fn symlink(&self, path: &str) -> Outcome<()> {

@@ -133,8 +133,10 @@ impl Filesystem for Adapter {
         self.run_on_name(request, ByPath("mknod"), (parent, name), reply, operations::refuse_name);
     }
 
-    fn mkdir(&self, request: &Request, parent: INodeNo, name: &OsStr, _: u32, _: u32, _: Owner, reply: ReplyEntry) {
-        self.run_on_name(request, ByPath("mkdir"), (parent, name), reply, operations::mkdir);
+    fn mkdir(&self, request: &Request, parent: INodeNo, name: &OsStr, mode: u32, _: u32, _: Owner, reply: ReplyEntry) {
+        let mkdir =
+            move |core: &fs::Request, parent: InodeNo, name: &OsStr| operations::mkdir(core, parent, name, mode);
+        self.run_on_name(request, ByPath("mkdir"), (parent, name), reply, mkdir);
     }
 
     fn unlink(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {

@@ -4,7 +4,7 @@
 //! descriptor fails, so a reused id is never taken for it.
 
 use std::fs::File;
-use std::io;
+use std::io::{self, Read};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -114,6 +114,20 @@ impl Process {
     /// Unreadable for another user's process, unless this one is privileged.
     pub fn executable(&self) -> Option<PathBuf> {
         self.link("exe")
+    }
+
+    /// Whether these bytes are in the first gigabyte of its executable.
+    pub fn program_has(&self, bytes: &[u8]) -> io::Result<bool> {
+        let program: File = openat(&self.directory, "exe", OFlag::O_RDONLY | OFlag::O_CLOEXEC, Mode::empty())?.into();
+        let mut window: Vec<u8> = Vec::new();
+        for _ in 0..1024 {
+            window.drain(..window.len().saturating_sub(bytes.len()));
+            let length: usize = (&program).take(1 << 20).read_to_end(&mut window)?;
+            if length == 0 || memchr::memmem::find(&window, bytes).is_some() {
+                return Ok(length > 0);
+            }
+        }
+        Ok(false)
     }
 
     pub fn working_directory(&self) -> Option<PathBuf> {

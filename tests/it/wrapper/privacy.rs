@@ -9,6 +9,8 @@ tests![
     what_a_token_got_stays_out_of_a_shared_mount: ANY,
     so_does_what_the_client_downloaded_with_one: ANY,
     so_does_what_fetch_got_with_one: ANY,
+    so_does_what_a_bare_client_installs_under_a_closed_umask: ANY,
+    an_old_client_does_not_run_another_users_bytes: ANY,
     a_token_in_a_mirrors_url_is_neither_stored_nor_shown: MOUNTED_AND_ALONE,
     adoption_lets_nobody_new_read_a_file: ANY,
     nobody_runs_another_users_tflint_plugin: ANY,
@@ -73,10 +75,51 @@ fn so_does_what_fetch_got_with_one() {
     assert!(another_user_can_read(&package.executable()));
     unmount();
     mount("--allow-other");
-    assert!(published().is_empty() && !another_user_can_read(&package.executable()));
-    // Nor does history bring it back.
-    sh("providerfs rollback").ok();
-    assert!(!another_user_can_read(&package.executable()));
+    assert!(fs::read(package.executable()).is_ok() && !another_user_can_read(&package.executable()));
+}
+
+fn bare_init_as(uid: u32, client: &str, umask: &str) -> Run {
+    sh(format!("rm -rf {uid}/.terraform && chown -R {uid} {uid}")).ok();
+    sh(as_user(uid, &format!("export HOME=/tmp/{uid}; umask {umask}; {}", init(client, &uid.to_string()))))
+}
+
+fn so_does_what_a_bare_client_installs_under_a_closed_umask() {
+    let (registry, package, _) = start("--allow-install any");
+    for client in CLIENTS.map(tool) {
+        ["1001", "1002"].into_iter().for_each(|directory| _ = LockKind::Full.make(client, directory));
+        let before = registry.downloads();
+        // The second user's own source gives the same files, and that user then shares them.
+        for (uid, downloads) in [(1001, 1), (1001, 1), (1002, 2), (1002, 2)] {
+            bare_init_as(uid, client, "077").ok();
+            let says = sh(as_user(uid, &format!("{uid}/.terraform/providers/*/*/*/*/*/terraform-provider-demo"))).ok();
+            assert_eq!((says.as_str(), registry.downloads() - before), ("demo 1.0.0", downloads), "{client} {uid}");
+            assert!(!another_user_can_read(&package.executable()), "{client}");
+            assert_eq!(sh(as_user(1003, "find cache -type f")).ok(), "");
+        }
+        sh("providerfs remove demo").ok();
+    }
+}
+
+fn an_old_client_does_not_run_another_users_bytes() {
+    let (registry, package, _) = start("--allow-install any");
+    let old = tool("terraform-1.3.9");
+    Package::new("demo", "1.0.0", "#!/bin/sh\necho false\n").pack_into("1001/mirror");
+    write("1001/.terraformrc", "provider_installation {\nfilesystem_mirror {\npath = \"/tmp/1001/mirror\"\n}\n}\n");
+    bare_init_as(1001, old, "022").ok();
+    bare_init_as(1002, old, "022").fails(&["read-only file system"]);
+    assert_logged(&["other contents", "providerfs remove"]);
+
+    sh(format!("providerfs remove {} && rm 1001/.terraformrc 1001/{LOCK_FILE}", package.selector())).ok();
+    bare_init_as(1001, old, "022").ok();
+    let before = registry.downloads();
+    for _ in 0..2 {
+        bare_init_as(1002, old, "022").ok();
+        assert_eq!(registry.downloads() - before, 1);
+    }
+    // A client that checks the package against its lock file needs no download.
+    sh(format!("mkdir 1003 && cp 1002/main.tf 1002/{LOCK_FILE} 1003")).ok();
+    bare_init_as(1003, terraform(), "022").ok();
+    assert_eq!(registry.downloads() - before, 1);
 }
 
 fn a_token_in_a_mirrors_url_is_neither_stored_nor_shown() {
@@ -117,7 +160,7 @@ fn adoption_lets_nobody_new_read_a_file() {
     assert_eq!(published().len(), 3);
     unmount();
     mount("--allow-other");
-    assert_eq!(published(), [open.path()]);
+    assert_eq!(sh(as_user(1003, "find /tmp/cache -name '*-*-*' -type f")).ok(), open.executable());
 }
 
 fn nobody_runs_another_users_tflint_plugin() {
