@@ -244,10 +244,6 @@ impl Fs {
         self.0.is_working()
     }
 
-    pub fn generation(&self) -> Arc<Generation> {
-        self.0.parts.view.current()
-    }
-
     pub fn open_files(&self) -> usize {
         self.0.parts.handles.len()
     }

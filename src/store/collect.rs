@@ -184,6 +184,6 @@ impl Store {
         if !base.packages.is_empty() {
             self.set_reserve_aside(lock);
         }
-        self.make_missing_use_records(base)
+        Ok(())
     }
 }

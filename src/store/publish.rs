@@ -31,22 +31,6 @@ impl Store {
         existing: Existing,
         cause: Cause,
     ) -> Result<(Arc<Generation>, Vec<Outcome>), StoreError> {
-        let (generation, outcomes) = self.publish_for_use(known, candidates, existing, cause)?;
-        for (candidate, _) in candidates.iter().zip(&outcomes).filter(|(_, outcome)| matches!(outcome, Outcome::Added))
-        {
-            self.make_use_record(&candidate.package.id);
-        }
-        Ok((generation, outcomes))
-    }
-
-    /// The same without making the records of use, for a caller that is about to record a use anyway.
-    pub fn publish_for_use(
-        &self,
-        known: &Arc<Generation>,
-        candidates: &[Candidate],
-        existing: Existing,
-        cause: Cause,
-    ) -> Result<(Arc<Generation>, Vec<Outcome>), StoreError> {
         // Syncing a gigabyte takes seconds, so it happens before the lock. A rewrite needs neither.
         let base: Arc<Generation> = self.advance(known)?;
         let (outcomes, fresh) = self.sift(&base, candidates, existing)?;

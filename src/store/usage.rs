@@ -1,7 +1,6 @@
 //! When each package was last used, and by whom.
 //!
-//! A package's record is one file in `used`. Its time is the last use, so that can be noted on a full disk. It is made when
-//! the package is published, with a time that means never, so that a use needs no free inode either.
+//! A package's record is one file in `used`. Its time is the last use, so a later use can be noted on a full disk.
 
 use std::cmp::Reverse;
 use std::collections::HashSet;
@@ -24,7 +23,7 @@ const MAX_USERS: usize = 128;
 const MAX_DIRECTORY: usize = 1024;
 /// How long a package's users are remembered after it has left the store.
 const KEPT_FOR: Duration = Duration::from_secs(30 * 24 * 3600);
-/// Any time before 2001 means never, because a zip of the store cannot keep one before 1980.
+/// In a store, a time before 2001 means never. It is not 1970, because a zip of the store cannot keep a time before 1980.
 const NEVER: Duration = Duration::from_secs(978_307_200);
 /// A writer that holds a record for longer is taken to be stopped.
 const PATIENCE: Duration = Duration::from_millis(200);
@@ -105,21 +104,6 @@ impl Store {
     pub fn usage(&self, is_wanted: impl Fn(&PackageId) -> bool) -> Result<Vec<Usage>, StoreError> {
         let all = self.use_records()?.filter_map(|path| read_usage(&File::open(path).ok()?).ok()?);
         Ok(all.filter(|usage| is_wanted(&usage.package)).collect())
-    }
-
-    /// Best effort: a record that is missing is made at the first use.
-    pub(super) fn make_use_record(&self, id: &PackageId) {
-        let made: io::Result<File> = private_file().create_new(true).open(self.use_path(id));
-        let _ = made.and_then(|file| file.set_modified(SystemTime::UNIX_EPOCH));
-    }
-
-    /// For the packages of an earlier release, or of a publisher that was killed.
-    pub fn make_missing_use_records(&self, generation: &Generation) -> Result<(), StoreError> {
-        let present: HashSet<PathBuf> = self.use_records()?.collect();
-        for id in generation.packages.keys().filter(|id| !present.contains(&self.use_path(id))) {
-            self.make_use_record(id);
-        }
-        Ok(())
     }
 
     /// Deletes the records of the packages that have gone, unless those name recent users.

@@ -14,8 +14,7 @@ tests![
     leftovers_go_but_live_staging_stays: ANY,
     a_mounted_generation_outlasts_its_history: ANY,
     a_full_store_still_serves_and_collects: BOTH,
-    with_no_free_inode_a_use_is_recorded_and_gc_makes_room: ANY,
-    each_kind_of_install_leaves_a_record_of_use: ANY,
+    with_no_free_inode_a_repeated_use_is_recorded_and_gc_makes_room: ANY,
 ];
 
 const SIZE: usize = 100_000;
@@ -174,9 +173,13 @@ fn a_full_store_still_serves_and_collects() {
     sh("providerfs verify").ok();
 }
 
-fn with_no_free_inode_a_use_is_recorded_and_gc_makes_room() {
+fn with_no_free_inode_a_repeated_use_is_recorded_and_gc_makes_room() {
     small_store("8m,nr_inodes=80");
     (1..=4).for_each(|version| drop(sized(version).import()));
+    mount("");
+    Puppet::named("terraform").read_back(&sized(1)).unwrap();
+    wait_until("it is closed", || list().iter().all(|row| row["open"] == false));
+    unmount();
     backdate(9);
     mount("");
     let fill = || sh("for n in $(seq 80); do mktemp -p store || exit 1; done").fails(&["No space left"]);
@@ -188,16 +191,4 @@ fn with_no_free_inode_a_use_is_recorded_and_gc_makes_room() {
     sh("providerfs gc --max-size 0").says(&["collected"]);
     assert_eq!(majors(), [1]);
     sh("providerfs verify").ok();
-}
-
-fn each_kind_of_install_leaves_a_record_of_use() {
-    let records = || std::fs::read_dir("store/used").unwrap().count();
-    mount("");
-    sized(1).import();
-    assert_eq!(records(), 1);
-    let plugin = "/tmp/cache/github.com/acme/rules/0.1.0/tflint-ruleset-demo";
-    Puppet::named("tflint").extract(plugin, 0o755, b"#!/bin/sh\n").unwrap();
-    assert_eq!(records(), 2);
-    Puppet::named("terraform").install(&sized(2)).unwrap();
-    wait_until("the provider has a record too", || records() == 3);
 }

@@ -19,7 +19,7 @@ use crate::fs::journal::{OpenDraftRecord, Purpose, Record};
 use crate::fs::path::{PublishedFile, in_package};
 use crate::fs::request::Request;
 use crate::package::{Package, PackageId, Rank};
-use crate::store::{Candidate, Cause, Existing, Generation, Outcome, Store};
+use crate::store::{Candidate, Cause, Existing, Generation, Outcome};
 
 pub struct OpenFile {
     pub handle: HandleId,
@@ -180,9 +180,7 @@ fn add_to_store(
     let cause = Cause { reason: format!("install {id}"), program: program.clone(), uid: *uid, pid: pid.0 };
     let candidates = std::slice::from_ref(candidate);
     let is_rewrite = || request.generation.packages.get(id).is_some_and(|old| old.h1 == candidate.package.h1);
-    // The open that completes a provider is its first use, which is recorded in the background.
-    let publish = if id.is_provider() { Store::publish_for_use } else { Store::publish };
-    let (generation, outcomes) = match publish(&parts.store, &request.generation, candidates, Existing::Keep, cause) {
+    let (generation, outcomes) = match parts.store.publish(&request.generation, candidates, Existing::Keep, cause) {
         // A higher rank is not worth a failed install.
         Err(error) if error.lack_of_space().is_some() && is_rewrite() => (Arc::clone(&request.generation), Vec::new()),
         outcome => outcome?,

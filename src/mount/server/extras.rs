@@ -75,9 +75,6 @@ fn wait_for_port(address: SocketAddr) -> TcpListener {
 fn follow_store(store: &Store, fs: &Fs, doorbell: &Doorbell) {
     let blocking = Blocking::not_a_request_thread();
     let _ = store.sweep_staging();
-    // This reads a name for every package, so it lets the server start first.
-    std::thread::sleep(POLL);
-    let _ = store.make_missing_use_records(&fs.generation());
     let mut swept: Instant = Instant::now();
     loop {
         fs.refresh(blocking);
