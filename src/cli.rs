@@ -37,7 +37,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 #[cfg(all(target_os = "linux", any(test, fuzzing)))]
 pub use mounting::mount_flags;
@@ -68,9 +68,7 @@ struct Arguments {
     command: Command,
 }
 
-// Defining the flags of every subcommand would take an eighth of a short command's time.
 #[derive(Subcommand)]
-#[command(defer = true)]
 enum Command {
     Run(env::Run),
     Env(env::Env),
@@ -110,7 +108,7 @@ pub fn main() -> ExitCode {
         return code;
     }
     let Arguments { store, log_format, command } =
-        parse().and_then(mounting::translate).unwrap_or_else(|error| error.exit());
+        Arguments::try_parse().and_then(mounting::translate).unwrap_or_else(|error| error.exit());
     mounting::pass_on(log_format);
     log::start(
         log_format,
@@ -131,15 +129,6 @@ pub fn main() -> ExitCode {
             ExitCode::FAILURE
         }
     }
-}
-
-/// The help comes as an error. It lists every subcommand's description, so it needs their deferred definitions.
-fn parse() -> Result<Arguments, clap::Error> {
-    Arguments::try_parse().or_else(|_| {
-        let mut whole: clap::Command = Arguments::command();
-        whole.build();
-        Arguments::from_arg_matches(&whole.try_get_matches()?)
-    })
 }
 
 fn dispatch(store: &StorePlace, command: Command) -> Result<()> {

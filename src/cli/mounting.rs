@@ -29,7 +29,6 @@ use crate::terraform::config::{self, TFLINT_PLUGINS};
 use crate::{sys, text};
 
 #[derive(clap::Subcommand)]
-#[command(defer = true)]
 pub enum Command {
     Mount(mount::Mount),
     Unmount(mount::Unmount),

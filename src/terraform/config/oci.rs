@@ -4,17 +4,12 @@ mod credentials;
 
 use std::fmt;
 
-use hcl::Template;
-use hcl::eval::{Context, Evaluate};
-
 use crate::terraform::address::Address;
 
 pub use credentials::{OciCredentials, OciLogin};
 
-/// The parser of templates takes a long time, and much stack, over deep ones.
-const MAX_LENGTH: usize = 2048;
-const MAX_OPERATORS: usize = 64;
-const MAX_BRACKETS: usize = 12;
+const COMPUTED: &str = "a repository_template with more than ${hostname}, ${namespace} and ${type} is unsupported; give each case \
+     an oci_mirror block with its own `include`";
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct OciRepository {
@@ -24,24 +19,20 @@ pub struct OciRepository {
 }
 
 impl OciRepository {
-    /// `template` is in HCL 2, with the variables `hostname`, `namespace` and `type`.
+    /// `template` may use the variables `hostname`, `namespace` and `type`. OpenTofu also evaluates other expressions there.
     pub fn of(template: &str, address: &Address) -> Result<Self, String> {
-        let count = |marks: &[char]| template.matches(marks).count();
-        if template.len() > MAX_LENGTH
-            || count(&['{', '[', '(']) > MAX_BRACKETS
-            || count(&['?', '!', '-']) > MAX_OPERATORS
-        {
-            return Err(format!(
-                "a repository_template of over {MAX_LENGTH} bytes or {MAX_BRACKETS} brackets is unsupported"
-            ));
+        let mut pieces = template.split("${");
+        let mut name: String = pieces.next().unwrap_or_default().to_owned();
+        for piece in pieces {
+            let (variable, rest): (&str, &str) = piece.split_once('}').unwrap_or_default();
+            name += &match variable.trim() {
+                "hostname" => address.host.to_ascii(),
+                "namespace" => address.namespace.clone(),
+                "type" => address.name.clone(),
+                _ => return Err(COMPUTED.to_owned()),
+            };
+            name += rest;
         }
-        let mut context: Context<'_> = Context::new();
-        context.declare_var("hostname", address.host.to_ascii());
-        context.declare_var("namespace", address.namespace.as_str());
-        context.declare_var("type", address.name.as_str());
-        let parsed: Template = template.parse().map_err(|_| "the repository_template is no HCL template".to_owned())?;
-        let name: String =
-            parsed.evaluate(&context).map_err(|error| format!("the repository_template fails: {error}"))?;
         let is_host =
             |host: &str| !host.is_empty() && host.chars().all(|c| c.is_ascii_alphanumeric() || ".-:[]".contains(c));
         let is_segment = |segment: &str| {
@@ -62,5 +53,20 @@ impl OciRepository {
 impl fmt::Display for OciRepository {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(formatter, "{}/{}", self.host, self.path)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_three_variables_are_replaced() {
+        let of = |template| OciRepository::of(template, &"h.io/n/t".parse().unwrap()).map(|name| name.to_string());
+        assert_eq!(of("r.io:5/${hostname}/${ namespace }-${type}"), Ok("r.io:5/h.io/n-t".to_owned()));
+        for computed in ["r.io/${type == \"a\" ? \"b\" : type}", "r.io/${type", "r.io/${name}"] {
+            assert_eq!(of(computed), Err(COMPUTED.to_owned()));
+        }
+        assert!(of("r.io/%{ if true }${type}%{ endif }").is_err());
     }
 }

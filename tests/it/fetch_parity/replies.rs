@@ -5,6 +5,8 @@ use serde_json::{Value, json};
 use super::{Case, MIRROR, REFUSED, REGISTRY, Table};
 use crate::support::*;
 
+const TWICE: &str = "A reply that has a field twice";
+
 pub fn cases(table: &Table) {
     mirror(table);
     registry(table);
@@ -40,7 +42,7 @@ fn mirror(table: &Table) {
     archive("a wrong hash under Hashes", r#""Hashes": ["WRONG"]"#).says(&["matches none"]).gives(REFUSED);
     archive("a wrong hash under a long s", r#""haſhes": ["WRONG"]"#).gives(REFUSED);
     archive("hashes twice, the last wrong", r#""hashes": ["RIGHT"], "HASHES": ["WRONG"]"#).gives(REFUSED);
-    archive("hashes twice, the last right", r#""hashes": ["WRONG"], "Hashes": ["RIGHT"]"#).gives(MIRROR);
+    archive(TWICE, r#""hashes": ["WRONG"], "Hashes": ["RIGHT"]"#).says(&["twice"]).differs([MIRROR; 2], [REFUSED; 2]);
     archive("no hashes, as null", r#""hashes": null"#).gives(MIRROR);
     archive("one hash, with no list", r#""hashes": "RIGHT""#).gives(REFUSED);
     archive("a hash with no scheme", r#""hashes": ["RIGHT", "abc"]"#).gives(REFUSED);
@@ -48,7 +50,8 @@ fn mirror(table: &Table) {
     release("capitals", r#"{"Archives": {"OURS": {"URL": "1.0.0.zip"}}}"#).gives(MIRROR);
     release("other platforms with no url", r#"{"archives": {"a_b": {}, "c_d": null, "OURS": {"url": "1.0.0.zip"}}}"#)
         .gives(MIRROR);
-    release("archives twice", r#"{"archives": {"OURS": {"url": "1.0.0.zip"}}, "archives": {}}"#).gives(MIRROR);
+    release(TWICE, r#"{"archives": {"OURS": {"url": "1.0.0.zip"}}, "archives": {}}"#)
+        .differs([MIRROR; 2], [REFUSED; 2]);
     release("only other platforms", r#"{"archives": {"a_b": {"url": "1.0.0.zip"}}}"#).gives(REFUSED);
     release("no url", r#"{"archives": {"OURS": {}}}"#).gives(REFUSED);
     release("text after the JSON", r#"{"archives": {"OURS": {"url": "1.0.0.zip"}}} <!-- cached -->"#).gives(MIRROR);
