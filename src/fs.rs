@@ -71,7 +71,7 @@ use crate::store::{Generation, Store, StoreError};
 pub use client::Policy;
 pub use dispatch::{Operation, Reply, Work, WorkOn};
 pub use error::FsError;
-pub use handle::{Caching, Listing};
+pub use handle::Listing;
 pub use host::{Blocking, Host, Kernel, Linux};
 pub use ids::{BackingId, Caller, HandleId, InodeNo, LockOwner, ProcessId, RequestId, ThreadId};
 pub use journal::{VERSION as JOURNAL_VERSION, journal_version, last_server, unfinished_installs};
@@ -194,7 +194,6 @@ impl Fs {
 
     pub fn forget(&self, inode: InodeNo, lookups: u64) {
         self.0.parts.inodes.forget(inode, lookups);
-        self.0.parts.handles.listings.forget(inode);
     }
 
     /// Catches up with the store.

@@ -156,7 +156,7 @@ impl Dispatcher {
     }
 
     fn release_undelivered(self: &Arc<Self>, caller: Caller, handle: HandleId) {
-        let release = move |request: &Request| operations::release(request, handle, false);
+        let release = move |request: &Request| operations::release(request, handle);
         self.run(caller, Operation::ByHandle("release"), release, |_| ());
     }
 

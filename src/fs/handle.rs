@@ -17,13 +17,13 @@ use crate::control::inbox::Session;
 use crate::store::{Lease, Spooled};
 
 pub use backings::{Backing, Backings};
-pub use listings::{Caching, DirEntry, Listing, Listings, OpenDirectory};
+pub use listings::{DirEntry, Listing, Listings};
 
 const MAX_FOR_EACH_UID: usize = 8192;
 const MAX_STATUS_FILES_FOR_EACH_UID: usize = 256;
 
 pub enum Handle {
-    Directory(OpenDirectory),
+    Directory(Listing),
     /// With passthrough, the kernel reads it through the backing.
     Blob {
         blob: OpenBlob,

@@ -8,7 +8,7 @@ use super::copying::complete_copy;
 use super::resolve::{generation_listed, in_generation, in_install};
 use super::visibility::{is_secret, is_unlisted};
 use crate::fs::error::{BAD_HANDLE, FsError};
-use crate::fs::handle::{Caching, DirEntry, Handle, Listing};
+use crate::fs::handle::{DirEntry, Handle, Listing};
 use crate::fs::ids::{HandleId, InodeNo};
 use crate::fs::inode::Target;
 use crate::fs::install::Install;
@@ -20,18 +20,17 @@ use crate::store::Generation;
 /// Names, each with whether it is a directory.
 type Names = BTreeMap<String, bool>;
 
-pub fn opendir(request: &Request, number: InodeNo) -> Result<(HandleId, Caching), FsError> {
+pub fn opendir(request: &Request, number: InodeNo) -> Result<HandleId, FsError> {
     let path: Arc<str> = request.directory(number)?;
     complete_copy(request, &path)?;
     let ticket = request.ticket(&request.parts.handles.quota, &path)?;
-    let directory = request.parts.handles.listings.open(number, list(request, number, path)?);
-    let caching: Caching = directory.caching;
-    Ok((request.add_handle(Handle::Directory(directory), ticket), caching))
+    let listing: Listing = request.parts.handles.listings.share(list(request, number, path)?);
+    Ok(request.add_handle(Handle::Directory(listing), ticket))
 }
 
 pub fn readdir(request: &Request, number: InodeNo, handle: HandleId) -> Result<Listing, FsError> {
     match request.parts.handles.get(handle).as_deref() {
-        Some(Handle::Directory(directory)) => Ok(Arc::clone(&directory.listing)),
+        Some(Handle::Directory(listing)) => Ok(Arc::clone(listing)),
         Some(_) => Err(BAD_HANDLE),
         // An earlier server opened it.
         None => Ok(Arc::new(list(request, number, request.directory(number)?)?)),

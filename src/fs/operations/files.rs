@@ -129,12 +129,11 @@ fn close_writer(request: &Request, install: &Install, writer: &Writer) -> Result
     if is_complete { publish(request, blocking, &mut locked) } else { Ok(()) }
 }
 
-/// The last reference to an open file or directory has gone. `was_delivered` is false for a handle that the kernel never
-/// learned of.
+/// The last reference to an open file or directory has gone.
 ///
 /// This never waits, because the kernel has only so many releases and read-aheads under way, for all users together. What may
 /// touch the store is closed in the background.
-pub fn release(request: &Request, id: HandleId, was_delivered: bool) -> Result<(), FsError> {
+pub fn release(request: &Request, id: HandleId) -> Result<(), FsError> {
     let parts = request.parts;
     let Some(handle) = parts.handles.get(id) else { return Ok(()) };
     match &*handle {
@@ -146,8 +145,7 @@ pub fn release(request: &Request, id: HandleId, was_delivered: bool) -> Result<(
             }
             parts.locks.close(path);
         }
-        Handle::Directory(directory) => parts.handles.listings.close(directory, was_delivered),
-        Handle::Bytes(_) | Handle::Record { .. } | Handle::Staged(_) | Handle::Inbox(_) | Handle::Lost { .. } => {}
+        _ => {}
     }
     // The record must go before a backing is closed, or the next server would close that a second time.
     parts.journal.remove(&Key::Handle(id));

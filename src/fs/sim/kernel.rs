@@ -43,7 +43,6 @@ pub struct Inode {
     pub size: Cell<u64>,
     /// Positive while it is open for writing, and negative while it runs.
     pub write_count: Cell<i32>,
-    pub listing: RefCell<Option<Vec<(String, bool)>>>,
     attributes_expire: Cell<Duration>,
     invalidations: Cell<u64>,
     nlookup: Cell<u64>,
@@ -52,19 +51,9 @@ pub struct Inode {
 
 impl Inode {
     fn new(number: InodeNo, is_directory: bool, forgets: &Rc<RefCell<Vec<(InodeNo, u64)>>>) -> Rc<Self> {
-        let (size, write_count, listing, attributes_expire, invalidations, nlookup) = Default::default();
+        let (size, write_count, attributes_expire, invalidations, nlookup) = Default::default();
         let forgets = forgets.clone();
-        Rc::new(Self {
-            number,
-            is_directory,
-            size,
-            write_count,
-            listing,
-            attributes_expire,
-            invalidations,
-            nlookup,
-            forgets,
-        })
+        Rc::new(Self { number, is_directory, size, write_count, attributes_expire, invalidations, nlookup, forgets })
     }
 }
 
@@ -108,7 +97,7 @@ impl Kernel {
         }
         for handle in self.releases.take() {
             let thread = nobody.clone();
-            let release = move |request: &crate::fs::Request| operations::release(request, handle, true);
+            let release = move |request: &crate::fs::Request| operations::release(request, handle);
             sim.spawn(async move { thread.send(Operation::ByHandle("release"), release).await });
         }
         let (forgets, server) = (self.forgets.take(), sim.clone());

@@ -11,7 +11,7 @@ use super::kernel::{Inode, Outcome, Thread};
 use super::{Pending, Sim};
 use crate::fs::Operation::{ByHandle, ByPath};
 use crate::fs::operations::{self, Changes, Io, OpenFile};
-use crate::fs::{Caching, FsError, HandleId, Holder, InodeNo, LockOwner, ProcessId, Request, ThreadId};
+use crate::fs::{FsError, HandleId, Holder, InodeNo, LockOwner, ProcessId, Request, ThreadId};
 
 pub const READ: i32 = libc::O_RDONLY;
 pub const RUN: i32 = libc::O_RDONLY | 0x20;
@@ -244,35 +244,25 @@ impl Process {
 
     /// The names, each with whether it is a directory.
     pub async fn list(&self, path: &str) -> Outcome<Vec<(String, bool)>> {
-        let (inode, (handle, caching)) = self
+        let (inode, handle) = self
             .with_retry(async |thread, is_retry| {
                 let inode = thread.walk(path, is_retry).await?;
                 let number = inode.number;
                 Ok((inode, thread.send(ByPath("list"), move |request| operations::opendir(request, number)).await?))
             })
             .await?;
-        if caching == Caching::Replace {
-            inode.listing.take();
-        }
-        let names = self.read_directory(&inode, handle, caching).await;
+        let names = self.read_directory(&inode, handle).await;
         self.sim.kernel.releases.borrow_mut().push(handle);
         names
     }
 
-    async fn read_directory(&self, inode: &Inode, handle: HandleId, caching: Caching) -> Outcome<Vec<(String, bool)>> {
-        if let Some(names) = inode.listing.borrow().clone().filter(|_| caching != Caching::Bypass) {
-            return Ok(names);
-        }
+    async fn read_directory(&self, inode: &Inode, handle: HandleId) -> Outcome<Vec<(String, bool)>> {
         let number = inode.number;
         let listing = self
             .enter()?
             .send(ByHandle("read the list"), move |request| operations::readdir(request, number, handle))
             .await?;
-        let names: Vec<_> = listing.iter().skip(2).map(|entry| (entry.name.clone(), entry.is_directory)).collect();
-        if caching != Caching::Bypass {
-            inode.listing.replace(Some(names.clone()));
-        }
-        Ok(names)
+        Ok(listing.iter().skip(2).map(|entry| (entry.name.clone(), entry.is_directory)).collect())
     }
 
     pub async fn mkdir(&self, path: &str) -> Outcome<()> {

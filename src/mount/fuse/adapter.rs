@@ -264,7 +264,7 @@ impl Filesystem for Adapter {
         _: bool,
         reply: ReplyEmpty,
     ) {
-        self.run(request, ByHandle("release"), reply, move |core| operations::release(core, HandleId(handle.0), true));
+        self.run(request, ByHandle("release"), reply, move |core| operations::release(core, HandleId(handle.0)));
     }
 
     fn opendir(&self, request: &Request, inode: INodeNo, _: OpenFlags, reply: ReplyOpen) {
@@ -278,7 +278,7 @@ impl Filesystem for Adapter {
     }
 
     fn releasedir(&self, request: &Request, _: INodeNo, handle: FileHandle, _: OpenFlags, reply: ReplyEmpty) {
-        self.run(request, ByHandle("release"), reply, move |core| operations::release(core, HandleId(handle.0), true));
+        self.run(request, ByHandle("release"), reply, move |core| operations::release(core, HandleId(handle.0)));
     }
 
     fn statfs(&self, request: &Request, _: INodeNo, reply: ReplyStatfs) {

@@ -9,7 +9,7 @@ use fuser::{
 };
 
 use crate::fs::operations::{Attributes, Entry, Io, OpenFile};
-use crate::fs::{Caching, HandleId, InodeNo, Listing, ProcessId, Reply};
+use crate::fs::{HandleId, InodeNo, Listing, ProcessId, Reply};
 use crate::sys;
 use crate::sys::files::Space;
 
@@ -49,7 +49,7 @@ carries!(ReplyAttr, Attributes, |reply, attributes| reply.attr(&attributes.ttl, 
 carries!(ReplyEntry, Entry, send_entry);
 carries!(ReplyCreate, (Entry, OpenFile), send_created);
 carries!(ReplyOpen, OpenFile, send_open_file);
-carries!(ReplyOpen, (HandleId, Caching), send_open_directory);
+carries!(ReplyOpen, HandleId, |reply, directory| reply.opened(FileHandle(directory.0), FopenFlags::FOPEN_KEEP_CACHE));
 carries!(ReplyDirectory, (Listing, u64), send_listing);
 carries!(ReplyStatfs, Space, send_space);
 carries!(ReplyLock, Option<ProcessId>, send_lock_holder);
@@ -97,15 +97,6 @@ fn send_open_file(reply: ReplyOpen, file: OpenFile) {
         Io::Cached => reply.opened(handle, FopenFlags::FOPEN_KEEP_CACHE | FopenFlags::FOPEN_NOFLUSH),
         Io::Passthrough(backing) => sys::fuse::reply_passthrough(reply, handle, FopenFlags::FOPEN_NOFLUSH, backing.0),
     }
-}
-
-fn send_open_directory(reply: ReplyOpen, (handle, caching): (HandleId, Caching)) {
-    let flags: FopenFlags = match caching {
-        Caching::Bypass => FopenFlags::FOPEN_KEEP_CACHE,
-        Caching::Replace => FopenFlags::FOPEN_CACHE_DIR,
-        Caching::Reuse => FopenFlags::FOPEN_CACHE_DIR | FopenFlags::FOPEN_KEEP_CACHE,
-    };
-    reply.opened(FileHandle(handle.0), flags);
 }
 
 /// Sends as many entries from `offset` on as fit, each with the offset of the next.
