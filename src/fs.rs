@@ -128,11 +128,7 @@ impl Fs {
             blobs: blobs::Blobs::new(Arc::clone(&host), store.clone(), Arc::clone(&leases)),
             clients: client::Clients::new(mounted, Arc::clone(&journal)),
             install_quota: quota::Quota::new(MAX_INSTALLS_FOR_EACH_UID, "installs in progress"),
-            inodes: inode::Inodes::new(
-                seed,
-                epoch,
-                inode::Walks::new(Arc::clone(&journal), &records, epoch, host.now()),
-            ),
+            inodes: inode::Inodes::new(seed, epoch, inode::Walks::new(Arc::clone(&journal), &records, host.now())),
             handles: handle::Handles::new(epoch, handle::Backings::new(Arc::clone(&kernel))),
             locks: locks::Locks::new(Arc::clone(&journal)),
             report: report::Report::default(),

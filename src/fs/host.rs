@@ -23,8 +23,6 @@ pub enum Lane {
     Read,
     /// Staging an install's files, or comparing them with the published ones.
     Install,
-    /// Staging an install's tail, while its client goes on.
-    Tail,
     /// Whatever may wait for the store's lock, which a stopped command can hold for minutes.
     Publish,
     /// Other work that no caller waits for. All uids share this lane.

@@ -136,7 +136,7 @@ impl Inodes {
         let retry = state.walks.retry(thread, shared, now);
         let kind: Kind = choice::on_lookup(Lookup { retry, is_read_only, is_contended, is_scan, has_retired_inode });
         let number: InodeNo = self.numbers.of_kind(shared, kind);
-        state.walks.note_given(thread, number, file, kind, retry);
+        state.walks.note_given(thread, number, file, kind);
         (number, kind, state.count_lookup(number, Inode { target: Target::File(file.clone()), kind }))
     }
 

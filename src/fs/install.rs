@@ -2,14 +2,13 @@
 //!
 //! An install has two locks. `sinks` is held for the whole of a change, while the disk is written or the package is
 //! published, so only workers wait for it. `draft` is held for an instant, so lookups and the probe may take it.
-//! The changes that need `sinks` are in `locked`. This file has the two kinds of write that a request thread can answer.
+//! The changes that need `sinks` are in `locked`.
 //!
 //! Each change to the draft is in the journal before it is answered, so the next server can go on with the install.
 
 mod draft;
 mod locked;
 mod sink;
-mod tail;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -21,7 +20,7 @@ use parking_lot::{Mutex, MutexGuard};
 use super::blobs::Blobs;
 use super::host::Blocking;
 use super::ids::{InstallNo, ProcessId};
-use super::journal::{DraftRecord, EntryRecord, Journal, Key, Record, TailRecord};
+use super::journal::{DraftRecord, EntryRecord, Journal, Key, Record};
 use super::quota::Ticket;
 use crate::package::{self, Origin, Package, PackageId, Rank};
 use crate::store::Lease;
@@ -51,13 +50,6 @@ pub struct Installer {
     /// It does not speak for the store's owner.
     pub is_guest: bool,
     pub program: String,
-}
-
-pub enum TailWrite {
-    Declined,
-    Taken,
-    /// It was taken, and [`Install::stage_tail`] should now run in the background.
-    NeedsWorker,
 }
 
 /// What an install holds in the store.
@@ -131,7 +123,7 @@ impl Install {
         self.put(None)
     }
 
-    /// Takes it out of the journal for good, except for its tail, which goes with [`Self::free`].
+    /// Takes it out of the journal for good.
     pub fn forget(&self) {
         let mut draft = self.draft();
         draft.is_forgotten = true;
@@ -152,40 +144,11 @@ impl Install {
         if !sinks.files.get(&writer.path).is_some_and(|sink| sink.has_in_memory(blobs, offset, data)) {
             return false;
         }
-        let mut draft = self.draft();
-        // Bytes in the tail may yet move the file to another spool, which would lack these.
-        let is_taken: bool = draft.tail.waiting().is_none() && draft.try_append(writer, offset, data.len() as u64);
-        drop(draft);
+        let is_taken: bool = self.draft().try_append(writer, offset, data.len() as u64);
         if is_taken {
             self.record_entry(&writer.path);
         }
         is_taken
-    }
-
-    /// Takes a write into the tail, if it can. This never waits.
-    pub fn write_to_tail(&self, writer: &Writer, offset: u64, data: &[u8]) -> TailWrite {
-        let mut draft = self.draft();
-        let was_due: bool = draft.tail.is_due();
-        let is_taken: bool = draft.tail.writer == Some(writer.serial)
-            && draft.can_append(writer, offset, data.len() as u64)
-            && draft.tail.push(&self.journal, self.number, &writer.path, offset, data)
-            && draft.try_append(writer, offset, data.len() as u64);
-        if !is_taken {
-            return TailWrite::Declined;
-        }
-        let needs_worker: bool = draft.tail.is_due() && !was_due;
-        drop(draft);
-        self.record_entry(&writer.path);
-        if needs_worker { TailWrite::NeedsWorker } else { TailWrite::Taken }
-    }
-
-    pub fn restore_tail(&self, record: TailRecord) {
-        self.draft().tail.record = Some(record);
-    }
-
-    /// Only the holder of `sinks` may call this, because a worker reads the tail's bytes under that lock alone.
-    fn free_tail(&self) {
-        self.draft().tail.free(&self.journal);
     }
 
     pub fn close(&self, writer: &Writer) {
@@ -229,7 +192,6 @@ impl Install {
     /// Gives its space and leases back, unless a change that is under way takes longer than `patience`.
     pub fn free(&self, _: Blocking, patience: Duration) {
         if let Some(mut sinks) = self.sinks.try_lock_for(patience) {
-            self.free_tail();
             *sinks = Sinks::default();
         }
     }

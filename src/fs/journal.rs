@@ -1,15 +1,13 @@
 //! What the next server must know if this one dies. It is a file in memory, which the supervisor holds.
 //!
 //! A record is written before the reply that depends on it. Each has a page to itself and is written in one call,
-//! which a kill cannot tear. An install may also have a *buffer*: a run of pages for bytes that are on their way to the disk.
+//! which a kill cannot tear.
 
-mod buffers;
 mod records;
+mod tails;
 
 use std::collections::{BTreeSet, HashMap};
 use std::fs::File;
-use std::io;
-use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
 use parking_lot::Mutex;
@@ -18,7 +16,6 @@ use super::ids::InstallNo;
 use crate::store::CutInstalls;
 use crate::sys;
 
-pub use buffers::BUFFER_SIZE;
 pub use records::{
     Bytes, ClientRecord, DraftRecord, EntryKind, EntryRecord, Key, OpenDraftRecord, PhaseRecord, Purpose, Record,
     ServerRecord, TailRecord, VERSION,
@@ -68,7 +65,6 @@ pub struct Journal {
 #[derive(Default)]
 struct Pages {
     used: HashMap<Key, u64>,
-    buffers: HashMap<InstallNo, Range<u64>>,
     free: BTreeSet<u64>,
     /// The pages that have lost a record since the last trim, and so may be free but still take memory.
     vacated: BTreeSet<u64>,
@@ -90,12 +86,13 @@ impl Journal {
             }
             pages.count += 1;
         }
-        pages.vacated = pages.free.clone();
         for record in &records {
             if let Record::Tail(tail) = record {
-                pages.take_buffer(tail.install, tail.page);
+                pages.free.retain(|page| !tail.pages().contains(page));
+                pages.count = pages.count.max(tail.pages().end);
             }
         }
+        pages.vacated = pages.free.clone();
         (Self { file, pages: Mutex::new(pages) }, records)
     }
 
@@ -109,7 +106,11 @@ impl Journal {
         bytes.len() as u64 <= PAGE && self.file.write_all_at(&bytes, page * PAGE).is_ok()
     }
 
-    /// A tail's record takes its buffer along. The record's page is likely to be used again, so only [`Self::trim`] frees its memory.
+    pub fn read_tail(&self, tail: &TailRecord) -> Option<Vec<u8>> {
+        tail.read(&self.file)
+    }
+
+    /// The record's page is likely to be used again, so only [`Self::trim`] frees its memory.
     pub fn remove(&self, key: &Key) {
         let mut pages = self.pages.lock();
         if let Some(page) = pages.used.remove(key) {
@@ -117,26 +118,16 @@ impl Journal {
             pages.free.insert(page);
             pages.vacated.insert(page);
         }
-        if let Key::Tail(install) = key
-            && let Some(buffer) = pages.buffers.remove(install)
-        {
-            let _ = self.erase(&buffer);
-            pages.free.extend(buffer);
-        }
-    }
-
-    fn erase(&self, run: &Range<u64>) -> io::Result<()> {
-        sys::daemon::punch_hole(&self.file, run.start * PAGE, (run.end - run.start) * PAGE)
     }
 
     /// Gives back the memory of the free pages, and cuts off those at the end.
     pub fn trim(&self) {
-        let Pages { used, buffers, free, vacated, count } = &mut *self.pages.lock();
-        *count = used.values().map(|page| page + 1).chain(buffers.values().map(|run| run.end)).max().unwrap_or(0);
+        let Pages { used, free, vacated, count } = &mut *self.pages.lock();
+        *count = used.values().map(|page| page + 1).max().unwrap_or(0);
         free.retain(|page| page < count);
         let unused: Vec<u64> = std::mem::take(vacated).intersection(free).copied().collect();
         for run in unused.chunk_by(|page, next| page + 1 == *next) {
-            let _ = run.first().map(|first| self.erase(&(*first..first + run.len() as u64)));
+            let _ = run.first().map(|first| sys::daemon::punch_hole(&self.file, first * PAGE, run.len() as u64 * PAGE));
         }
         used.shrink_to_fit();
         let _ = self.file.set_len(*count * PAGE);

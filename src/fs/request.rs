@@ -5,7 +5,7 @@
 //! `client`, `installer` and `ticket` can do the same. So **an operation must make these calls before it changes anything**.
 //! It must also keep to one of the disk's lanes, because a worker of another lane sends it on again.
 
-use std::cell::{Cell, OnceCell, RefCell};
+use std::cell::{Cell, OnceCell};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -13,7 +13,7 @@ use super::choice::{self, Stale};
 use super::client::Client;
 use super::error::{BAD_HANDLE, FsError, Reason};
 use super::handle::Handle;
-use super::host::{Blocking, Job, Lane};
+use super::host::{Blocking, Lane};
 use super::ids::{Caller, HandleId, InodeNo, ProcessId};
 use super::inode::{Inode, Target};
 use super::parts::Parts;
@@ -32,8 +32,6 @@ pub struct Request<'a> {
     /// What the reply gives the kernel. It must be taken back if the caller has been killed meanwhile.
     pub(super) new_inode: Cell<Option<InodeNo>>,
     pub(super) new_handle: Cell<Option<HandleId>>,
-    /// The jobs that start when this attempt is over, each with its lane and its uid.
-    follow_ups: RefCell<Vec<(Lane, u32, Job)>>,
     worker: Option<(Lane, Blocking)>,
     client: OnceCell<Option<Arc<Client>>>,
 }
@@ -41,20 +39,14 @@ pub struct Request<'a> {
 impl<'a> Request<'a> {
     pub(super) fn new(parts: &'a Parts, caller: Caller, worker: Option<(Lane, Blocking)>) -> Self {
         let (generation, now) = (parts.view.current(), parts.host.now());
-        let (new_inode, new_handle, follow_ups, client) = Default::default();
-        Self { parts, caller, generation, now, new_inode, new_handle, follow_ups, worker, client }
-    }
-
-    /// Starts a job once the caller has its answer, or the request has moved to another worker. A worker that woke earlier
-    /// would take the core that the waiting caller has left idle, and the caller would then queue behind it.
-    pub(super) fn spawn_after_reply(&self, lane: Lane, uid: u32, job: Job) {
-        self.follow_ups.borrow_mut().push((lane, uid, job));
+        let (new_inode, new_handle, client) = Default::default();
+        Self { parts, caller, generation, now, new_inode, new_handle, worker, client }
     }
 
     /// Tells the store's other mounts of a generation that this request has published.
     pub(super) fn notify_other_mounts(&self) {
         let store: Store = self.parts.store.clone();
-        self.spawn_after_reply(Lane::Background, 0, Box::new(move |_| store.notify_mounts()));
+        self.parts.host.spawn(Lane::Background, 0, Box::new(move |_| store.notify_mounts()));
     }
 
     /// Permission to do this kind of slow work. Any worker may read `/proc`, and one that publishes may also stage.
@@ -151,13 +143,5 @@ impl<'a> Request<'a> {
         self.parts.handles.insert(id, handle, Some(ticket));
         self.new_handle.set(Some(id));
         id
-    }
-}
-
-impl Drop for Request<'_> {
-    fn drop(&mut self) {
-        for (lane, uid, job) in self.follow_ups.take() {
-            self.parts.host.spawn(lane, uid, job);
-        }
     }
 }

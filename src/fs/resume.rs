@@ -101,7 +101,10 @@ impl Resumption<'_> {
             }
             Record::Install { pid, uid, package, draft: None } => self.installs.restore_as_failed(pid, uid, package)?,
             Record::Entry(entry) => self.installs.restore_entry(entry)?,
-            Record::Tail(tail) => self.installs.restore_tail(tail)?,
+            Record::Tail(tail) => {
+                self.installs.stage_tail(&tail);
+                return None;
+            }
             Record::OpenDraft(open) => self.installs.restore_handle(open)?,
             Record::Stale { thread, directory } => self.restore_walk(thread, &directory),
             Record::Retry { thread, node, file } => {
@@ -145,7 +148,7 @@ impl Resumption<'_> {
                 client.listings.iter().for_each(|(directory, _)| self.add_directory(directory));
                 parts.clients.restore(client, |number| self.generations.with_names_of(number), now);
             }
-            Record::Server(_) | Record::Complete { .. } => {}
+            Record::Server(_) => {}
         }
         Some(())
     }

@@ -4,6 +4,7 @@ use crate::support::*;
 
 tests![
     a_live_mount_of_the_last_release_reloads_into_this_build: ALL,
+    an_install_goes_on_with_the_bytes_that_it_had_written: ANY,
     no_run_fails_meanwhile: BOTH,
     a_mount_that_cannot_be_handed_over_is_left_as_it_is: ANY,
 ];
@@ -41,6 +42,26 @@ fn a_live_mount_of_the_last_release_reloads_into_this_build() {
     kill_server();
     write("project/go", "");
     assert_has(&apply.wait().ok(), &["4 added"]);
+}
+
+/// That release keeps a file's last bytes in the journal. These go round the end of its ring buffer.
+fn an_install_goes_on_with_the_bytes_that_it_had_written() {
+    mount_with(LAST_RELEASE);
+    let package = Package::new("demo", "1.0.0", noise(1, 540_000));
+    let mut installer = Puppet::between_files(&package);
+    installer.must(&["create", &package.executable(), "493"]);
+    let (first, last) = package.entries[1].2.split_at(500_000);
+    for (index, piece) in [first, &last[..30_000], &last[30_000..]].into_iter().enumerate() {
+        if index == 2 {
+            sh(UPGRADE).says(&["serves /tmp/cache"]);
+        }
+        write("piece", piece);
+        installer.must(&["write-from", "/tmp/piece"]);
+    }
+    installer.must(&["chmod", &package.executable(), "493"]);
+    installer.must(&["close"]);
+    installer.read_back(&package).unwrap();
+    assert_eq!(tree(&package.directory()), tree(&package.unpack_into("plain")));
 }
 
 fn no_run_fails_meanwhile() {

@@ -14,8 +14,6 @@ use crate::fs::path::{PublishedFile, is_above};
 
 /// A retry normally comes within microseconds. After this long, a lookup may be that of a later call, which may write.
 const TO_SHARED_FOR: Duration = Duration::from_secs(5);
-/// How long every retry counts as unknown after a server that did not record them all.
-const UNRECORDED_RETRIES_FOR: Duration = Duration::from_secs(5);
 /// A walk's record outlasts it by this long, because the last reply may be lost and the request sent again.
 const RECORD_KEPT_FOR: Duration = Duration::from_secs(1);
 /// An undisturbed walk looks a file up twice: to revalidate the last caller's dentry, and to replace it. One more
@@ -25,9 +23,6 @@ const UNCONTENDED_LOOKUPS: u32 = 3;
 pub struct Walks {
     threads: HashMap<ThreadId, Walk>,
     journal: Arc<Journal>,
-    epoch: u64,
-    /// Until then, a thread without a walk may still be in a retry.
-    unrecorded_until: Option<Instant>,
 }
 
 struct Walk {
@@ -66,25 +61,17 @@ impl Walk {
 
 impl Walks {
     /// Carries on the walks in the last server's records.
-    pub fn new(journal: Arc<Journal>, records: &[Record], epoch: u64, now: Instant) -> Self {
+    pub fn new(journal: Arc<Journal>, records: &[Record], now: Instant) -> Self {
         let mut threads: HashMap<ThreadId, Walk> = HashMap::new();
-        let mut is_complete: bool = epoch == 0;
         for record in records {
             let (thread, given) = match record {
                 Record::Stale { thread, .. } => (*thread, None),
                 Record::Retry { thread, node, .. } | Record::RetryDraft { thread, node, .. } => (*thread, Some(*node)),
-                Record::Complete { epoch: earlier } if earlier + 1 == epoch => {
-                    is_complete = true;
-                    continue;
-                }
                 _ => continue,
             };
             threads.insert(thread, Walk { given, ..Walk::new(Retry::Unknown, now, true) });
         }
-        if is_complete {
-            journal.put(&Record::Complete { epoch });
-        }
-        Self { threads, journal, epoch, unrecorded_until: (!is_complete).then(|| now + UNRECORDED_RETRIES_FOR) }
+        Self { threads, journal }
     }
 
     /// The state of this thread's retry, as it bears on the file with this shared inode.
@@ -97,7 +84,6 @@ impl Walks {
         let is_after_file: bool = walk.is_some_and(|walk| walk.file == Some(file) && now - walk.since < TO_SHARED_FOR);
         match walk.map_or(Retry::Unused, |walk| walk.retry) {
             Retry::ToShared if !is_after_file => Retry::ToPrivate,
-            Retry::Unused if self.unrecorded_until.is_some() => Retry::Unknown,
             retry => retry,
         }
     }
@@ -159,17 +145,10 @@ impl Walks {
     }
 
     /// The next server must know this inode if it cannot send the thread round again, or if the inode is contended.
-    pub(super) fn note_given(
-        &mut self,
-        thread: ThreadId,
-        node: InodeNo,
-        file: &PublishedFile,
-        kind: Kind,
-        retry: Retry,
-    ) {
+    pub(super) fn note_given(&mut self, thread: ThreadId, node: InodeNo, file: &PublishedFile, kind: Kind) {
         let Some(walk) = self.threads.get_mut(&thread) else { return };
         walk.given = Some(node);
-        if walk.retry != Retry::Unused || retry == Retry::Unknown || kind == Kind::Contended {
+        if walk.retry != Retry::Unused || kind == Kind::Contended {
             walk.recorded_directory.clear();
             walk.is_recorded |= self.journal.put(&Record::Retry { thread, node, file: file.into() });
         }
@@ -211,9 +190,6 @@ impl Walks {
 
     /// Drops the walks that have been over for a while.
     pub fn sweep(&mut self, now: Instant) {
-        if self.unrecorded_until.take_if(|until| now >= *until).is_some() {
-            self.journal.put(&Record::Complete { epoch: self.epoch });
-        }
         let is_over = |walk: &Walk| walk.retry == Retry::Unused && walk.given.is_none();
         for (thread, _) in self.threads.extract_if(|_, walk| is_over(walk) && now - walk.since > RECORD_KEPT_FOR) {
             self.journal.remove(&Key::Thread(thread));

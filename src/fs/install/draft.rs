@@ -9,7 +9,6 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::tail::Tail;
 use crate::fs::error::Reason;
 use crate::fs::journal::{Bytes, EntryKind, EntryRecord, PhaseRecord};
 use crate::package::{self, Flaw, MAX_ENTRIES, Package, PackageId, Tree};
@@ -50,7 +49,6 @@ pub struct Draft {
     pub links: HashSet<String>,
     /// Its process has unlocked the package, and the next waiter gets that lock only when this has ended.
     pub holds_lock_back: bool,
-    pub(super) tail: Tail,
     /// It is not in the journal any more.
     pub(super) is_forgotten: bool,
     /// Where each file's bytes are, for the journal.
@@ -144,10 +142,6 @@ impl Draft {
         if self.file_of(writer).is_some() {
             self.open.remove(&writer.path);
         }
-    }
-
-    pub fn is_open(&self, path: &str) -> bool {
-        self.open.contains(path)
     }
 
     /// Notes that the installer has opened a file to read it. Returns whether that completes a provider.

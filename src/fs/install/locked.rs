@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use parking_lot::MutexGuard;
 
-use super::{DraftFile, Install, Phase, Sink, Sinks, Writer, Written, tail};
+use super::{DraftFile, Install, Phase, Sink, Sinks, Writer, Written};
 use crate::fs::blobs::Blobs;
 use crate::fs::error::{FsError, NOT_FOUND, Reason, Refused};
 use crate::fs::host::Blocking;
@@ -34,11 +34,6 @@ impl Install {
         Locked { install: self, blocking, sinks: self.sinks.lock() }
     }
 
-    /// For a worker that no caller waits for. After a failure, the installer's next change tries again and reports it.
-    pub fn stage_tail(&self, blocking: Blocking) {
-        while self.lock(blocking).stage_tail().is_ok() && self.draft().tail.is_due() {}
-    }
-
     fn differs(&self, path: &str) -> Reason {
         Reason::Differs { id: self.id.clone(), difference: format!("{:?} has other bytes", self.id.file_name(path)) }
     }
@@ -60,37 +55,8 @@ impl Locked<'_> {
         if is_first {
             self.install.record();
         }
-        let outcome: Result<T, Reason> = self.empty_tail().and_then(|()| self.recorded(path, apply));
+        let outcome: Result<T, Reason> = self.recorded(path, apply);
         outcome.map_err(|reason| self.fail(reason).at(self.install.full_path(path)))
-    }
-
-    /// Stages all of the tail, and lets no more into it.
-    fn empty_tail(&mut self) -> Result<(), Reason> {
-        self.install.draft().tail.writer = None;
-        self.stage_tail()
-    }
-
-    /// Moves the bytes that are in the tail now to staging. After a failure or the server's death they are still there, and
-    /// this can be repeated.
-    fn stage_tail(&mut self) -> Result<(), Reason> {
-        let install: &Install = self.install;
-        let Some(waiting) = install.draft().tail.waiting().cloned() else { return Ok(()) };
-        self.recorded(&waiting.path, |this| {
-            let Some(Sink::Stage(staged)) = this.sinks.files.get_mut(&waiting.path) else {
-                return Err(Reason::Interrupted);
-            };
-            for piece in tail::read(&install.journal, &waiting) {
-                let (offset, bytes) = piece?;
-                staged.seek(offset);
-                staged.write(&bytes)?;
-            }
-            if !install.draft().is_open(&waiting.path) {
-                staged.pause();
-            }
-            Ok(())
-        })?;
-        install.draft().tail.pop(&install.journal, waiting.length);
-        Ok(())
     }
 
     /// Does something to one name, and writes the outcome to the journal.
@@ -108,13 +74,19 @@ impl Locked<'_> {
     fn fail(&mut self, reason: Reason) -> Reason {
         self.install.draft().phase = Phase::Failed(reason.errno());
         self.install.record();
-        self.install.free_tail();
         self.sinks.files.clear();
         reason
     }
 
     pub fn restore_sink(&mut self, path: String, sink: Sink) {
         self.sinks.files.insert(path, sink);
+    }
+
+    /// Stages bytes that the last server has accepted.
+    pub fn restore_bytes(&mut self, blobs: &Blobs, path: &str, offset: u64, data: &[u8]) -> Result<(), Reason> {
+        self.recorded(path, |this| {
+            this.sinks.files.get_mut(path).ok_or(Reason::Interrupted)?.write(this.blocking, blobs, offset, data)
+        })
     }
 
     pub fn refuse<T>(&mut self, path: &str, reason: Reason) -> Result<T, FsError> {
@@ -144,10 +116,6 @@ impl Locked<'_> {
             this.install.draft().append(writer, offset, data.len() as u64)?;
             let sink: &mut Sink = this.sinks.files.get_mut(&writer.path).ok_or(Reason::Unsupported)?;
             sink.write(this.blocking, blobs, offset, data)?;
-            // TFLint gets no tail, because it checks no call after its last write.
-            if matches!(sink, Sink::Stage(_)) && this.install.id.is_provider() {
-                this.install.draft().tail.writer = Some(writer.serial);
-            }
             // A zip may hold a name twice, and its last entry wins. So any other file that differs has until the
             // read-back to come right. TFLint makes no read-back.
             if matches!(sink, Sink::Discard) && this.install.id.is_executable(&writer.path) {
@@ -169,7 +137,6 @@ impl Locked<'_> {
         self.install.draft().tree.files.remove(path).ok_or(NOT_FOUND)?;
         self.install.abandon();
         self.install.journal.remove(&Key::Entry(self.install.number, path.to_owned()));
-        self.install.free_tail();
         self.sinks.files.clear();
         Ok(())
     }
@@ -199,7 +166,6 @@ impl Locked<'_> {
     }
 
     fn finish(&mut self, path: &str) -> Result<Written, Reason> {
-        self.empty_tail()?;
         let length: u64 = self.install.draft().tree.files.get(path).ok_or(Reason::Unsupported)?.length;
         self.recorded(path, |this| {
             let sink: &mut Sink = this.sinks.files.get_mut(path).ok_or(Reason::Unsupported)?;
@@ -222,7 +188,6 @@ impl Locked<'_> {
     pub fn keep(&mut self, Publication { package, generation, leases, time }: Publication) {
         self.install.draft().phase = Phase::Published { package, generation, since: time };
         self.install.record();
-        self.install.free_tail();
         *self.sinks = Sinks { _leases: leases, ..Sinks::default() };
     }
 

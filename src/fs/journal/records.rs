@@ -50,10 +50,6 @@ pub enum Record {
         install: InstallNo,
         path: String,
     },
-    /// No retry is missing from the journal that this server leaves.
-    Complete {
-        epoch: u64,
-    },
     /// An install that has begun. Without its draft it cannot go on.
     Install {
         pid: ProcessId,
@@ -165,8 +161,8 @@ pub enum Bytes {
     Discarded,
 }
 
-/// Bytes of a draft's file that may not be in staging yet. They are in the install's buffer, which starts at `page`.
-/// A byte's position there is its offset in the file, modulo the buffer's size.
+/// Bytes of a draft's file that may not be in staging yet. They are in a ring buffer that starts at `page`, each at its
+/// offset in the file modulo the buffer's size.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct TailRecord {
     pub install: InstallNo,
@@ -212,7 +208,6 @@ pub enum Key {
     Server,
     Handle(HandleId),
     Thread(ThreadId),
-    Complete,
     Install(ProcessId, PackageId),
     Entry(InstallNo, String),
     Tail(InstallNo),
@@ -230,7 +225,6 @@ impl Record {
             Self::Stale { thread, .. } | Self::Retry { thread, .. } | Self::RetryDraft { thread, .. } => {
                 Key::Thread(*thread)
             }
-            Self::Complete { .. } => Key::Complete,
             Self::Install { pid, package, .. } => Key::Install(*pid, package.clone()),
             Self::Entry(entry) => Key::Entry(entry.install, entry.path.clone()),
             Self::Tail(tail) => Key::Tail(tail.install),

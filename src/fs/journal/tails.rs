@@ -17,7 +17,8 @@ impl TailRecord {
     pub(super) fn read(&self, journal: &File) -> Option<Vec<u8>> {
         let mut pages: Vec<u8> = vec![0; self.pages().count() * PAGE as usize];
         let length: usize = journal.read_at(&mut pages, self.page * PAGE).ok()?;
-        let ring: Vec<u8> = pages.get(..length)?.chunks(PAGE as usize).flat_map(|page| page.iter().skip(1)).copied().collect();
+        let ring: Vec<u8> =
+            pages.get(..length)?.chunks(PAGE as usize).flat_map(|page| page.iter().skip(1)).copied().collect();
         (0..self.length).map(|index| ring.get((self.offset as usize + index) % RING_SIZE).copied()).collect()
     }
 }

@@ -5,11 +5,12 @@ use std::sync::Arc;
 
 use super::installing::{lane_to_complete, publish};
 use super::locking::unlock;
+use crate::fs::blobs::Blobs;
 use crate::fs::error::{BAD_HANDLE, FsError, Reason};
 use crate::fs::handle::{Closing, Handle};
 use crate::fs::host::{Blocking, Job, Lane};
 use crate::fs::ids::{HandleId, LockOwner};
-use crate::fs::install::{Install, Phase, TailWrite, Writer};
+use crate::fs::install::{Install, Phase, Writer};
 use crate::fs::journal::Key;
 use crate::fs::request::Request;
 
@@ -51,7 +52,13 @@ pub fn read(request: &Request, handle: HandleId, offset: u64, size: usize) -> Re
 
 pub fn write(request: &Request, handle: HandleId, offset: u64, data: &[u8]) -> Result<(), FsError> {
     match request.parts.handles.get(handle).as_deref() {
-        Some(Handle::Writer(install, writer)) => write_to_install(request, install, writer, offset, data),
+        Some(Handle::Writer(install, writer)) => {
+            let blobs: &Blobs = &request.parts.blobs;
+            if install.write_known(blobs, writer, offset, data) {
+                return Ok(());
+            }
+            install.lock(request.block_in(Lane::Install)?).write(blobs, writer, offset, data)
+        }
         Some(Handle::Inbox(session)) => {
             request.block_in(Lane::Install)?;
             session.write(offset, data).map_err(FsError::Errno)
@@ -64,29 +71,6 @@ pub fn write(request: &Request, handle: HandleId, offset: u64, data: &[u8]) -> R
         Some(_) => Err(BAD_HANDLE),
         // An earlier server opened it.
         None => Err(FsError::Errno(libc::EIO)),
-    }
-}
-
-/// Nearly all writes are answered from memory, in one of two ways. The first write to a staged file never is.
-fn write_to_install(
-    request: &Request,
-    install: &Arc<Install>,
-    writer: &Writer,
-    offset: u64,
-    data: &[u8],
-) -> Result<(), FsError> {
-    let parts = request.parts;
-    if install.write_known(&parts.blobs, writer, offset, data) {
-        return Ok(());
-    }
-    match install.write_to_tail(writer, offset, data) {
-        TailWrite::Declined => install.lock(request.block_in(Lane::Install)?).write(&parts.blobs, writer, offset, data),
-        TailWrite::Taken => Ok(()),
-        TailWrite::NeedsWorker => {
-            let (uid, install): (u32, Arc<Install>) = (install.uid, Arc::clone(install));
-            request.spawn_after_reply(Lane::Tail, uid, Box::new(move |blocking| install.stage_tail(blocking)));
-            Ok(())
-        }
     }
 }
 

@@ -121,10 +121,17 @@ impl<'a> Installs<'a> {
         })
     }
 
-    pub fn restore_tail(&self, tail: TailRecord) -> Option<()> {
-        let install = self.installs.get(&tail.install).filter(|install| install.draft().is_pending())?;
-        install.restore_tail(tail);
-        Some(())
+    pub fn stage_tail(&self, tail: &TailRecord) {
+        let Some(install) = self.installs.get(&tail.install) else { return };
+        if tail.length == 0 || !install.draft().is_pending() {
+            return;
+        }
+        let stage = |bytes: Vec<u8>| {
+            install.lock(self.blocking).restore_bytes(&self.parts.blobs, &tail.path, tail.offset, &bytes)
+        };
+        if let Err(reason) = self.parts.journal.read_tail(tail).ok_or(Reason::Interrupted).and_then(stage) {
+            self.fail(install, reason);
+        }
     }
 
     pub fn restore_inode(&self, node: InodeNo, install: InstallNo, path: String) -> Option<&Arc<Install>> {

@@ -1,19 +1,16 @@
-//! What spares a caller a worker or a request: an install's tail, a blob's cached descriptor, a scan's inode, and a known thread.
+//! What spares a caller a worker or a request: a shared spool, a blob's cached descriptor, a scan's inode, and a known thread.
 
 use std::time::Duration;
 
 use super::kernel::Outcome;
 use super::process::{CREATE, File, Process, READ, RUN};
-use super::programs::{PLUGIN, PROVIDER};
+use super::programs::PROVIDER;
 use super::{Mode, Sim, blocking};
 use crate::fs::host::{Host, Lane};
 use crate::fs::ids::{Caller, RequestId, ThreadId};
-use crate::fs::{Operation, Request, operations};
 
-/// It divides neither a page nor the tail's buffer.
 const WRITE: usize = 50_000;
 
-/// More than the tail's buffer holds.
 fn large() -> Vec<u8> {
     (0..13 * WRITE).map(|index| (index % 251) as u8).collect()
 }
@@ -27,47 +24,11 @@ async fn write_in_pieces(process: &Process, path: &str, bytes: &[u8]) -> Outcome
     Ok(file)
 }
 
-fn writes(process: &Process) -> usize {
-    process.requests().iter().filter(|name| **name == "write").count()
-}
-
-#[test]
-fn writes_go_on_without_a_worker_until_the_tail_is_full_and_tflint_has_none() {
-    for (name, build, sent) in [("terraform", PROVIDER, 12), ("tflint", PLUGIN, 2)] {
-        Sim::run(Mode::Passthrough, |sim| {
-            let installer = Process::start(sim, name);
-            let writing =
-                installer.begin(async move |one| write_in_pieces(one, &build.executable(), &large()).await.map(drop));
-            sim.until(|| writes(&installer) == 2);
-            sim.host.state().stalled = vec![Lane::Install, Lane::Tail];
-            sim.settle();
-            assert_eq!((writes(&installer), writing.is_done()), (sent, false));
-            sim.host.state().stalled.clear();
-            sim.finish(writing).unwrap();
-        });
-    }
-}
-
-#[test]
-fn the_tails_worker_starts_only_after_the_write_is_answered() {
-    Sim::run(Mode::Passthrough, |sim| {
-        let installer = Process::start(sim, "terraform");
-        let file = installer.call(async |one| one.start_file(&PROVIDER.executable(), b"the start").await).unwrap();
-        sim.settle();
-        let caller = Caller { thread: ThreadId::OUTSIDER, uid: 0, request: RequestId(0) };
-        let (handle, host, (sender, answer)) = (file.handle, sim.host.clone(), std::sync::mpsc::channel());
-        let write = move |request: &Request, bytes: &[u8]| operations::write(request, handle, 9, bytes);
-        let reply = move |outcome| _ = sender.send((outcome, host.job_count()));
-        sim.fs().run_on(caller, Operation::ByHandle("write"), &large()[..2 * WRITE], write, reply);
-        assert_eq!((answer.try_recv(), sim.host.job_count()), (Ok((Ok(()), 0)), 1));
-    });
-}
-
 #[test]
 fn two_installers_keep_their_own_bytes_whenever_the_server_dies() {
     let mut other = large();
     other[11 * WRITE + 7] ^= 1;
-    // Workers are held up for a few rounds at a time, so that the tails are at every level.
+    // Workers are held up for a few rounds at a time, so that either installer can be ahead.
     for (death, held_up) in (0..).step_by(2).zip([0, 5, 29].into_iter().cycle()) {
         let mut has_died = false;
         Sim::run(Mode::Passthrough, |sim| {
@@ -79,8 +40,7 @@ fn two_installers_keep_their_own_bytes_whenever_the_server_dies() {
                 })
             });
             for round in (0..).take_while(|_| !installs.iter().all(|install| install.is_done())) {
-                sim.host.state().stalled =
-                    if round % (held_up + 1) == 0 { vec![] } else { vec![Lane::Install, Lane::Tail] };
+                sim.host.state().stalled = if round % (held_up + 1) == 0 { vec![] } else { vec![Lane::Install] };
                 sim.round();
                 if round == death {
                     sim.restart();
