@@ -211,7 +211,7 @@ impl Fs {
     /// Gives back the space of unfinished installs, once the mount has gone.
     pub fn abandon_installs(&self, blocking: Blocking) {
         for install in self.0.parts.installs() {
-            install.abandon();
+            install.draft().abandon();
             install.free(blocking, Duration::from_millis(200));
         }
     }

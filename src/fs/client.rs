@@ -85,7 +85,10 @@ impl Client {
 
     /// Returns the install that the process then has, which is another if one of its threads has been quicker.
     pub fn add_install(&self, install: Install) -> Arc<Install> {
-        Arc::clone(self.state.lock().installs.entry(install.id.clone()).or_insert_with(|| Arc::new(install)))
+        let install: Arc<Install> =
+            Arc::clone(self.state.lock().installs.entry(install.id.clone()).or_insert_with(|| Arc::new(install)));
+        install.draft().start_recording();
+        install
     }
 
     /// Takes it out of the journal too. Returns whether it was still there.
@@ -93,7 +96,7 @@ impl Client {
         let is_there = |state: &State| state.installs.get(&install.id).is_some_and(|own| Arc::ptr_eq(own, install));
         // The journal comes first, because the process's next install of this package has the same key there.
         if is_there(&self.state.lock()) {
-            install.forget();
+            install.draft().stop_recording();
         }
         let mut state = self.state.lock();
         is_there(&state) && state.installs.remove(&install.id).is_some()

@@ -10,7 +10,7 @@ use super::handle::Handles;
 use super::host::{Blocking, Host, Kernel, Lane};
 use super::ids::InstallNo;
 use super::inode::Inodes;
-use super::install::{Install, Installer};
+use super::install::{Identity, Install};
 use super::journal::{self, Journal, Record, ServerRecord};
 use super::locks::Locks;
 use super::quota::Quota;
@@ -67,10 +67,17 @@ impl Parts {
 
     /// It is in the journal only once its process has it.
     pub fn new_install(&self, id: PackageId, client: &Client, uid: u32) -> Result<Install, Reason> {
-        let (is_guest, program): (bool, String) = (!self.policy.speaks_for_owner(uid), client.full_name());
-        let installer = Installer { pid: client.pid, process_started: client.started, uid, is_guest, program };
-        let (number, ticket) = (InstallNo(self.handles.next_id().0), self.install_quota.take(uid)?);
-        Ok(Install::new(number, id, installer, self.host.wall_clock(), ticket, Arc::clone(&self.journal)))
+        let identity = Identity {
+            number: InstallNo(self.handles.next_id().0),
+            id,
+            pid: client.pid,
+            process_started: client.started,
+            uid,
+            is_guest: !self.policy.speaks_for_owner(uid),
+            program: client.full_name(),
+            started: self.host.wall_clock(),
+        };
+        Ok(Install::new(identity, self.install_quota.take(uid)?, Arc::clone(&self.journal)))
     }
 
     /// Fails while the store at this mount's path cannot be served.
@@ -101,9 +108,10 @@ impl Parts {
         if !client.remove_install(&install) {
             return;
         }
-        if install.abandon() {
+        let is_lost: bool = install.draft().abandon();
+        if is_lost {
             self.report.count(|counters| counters.discarded += 1);
-            let Install { program, pid, id, .. } = &*install;
+            let Identity { program, pid, id, .. } = &**install;
             tracing::info!("{program} (pid {}) did not complete its install of {id}; nothing was published", pid.0);
         }
         self.host.spawn(Lane::Publish, install.uid, Box::new(move |blocking| install.free(blocking, Duration::MAX)));
@@ -122,7 +130,7 @@ impl Parts {
             program: install.program.clone(),
             pid: install.pid.0,
             uid: install.uid,
-            bytes: install.draft().bytes,
+            bytes: install.draft().bytes(),
             started: install.started,
         });
         let ((counters, refusals), rules) = (self.report.read(), self.view.follower.rules());

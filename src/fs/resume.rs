@@ -53,7 +53,7 @@ pub fn resume(parts: &Parts, blocking: Blocking, mut records: Vec<Record>) {
         }
     }
     for install in resumption.installs.finish() {
-        add_package(&mut resumption.directories, &install.id, &install.draft().tree.directories);
+        add_package(&mut resumption.directories, &install.id, &install.draft().tree().directories);
     }
     restore_directories(parts, resumption.directories);
 }

@@ -32,7 +32,7 @@ pub fn watch_processes(parts: &Parts, blocking: Blocking) {
 }
 
 fn has_expired(install: &Install, now: Instant) -> bool {
-    matches!(install.draft().phase, Phase::Published { since, .. } if now - since > INSTALL_KEPT_FOR)
+    matches!(install.draft().phase(), Phase::Published { since, .. } if now - *since > INSTALL_KEPT_FOR)
 }
 
 /// Drops what has expired, and gives its memory back.

@@ -1,25 +1,34 @@
-//! The names and sizes in one install, and the rules for when it is complete. Nothing here does I/O.
+//! The state of one install: its phase, and the names and sizes of its files. Each method that changes this state also writes
+//! the change to the journal, so a caller cannot forget to.
+//!
+//! ```text
+//! Hidden ── begin_change ──► Writing ── begin_publishing ──► Publishing ── end_published ──► Published
+//!    └──────── fail, abandon ───┴─────────────► Failed ◄──── fail ───┘
+//! ```
 //!
 //! No system call says that an install is done: clients close, list and unlock after a failure too. Only after a
 //! success do Terraform and OpenTofu open every file again to hash it, and does TFLint close its one file while it is
 //! still alive.
 
-use std::collections::{HashMap, HashSet};
-use std::path::PathBuf;
+mod recording;
+
+use std::collections::HashSet;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Instant;
 
+use super::Identity;
 use crate::fs::error::Reason;
-use crate::fs::journal::{Bytes, EntryKind, EntryRecord, PhaseRecord};
-use crate::package::{self, Flaw, MAX_ENTRIES, Package, PackageId, Tree};
+use crate::fs::journal::{Bytes, Journal};
+use crate::package::{self, Flaw, MAX_ENTRIES, Origin, Package, Rank, Tree};
+use recording::Recording;
 
-/// Each costs the server a descriptor. The clients write one file at a time.
+/// Each open file costs the server a descriptor. The clients write one file at a time.
 const MAX_OPEN_FILES: usize = 16;
 
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub enum Phase {
     /// The installer has "deleted" the package, and sees nothing there.
-    #[default]
     Hidden,
     Writing,
     Publishing,
@@ -29,45 +38,44 @@ pub enum Phase {
         generation: u64,
         since: Instant,
     },
-    /// This lasts until the process exits or deletes the package's directory, or else its later files could be published
+    /// A failure lasts until the process exits or deletes the package's directory, or else its later files could be published
     /// without the earlier ones. The names stay, because the client's next scan must still succeed.
     Failed(i32),
 }
 
-#[derive(Default)]
 pub struct Draft {
-    pub phase: Phase,
-    pub tree: Tree<DraftFile>,
-    pub bytes: u64,
+    identity: Arc<Identity>,
+    journal: Arc<Journal>,
+    recording: Recording,
+    phase: Phase,
+    tree: Tree<DraftFile>,
+    bytes: u64,
     /// The installer is copying an unpacked mirror, and not unzipping.
-    pub is_copy: bool,
+    is_copy: bool,
     /// The installer has made the package's directory with a mode that keeps other users out.
-    pub is_private: bool,
-    /// The directory of the mirror that it copies, until the files that the installer leaves out have been added from it.
-    pub mirror: Option<PathBuf>,
+    is_private: bool,
+    /// The directory of the mirror that it copies, until the files that it leaves out have been added from there.
+    mirror: Option<PathBuf>,
     /// The symlinks of the copy whose files have not been added yet.
-    pub links: HashSet<String>,
-    /// Its process has unlocked the package, and the next waiter gets that lock only when this has ended.
-    pub holds_lock_back: bool,
-    /// It is not in the journal any more.
-    pub(super) is_forgotten: bool,
-    /// Where each file's bytes are, for the journal.
-    pub(super) places: HashMap<String, Bytes>,
+    links: HashSet<String>,
+    /// The installer has unlocked the package, and the next waiter gets that lock only when the install has ended.
+    holds_lock_back: bool,
     changes: u64,
     files_created: u64,
     /// The files that the installer has not closed since it last wrote to them.
     open: HashSet<String>,
-    /// The files that it has opened for reading since its last change.
+    /// The files that the installer has opened for reading since its last change.
     read_back: HashSet<String>,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub struct DraftFile {
     pub length: u64,
     pub executable: bool,
     serial: u64,
     /// The clients call `chmod` after a file's last write, and skip that if a write has failed.
     has_final_mode: bool,
+    place: Bytes,
 }
 
 /// The right to append to one file, until that file is created anew.
@@ -77,153 +85,239 @@ pub struct Writer {
 }
 
 impl Draft {
-    /// Whether it may yet publish what it has begun.
+    /// The install's own record is not written before [`Self::start_recording`].
+    pub(super) fn new(identity: Arc<Identity>, journal: Arc<Journal>) -> Self {
+        Self {
+            identity,
+            journal,
+            recording: Recording::NotStarted,
+            phase: Phase::Hidden,
+            tree: Tree::default(),
+            bytes: 0,
+            is_copy: false,
+            is_private: false,
+            mirror: None,
+            links: HashSet::new(),
+            holds_lock_back: false,
+            changes: 0,
+            files_created: 0,
+            open: HashSet::new(),
+            read_back: HashSet::new(),
+        }
+    }
+
+    pub fn phase(&self) -> &Phase {
+        &self.phase
+    }
+
+    pub fn tree(&self) -> &Tree<DraftFile> {
+        &self.tree
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.bytes
+    }
+
+    /// The mirror from which files are still to be added.
+    pub fn mirror(&self) -> Option<&Path> {
+        self.mirror.as_deref()
+    }
+
+    pub fn has_links(&self) -> bool {
+        !self.links.is_empty()
+    }
+
+    pub fn holds_lock_back(&self) -> bool {
+        self.holds_lock_back
+    }
+
+    pub fn is_writing(&self) -> bool {
+        matches!(self.phase, Phase::Writing)
+    }
+
+    /// Whether the install has begun and may yet be published.
     pub fn is_pending(&self) -> bool {
         matches!(self.phase, Phase::Writing | Phase::Publishing)
     }
 
-    pub fn begin_change(&mut self) {
-        self.phase = Phase::Writing;
+    pub fn origin(&self) -> Origin {
+        Origin {
+            uid: Some(self.identity.uid),
+            rank: Some(if self.is_copy { Rank::Copied } else { Rank::Installed }),
+            is_private: self.is_private,
+            is_from_guest: self.identity.is_guest,
+            ..Origin::new("install", &self.identity.program)
+        }
+    }
+
+    /// Whether a living installer completes a TFLint plugin by closing this writer. A shell closes a descriptor that it
+    /// has just redirected, before anything is written, so an empty file does not count.
+    pub fn completes_plugin(&self, writer: &Writer) -> bool {
+        self.is_writing() && self.file_of(writer).is_some_and(|file| file.length > 0)
+    }
+
+    fn file_of(&self, writer: &Writer) -> Option<&DraftFile> {
+        self.tree.files.get(&writer.path).filter(|file| file.serial == writer.serial)
+    }
+
+    fn enter(&mut self, phase: Phase) {
+        self.phase = phase;
+        self.record_install();
+    }
+
+    /// Must precede each change to the files. Returns the phase if that allows no change.
+    pub(super) fn begin_change(&mut self) -> Result<(), Phase> {
+        match &self.phase {
+            Phase::Hidden => self.enter(Phase::Writing),
+            Phase::Writing => {}
+            over => return Err(over.clone()),
+        }
         self.changes += 1;
         self.read_back.clear();
+        Ok(())
     }
 
-    pub fn create(&mut self, path: &str, executable: bool) -> Result<Writer, Reason> {
-        self.mark_open(path)?;
-        self.files_created += 1;
-        let serial: u64 = self.files_created;
-        self.tree.add_file(path, DraftFile { length: 0, executable, serial, has_final_mode: false })?;
-        Ok(Writer { path: path.to_owned(), serial })
+    /// The journal goes on saying `Writing`, because the next server gets the request that completed the install again.
+    pub(super) fn begin_publishing(&mut self) {
+        self.phase = Phase::Publishing;
     }
 
-    /// A write may also repeat the last one, as it does when the kernel sends it again to the next server.
-    pub fn append(&mut self, writer: &Writer, offset: u64, length: u64) -> Result<(), Reason> {
-        let fits = |file: &&mut DraftFile| [offset, offset + length].contains(&file.length);
-        let file: &mut DraftFile = self.file_of(writer).filter(fits).ok_or(Reason::Unsupported)?;
-        let growth: u64 = offset + length - file.length;
-        (file.length, file.has_final_mode) = (offset + length, false);
-        self.bytes += growth;
-        package::check_size(self.bytes)?;
-        self.mark_open(&writer.path)
+    pub(super) fn end_published(&mut self, package: Arc<Package>, generation: u64, since: Instant) {
+        self.enter(Phase::Published { package, generation, since });
     }
 
-    /// Whether [`Self::append`] is sure to succeed, and is no repeat.
-    pub fn can_append(&mut self, writer: &Writer, offset: u64, length: u64) -> bool {
-        matches!(self.phase, Phase::Writing)
-            && self.open.contains(&writer.path)
-            && package::check_size(self.bytes + length).is_ok()
-            && self.file_of(writer).is_some_and(|file| file.length == offset)
+    pub(super) fn fail(&mut self, errno: i32) {
+        self.enter(Phase::Failed(errno));
     }
 
-    /// Appends if that holds, and returns whether it did.
-    pub fn try_append(&mut self, writer: &Writer, offset: u64, length: u64) -> bool {
-        let is_sure: bool = self.can_append(writer, offset, length);
-        if is_sure {
-            self.begin_change();
+    /// Fails the install, unless it is complete. Returns whether it had begun and will never be published.
+    pub fn abandon(&mut self) -> bool {
+        let is_lost: bool = matches!(self.phase, Phase::Writing | Phase::Failed(_));
+        if matches!(self.phase, Phase::Hidden | Phase::Writing) {
+            self.fail(libc::EIO);
         }
-        is_sure && self.append(writer, offset, length).is_ok()
+        is_lost
     }
 
-    pub fn note_link(&mut self, path: &str) -> Result<(), Reason> {
+    pub fn make_private(&mut self) {
+        self.is_private = true;
+        self.record_install();
+    }
+
+    pub fn hold_lock_back(&mut self) {
+        self.holds_lock_back = true;
+        self.record_install();
+    }
+
+    pub fn begin_copy(&mut self, mirror: &Path) {
+        (self.is_copy, self.mirror) = (true, Some(mirror.to_owned()));
+        self.record_install();
+    }
+
+    pub fn add_link(&mut self, path: &str) -> Result<(), Reason> {
         if self.links.len() >= MAX_ENTRIES {
             return Err(Flaw::TooManyEntries.into());
         }
         self.links.insert(path.to_owned());
+        self.record_entry(path);
         Ok(())
     }
 
-    pub fn chmod(&mut self, path: &str, executable: bool) -> Result<(), Reason> {
-        let file: &mut DraftFile = self.tree.files.get_mut(path).ok_or(Reason::Unsupported)?;
-        (file.executable, file.has_final_mode) = (executable, true);
+    /// Closes a file that was added from the mirror, which takes the place of any link with its name.
+    pub fn close_copied(&mut self, writer: &Writer) {
+        self.links.remove(&writer.path);
+        self.close(writer);
+    }
+
+    /// Until this is called, the next server would add the mirror's files again.
+    pub fn end_copy(&mut self) {
+        self.mirror = None;
+        self.record_install();
+    }
+
+    pub(super) fn make_directory(&mut self, path: &str) -> Result<(), Reason> {
+        self.tree.add_directory(path)?;
+        self.record_entry(path);
+        Ok(())
+    }
+
+    pub(super) fn create(&mut self, path: &str, executable: bool, place: Bytes) -> Result<Writer, Reason> {
+        self.check_can_open(path)?;
+        self.files_created += 1;
+        let serial: u64 = self.files_created;
+        self.tree.add_file(path, DraftFile { length: 0, executable, serial, has_final_mode: false, place })?;
+        self.open.insert(path.to_owned());
+        self.record_entry(path);
+        Ok(Writer { path: path.to_owned(), serial })
+    }
+
+    fn check_can_open(&self, path: &str) -> Result<(), Reason> {
+        if self.open.len() >= MAX_OPEN_FILES && !self.open.contains(path) {
+            return Err(Reason::Limit("this install".to_owned(), MAX_OPEN_FILES, "files open for writing"));
+        }
+        Ok(())
+    }
+
+    /// Returns by how much a write would lengthen its file. A write may also repeat the last one, as it does when the kernel sends
+    /// it again to the next server.
+    pub(super) fn check_append(&self, writer: &Writer, offset: u64, length: u64) -> Result<u64, Reason> {
+        let fits = |file: &&DraftFile| [offset, offset + length].contains(&file.length);
+        let growth: u64 = offset + length - self.file_of(writer).filter(fits).ok_or(Reason::Unsupported)?.length;
+        package::check_size(self.bytes + growth)?;
+        self.check_can_open(&writer.path).map(|()| growth)
+    }
+
+    /// Call this only when the bytes are at `place`.
+    pub(super) fn append(&mut self, writer: &Writer, offset: u64, length: u64, place: Bytes) -> Result<(), Reason> {
+        self.bytes += self.check_append(writer, offset, length)?;
+        self.open.insert(writer.path.clone());
+        self.change_file(&writer.path, |file| {
+            (file.length, file.has_final_mode, file.place) = (offset + length, false, place);
+        })
+    }
+
+    /// Notes that a file's bytes are at `place` now.
+    pub(super) fn move_bytes(&mut self, path: &str, place: Bytes) -> Result<(), Reason> {
+        self.change_file(path, |file| file.place = place)
+    }
+
+    pub(super) fn chmod(&mut self, path: &str, executable: bool) -> Result<(), Reason> {
+        self.change_file(path, |file| (file.executable, file.has_final_mode) = (executable, true))
+    }
+
+    fn change_file(&mut self, path: &str, change: impl FnOnce(&mut DraftFile)) -> Result<(), Reason> {
+        change(self.tree.files.get_mut(path).ok_or(Reason::Unsupported)?);
+        self.record_entry(path);
         Ok(())
     }
 
     pub fn close(&mut self, writer: &Writer) {
         if self.file_of(writer).is_some() {
             self.open.remove(&writer.path);
+            self.record_entry(&writer.path);
         }
     }
 
+    /// A client unlinks a file only when it has given up on it, so this fails the install. Returns whether the file was there.
+    pub(super) fn unlink(&mut self, path: &str) -> bool {
+        let was_there: bool = self.tree.files.remove(path).is_some();
+        if was_there {
+            self.abandon();
+            self.erase_entry(path);
+        }
+        was_there
+    }
+
     /// Notes that the installer has opened a file to read it. Returns whether that completes a provider.
-    pub fn read_back(&mut self, id: &PackageId, path: &str) -> bool {
+    pub fn read_back(&mut self, path: &str) -> bool {
         self.read_back.insert(path.to_owned());
-        matches!(self.phase, Phase::Writing)
-            && id.is_provider()
+        self.record_entry(path);
+        self.is_writing()
+            && self.identity.id.is_provider()
             && self.open.is_empty()
             && self.links.is_empty()
             && self.read_back.len() == self.tree.files.len()
             && self.tree.files.values().all(|file| file.has_final_mode)
-            && self.tree.files.keys().any(|path| id.is_executable(path))
-    }
-
-    /// Whether a living installer completes a TFLint plugin by closing this writer. A shell closes a descriptor that it
-    /// has just redirected, before anything is written, so an empty file does not count.
-    pub fn completes_plugin(&mut self, writer: &Writer) -> bool {
-        matches!(self.phase, Phase::Writing) && self.file_of(writer).is_some_and(|file| file.length > 0)
-    }
-
-    /// An install that was being published is recorded as unfinished, because the request that completed it is sent again.
-    pub(super) fn phase_record(&self) -> PhaseRecord {
-        match &self.phase {
-            Phase::Hidden => PhaseRecord::Hidden,
-            Phase::Writing | Phase::Publishing => PhaseRecord::Writing,
-            Phase::Published { package, generation, .. } => {
-                PhaseRecord::Published { generation: *generation, h1: package.h1.clone() }
-            }
-            Phase::Failed(errno) => PhaseRecord::Failed { errno: *errno },
-        }
-    }
-
-    /// What the journal is to say of this name, with the number of changes so far.
-    pub(super) fn entry_record(&self, path: &str) -> Option<(EntryKind, u64)> {
-        let kind: EntryKind = match self.tree.files.get(path) {
-            _ if self.links.contains(path) => EntryKind::Link,
-            Some(&DraftFile { length, executable, serial, has_final_mode, .. }) => EntryKind::File {
-                length,
-                executable,
-                serial,
-                has_final_mode,
-                is_open: self.open.contains(path),
-                is_read_back: self.read_back.contains(path),
-                bytes: self.places.get(path)?.clone(),
-            },
-            None if self.tree.directories.contains(path) => EntryKind::Directory,
-            None => return None,
-        };
-        Some((kind, self.changes))
-    }
-
-    /// The reverse of that. The records may come in any order.
-    pub fn restore(&mut self, EntryRecord { path, changes, kind, .. }: &EntryRecord) -> Result<(), Reason> {
-        if *changes > self.changes {
-            self.changes = *changes;
-            self.read_back.clear();
-        }
-        match *kind {
-            EntryKind::Directory => self.tree.add_directory(path)?,
-            EntryKind::Link => self.note_link(path)?,
-            EntryKind::File { length, executable, serial, has_final_mode, is_open, is_read_back, ref bytes } => {
-                self.tree.add_file(path, DraftFile { length, executable, serial, has_final_mode })?;
-                self.places.insert(path.clone(), bytes.clone());
-                self.open.extend(is_open.then(|| path.clone()));
-                self.read_back.extend((is_read_back && *changes == self.changes).then(|| path.clone()));
-                (self.bytes, self.files_created) = (self.bytes + length, self.files_created.max(serial));
-            }
-        }
-        Ok(())
-    }
-
-    fn file_of(&mut self, writer: &Writer) -> Option<&mut DraftFile> {
-        self.tree.files.get_mut(&writer.path).filter(|file| file.serial == writer.serial)
-    }
-
-    fn mark_open(&mut self, path: &str) -> Result<(), Reason> {
-        if !self.open.contains(path) {
-            if self.open.len() >= MAX_OPEN_FILES {
-                return Err(Reason::Limit("this install".to_owned(), MAX_OPEN_FILES, "files open for writing"));
-            }
-            self.open.insert(path.to_owned());
-        }
-        Ok(())
+            && self.tree.files.keys().any(|path| self.identity.id.is_executable(path))
     }
 }

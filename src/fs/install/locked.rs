@@ -9,7 +9,6 @@ use super::{DraftFile, Install, Phase, Sink, Sinks, Writer, Written};
 use crate::fs::blobs::Blobs;
 use crate::fs::error::{FsError, NOT_FOUND, Reason, Refused};
 use crate::fs::host::Blocking;
-use crate::fs::journal::Key;
 use crate::fs::path::PublishedFile;
 use crate::package::{FileEntry, Origin, Package};
 use crate::store::{Candidate, Lease, Spooled, StagedBlob};
@@ -42,38 +41,23 @@ impl Install {
 impl Locked<'_> {
     /// Makes a change to the draft. If the change is refused, the whole install has failed.
     fn change<T>(&mut self, path: &str, apply: impl FnOnce(&mut Self) -> Result<T, Reason>) -> Result<T, FsError> {
-        let mut draft = self.install.draft();
-        let is_first: bool = matches!(draft.phase, Phase::Hidden);
-        match draft.phase {
-            Phase::Hidden | Phase::Writing => draft.begin_change(),
-            Phase::Publishing | Phase::Published { .. } => {
-                return Err(Reason::Immutable.at(self.install.full_path(path)));
-            }
-            Phase::Failed(errno) => return Err(FsError::Errno(errno)),
+        let begun: Result<(), Phase> = self.install.draft().begin_change();
+        match begun {
+            Ok(()) => apply(self).map_err(|reason| self.fail(reason).at(self.install.full_path(path))),
+            Err(Phase::Failed(errno)) => Err(FsError::Errno(errno)),
+            Err(_) => Err(Reason::Immutable.at(self.install.full_path(path))),
         }
-        drop(draft);
-        if is_first {
-            self.install.record();
-        }
-        let outcome: Result<T, Reason> = self.recorded(path, apply);
-        outcome.map_err(|reason| self.fail(reason).at(self.install.full_path(path)))
     }
 
-    /// Does something to one name, and writes the outcome to the journal.
-    fn recorded<T>(&mut self, path: &str, apply: impl FnOnce(&mut Self) -> Result<T, Reason>) -> Result<T, Reason> {
-        // The bytes may move to another spool. The one that the journal names must stay until the journal has changed.
-        let _earlier: Option<Spooled> = self.sinks.files.get(path).and_then(Sink::spooled);
-        let outcome: Result<T, Reason> = apply(self);
-        if let Some(sink) = self.sinks.files.get(path) {
-            self.install.draft().places.insert(path.to_owned(), sink.place());
-        }
-        self.install.record_entry(path);
-        outcome
+    /// The sink of a file, and the spool that has its bytes now. A change may move them to another spool, so the caller must keep
+    /// this one until the journal names the other.
+    fn sink(&mut self, path: &str) -> Result<(Option<Spooled>, &mut Sink), Reason> {
+        let sink: &mut Sink = self.sinks.files.get_mut(path).ok_or(Reason::Unsupported)?;
+        Ok((sink.spooled(), sink))
     }
 
     fn fail(&mut self, reason: Reason) -> Reason {
-        self.install.draft().phase = Phase::Failed(reason.errno());
-        self.install.record();
+        self.install.draft().fail(reason.errno());
         self.sinks.files.clear();
         reason
     }
@@ -84,9 +68,10 @@ impl Locked<'_> {
 
     /// Stages bytes that the last server has accepted.
     pub fn restore_bytes(&mut self, blobs: &Blobs, path: &str, offset: u64, data: &[u8]) -> Result<(), Reason> {
-        self.recorded(path, |this| {
-            this.sinks.files.get_mut(path).ok_or(Reason::Interrupted)?.write(this.blocking, blobs, offset, data)
-        })
+        let (install, blocking) = (self.install, self.blocking);
+        let (_earlier, sink) = self.sink(path)?;
+        sink.write(blocking, blobs, offset, data)?;
+        install.draft().move_bytes(path, sink.place())
     }
 
     pub fn refuse<T>(&mut self, path: &str, reason: Reason) -> Result<T, FsError> {
@@ -94,7 +79,7 @@ impl Locked<'_> {
     }
 
     pub fn make_directory(&mut self, path: &str) -> Result<(), FsError> {
-        self.change(path, |this| Ok(this.install.draft().tree.add_directory(path)?))
+        self.change(path, |this| this.install.draft().make_directory(path))
     }
 
     pub fn create(
@@ -105,7 +90,7 @@ impl Locked<'_> {
     ) -> Result<Writer, FsError> {
         self.change(path, |this| {
             let sink: Sink = open_sink()?;
-            let writer: Writer = this.install.draft().create(path, executable)?;
+            let writer: Writer = this.install.draft().create(path, executable, sink.place())?;
             this.sinks.files.insert(path.to_owned(), sink);
             Ok(writer)
         })
@@ -113,13 +98,15 @@ impl Locked<'_> {
 
     pub fn write(&mut self, blobs: &Blobs, writer: &Writer, offset: u64, data: &[u8]) -> Result<(), FsError> {
         self.change(&writer.path, |this| {
-            this.install.draft().append(writer, offset, data.len() as u64)?;
-            let sink: &mut Sink = this.sinks.files.get_mut(&writer.path).ok_or(Reason::Unsupported)?;
-            sink.write(this.blocking, blobs, offset, data)?;
+            let (install, blocking, length) = (this.install, this.blocking, data.len() as u64);
+            install.draft().check_append(writer, offset, length)?;
+            let (_earlier, sink) = this.sink(&writer.path)?;
+            sink.write(blocking, blobs, offset, data)?;
+            install.draft().append(writer, offset, length, sink.place())?;
             // A zip may hold a name twice, and its last entry wins. So any other file that differs has until the
             // read-back to come right. TFLint makes no read-back.
-            if matches!(sink, Sink::Discard) && this.install.id.is_executable(&writer.path) {
-                return Err(this.install.differs(&writer.path));
+            if matches!(sink, Sink::Discard) && install.id.is_executable(&writer.path) {
+                return Err(install.differs(&writer.path));
             }
             Ok(())
         })
@@ -129,14 +116,13 @@ impl Locked<'_> {
         self.change(path, |this| this.install.draft().chmod(path, executable))
     }
 
-    /// A client unlinks a file only when it has given up on it, so this fails the install.
     pub fn unlink(&mut self, path: &str) -> Result<(), FsError> {
         if self.install.published().is_some() {
             return Err(Reason::Immutable.at(self.install.full_path(path)));
         }
-        self.install.draft().tree.files.remove(path).ok_or(NOT_FOUND)?;
-        self.install.abandon();
-        self.install.journal.remove(&Key::Entry(self.install.number, path.to_owned()));
+        if !self.install.draft().unlink(path) {
+            return Err(NOT_FOUND);
+        }
         self.sinks.files.clear();
         Ok(())
     }
@@ -150,14 +136,14 @@ impl Locked<'_> {
 
     /// What the installer reads if it opens this file now.
     pub fn contents(&mut self, path: &str) -> Result<Written, FsError> {
-        let phase: Phase = self.install.draft().phase.clone();
+        let phase: Phase = self.install.draft().phase().clone();
         match phase {
             Phase::Published { package, .. } => {
                 PublishedFile::find(&package, path).map(Written::Published).ok_or(NOT_FOUND)
             }
             Phase::Failed(errno) => Err(FsError::Errno(errno)),
             Phase::Hidden | Phase::Writing | Phase::Publishing => {
-                if !self.install.draft().tree.files.contains_key(path) {
+                if !self.install.draft().tree().files.contains_key(path) {
                     return Err(NOT_FOUND);
                 }
                 self.finish(path).map_err(|reason| self.fail(reason).at(self.install.full_path(path)))
@@ -166,16 +152,16 @@ impl Locked<'_> {
     }
 
     fn finish(&mut self, path: &str) -> Result<Written, Reason> {
-        let length: u64 = self.install.draft().tree.files.get(path).ok_or(Reason::Unsupported)?.length;
-        self.recorded(path, |this| {
-            let sink: &mut Sink = this.sinks.files.get_mut(path).ok_or(Reason::Unsupported)?;
-            sink.finish(length)?.ok_or_else(|| this.install.differs(path))
-        })
+        let length: u64 = self.install.draft().tree().files.get(path).ok_or(Reason::Unsupported)?.length;
+        let install: &Install = self.install;
+        let (_earlier, sink) = self.sink(path)?;
+        let written: Written = sink.finish(length)?.ok_or_else(|| install.differs(path))?;
+        install.draft().move_bytes(path, sink.place()).map(|()| written)
     }
 
     /// Hands the complete draft to `publish`, which returns the package that the store then holds.
     pub fn publish(&mut self, publish: impl FnOnce(Candidate) -> Result<Publication, Reason>) -> Result<(), FsError> {
-        self.install.draft().phase = Phase::Publishing;
+        self.install.draft().begin_publishing();
         let publication: Publication = self.candidate().and_then(publish).map_err(|reason| {
             let path: String = self.install.full_path("");
             FsError::Refused(Box::new(Refused { path, reason: self.fail(reason), is_publication: true }))
@@ -186,13 +172,12 @@ impl Locked<'_> {
 
     /// Ends the install with this published package, which its process then sees even if it is withdrawn.
     pub fn keep(&mut self, Publication { package, generation, leases, time }: Publication) {
-        self.install.draft().phase = Phase::Published { package, generation, since: time };
-        self.install.record();
+        self.install.draft().end_published(package, generation, time);
         *self.sinks = Sinks { _leases: leases, ..Sinks::default() };
     }
 
     fn candidate(&mut self) -> Result<Candidate, Reason> {
-        let drafted = self.install.draft().tree.files.clone();
+        let drafted = self.install.draft().tree().files.clone();
         let mut files: Vec<FileEntry> = Vec::new();
         let mut blobs: Vec<StagedBlob> = Vec::new();
         for (path, DraftFile { length, executable, .. }) in drafted {
@@ -202,8 +187,8 @@ impl Locked<'_> {
             };
             files.push(FileEntry { path, size: length, blob, executable });
         }
-        let directories = self.install.draft().tree.directories.clone();
-        let origin: Origin = self.install.origin();
+        let directories = self.install.draft().tree().directories.clone();
+        let origin: Origin = self.install.draft().origin();
         Ok(Candidate { package: Arc::new(Package::new(self.install.id.clone(), files, directories, origin)), blobs })
     }
 }

@@ -94,11 +94,12 @@ pub fn attributes(request: &Request, number: InodeNo, inode: &Inode) -> Attribut
             ..empty
         },
         Target::Draft(install, path) => {
-            let file = install.draft().tree.files.get(path).copied();
+            let file = install.draft().tree().files.get(path).map(|file| (file.length, file.executable));
+            let (size, executable): (u64, bool) = file.unwrap_or_default();
             Attributes {
                 inode: numbers.of_path(&install.full_path(path)),
-                size: file.map_or(0, |file| file.length),
-                mode: if file.is_some_and(|file| file.executable) { 0o755 } else { 0o644 },
+                size,
+                mode: if executable { 0o755 } else { 0o644 },
                 modified: install.started,
                 ..empty
             }

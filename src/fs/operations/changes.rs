@@ -52,8 +52,7 @@ pub fn mkdir(request: &Request, parent: InodeNo, name: &OsStr, mode: u32) -> Res
         let (install, inner) = begin(request, &path, false)?;
         // The caller's umask would keep others out of this package in a plain cache.
         if inner.is_empty() && mode & 0o005 != 0o005 {
-            install.draft().is_private = true;
-            install.record();
+            install.draft().make_private();
         }
         install.lock(blocking).make_directory(inner)?;
     } else {

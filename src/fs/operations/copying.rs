@@ -15,7 +15,7 @@ use crate::fs::error::{FsError, Reason};
 use crate::fs::host::{Blocking, Lane};
 use crate::fs::ids::InodeNo;
 use crate::fs::inode::Target;
-use crate::fs::install::{Locked, Phase, Writer};
+use crate::fs::install::{Locked, Writer};
 use crate::fs::path::is_package;
 use crate::fs::request::Request;
 use crate::sys::mirror_reader::{Reader, SkippedFile};
@@ -26,17 +26,13 @@ pub fn symlink(request: &Request, parent: InodeNo, name: &OsStr, target: &Path) 
     let path: String = child_path(request, parent, name)?;
     if is_package(&path) {
         let (install, _) = begin(request, &path, false)?;
-        let mut draft = install.draft();
-        (draft.is_copy, draft.mirror) = (true, Some(target.to_owned()));
-        drop(draft);
-        install.record();
+        install.draft().begin_copy(target);
         return Err(FsError::Errno(libc::EROFS));
     }
     match own_draft(request, &path)? {
-        Some((install, inner)) if install.draft().mirror.is_some() => {
-            let noted: Result<(), Reason> = install.draft().note_link(inner);
+        Some((install, inner)) if install.draft().mirror().is_some() => {
+            let noted: Result<(), Reason> = install.draft().add_link(inner);
             noted.map_err(|reason| reason.at(&path))?;
-            install.record_entry(inner);
             Ok(new_entry(request, Target::Link.into()))
         }
         _ => refuse(request, &path, Reason::Unsupported),
@@ -48,19 +44,21 @@ pub fn complete_copy(request: &Request, directory: &str) -> Result<(), FsError> 
     let Some((install, _)) = own_draft(request, directory)? else { return Ok(()) };
     let mirror: Option<PathBuf> = {
         let draft = install.draft();
-        draft.mirror.clone().filter(|_| matches!(draft.phase, Phase::Writing))
+        draft.mirror().filter(|_| draft.is_writing()).map(Path::to_owned)
     };
     let Some(mirror) = mirror else { return Ok(()) };
     let blocking: Blocking = request.block_in(Lane::Install)?;
     let mut locked: Locked = install.lock(blocking);
-    if install.draft().mirror.take().is_none() {
+    // Another thread may have done this meanwhile.
+    if install.draft().mirror().is_none() {
         return Ok(());
     }
     let unreadable = |error: io::Error| Reason::UnreadableMirror { mirror: mirror.clone(), error };
     let mut reader: Reader = match request.parts.host.read_mirror(blocking, install.pid, install.uid, &mirror) {
         Ok(reader) => reader,
         // Most mirrors have nothing that the client leaves out, so its copy stands unless it has made a link.
-        Err(error) if install.draft().links.is_empty() => {
+        Err(error) if !install.draft().has_links() => {
+            install.draft().end_copy();
             tracing::warn!(
                 "the copy of {} has no dot-files, because {} cannot be read: {error}",
                 install.id,
@@ -80,11 +78,9 @@ pub fn complete_copy(request: &Request, directory: &str) -> Result<(), FsError> 
         }
         locked.chmod(&path, executable)?;
         locked.close_descriptor(&writer);
-        install.draft().links.remove(&path);
-        install.close(&writer);
+        install.draft().close_copied(&writer);
     }
-    // Until now the journal has kept the mirror, so that the next server would do all this again.
-    install.record();
-    let is_whole: bool = install.draft().links.is_empty();
+    install.draft().end_copy();
+    let is_whole: bool = !install.draft().has_links();
     if is_whole { Ok(()) } else { locked.refuse("", Reason::Unsupported) }
 }

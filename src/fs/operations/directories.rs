@@ -82,8 +82,8 @@ fn names_in_package(
     if let Some(package) = install.published() {
         return of_package(&package);
     }
-    let tree = &install.draft().tree;
-    names_in(inner, tree.files.keys(), &tree.directories)
+    let draft = install.draft();
+    names_in(inner, draft.tree().files.keys(), &draft.tree().directories)
 }
 
 fn names_in<'a>(inner: &'a str, files: impl Iterator<Item = &'a String>, directories: &'a BTreeSet<String>) -> Names {

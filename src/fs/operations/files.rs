@@ -86,7 +86,7 @@ pub fn flush(request: &Request, handle: HandleId, owner: LockOwner) -> Result<()
 
 fn close_writer(request: &Request, install: &Install, writer: &Writer) -> Result<(), FsError> {
     if install.id.is_provider() && request.is_known_to_be_from(install.pid) {
-        install.close(writer);
+        install.draft().close(writer);
         return Ok(());
     }
     let (blocking, host, thread) = (request.block_in(Lane::Process)?, &request.parts.host, request.caller.thread);
@@ -96,7 +96,7 @@ fn close_writer(request: &Request, install: &Install, writer: &Writer) -> Result
         return Ok(());
     }
     if install.id.is_provider() {
-        install.close(writer);
+        install.draft().close(writer);
         return Ok(());
     }
     closer.map_err(|error| Reason::Unidentified(error).at(install.id.path()))?;
@@ -106,7 +106,7 @@ fn close_writer(request: &Request, install: &Install, writer: &Writer) -> Result
     }
     let mut locked = install.lock(request.block_in(lane_to_complete(request, install))?);
     // The last server may have refused this very request.
-    if let Phase::Failed(errno) = install.draft().phase {
+    if let Phase::Failed(errno) = *install.draft().phase() {
         return Err(FsError::Errno(errno));
     }
     let is_complete: bool = install.draft().completes_plugin(writer);
@@ -122,7 +122,7 @@ pub fn release(request: &Request, id: HandleId) -> Result<(), FsError> {
     let Some(handle) = parts.handles.get(id) else { return Ok(()) };
     match &*handle {
         Handle::Blob { blob, .. } => parts.blobs.end_use(blob),
-        Handle::Writer(install, writer) => install.close(writer),
+        Handle::Writer(install, writer) => install.draft().close(writer),
         Handle::Lock(path) => {
             if let Some(holder) = parts.locks.holder(path).filter(|holder| holder.handle == id) {
                 unlock(request, id, holder.owner);

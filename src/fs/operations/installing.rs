@@ -14,11 +14,11 @@ use crate::fs::handle::Handle;
 use crate::fs::host::{Blocking, Lane};
 use crate::fs::ids::{BackingId, HandleId, InodeNo};
 use crate::fs::inode::Target;
-use crate::fs::install::{Install, Locked, Publication, Sink};
+use crate::fs::install::{Identity, Install, Locked, Publication, Sink};
 use crate::fs::journal::{OpenDraftRecord, Purpose, Record};
 use crate::fs::path::{PublishedFile, in_package};
 use crate::fs::request::Request;
-use crate::package::{Package, PackageId, Rank};
+use crate::package::{Origin, Package, PackageId, Rank};
 use crate::store::{Candidate, Cause, Existing, Generation, Outcome};
 
 pub struct OpenFile {
@@ -70,8 +70,7 @@ pub fn begin<'a>(request: &Request, path: &'a str, is_file: bool) -> Result<(Arc
     }
     let install = parts.new_install(id, client, request.caller.uid);
     let install: Arc<Install> = client.add_install(install.map_err(|reason| reason.at(path))?);
-    // Without the record, the next server could publish this install's later files without its first.
-    if !install.record() {
+    if install.draft().is_unrecorded() {
         parts.discard(blocking, client, install);
         return Err(FsError::Errno(libc::ENOMEM));
     }
@@ -110,7 +109,8 @@ pub fn open_sink(request: &Request, blocking: Blocking, install: &Install, inner
     // A comparison that failed at the first wrong byte would give a private package's bytes away.
     let published = request.generation.packages.get(&install.id).filter(|package| !is_secret(request, package));
     let Some(package) = published else { return stage() };
-    let gives_way: bool = parts.store.gives_way(package, &install.origin(), false)?;
+    let origin: Origin = install.draft().origin();
+    let gives_way: bool = parts.store.gives_way(package, &origin, false)?;
     match PublishedFile::find(package, inner) {
         Some(file) => Ok(Sink::Compare(parts.blobs.open(blocking, &file)?.0, gives_way.then(|| parts.staging.clone()))),
         None if gives_way => stage(),
@@ -169,7 +169,7 @@ fn add_to_store(
     install: &Install,
     candidate: &Candidate,
 ) -> Result<Arc<Generation>, Reason> {
-    let (parts, Install { id, program, pid, uid, .. }) = (request.parts, install);
+    let (parts, Identity { id, program, pid, uid, .. }) = (request.parts, &**install);
     let executable = candidate.package.executable()?;
     // An executable that is not staged is a published one, which has been checked.
     if let Some(staged) = candidate.blobs.iter().find(|blob| blob.digest == executable.blob) {

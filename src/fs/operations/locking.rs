@@ -51,8 +51,7 @@ pub fn keep_if_locked(request: &Request, client: &Client, path: &str) -> Result<
             leases,
             time: request.now,
         });
-        // Another of its threads may have been quicker, and then that install's record must stand.
-        client.add_install(install).record();
+        client.add_install(install);
     }
     Ok(())
 }
@@ -86,8 +85,7 @@ pub fn unlock(request: &Request, handle: HandleId, owner: LockOwner) {
     };
     let pending: Option<Arc<Install>> = pending();
     if let Some(install) = &pending {
-        install.draft().holds_lock_back = true;
-        install.record();
+        install.draft().hold_lock_back();
     }
     request.parts.locks.unlock(&path, owner, pending, request.now);
 }

@@ -232,8 +232,7 @@ fn read_back(request: &Request, install: &Arc<Install>, path: &str) -> Result<Wr
     }
     let mut locked = install.lock(blocking);
     let written: Written = locked.contents(path)?;
-    let is_complete: bool = install.draft().read_back(&install.id, path);
-    install.record_entry(path);
+    let is_complete: bool = install.draft().read_back(path);
     if !is_complete {
         return Ok(written);
     }

@@ -62,12 +62,12 @@ fn in_published(package: &Arc<Package>, path: &str, inner: &str) -> Option<Targe
 
 pub fn in_install(install: Arc<Install>, path: &str, inner: &str) -> Option<Target> {
     let draft = install.draft();
-    match &draft.phase {
+    match draft.phase() {
         Phase::Hidden => None,
         Phase::Published { package, .. } => in_published(package, path, inner),
-        _ if draft.tree.files.contains_key(inner) => Some(Target::Draft(Arc::clone(&install), inner.to_owned())),
+        _ if draft.tree().files.contains_key(inner) => Some(Target::Draft(Arc::clone(&install), inner.to_owned())),
         _ if inner.is_empty() => install.id.is_provider().then(|| Target::Directory(path.into())),
-        _ => draft.tree.directories.contains(inner).then(|| Target::Directory(path.into())),
+        _ => draft.tree().directories.contains(inner).then(|| Target::Directory(path.into())),
     }
 }
 

@@ -14,7 +14,7 @@ use crate::fs::handle::Handle;
 use crate::fs::host::{Blocking, Details, Process};
 use crate::fs::ids::{InodeNo, InstallNo, ProcessId, ThreadId};
 use crate::fs::inode::Target;
-use crate::fs::install::{Install, Installer, Phase, Publication, Sink, Writer};
+use crate::fs::install::{Identity, Install, Publication, Sink, Writer};
 use crate::fs::journal::{
     Bytes, DraftRecord, EntryKind, EntryRecord, OpenDraftRecord, PhaseRecord, Purpose, TailRecord,
 };
@@ -44,27 +44,18 @@ impl<'a> Installs<'a> {
         generations: &mut Generations,
     ) -> Option<()> {
         let parts = self.parts;
-        let DraftRecord { number, program, process_started, started, phase, .. } = record;
+        let DraftRecord { number, process_started, started, .. } = record;
+        let program: String = record.program.clone();
         let details = Details { name: program.clone(), ..Details::default() };
         let process = Process { id: pid, started: process_started, details };
-        let installer = Installer { pid, process_started, uid, is_guest: !parts.policy.speaks_for_owner(uid), program };
-        let ticket = parts.install_quota.take(uid).ok()?;
-        let install = Install::new(number, id, installer, started, ticket, Arc::clone(&parts.journal));
-        {
-            let mut draft = install.draft();
-            draft.is_private = record.is_private;
-            (draft.is_copy, draft.mirror, draft.holds_lock_back) =
-                (record.is_copy, record.mirror, record.holds_lock_back);
-        }
-        match phase {
-            PhaseRecord::Hidden => {}
-            PhaseRecord::Writing => install.draft().phase = Phase::Writing,
-            PhaseRecord::Failed { errno } => install.draft().phase = Phase::Failed(errno),
-            PhaseRecord::Published { generation, h1 } => {
-                let package = generations.package(generation, &install.id, &h1)?;
-                let leases = parts.blobs.lease(self.blocking, &package);
-                install.lock(self.blocking).keep(Publication { package, generation, leases, time: parts.host.now() });
-            }
+        let is_guest: bool = !parts.policy.speaks_for_owner(uid);
+        let identity = Identity { number, id, pid, process_started, uid, is_guest, program, started };
+        let install = Install::new(identity, parts.install_quota.take(uid).ok()?, Arc::clone(&parts.journal));
+        install.draft().restore_install(&record);
+        if let PhaseRecord::Published { generation, ref h1 } = record.phase {
+            let package = generations.package(generation, &install.id, h1)?;
+            let leases = parts.blobs.lease(self.blocking, &package);
+            install.lock(self.blocking).keep(Publication { package, generation, leases, time: parts.host.now() });
         }
         self.installs.insert(number, parts.clients.of_process(process).add_install(install));
         Some(())
@@ -80,7 +71,7 @@ impl<'a> Installs<'a> {
     }
 
     fn fail(&self, install: &Install, reason: Reason) {
-        install.abandon();
+        install.draft().abandon();
         let refusal = Refusal {
             time: self.parts.host.wall_clock(),
             operation: "install".to_owned(),
@@ -95,7 +86,7 @@ impl<'a> Installs<'a> {
 
     pub fn restore_entry(&mut self, entry: EntryRecord) -> Option<()> {
         let install: Arc<Install> = Arc::clone(self.installs.get(&entry.install)?);
-        let restored: Result<(), Reason> = install.draft().restore(&entry);
+        let restored: Result<(), Reason> = install.draft().restore_entry(&entry);
         let outcome: Result<(), Reason> = restored.and_then(|()| match entry.kind {
             EntryKind::File { bytes, length, .. } if install.draft().is_pending() => {
                 let sink: Sink = self.reopen(bytes, length, &install.full_path(&entry.path))?;
@@ -155,7 +146,7 @@ impl<'a> Installs<'a> {
     /// Call this after the locks have been restored. Returns the installs.
     pub fn finish(self) -> Vec<Arc<Install>> {
         self.salvage.finish();
-        for install in self.installs.values().filter(|install| install.draft().holds_lock_back) {
+        for install in self.installs.values().filter(|install| install.draft().holds_lock_back()) {
             self.parts.locks.hold_back(Arc::clone(install), self.parts.host.now());
         }
         self.installs.into_values().collect()
