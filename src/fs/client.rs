@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::host::Details;
+use super::host::{Blocking, Details};
 use super::ids::ProcessId;
 use super::install::Install;
 use super::journal::{ClientRecord, Journal, Key, Record};
@@ -84,7 +84,7 @@ impl Client {
     }
 
     /// Returns the install that the process then has, which is another if one of its threads has been quicker.
-    pub fn add_install(&self, install: Install) -> Arc<Install> {
+    pub fn add_install(&self, _: Blocking, install: Install) -> Arc<Install> {
         let install: Arc<Install> =
             Arc::clone(self.state.lock().installs.entry(install.id.clone()).or_insert_with(|| Arc::new(install)));
         install.draft().start_recording();

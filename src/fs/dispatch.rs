@@ -19,7 +19,7 @@ use super::parts::Parts;
 use super::request::Request;
 use crate::control::status::Refusal;
 
-/// A request's place in its system call. The names are for the log.
+/// A request's place in its system call, and where it runs. The names are for the log.
 #[derive(Clone, Copy, Debug)]
 pub enum Operation {
     /// A step of a path walk.
@@ -28,6 +28,10 @@ pub enum Operation {
     Getattr,
     /// This uses the inode that a walk has found, and so ends it.
     ByPath(&'static str),
+    /// Like `ByPath`, but it may go on to read the store.
+    Open,
+    /// Like `ByPath`, but it changes a name or an attribute, so it goes straight to a worker.
+    Change(&'static str),
     /// This has no walk. The kernel may send it while its thread is in another call.
     ByHandle(&'static str),
 }
@@ -37,12 +41,17 @@ impl Operation {
         match self {
             Self::Lookup => "lookup",
             Self::Getattr => "stat",
-            Self::ByPath(name) | Self::ByHandle(name) => name,
+            Self::Open => "open",
+            Self::ByPath(name) | Self::Change(name) | Self::ByHandle(name) => name,
         }
+    }
+
+    fn ends_walk(self) -> bool {
+        matches!(self, Self::ByPath(_) | Self::Open | Self::Change(_))
     }
 }
 
-/// An operation with its arguments. It may be attempted more than once.
+/// An operation with its arguments. It may be attempted twice.
 pub trait Work<T>: Fn(&Request) -> Result<T, FsError> + Send + 'static {}
 impl<T, F: Fn(&Request) -> Result<T, FsError> + Send + 'static> Work<T> for F {}
 
@@ -58,19 +67,10 @@ type AnswerEintr = Box<dyn FnOnce() + Send>;
 
 pub struct Dispatcher {
     pub parts: Parts,
-    /// The requests that are with workers, each with its first lane.
+    /// The requests that are with workers, each with its lane.
     waiting: Mutex<HashMap<RequestId, (Caller, Lane, AnswerEintr)>>,
-    /// Each [`Call`] has a clone of this.
+    /// Each request that is with a worker has a clone of this.
     calls: Arc<()>,
-}
-
-/// A request that is with the workers. Whoever takes its reply first answers it.
-struct Call<W, R> {
-    caller: Caller,
-    operation: Operation,
-    work: W,
-    reply: Arc<Mutex<Option<R>>>,
-    _count: Arc<()>,
 }
 
 impl Dispatcher {
@@ -103,18 +103,36 @@ impl Dispatcher {
         work: impl WorkOn<A, T>,
         reply: impl Reply<T>,
     ) {
-        if let Operation::ByPath(_) = operation
+        if operation.ends_walk()
             && let Some(handle) = self.parts.handles.take_undelivered(caller.request)
         {
             self.release_undelivered(caller, handle);
         }
-        let request = Request::new(&self.parts, caller, None);
-        let lane: Lane = match conclude(&request, operation, work(&request, argument)) {
-            Ok(answer) => return reply(answer),
-            Err(lane) => lane,
+        let lane: Lane = if let Operation::Change(_) = operation {
+            Lane::Install
+        } else {
+            let request = Request::new(&self.parts, caller, None);
+            let lane: Lane = match conclude(&request, operation, work(&request, argument)) {
+                Ok(answer) => return reply(answer),
+                Err(lane) => lane,
+            };
+            self.take_back(&request);
+            // A stalled disk must not hold up the workers that lookups need.
+            if let (Operation::Open, Lane::Process) = (operation, lane) { Lane::Read } else { lane }
         };
         let argument: A::Owned = argument.to_owned();
-        let work = move |request: &Request| work(request, argument.borrow());
+        self.run_on_worker(lane, caller, operation, move |request: &Request| work(request, argument.borrow()), reply);
+    }
+
+    fn run_on_worker<T: 'static>(
+        self: &Arc<Self>,
+        lane: Lane,
+        caller: Caller,
+        operation: Operation,
+        work: impl Work<T>,
+        reply: impl Reply<T>,
+    ) {
+        // The worker or an interrupt answers, whichever takes the reply first.
         let reply = Arc::new(Mutex::new(Some(reply)));
         let shared = Arc::clone(&reply);
         let interrupt = move || {
@@ -124,25 +142,20 @@ impl Dispatcher {
             }
         };
         self.waiting.lock().insert(caller.request, (caller, lane, Box::new(interrupt)));
-        self.move_to(lane, Call { caller, operation, work, reply, _count: Arc::clone(&self.calls) });
-    }
-
-    fn move_to<T: 'static>(self: &Arc<Self>, lane: Lane, call: Call<impl Work<T>, impl Reply<T>>) {
-        let (this, uid) = (Arc::clone(self), call.caller.uid);
+        let (this, count) = (Arc::clone(self), Arc::clone(&self.calls));
         let attempt = move |blocking: Blocking| {
-            let request = Request::new(&this.parts, call.caller, Some((lane, blocking)));
-            let answer: Result<T, i32> = match conclude(&request, call.operation, (call.work)(&request)) {
-                Ok(answer) => answer,
-                Err(lane) => return this.move_to(lane, call),
-            };
-            this.waiting.lock().remove(&call.caller.request);
-            let taken = call.reply.lock().take();
+            let request = Request::new(&this.parts, caller, Some(blocking));
+            // Nothing would block on a worker, so there is always an answer.
+            let answer: Result<T, i32> = conclude(&request, operation, work(&request)).unwrap_or(Err(libc::EIO));
+            this.waiting.lock().remove(&caller.request);
+            let taken = reply.lock().take();
             match taken {
                 Some(reply) => reply(answer),
                 None => this.take_back(&request),
             }
+            drop(count);
         };
-        self.parts.host.spawn(lane, uid, Box::new(attempt));
+        self.parts.host.spawn(lane, caller.uid, Box::new(attempt));
     }
 
     /// The kernel will never forget or release what it has not been told of.
@@ -201,7 +214,7 @@ fn conclude<T>(request: &Request, operation: Operation, outcome: Result<T, FsErr
     match operation {
         Operation::Lookup if answer.is_err() => inodes.walks().note_failed_lookup(thread),
         Operation::Getattr => inodes.walks().note_getattr(thread, request.now),
-        Operation::ByPath(_) => inodes.walks().end(thread, request.now),
+        Operation::ByPath(_) | Operation::Open | Operation::Change(_) => inodes.walks().end(thread, request.now),
         Operation::Lookup | Operation::ByHandle(_) => {}
     }
     Ok(answer)

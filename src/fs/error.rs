@@ -15,7 +15,7 @@ pub enum FsError {
     /// An everyday answer such as `ENOENT`, or the repeat of a refusal that has been logged.
     Errno(i32),
     Stale(Stale),
-    /// Not an answer: the operation has changed nothing so far, and must start again on a worker of this lane.
+    /// Not an answer: the operation is on a request thread, and must start again on a worker of this lane.
     WouldBlock(Lane),
     Refused(Box<Refused>),
 }

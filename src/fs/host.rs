@@ -29,8 +29,7 @@ pub enum Lane {
     Background,
 }
 
-/// Proof that this is not a request thread. The core's functions that can wait ask for one. Those of `store`, `inbox` and
-/// `sys` do not, so an operation must get one itself before it calls them.
+/// Proof that this is not a request thread. Every function of the core that can wait asks for one.
 #[derive(Clone, Copy)]
 pub struct Blocking(());
 

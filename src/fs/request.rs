@@ -1,9 +1,9 @@
 //! One attempt at one request: its caller, one snapshot of the generation, and one reading of the clock.
 //!
-//! The first attempt runs on a request thread, where nothing may wait. An operation that needs the disk or `/proc` calls
-//! [`Request::block_in`], and passes [`FsError::WouldBlock`] up with `?`. It then starts again on a worker of that lane.
-//! `client`, `installer` and `ticket` can do the same. So **an operation must make these calls before it changes anything**.
-//! It must also keep to one of the disk's lanes, because a worker of another lane sends it on again.
+//! A request has at most two attempts. The first may run on a request thread, where nothing may wait. If it needs the disk or
+//! `/proc`, [`Request::block_in`] fails with [`FsError::WouldBlock`], and the operation starts again on a worker. There
+//! `block_in` always gives a [`Blocking`] token. Every function that begins an install or changes its files or the store takes that
+//! token, so an attempt that has done any of that is never repeated. The dispatcher takes back the inodes and handles of one that is.
 
 use std::cell::{Cell, OnceCell};
 use std::sync::Arc;
@@ -32,12 +32,12 @@ pub struct Request<'a> {
     /// What the reply gives the kernel. It must be taken back if the caller has been killed meanwhile.
     pub(super) new_inode: Cell<Option<InodeNo>>,
     pub(super) new_handle: Cell<Option<HandleId>>,
-    worker: Option<(Lane, Blocking)>,
+    worker: Option<Blocking>,
     client: OnceCell<Option<Arc<Client>>>,
 }
 
 impl<'a> Request<'a> {
-    pub(super) fn new(parts: &'a Parts, caller: Caller, worker: Option<(Lane, Blocking)>) -> Self {
+    pub(super) fn new(parts: &'a Parts, caller: Caller, worker: Option<Blocking>) -> Self {
         let (generation, now) = (parts.view.current(), parts.host.now());
         let (new_inode, new_handle, client) = Default::default();
         Self { parts, caller, generation, now, new_inode, new_handle, worker, client }
@@ -49,13 +49,9 @@ impl<'a> Request<'a> {
         self.parts.host.spawn(Lane::Background, 0, Box::new(move |_| store.notify_mounts()));
     }
 
-    /// Permission to do this kind of slow work. Any worker may read `/proc`, and one that publishes may also stage.
+    /// Permission to do slow work. A request that is not on a worker yet moves to this lane.
     pub(super) fn block_in(&self, lane: Lane) -> Result<Blocking, FsError> {
-        match self.worker {
-            Some((own, blocking)) if own == lane || lane == Lane::Process => Ok(blocking),
-            Some((Lane::Publish, blocking)) if lane == Lane::Install => Ok(blocking),
-            _ => Err(FsError::WouldBlock(lane)),
-        }
+        self.worker.ok_or(FsError::WouldBlock(lane))
     }
 
     /// The calling process, or `None` if the server cannot see it. A worker always reads `/proc` afresh.
@@ -66,7 +62,7 @@ impl<'a> Request<'a> {
         let (Parts { clients, host, .. }, Caller { thread, uid, .. }) = (self.parts, self.caller);
         let client: Option<Arc<Client>> = match self.worker {
             None => clients.recall(self.caller, self.now).ok_or(FsError::WouldBlock(Lane::Process))?,
-            Some((_, blocking)) => {
+            Some(blocking) => {
                 clients.identify(blocking, &**host, thread, uid).map_err(|error| Reason::Unidentified(error).at(""))?
             }
         };
@@ -130,7 +126,7 @@ impl<'a> Request<'a> {
                 Ok(ticket) => return Ok(ticket),
                 Err(reason) => reason,
             };
-            let Some((_, blocking)) = self.worker else { return Err(FsError::WouldBlock(Lane::Read)) };
+            let blocking: Blocking = self.block_in(Lane::Read)?;
             if self.parts.host.now() - self.now >= WAIT_FOR_RELEASES {
                 return Err(reason.at(path));
             }

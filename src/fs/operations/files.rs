@@ -89,7 +89,8 @@ fn close_writer(request: &Request, install: &Install, writer: &Writer) -> Result
         install.draft().close(writer);
         return Ok(());
     }
-    let (blocking, host, thread) = (request.block_in(Lane::Process)?, &request.parts.host, request.caller.thread);
+    let lane: Lane = if install.id.is_provider() { Lane::Process } else { lane_to_complete(request, install) };
+    let (blocking, host, thread) = (request.block_in(lane)?, &request.parts.host, request.caller.thread);
     let closer = host.process_of(blocking, thread);
     // A forked child closes what it has inherited, which says nothing about the install.
     if closer.as_ref().is_ok_and(|closer| *closer != Some(install.pid)) {
@@ -104,7 +105,7 @@ fn close_writer(request: &Request, install: &Install, writer: &Writer) -> Result
     if host.is_exiting(blocking, thread) {
         return Ok(());
     }
-    let mut locked = install.lock(request.block_in(lane_to_complete(request, install))?);
+    let mut locked = install.lock(blocking);
     // The last server may have refused this very request.
     if let Phase::Failed(errno) = *install.draft().phase() {
         return Err(FsError::Errno(errno));

@@ -69,7 +69,7 @@ pub fn begin<'a>(request: &Request, path: &'a str, is_file: bool) -> Result<(Arc
         return Err(Reason::Interrupted.at(path));
     }
     let install = parts.new_install(id, client, request.caller.uid);
-    let install: Arc<Install> = client.add_install(install.map_err(|reason| reason.at(path))?);
+    let install: Arc<Install> = client.add_install(blocking, install.map_err(|reason| reason.at(path))?);
     if install.draft().is_unrecorded() {
         parts.discard(blocking, client, install);
         return Err(FsError::Errno(libc::ENOMEM));

@@ -51,7 +51,7 @@ pub fn keep_if_locked(request: &Request, client: &Client, path: &str) -> Result<
             leases,
             time: request.now,
         });
-        client.add_install(install);
+        client.add_install(blocking, install);
     }
     Ok(())
 }

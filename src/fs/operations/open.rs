@@ -32,6 +32,9 @@ const RETIREMENT_WAIT: Duration = Duration::from_secs(1);
 pub fn open(request: &Request, number: InodeNo, flags: i32) -> Result<OpenFile, FsError> {
     let (inode, parts) = (request.inode(number)?, request.parts);
     let is_write: bool = flags & libc::O_ACCMODE != libc::O_RDONLY || flags & libc::O_TRUNC != 0;
+    if is_write {
+        request.block_in(Lane::Install)?;
+    }
     let reading: Access = if flags & EXEC_FLAG == 0 { Access::Read } else { Access::Run };
     let direct = |handle: Handle| {
         let quota = if matches!(inode.target, Target::Status | Target::Recent) {
@@ -54,15 +57,13 @@ pub fn open(request: &Request, number: InodeNo, flags: i32) -> Result<OpenFile, 
                 direct(Handle::Staged(blob.spooled())).inspect(|file| record_open_draft(request, file.handle, number))
             }
             // Until the install is published, a retry would only find the draft again.
-            Written::Published(file) if install.published().is_none() => {
-                serve(request, Lane::Install, number, &file, reading)
-            }
+            Written::Published(file) if install.published().is_none() => serve(request, number, &file, reading),
             Written::Published(file) => {
                 let action: Action = choose(request, Kind::Private, &file, reading, false);
                 if action == Action::Serve {
                     parts.inodes.set(number, Inode { target: Target::File(file.clone()), kind: Kind::InUse });
                 }
-                act(request, Lane::Install, number, Kind::InUse, &file, reading, action)
+                act(request, number, Kind::InUse, &file, reading, action)
             }
         },
         (_, true) => refuse_change(request, number),
@@ -90,7 +91,7 @@ fn open_published(
     access: Access,
 ) -> Result<OpenFile, FsError> {
     let action: Action = choose(request, kind, file, access, is_withdrawn(request, file)?);
-    act(request, Lane::Read, number, kind, file, access, action)
+    act(request, number, kind, file, access, action)
 }
 
 /// An installer keeps what it has just installed.
@@ -106,10 +107,8 @@ fn choose(request: &Request, kind: Kind, file: &PublishedFile, access: Access, i
     choice::on_open(Open { kind, access, retry, has_passthrough: request.parts.has_passthrough(), is_withdrawn })
 }
 
-/// `lane` is where the blob is opened, if that needs the disk.
 fn act(
     request: &Request,
-    lane: Lane,
     number: InodeNo,
     kind: Kind,
     file: &PublishedFile,
@@ -119,14 +118,14 @@ fn act(
     let inodes = &request.parts.inodes;
     match action {
         Action::Serve if kind == Kind::Private => {
-            serve(request, lane, number, file, access).inspect(|_| inodes.set_kind(number, Kind::InUse))
+            serve(request, number, file, access).inspect(|_| inodes.set_kind(number, Kind::InUse))
         }
-        Action::Serve => serve(request, lane, number, file, access),
+        Action::Serve => serve(request, number, file, access),
         Action::RetireAndServe => {
-            let blocking: Blocking = request.block_in(lane)?;
+            let blocking: Blocking = request.block_in(Lane::Read)?;
             inodes.set_kind(number, Kind::Retired);
             wait_for_possible_writers(request, blocking, number)?;
-            serve(request, lane, number, file, access)
+            serve(request, number, file, access)
         }
         Action::Rewrite => rewrite(request, number),
         Action::Redirect(stale) => Err(request.redirect(stale, Some(file))),
@@ -150,13 +149,7 @@ fn wait_for_possible_writers(request: &Request, blocking: Blocking, number: Inod
     if is_safe { Ok(()) } else { Err(FsError::Errno(libc::ETXTBSY)) }
 }
 
-fn serve(
-    request: &Request,
-    lane: Lane,
-    number: InodeNo,
-    file: &PublishedFile,
-    access: Access,
-) -> Result<OpenFile, FsError> {
+fn serve(request: &Request, number: InodeNo, file: &PublishedFile, access: Access) -> Result<OpenFile, FsError> {
     let (parts, path) = (request.parts, file.path());
     parts.require_readable(&file.package, request.caller.uid).map_err(|reason| reason.at(&path))?;
     // The blob of a file that has been withdrawn or replaced may have been collected, which is no damage.
@@ -167,7 +160,7 @@ fn serve(
     let user: Option<User> = user(request, access)?;
     let (mut blob, descriptor) = match parts.blobs.open_from_memory(file) {
         Some(opened) => opened,
-        None => parts.blobs.open(request.block_in(lane)?, file).map_err(explain)?,
+        None => parts.blobs.open(request.block_in(Lane::Read)?, file).map_err(explain)?,
     };
     if user.is_some() {
         parts.blobs.begin_use(&mut blob, user);

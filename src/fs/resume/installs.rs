@@ -57,7 +57,7 @@ impl<'a> Installs<'a> {
             let leases = parts.blobs.lease(self.blocking, &package);
             install.lock(self.blocking).keep(Publication { package, generation, leases, time: parts.host.now() });
         }
-        self.installs.insert(number, parts.clients.of_process(process).add_install(install));
+        self.installs.insert(number, parts.clients.of_process(process).add_install(self.blocking, install));
         Some(())
     }
 
@@ -66,7 +66,7 @@ impl<'a> Installs<'a> {
         let parts = self.parts;
         let client: Arc<Client> = parts.clients.identify(self.blocking, &*parts.host, ThreadId(pid.0), uid).ok()??;
         let install: Install = parts.new_install(id, &client, uid).ok()?;
-        self.fail(&client.add_install(install), Reason::Interrupted);
+        self.fail(&client.add_install(self.blocking, install), Reason::Interrupted);
         Some(())
     }
 

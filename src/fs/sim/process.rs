@@ -9,7 +9,7 @@ use libc::{EEXIST, EINTR, ENOENT, ESTALE, ETXTBSY};
 use super::host::{Entry, MOUNTED, THREADS};
 use super::kernel::{Inode, Outcome, Thread};
 use super::{Pending, Sim};
-use crate::fs::Operation::{ByHandle, ByPath};
+use crate::fs::Operation::{ByHandle, ByPath, Change, Open};
 use crate::fs::operations::{self, Changes, Io, OpenFile};
 use crate::fs::{FsError, HandleId, Holder, InodeNo, LockOwner, ProcessId, Request, ThreadId};
 
@@ -158,7 +158,7 @@ impl Process {
                 Err(ENOENT) if flags & libc::O_CREAT != 0 => {
                     let (number, owned) = (parent.number, OsString::from(name));
                     let create = move |request: &Request| operations::create(request, number, &owned, 0o644);
-                    let (entry, file) = thread.send(ByPath("create"), create).await?;
+                    let (entry, file) = thread.send(Change("create"), create).await?;
                     let inode = thread.instantiate(&parent, name, entry);
                     inode.write_count.update(|count| count + 1);
                     Ok(self.add_file(inode, file, 1))
@@ -186,7 +186,7 @@ impl Process {
             return Err(KERNEL_ETXTBSY);
         }
         inode.write_count.update(|count| count + writes);
-        let opened = thread.send(ByPath("open"), move |request| operations::open(request, number, flags)).await;
+        let opened = thread.send(Open, move |request| operations::open(request, number, flags)).await;
         let opened = opened.inspect_err(|_| inode.write_count.update(|count| count - writes))?;
         if let Io::Passthrough(backing) = opened.io {
             assert!(self.sim.kernel.notices.lock().backings.contains(&backing.0), "an open names a closed backing");
@@ -237,7 +237,7 @@ impl Process {
         self.with_retry(async |thread, is_retry| {
             let inode = thread.walk(path, is_retry).await?;
             let (number, changes) = (inode.number, Changes { mode: Some(0o755), ..Changes::default() });
-            thread.send(ByPath("chmod"), move |request| operations::setattr(request, number, changes)).await.map(drop)
+            thread.send(Change("chmod"), move |request| operations::setattr(request, number, changes)).await.map(drop)
         })
         .await
     }
@@ -294,7 +294,7 @@ impl Process {
                 found => return found.and(Err(EEXIST)),
             }
             let (number, owned) = (parent.number, OsString::from(name));
-            let entry = thread.send(ByPath(operation), move |request| work(request, number, &owned)).await?;
+            let entry = thread.send(Change(operation), move |request| work(request, number, &owned)).await?;
             thread.instantiate(&parent, name, entry);
             Ok(())
         })
@@ -307,7 +307,7 @@ impl Process {
             let parent = thread.walk(directory, is_retry).await?;
             let _victim = thread.step(&parent, name, is_retry).await?;
             let (number, owned) = (parent.number, OsString::from(name));
-            thread.send(ByPath(operation), move |request| work(request, number, &owned)).await
+            thread.send(Change(operation), move |request| work(request, number, &owned)).await
         })
         .await
     }

@@ -131,35 +131,12 @@ fn a_retry_leads_to_the_shared_inode_for_five_seconds_and_is_never_forgotten() {
 }
 
 #[test]
-fn after_a_server_that_recorded_no_retries_nobody_is_sent_round_for_five_seconds() {
-    Sim::run(Mode::Fallback, |sim| {
-        sim.import(PROVIDER);
-        sim.journal.set_len(0).unwrap();
-        let opens = || {
-            let reader = Process::start(sim, "cat");
-            reader.call(async |reader| reader.read_file(&PROVIDER.executable()).await).unwrap();
-            reader.requests().iter().filter(|name| **name == "open").count()
-        };
-        // A server that dies within that time passes the doubt on.
-        for _ in 0..2 {
-            sim.restart();
-            sim.wait(seconds(4));
-            assert_eq!(opens(), 1);
-        }
-        sim.wait(seconds(1));
-        assert_eq!(opens(), 2);
-        sim.restart();
-        assert_eq!(opens(), 2);
-    });
-}
-
-#[test]
 fn the_record_of_a_retry_goes_a_second_after_it() {
     Sim::run(Mode::Fallback, |sim| {
         sim.import(PROVIDER);
         Process::start(sim, "cat").call(async |reader| reader.read_file(&PROVIDER.executable()).await).unwrap();
         sim.settle();
-        for (waited, pages) in [(1000, 3), (1, 2)] {
+        for (waited, pages) in [(1000, 2), (1, 1)] {
             sim.wait(Duration::from_millis(waited));
             assert_eq!(sim.journal_bytes() / 4096, pages);
         }

@@ -15,7 +15,7 @@ use fuser::{
 
 use super::gate::Gate;
 use super::replies::Carries;
-use crate::fs::Operation::{ByHandle, ByPath, Getattr, Lookup};
+use crate::fs::Operation::{ByHandle, ByPath, Change, Getattr, Lookup, Open};
 use crate::fs::operations::{self, Changes};
 use crate::fs::{
     self, Caller, Fs, FsError, HandleId, Holder, InodeNo, LockOwner, Operation, ProcessId, RequestId, ThreadId, Wish,
@@ -116,7 +116,7 @@ impl Filesystem for Adapter {
             Changes { mode: Some(_), .. } => "chmod",
             Changes { .. } => "touch",
         };
-        self.run(request, ByPath(name), reply, move |core| operations::setattr(core, InodeNo(inode.0), changes));
+        self.run(request, Change(name), reply, move |core| operations::setattr(core, InodeNo(inode.0), changes));
     }
 
     fn mknod(
@@ -130,28 +130,28 @@ impl Filesystem for Adapter {
         _: Owner,
         reply: ReplyEntry,
     ) {
-        self.run_on_name(request, ByPath("mknod"), (parent, name), reply, operations::refuse_name);
+        self.run_on_name(request, Change("mknod"), (parent, name), reply, operations::refuse_name);
     }
 
     fn mkdir(&self, request: &Request, parent: INodeNo, name: &OsStr, mode: u32, _: u32, _: Owner, reply: ReplyEntry) {
         let mkdir =
             move |core: &fs::Request, parent: InodeNo, name: &OsStr| operations::mkdir(core, parent, name, mode);
-        self.run_on_name(request, ByPath("mkdir"), (parent, name), reply, mkdir);
+        self.run_on_name(request, Change("mkdir"), (parent, name), reply, mkdir);
     }
 
     fn unlink(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
-        self.run_on_name(request, ByPath("unlink"), (parent, name), reply, operations::unlink);
+        self.run_on_name(request, Change("unlink"), (parent, name), reply, operations::unlink);
     }
 
     fn rmdir(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
-        self.run_on_name(request, ByPath("rmdir"), (parent, name), reply, operations::rmdir);
+        self.run_on_name(request, Change("rmdir"), (parent, name), reply, operations::rmdir);
     }
 
     fn symlink(&self, request: &Request, parent: INodeNo, name: &OsStr, target: &Path, _: Owner, reply: ReplyEntry) {
         let target: PathBuf = target.to_owned();
         let symlink =
             move |core: &fs::Request, parent: InodeNo, name: &OsStr| operations::symlink(core, parent, name, &target);
-        self.run_on_name(request, ByPath("symlink"), (parent, name), reply, symlink);
+        self.run_on_name(request, Change("symlink"), (parent, name), reply, symlink);
     }
 
     fn rename(
@@ -165,11 +165,11 @@ impl Filesystem for Adapter {
         _: Option<Owner>,
         reply: ReplyEmpty,
     ) {
-        self.run_on_name(request, ByPath("rename"), (parent, name), reply, operations::refuse_name);
+        self.run_on_name(request, Change("rename"), (parent, name), reply, operations::refuse_name);
     }
 
     fn link(&self, request: &Request, _: INodeNo, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
-        self.run_on_name(request, ByPath("link"), (parent, name), reply, operations::refuse_name);
+        self.run_on_name(request, Change("link"), (parent, name), reply, operations::refuse_name);
     }
 
     fn tmpfile(
@@ -183,7 +183,7 @@ impl Filesystem for Adapter {
         _: Owner,
         reply: ReplyCreate,
     ) {
-        self.run(request, ByPath("create"), reply, move |core| operations::refuse_change(core, InodeNo(parent.0)));
+        self.run(request, Change("create"), reply, move |core| operations::refuse_change(core, InodeNo(parent.0)));
     }
 
     fn setxattr(&self, request: &Request, inode: INodeNo, _: &OsStr, _: &[u8], _: i32, _: u32, reply: ReplyEmpty) {
@@ -208,11 +208,11 @@ impl Filesystem for Adapter {
     ) {
         let create =
             move |core: &fs::Request, parent: InodeNo, name: &OsStr| operations::create(core, parent, name, mode);
-        self.run_on_name(request, ByPath("create"), (parent, name), reply, create);
+        self.run_on_name(request, Change("create"), (parent, name), reply, create);
     }
 
     fn open(&self, request: &Request, inode: INodeNo, flags: OpenFlags, _kill_suid_gid: bool, reply: ReplyOpen) {
-        self.run(request, ByPath("open"), reply, move |core| operations::open(core, InodeNo(inode.0), flags.0));
+        self.run(request, Open, reply, move |core| operations::open(core, InodeNo(inode.0), flags.0));
     }
 
     fn read(
