@@ -12,7 +12,7 @@
 //! 8 operations
 //! 7 request resume upkeep
 //! 6 parts
-//! 5 client handle inode locks
+//! 5 client handle inode locks storage
 //! 4 install view
 //! 3 blobs quota
 //! 2 error journal report
@@ -57,6 +57,7 @@ mod request;
 mod resume;
 #[cfg(test)]
 mod sim;
+mod storage;
 mod upkeep;
 mod view;
 
@@ -64,8 +65,7 @@ use std::fs::File;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::control::inbox::Inbox;
-use crate::control::status::{MountInfo, Status};
+use crate::control::status::Status;
 use crate::store::{Generation, Store, StoreError};
 
 pub use client::Policy;
@@ -76,30 +76,8 @@ pub use host::{Blocking, Host, Kernel, Linux};
 pub use ids::{BackingId, Caller, HandleId, InodeNo, LockOwner, ProcessId, RequestId, ThreadId};
 pub use journal::{VERSION as JOURNAL_VERSION, journal_version, last_server, unfinished_installs};
 pub use locks::{Holder, Wish};
+pub use parts::Setup;
 pub use request::Request;
-
-const MAX_INSTALLS_FOR_EACH_UID: usize = 4096;
-
-/// What a server is started with.
-pub struct Setup {
-    pub host: Arc<dyn Host>,
-    pub kernel: Arc<dyn Kernel>,
-    pub store: Store,
-    pub info: MountInfo,
-    pub policy: Policy,
-    /// From [`first_generation`].
-    pub first: Arc<Generation>,
-    pub is_fixed: bool,
-    /// The key of the hashed inode numbers, which is the same for every server of a mount.
-    pub seed: u64,
-    /// How many servers the mount has had before this one.
-    pub epoch: u64,
-    /// When it was mounted, counted from the machine's start.
-    pub mounted: Duration,
-    pub journal: File,
-    /// The open file on which the mount's servers hold their leases.
-    pub leases: Option<File>,
-}
 
 /// The generation that a server starts from. That is the last server's, so that the kernel hears of every change since.
 /// This may be called while that server still runs.
@@ -109,52 +87,33 @@ pub fn first_generation(store: &Store, fixed: Option<u64>, journal: &File) -> Re
 }
 
 #[derive(Clone)]
-pub struct Fs(Arc<dispatch::Dispatcher>);
+pub struct Fs {
+    dispatcher: Arc<dispatch::Dispatcher>,
+    journal: Arc<journal::Journal>,
+}
 
 impl Fs {
-    pub fn new(blocking: Blocking, setup: Setup) -> Result<Self, StoreError> {
-        let Setup { host, kernel, store, info, policy, seed, epoch, mounted, .. } = setup;
-        let leases = store.leases()?;
-        let (journal, records) = journal::Journal::open(setup.journal);
+    pub fn new(blocking: Blocking, mut setup: Setup) -> Result<Self, StoreError> {
+        let (store, leases_file, is_first) = (setup.store.clone(), setup.leases.take(), setup.epoch == 0);
+        let (leases, (journal, records)) = (store.leases()?, journal::Journal::open(&setup.journal));
         let journal = Arc::new(journal);
-        let parts = parts::Parts {
-            view: view::View::new(
-                store.clone(),
-                Arc::clone(&leases),
-                setup.first,
-                setup.is_fixed,
-                Arc::clone(&journal),
-            )?,
-            blobs: blobs::Blobs::new(Arc::clone(&host), store.clone(), Arc::clone(&leases)),
-            clients: client::Clients::new(mounted, Arc::clone(&journal)),
-            install_quota: quota::Quota::new(MAX_INSTALLS_FOR_EACH_UID, "installs in progress"),
-            inodes: inode::Inodes::new(seed, epoch, inode::Walks::new(Arc::clone(&journal), &records, host.now())),
-            handles: handle::Handles::new(epoch, handle::Backings::new(Arc::clone(&kernel))),
-            locks: locks::Locks::new(Arc::clone(&journal)),
-            report: report::Report::default(),
-            staging: Arc::new(store.leased_staging(Arc::clone(&leases))),
-            inbox: Inbox::new(store.clone()),
-            host,
-            kernel,
-            info,
-            epoch,
-            policy,
-            store,
-            journal,
-        };
-        parts.record_server();
-        if epoch > 0 {
-            resume::resume(&parts, blocking, records);
+        let parts = parts::Parts::new(setup, &leases, &journal, &records)?;
+        if !is_first {
+            resume::resume(&parts, &store, &journal, blocking, records);
         }
-        if let Some(Err(error)) = setup.leases.map(|file| leases.take_over(file)) {
+        if let Some(Err(error)) = leases_file.map(|file| leases.take_over(file)) {
             tracing::warn!("the leases will end with this server: {error}");
         }
-        Ok(Self(Arc::new(dispatch::Dispatcher::new(parts))))
+        Ok(Self { dispatcher: Arc::new(dispatch::Dispatcher::new(parts)), journal })
+    }
+
+    fn parts(&self) -> &parts::Parts {
+        &self.dispatcher.parts
     }
 
     /// Carries out one of the [`operations`], and passes its result to `reply`, perhaps later and on another thread.
     pub fn run<T: 'static>(&self, caller: Caller, operation: Operation, work: impl Work<T>, reply: impl Reply<T>) {
-        self.0.run(caller, operation, work, reply);
+        self.dispatcher.run(caller, operation, work, reply);
     }
 
     /// The same, with an argument that is copied only if the operation moves to a worker.
@@ -166,17 +125,17 @@ impl Fs {
         work: impl WorkOn<A, T>,
         reply: impl Reply<T>,
     ) {
-        self.0.run_on(caller, operation, argument, work, reply);
+        self.dispatcher.run_on(caller, operation, argument, work, reply);
     }
 
     /// Takes an `fcntl` lock. A caller that must wait is put in a queue, and holds no thread.
     pub fn lock(&self, caller: Caller, asker: Holder, wish: Wish, reply: impl Reply<()>) {
-        let dispatcher = Arc::downgrade(&self.0);
+        let dispatcher = Arc::downgrade(&self.dispatcher);
         let prepare = move |request: &Request| operations::prepare_lock(request, asker.handle, wish.is_exclusive);
         self.run(caller, Operation::ByHandle("lock"), prepare, move |path: Result<Option<String>, i32>| {
             match (path, dispatcher.upgrade()) {
                 (Ok(Some(path)), Some(core)) => {
-                    core.parts.locks.lock(&path, caller, asker, wish.may_wait, Box::new(reply))
+                    core.parts.locks().lock(&path, caller, asker, wish.may_wait, Box::new(reply))
                 }
                 (other, _) => reply(other.map(drop)),
             }
@@ -185,69 +144,70 @@ impl Fs {
 
     /// Returns whether the request has been answered. If not, call this again later.
     pub fn interrupt(&self, request: RequestId) -> bool {
-        self.0.interrupt(request)
+        self.dispatcher.interrupt(request)
     }
 
     pub fn forget(&self, inode: InodeNo, lookups: u64) {
-        self.0.parts.inodes.forget(inode, lookups);
+        self.parts().inodes().forget(inode, lookups);
     }
 
     /// Catches up with the store.
     pub fn refresh(&self, blocking: Blocking) {
-        let parts = &self.0.parts;
-        parts.catch_up(blocking, &parts.view.current());
+        let parts = self.parts();
+        parts.catch_up(blocking, &parts.view().current());
     }
 
     /// Call this a few times a second.
     pub fn watch_processes(&self, blocking: Blocking) {
-        upkeep::watch_processes(&self.0.parts, blocking);
+        upkeep::watch_processes(self.parts(), blocking);
     }
 
     /// Call this every few seconds.
     pub fn sweep(&self, blocking: Blocking) {
-        upkeep::sweep(&self.0.parts, blocking);
+        upkeep::sweep(self.parts(), blocking);
+        self.journal.trim();
     }
 
     /// Gives back the space of unfinished installs, once the mount has gone.
     pub fn abandon_installs(&self, blocking: Blocking) {
-        for install in self.0.parts.installs() {
+        for install in self.parts().installs() {
             install.draft().abandon();
             install.free(blocking, Duration::from_millis(200));
         }
     }
 
     pub fn is_installing(&self) -> bool {
-        self.0.parts.installs().iter().any(|install| install.draft().is_pending())
+        self.parts().installs().iter().any(|install| install.draft().is_pending())
     }
 
     /// Whether a wrapper is handing in a zip. It would have to download that again for the next server.
     pub fn is_downloading(&self) -> bool {
-        self.0.parts.inbox.is_busy()
+        self.parts().storage().inbox().is_busy()
     }
 
     pub fn has_lock_waiters(&self) -> bool {
-        !self.0.parts.locks.waiters().is_empty()
+        !self.parts().locks().waiters().is_empty()
     }
 
     /// For a server that is making way on a kernel that cannot send their requests again.
     pub fn let_installers_through(&self) {
-        self.0.parts.locks.let_installers_through();
+        self.parts().locks().let_installers_through();
     }
 
     /// Whether a request that has been taken is still being worked on. A wait for a lock does not count.
     pub fn is_working(&self) -> bool {
-        self.0.is_working()
+        self.dispatcher.is_working()
     }
 
     pub fn open_files(&self) -> usize {
-        self.0.parts.handles.len()
+        self.parts().handles().len()
     }
 
     pub fn count_collected(&self, packages: usize) {
-        self.0.parts.report.count(|counters| counters.collected += packages as u64);
+        self.parts().report().count(|counters| counters.collected += packages as u64);
     }
 
     pub fn status(&self) -> Status {
-        self.0.parts.status()
+        self.parts().status()
     }
 }

@@ -104,7 +104,7 @@ impl Dispatcher {
         reply: impl Reply<T>,
     ) {
         if operation.ends_walk()
-            && let Some(handle) = self.parts.handles.take_undelivered(caller.request)
+            && let Some(handle) = self.parts.handles().take_undelivered(caller.request)
         {
             self.release_undelivered(caller, handle);
         }
@@ -155,13 +155,13 @@ impl Dispatcher {
             }
             drop(count);
         };
-        self.parts.host.spawn(lane, caller.uid, Box::new(attempt));
+        self.parts.host().spawn(lane, caller.uid, Box::new(attempt));
     }
 
     /// The kernel will never forget or release what it has not been told of.
     fn take_back(self: &Arc<Self>, request: &Request) {
         if let Some(inode) = request.new_inode.get() {
-            self.parts.inodes.forget(inode, 1);
+            self.parts.inodes().forget(inode, 1);
         }
         if let Some(handle) = request.new_handle.get() {
             self.release_undelivered(request.caller, handle);
@@ -176,7 +176,7 @@ impl Dispatcher {
     /// The caller of this request has got a signal. Returns whether the request has been answered. If not, this must be
     /// called again later, because the kernel reports only the first signal and a fatal one may follow.
     pub fn interrupt(self: &Arc<Self>, request: RequestId) -> bool {
-        if self.parts.locks.end_wait(request, libc::EINTR) {
+        if self.parts.locks().end_wait(request, libc::EINTR) {
             return true;
         }
         let waiting = self.waiting.lock().get(&request).map(|(caller, lane, _)| (*caller, *lane));
@@ -184,7 +184,7 @@ impl Dispatcher {
         let this: Arc<Self> = Arc::clone(self);
         let answer_if_killed = move |blocking: Blocking| {
             let is_any_signal_enough: bool = caller.thread == ThreadId::OUTSIDER && lane == Lane::Publish;
-            if !is_any_signal_enough && !this.parts.host.has_pending_signal(blocking, caller.thread, libc::SIGKILL) {
+            if !is_any_signal_enough && !this.parts.host().has_pending_signal(blocking, caller.thread, libc::SIGKILL) {
                 return;
             }
             let waiting = this.waiting.lock().remove(&request);
@@ -192,7 +192,7 @@ impl Dispatcher {
                 interrupt();
             }
         };
-        self.parts.host.spawn(Lane::Process, caller.uid, Box::new(answer_if_killed));
+        self.parts.host().spawn(Lane::Process, caller.uid, Box::new(answer_if_killed));
         false
     }
 }
@@ -210,7 +210,7 @@ fn conclude<T>(request: &Request, operation: Operation, outcome: Result<T, FsErr
             Err(_) => return Err(Lane::Process),
         },
     };
-    let (inodes, thread) = (&request.parts.inodes, request.caller.thread);
+    let (inodes, thread) = (request.parts.inodes(), request.caller.thread);
     match operation {
         Operation::Lookup if answer.is_err() => inodes.walks().note_failed_lookup(thread),
         Operation::Getattr => inodes.walks().note_getattr(thread, request.now),
@@ -225,7 +225,7 @@ fn report(request: &Request, blocking: Blocking, operation: Operation, refused: 
     let Refused { path, reason, is_publication } = refused;
     let client = request.client().ok().flatten();
     let refusal = Refusal {
-        time: request.parts.host.wall_clock(),
+        time: request.parts.host().wall_clock(),
         operation: if is_publication { "install" } else { operation.name() }.to_owned(),
         path,
         program: client.map_or_else(|| "a process".to_owned(), |client| client.full_name()),
@@ -233,6 +233,6 @@ fn report(request: &Request, blocking: Blocking, operation: Operation, refused: 
         uid: request.caller.uid,
         reason: reason.to_string(),
     };
-    request.parts.report.refusal(blocking, refusal);
+    request.parts.report().refusal(blocking, refusal);
     reason.errno()
 }

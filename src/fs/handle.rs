@@ -12,6 +12,7 @@ use parking_lot::Mutex;
 use super::blobs::OpenBlob;
 use super::ids::{HandleId, RequestId, first_id};
 use super::install::{Install, Writer};
+use super::journal::{Journal, Key, Record};
 use super::quota::{Quota, Ticket};
 use crate::control::inbox::Session;
 use crate::store::{Lease, Spooled};
@@ -61,6 +62,7 @@ pub struct Handles {
     pub status_quota: Quota,
     pub backings: Backings,
     pub listings: Listings,
+    journal: Arc<Journal>,
     table: Mutex<HashMap<HandleId, Counted>>,
     /// The handles that come from an earlier server, by the requests that opened them.
     restored: Mutex<HashMap<RequestId, HandleId>>,
@@ -70,12 +72,13 @@ pub struct Handles {
 }
 
 impl Handles {
-    pub fn new(epoch: u64, backings: Backings) -> Self {
+    pub fn new(epoch: u64, backings: Backings, journal: Arc<Journal>) -> Self {
         Self {
             quota: Quota::new(MAX_FOR_EACH_UID, "open files and directories"),
             status_quota: Quota::new(MAX_STATUS_FILES_FOR_EACH_UID, "opens of the status file"),
             backings,
             listings: Listings::default(),
+            journal,
             table: Mutex::default(),
             restored: Mutex::default(),
             closing: Arc::default(),
@@ -89,6 +92,11 @@ impl Handles {
 
     pub fn insert(&self, id: HandleId, handle: Handle, ticket: Option<Ticket>) {
         self.table.lock().insert(id, (Arc::new(handle), ticket));
+    }
+
+    /// Writes a handle's record, which [`Self::remove`] erases. Returns whether it fitted.
+    pub fn record(&self, record: &Record) -> bool {
+        self.journal.put(record)
     }
 
     pub fn restore(&self, id: HandleId, handle: Handle, ticket: Option<Ticket>, opened_by: Option<RequestId>) {
@@ -105,7 +113,9 @@ impl Handles {
         self.table.lock().get(&id).map(|(handle, _)| Arc::clone(handle))
     }
 
+    /// The record goes first, or the next server could close the handle's backing a second time.
     pub fn remove(&self, id: HandleId) -> Closing {
+        self.journal.remove(&Key::Handle(id));
         let closing = Closing { _count: Arc::clone(&self.closing) };
         self.table.lock().remove(&id);
         closing

@@ -9,6 +9,7 @@ mod tails;
 use std::collections::{BTreeSet, HashMap};
 use std::fs::File;
 use std::os::unix::fs::FileExt;
+use std::sync::Arc;
 
 use parking_lot::Mutex;
 
@@ -25,7 +26,7 @@ const PAGE: u64 = 4096;
 
 /// The records that are there now. A server may still be writing.
 fn read(file: &File) -> Vec<Record> {
-    file.try_clone().map(|file| Journal::open(file).1).unwrap_or_default()
+    file.try_clone().map(|file| Journal::open(&Arc::new(file)).1).unwrap_or_default()
 }
 
 /// What the latest server has said of itself.
@@ -58,7 +59,7 @@ pub fn unfinished_installs(file: &File) -> CutInstalls {
 }
 
 pub struct Journal {
-    file: File,
+    file: Arc<File>,
     pages: Mutex<Pages>,
 }
 
@@ -73,7 +74,7 @@ struct Pages {
 
 impl Journal {
     /// Also returns the records that are there.
-    pub fn open(file: File) -> (Self, Vec<Record>) {
+    pub fn open(file: &Arc<File>) -> (Self, Vec<Record>) {
         let (mut pages, mut records) = (Pages::default(), Vec::new());
         let mut page = [0; PAGE as usize];
         while let Ok(length @ 1..) = file.read_at(&mut page, pages.count * PAGE) {
@@ -93,7 +94,7 @@ impl Journal {
             }
         }
         pages.vacated = pages.free.clone();
-        (Self { file, pages: Mutex::new(pages) }, records)
+        (Self { file: Arc::clone(file), pages: Mutex::new(pages) }, records)
     }
 
     /// Returns whether the record was written. Only a lack of memory, or a path of several KiB, prevents that.

@@ -1,47 +1,123 @@
 //! The parts of the core, each of which owns its state, and the few steps that need several of them outside a request.
+//!
+//! No operation can reach the journal or the store from here. Each part writes its own records, and `Storage` guards the disk.
 
+use std::fs::File;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::blobs::Blobs;
 use super::client::{Client, Clients, Policy};
 use super::error::Reason;
-use super::handle::Handles;
+use super::handle::{Backings, Handles};
 use super::host::{Blocking, Host, Kernel, Lane};
 use super::ids::InstallNo;
-use super::inode::Inodes;
+use super::inode::{Inodes, Walks};
 use super::install::{Identity, Install};
-use super::journal::{self, Journal, Record, ServerRecord};
+use super::journal::{Journal, Record};
 use super::locks::Locks;
-use super::quota::Quota;
 use super::report::Report;
+use super::storage::Storage;
 use super::view::View;
-use crate::control::inbox::Inbox;
 use crate::control::status::{InstallStatus, MountInfo, Status};
 use crate::package::{Package, PackageId};
-use crate::store::{Generation, Staging, Store};
+use crate::store::{Generation, Leases, Store, StoreError};
 
-pub struct Parts {
+/// What a server is started with.
+pub struct Setup {
     pub host: Arc<dyn Host>,
     pub kernel: Arc<dyn Kernel>,
-    pub info: MountInfo,
-    pub epoch: u64,
-    pub policy: Policy,
     pub store: Store,
-    pub staging: Arc<Staging>,
-    pub inbox: Arc<Inbox>,
-    pub journal: Arc<Journal>,
-    pub blobs: Blobs,
-    pub view: View,
-    pub clients: Clients,
-    pub install_quota: Quota,
-    pub inodes: Inodes,
-    pub handles: Handles,
-    pub locks: Locks,
-    pub report: Report,
+    pub info: MountInfo,
+    pub policy: Policy,
+    /// From [`first_generation`](super::first_generation).
+    pub first: Arc<Generation>,
+    pub is_fixed: bool,
+    /// The key of the hashed inode numbers, which is the same for every server of a mount.
+    pub seed: u64,
+    /// How many servers the mount has had before this one.
+    pub epoch: u64,
+    /// When it was mounted, counted from the machine's start.
+    pub mounted: Duration,
+    pub journal: Arc<File>,
+    /// The open file on which the mount's servers hold their leases.
+    pub leases: Option<File>,
+}
+
+pub struct Parts {
+    host: Arc<dyn Host>,
+    kernel: Arc<dyn Kernel>,
+    storage: Storage,
+    view: View,
+    clients: Clients,
+    inodes: Inodes,
+    handles: Handles,
+    locks: Locks,
+    report: Report,
 }
 
 impl Parts {
+    /// `records` are those that the last server has left in the journal.
+    pub fn new(
+        setup: Setup,
+        leases: &Arc<Leases>,
+        journal: &Arc<Journal>,
+        records: &[Record],
+    ) -> Result<Self, StoreError> {
+        let Setup { host, kernel, store, info, policy, first, is_fixed, seed, epoch, mounted, .. } = setup;
+        let journal = || Arc::clone(journal);
+        Ok(Self {
+            view: View::new(store.clone(), Arc::clone(leases), first, is_fixed, epoch, journal())?,
+            storage: Storage::new(Arc::clone(&host), store, Arc::clone(leases)),
+            clients: Clients::new(policy, mounted, journal()),
+            inodes: Inodes::new(seed, epoch, Walks::new(journal(), records, host.now())),
+            handles: Handles::new(epoch, Backings::new(Arc::clone(&kernel)), journal()),
+            locks: Locks::new(journal()),
+            report: Report::new(info),
+            host,
+            kernel,
+        })
+    }
+
+    pub fn host(&self) -> &Arc<dyn Host> {
+        &self.host
+    }
+
+    pub fn kernel(&self) -> &Arc<dyn Kernel> {
+        &self.kernel
+    }
+
+    pub fn storage(&self) -> &Storage {
+        &self.storage
+    }
+
+    pub fn view(&self) -> &View {
+        &self.view
+    }
+
+    pub fn clients(&self) -> &Clients {
+        &self.clients
+    }
+
+    pub fn policy(&self) -> &Policy {
+        self.clients.policy()
+    }
+
+    pub fn inodes(&self) -> &Inodes {
+        &self.inodes
+    }
+
+    pub fn handles(&self) -> &Handles {
+        &self.handles
+    }
+
+    pub fn locks(&self) -> &Locks {
+        &self.locks
+    }
+
+    pub fn report(&self) -> &Report {
+        &self.report
+    }
+
     pub fn has_passthrough(&self) -> bool {
         self.kernel.fallback_reason().is_none()
     }
@@ -55,14 +131,8 @@ impl Parts {
             }
         };
         if self.view.swap(blocking, known, self.host.now(), invalidate) {
-            self.record_server();
-            self.blobs.close_descriptors(blocking);
+            self.storage.blobs().close_descriptors(blocking);
         }
-    }
-
-    pub fn record_server(&self) {
-        let generation: u64 = self.view.current().number;
-        self.journal.put(&Record::Server(ServerRecord { version: journal::VERSION, epoch: self.epoch, generation }));
     }
 
     /// It is in the journal only once its process has it.
@@ -73,11 +143,11 @@ impl Parts {
             pid: client.pid,
             process_started: client.started,
             uid,
-            is_guest: !self.policy.speaks_for_owner(uid),
+            is_guest: !self.policy().speaks_for_owner(uid),
             program: client.full_name(),
             started: self.host.wall_clock(),
         };
-        Ok(Install::new(identity, self.install_quota.take(uid)?, Arc::clone(&self.journal)))
+        self.clients.new_install(identity)
     }
 
     /// Fails while the store at this mount's path cannot be served.
@@ -92,7 +162,7 @@ impl Parts {
     /// A blocked package is still shown by a fixed generation, or until the store has withdrawn it. Another user's private package
     /// can be reached through a descriptor.
     pub fn require_readable(&self, package: &Package, uid: u32) -> Result<(), Reason> {
-        if !self.policy.may_read(uid, &package.origin) {
+        if !self.policy().may_read(uid, &package.origin) {
             return Err(Reason::Private);
         }
         Ok(self.view.follower.rules().check(&package.id)?)
@@ -135,20 +205,20 @@ impl Parts {
         });
         let ((counters, refusals), rules) = (self.report.read(), self.view.follower.rules());
         Status {
-            mount: self.info.clone(),
+            mount: self.report.info().clone(),
             store_id: Some(self.view.follower.store_id()),
             store_problem: self.view.follower.problem(),
             generation: generation.number,
             packages: generation.packages.len(),
             size: generation.size(),
-            read_only: self.policy.read_only,
+            read_only: self.policy().read_only,
             read_path: if self.has_passthrough() { "passthrough" } else { "fallback" }.to_owned(),
             fallback_reason: self.kernel.fallback_reason().map(str::to_owned),
             open_files: self.handles.len(),
             inodes: self.inodes.len(),
             installs: installs.collect(),
             counters,
-            savings: self.inbox.savings(),
+            savings: self.storage.inbox().savings(),
             refusals,
             blocks: rules.rules.clone(),
             block_faults: rules.holds.iter().map(|hold| hold.reason.clone()).collect(),

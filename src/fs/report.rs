@@ -5,15 +5,17 @@ use std::collections::VecDeque;
 use parking_lot::Mutex;
 
 use super::host::Blocking;
-use crate::control::status::{Counters, Refusal};
+use crate::control::status::{Counters, MountInfo, Refusal};
 use crate::text::log_queue;
 
 const KEPT_REFUSALS: usize = 10;
 /// The most that are logged between two sweeps. One `rm -rf` is refused once for each file.
 const LOGGED_REFUSALS: u64 = 200;
 
-#[derive(Default)]
-pub struct Report(Mutex<State>);
+pub struct Report {
+    info: MountInfo,
+    state: Mutex<State>,
+}
 
 #[derive(Default)]
 struct State {
@@ -23,12 +25,20 @@ struct State {
 }
 
 impl Report {
+    pub fn new(info: MountInfo) -> Self {
+        Self { info, state: Mutex::default() }
+    }
+
+    pub fn info(&self) -> &MountInfo {
+        &self.info
+    }
+
     pub fn count(&self, update: impl FnOnce(&mut Counters)) {
-        update(&mut self.0.lock().counters);
+        update(&mut self.state.lock().counters);
     }
 
     pub fn refusal(&self, _: Blocking, refusal: Refusal) {
-        let mut state = self.0.lock();
+        let mut state = self.state.lock();
         state.counters.refusals += 1;
         state.refusals_since_sweep += 1;
         state.refusals.truncate(KEPT_REFUSALS - 1);
@@ -43,14 +53,14 @@ impl Report {
     }
 
     pub fn sweep(&self, _: Blocking) {
-        let recent: u64 = std::mem::take(&mut self.0.lock().refusals_since_sweep);
+        let recent: u64 = std::mem::take(&mut self.state.lock().refusals_since_sweep);
         if recent > LOGGED_REFUSALS {
             tracing::warn!("{} more refusals were not logged", recent - LOGGED_REFUSALS);
         }
     }
 
     pub fn read(&self) -> (Counters, Vec<Refusal>) {
-        let state = self.0.lock();
+        let state = self.state.lock();
         let counters = Counters { dropped_log_lines: log_queue::dropped_lines(), ..state.counters.clone() };
         (counters, state.refusals.iter().cloned().collect())
     }

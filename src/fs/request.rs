@@ -19,8 +19,9 @@ use super::inode::{Inode, Target};
 use super::parts::Parts;
 use super::path::{PublishedFile, is_published};
 use super::quota::{Quota, Ticket};
+use super::storage::Storage;
 use crate::package;
-use crate::store::{Generation, Store};
+use crate::store::Generation;
 
 const WAIT_FOR_RELEASES: Duration = Duration::from_secs(1);
 
@@ -38,15 +39,15 @@ pub struct Request<'a> {
 
 impl<'a> Request<'a> {
     pub(super) fn new(parts: &'a Parts, caller: Caller, worker: Option<Blocking>) -> Self {
-        let (generation, now) = (parts.view.current(), parts.host.now());
+        let (generation, now) = (parts.view().current(), parts.host().now());
         let (new_inode, new_handle, client) = Default::default();
         Self { parts, caller, generation, now, new_inode, new_handle, worker, client }
     }
 
     /// Tells the store's other mounts of a generation that this request has published.
     pub(super) fn notify_other_mounts(&self) {
-        let store: Store = self.parts.store.clone();
-        self.parts.host.spawn(Lane::Background, 0, Box::new(move |_| store.notify_mounts()));
+        let storage: Storage = self.parts.storage().clone();
+        self.parts.host().spawn(Lane::Background, 0, Box::new(move |blocking| storage.notify_mounts(blocking)));
     }
 
     /// Permission to do slow work. A request that is not on a worker yet moves to this lane.
@@ -59,7 +60,7 @@ impl<'a> Request<'a> {
         if let Some(client) = self.client.get() {
             return Ok(client.as_ref());
         }
-        let (Parts { clients, host, .. }, Caller { thread, uid, .. }) = (self.parts, self.caller);
+        let (clients, host, Caller { thread, uid, .. }) = (self.parts.clients(), self.parts.host(), self.caller);
         let client: Option<Arc<Client>> = match self.worker {
             None => clients.recall(self.caller, self.now).ok_or(FsError::WouldBlock(Lane::Process))?,
             Some(blocking) => {
@@ -84,18 +85,18 @@ impl<'a> Request<'a> {
 
     /// The same from memory alone, so `false` proves nothing.
     pub(super) fn is_known_to_be_from(&self, process: ProcessId) -> bool {
-        self.parts.clients.recall(self.caller, self.now).flatten().is_some_and(|client| client.pid == process)
+        self.parts.clients().recall(self.caller, self.now).flatten().is_some_and(|client| client.pid == process)
     }
 
     /// The calling process, or why it may not install. That is decided on a fresh reading of `/proc`.
     pub(super) fn installer(&self) -> Result<Result<&Arc<Client>, Reason>, FsError> {
         self.block_in(Lane::Process)?;
         let Some(client) = self.client()? else { return Ok(Err(Reason::Invisible)) };
-        Ok(self.parts.policy.admit(self.caller.uid, &client.details()).map(|()| client))
+        Ok(self.parts.policy().admit(self.caller.uid, &client.details()).map(|()| client))
     }
 
     pub(super) fn inode(&self, number: InodeNo) -> Result<Inode, FsError> {
-        self.parts.inodes.get(number).ok_or_else(|| self.redirect(choice::on_unknown_inode(), None))
+        self.parts.inodes().get(number).ok_or_else(|| self.redirect(choice::on_unknown_inode(), None))
     }
 
     /// The path of a directory.
@@ -108,14 +109,14 @@ impl<'a> Request<'a> {
 
     /// Uses up the caller's one retry. `file` is the one that the caller is opening.
     pub(super) fn redirect(&self, stale: Stale, file: Option<&PublishedFile>) -> FsError {
-        let (inodes, path) = (&self.parts.inodes, file.map(PublishedFile::path).unwrap_or_default());
+        let (inodes, path) = (self.parts.inodes(), file.map(PublishedFile::path).unwrap_or_default());
         let (shared, directory) = (file.map(|file| inodes.numbers.of_file(file)), package::parent(&path).unwrap_or(""));
         inodes.walks().begin_retry(self.caller.thread, stale, shared, directory, self.now);
         FsError::Stale(stale)
     }
 
     pub(super) fn handle(&self, id: HandleId) -> Result<Arc<Handle>, FsError> {
-        self.parts.handles.get(id).ok_or(BAD_HANDLE)
+        self.parts.handles().get(id).ok_or(BAD_HANDLE)
     }
 
     /// Permission for the caller's uid to hold one more handle. The kernel reports closes late, so at the limit this first waits
@@ -127,16 +128,16 @@ impl<'a> Request<'a> {
                 Err(reason) => reason,
             };
             let blocking: Blocking = self.block_in(Lane::Read)?;
-            if self.parts.host.now() - self.now >= WAIT_FOR_RELEASES {
+            if self.parts.host().now() - self.now >= WAIT_FOR_RELEASES {
                 return Err(reason.at(path));
             }
-            self.parts.host.sleep(blocking, WAIT_FOR_RELEASES / 100);
+            self.parts.host().sleep(blocking, WAIT_FOR_RELEASES / 100);
         }
     }
 
     pub(super) fn add_handle(&self, handle: Handle, ticket: Ticket) -> HandleId {
-        let id: HandleId = self.parts.handles.next_id();
-        self.parts.handles.insert(id, handle, Some(ticket));
+        let id: HandleId = self.parts.handles().next_id();
+        self.parts.handles().insert(id, handle, Some(ticket));
         self.new_handle.set(Some(id));
         id
     }

@@ -15,17 +15,18 @@ use super::handle::Handle;
 use super::host::Blocking;
 use super::ids::{InodeNo, ThreadId};
 use super::inode::{Inode, Target};
-use super::journal::{Key, Record};
+use super::journal::{Journal, Key, Record};
 use super::locks::Holder;
 use super::parts::Parts;
 use super::path::{PublishedFile, ancestors};
 use crate::package::{self, PackageId};
-use crate::store::Generation;
+use crate::store::{Generation, Store};
 use generations::Generations;
 use installs::Installs;
 
 struct Resumption<'a> {
     parts: &'a Parts,
+    journal: &'a Journal,
     blocking: Blocking,
     generations: Generations<'a>,
     installs: Installs<'a>,
@@ -34,22 +35,22 @@ struct Resumption<'a> {
 }
 
 /// The view must show what the last server did, or an earlier generation.
-pub fn resume(parts: &Parts, blocking: Blocking, mut records: Vec<Record>) {
+pub fn resume(parts: &Parts, store: &Store, journal: &Journal, blocking: Blocking, mut records: Vec<Record>) {
     // The kernel hears of a change only for the directories that the server knows.
-    let shown: Arc<Generation> = parts.view.current();
+    let shown: Arc<Generation> = parts.view().current();
     restore_directories(parts, directories_of(&shown));
     parts.catch_up(blocking, &shown);
 
-    let current: Arc<Generation> = parts.view.current();
+    let current: Arc<Generation> = parts.view().current();
     let directories: HashSet<String> =
         if Arc::ptr_eq(&shown, &current) { HashSet::new() } else { directories_of(&current) };
-    let (generations, installs) = (Generations::new(&parts.store, current), Installs::new(parts, blocking));
-    let mut resumption = Resumption { parts, blocking, generations, installs, directories };
+    let (generations, installs) = (Generations::new(store, current), Installs::new(parts, blocking));
+    let mut resumption = Resumption { parts, journal, blocking, generations, installs, directories };
     records.sort_by_key(order);
     for record in records {
         let key: Key = record.key();
         if resumption.restore(record).is_none() {
-            parts.journal.remove(&key);
+            journal.remove(&key);
         }
     }
     for install in resumption.installs.finish() {
@@ -87,14 +88,14 @@ fn add_package<'a>(directories: &mut HashSet<String>, id: &PackageId, inner: imp
 /// Each counts as looked up once, and stays until the kernel forgets it, if the kernel ever knew it.
 fn restore_directories(parts: &Parts, paths: HashSet<String>) {
     for path in paths {
-        parts.inodes.set(parts.inodes.numbers.of_path(&path), Target::Directory(path.into()).into());
+        parts.inodes().set(parts.inodes().numbers.of_path(&path), Target::Directory(path.into()).into());
     }
 }
 
 impl Resumption<'_> {
     /// Returns `None` if the record is of no more use.
     fn restore(&mut self, record: Record) -> Option<()> {
-        let (parts, now) = (self.parts, self.parts.host.now());
+        let (parts, now) = (self.parts, self.parts.host().now());
         match record {
             Record::Install { pid, uid, package, draft: Some(draft) } => {
                 self.installs.restore(pid, uid, package, draft, &mut self.generations)?;
@@ -102,7 +103,7 @@ impl Resumption<'_> {
             Record::Install { pid, uid, package, draft: None } => self.installs.restore_as_failed(pid, uid, package)?,
             Record::Entry(entry) => self.installs.restore_entry(entry)?,
             Record::Tail(tail) => {
-                self.installs.stage_tail(&tail);
+                self.installs.stage_tail(&tail, self.journal);
                 return None;
             }
             Record::OpenDraft(open) => self.installs.restore_handle(open)?,
@@ -115,10 +116,10 @@ impl Resumption<'_> {
             Record::File { handle, node, backing, file, uid, request, is_start } => {
                 let file: PublishedFile = file.into();
                 self.restore_inode(node, file.clone(), true, is_start);
-                let backing = backing.and_then(|id| parts.handles.backings.of(node, || Ok(id)).ok());
-                let open: Handle = match parts.blobs.open(self.blocking, &file) {
+                let backing = backing.and_then(|id| parts.handles().backings.of(node, || Ok(id)).ok());
+                let open: Handle = match parts.storage().blobs().open(self.blocking, &file) {
                     Ok((mut blob, _)) => {
-                        parts.blobs.begin_use(&mut blob, None);
+                        parts.storage().blobs().begin_use(&mut blob, None);
                         Handle::Blob { blob, _backing: backing }
                     }
                     Err(reason) => {
@@ -126,27 +127,32 @@ impl Resumption<'_> {
                         Handle::Lost { _backing: backing }
                     }
                 };
-                parts.handles.restore(handle, open, uid.and_then(|uid| parts.handles.quota.take(uid).ok()), request);
+                parts.handles().restore(
+                    handle,
+                    open,
+                    uid.and_then(|uid| parts.handles().quota.take(uid).ok()),
+                    request,
+                );
             }
             Record::Lock { handle, path, holder, request } => {
-                parts.inodes.look_up(Target::Lock(path.clone()).into());
-                parts.locks.open(&path, handle, holder.map(|(owner, pid)| Holder { handle, owner, pid }), request);
-                parts.handles.restore(handle, Handle::Lock(path), None, request);
+                parts.inodes().look_up(Target::Lock(path.clone()).into());
+                parts.locks().open(&path, handle, holder.map(|(owner, pid)| Holder { handle, owner, pid }), request);
+                parts.handles().restore(handle, Handle::Lock(path), None, request);
             }
             Record::LockFile { path, uid } => {
-                parts.inodes.look_up(Target::Lock(path.clone()).into());
-                parts.locks.link(&path, Some((uid, parts.locks.quota.take(uid).ok()?)));
+                parts.inodes().look_up(Target::Lock(path.clone()).into());
+                parts.locks().link(&path, Some((uid, parts.locks().quota.take(uid).ok()?)));
             }
             Record::Directory { path, uid } => {
                 match uid {
-                    Some(uid) => parts.view.empty_dirs.make(&path, uid, now).ok()?,
-                    None => parts.view.empty_dirs.restore_unlisted(&path, now),
+                    Some(uid) => parts.view().empty_dirs.make(&path, uid, now).ok()?,
+                    None => parts.view().empty_dirs.restore_unlisted(&path, now),
                 }
                 self.add_directory(&path);
             }
             Record::Client(client) => {
                 client.listings.iter().for_each(|(directory, _)| self.add_directory(directory));
-                parts.clients.restore(client, |number| self.generations.with_names_of(number), now);
+                parts.clients().restore(client, |number| self.generations.with_names_of(number), now);
             }
             Record::Server(_) => {}
         }
@@ -159,18 +165,18 @@ impl Resumption<'_> {
 
     fn restore_walk(&mut self, thread: ThreadId, directory: &str) {
         for path in ancestors(directory).chain([directory]) {
-            self.parts.inodes.walks().restore_directory(thread, self.parts.inodes.numbers.of_path(path));
+            self.parts.inodes().walks().restore_directory(thread, self.parts.inodes().numbers.of_path(path));
         }
         self.add_directory(directory);
     }
 
     /// A contended inode is retired if any of its records says that it may be running.
     fn restore_inode(&self, number: InodeNo, file: PublishedFile, is_open: bool, may_be_running: bool) {
-        let is_retired: bool = self.parts.inodes.get(number).is_some_and(|inode| inode.kind == Kind::Retired);
-        let kind: Kind = match self.parts.inodes.numbers.kind_of(number, &file, is_open) {
+        let is_retired: bool = self.parts.inodes().get(number).is_some_and(|inode| inode.kind == Kind::Retired);
+        let kind: Kind = match self.parts.inodes().numbers.kind_of(number, &file, is_open) {
             Kind::Contended if may_be_running || is_retired => Kind::Retired,
             kind => kind,
         };
-        self.parts.inodes.set(number, Inode { target: Target::File(file), kind });
+        self.parts.inodes().set(number, Inode { target: Target::File(file), kind });
     }
 }

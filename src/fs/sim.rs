@@ -113,7 +113,7 @@ impl Sim {
             seed: 7,
             epoch: self.epoch.get(),
             mounted: host::MOUNTED,
-            journal: self.journal.try_clone().unwrap(),
+            journal: Arc::new(self.journal.try_clone().unwrap()),
         };
         self.server.replace(Some((Fs::new(blocking(), setup).unwrap(), link)));
     }

@@ -12,8 +12,8 @@ const INSTALL_KEPT_FOR: Duration = Duration::from_secs(600);
 
 /// Lets go of what ended processes have held. This reads `/proc`, but never waits for the store.
 pub fn watch_processes(parts: &Parts, blocking: Blocking) {
-    let (host, now) = (&parts.host, parts.host.now());
-    for client in parts.clients.all() {
+    let (host, now) = (parts.host(), parts.host().now());
+    for client in parts.clients().all() {
         let installs = client.installs();
         let has_ended: bool = !installs.is_empty() && !host.is_alive(blocking, client.pid);
         for install in installs.into_iter().filter(|install| has_ended || has_expired(install, now)) {
@@ -22,13 +22,13 @@ pub fn watch_processes(parts: &Parts, blocking: Blocking) {
     }
     // An interrupted OpenTofu sends itself SIGUSR1 in a loop, to break its wait for a lock. The signal seldom reaches the
     // waiting thread, and the kernel restarts the call when it does. It is pending only now and then, hence several looks.
-    for waiter in parts.locks.waiters() {
+    for waiter in parts.locks().waiters() {
         if (0..8).any(|_| host.has_pending_signal(blocking, waiter.thread, libc::SIGUSR1)) {
-            parts.locks.end_wait(waiter.request, libc::ECANCELED);
+            parts.locks().end_wait(waiter.request, libc::ECANCELED);
         }
     }
-    parts.locks.pass_on(now);
-    parts.inodes.walks().sweep(now);
+    parts.locks().pass_on(now);
+    parts.inodes().walks().sweep(now);
 }
 
 fn has_expired(install: &Install, now: Instant) -> bool {
@@ -37,18 +37,17 @@ fn has_expired(install: &Install, now: Instant) -> bool {
 
 /// Drops what has expired, and gives its memory back.
 pub fn sweep(parts: &Parts, blocking: Blocking) {
-    parts.clients.sweep(blocking, &*parts.host);
-    let unfinished: Vec<ThreadId> = parts.inodes.walks().unfinished(parts.host.now());
+    parts.clients().sweep(blocking, &**parts.host());
+    let unfinished: Vec<ThreadId> = parts.inodes().walks().unfinished(parts.host().now());
     for thread in unfinished {
-        if matches!(parts.host.process_of(blocking, thread), Ok(None)) {
-            parts.inodes.walks().remove(thread);
+        if matches!(parts.host().process_of(blocking, thread), Ok(None)) {
+            parts.inodes().walks().remove(thread);
         }
     }
-    parts.view.sweep(blocking, parts.host.now());
-    parts.inodes.sweep(&parts.view.current());
-    parts.handles.sweep();
-    parts.journal.trim();
-    parts.report.sweep(blocking);
-    parts.blobs.close_descriptors(blocking);
-    parts.blobs.sweep_pages(blocking, !parts.has_passthrough());
+    parts.view().sweep(blocking, parts.host().now());
+    parts.inodes().sweep(&parts.view().current());
+    parts.handles().sweep();
+    parts.report().sweep(blocking);
+    parts.storage().blobs().close_descriptors(blocking);
+    parts.storage().blobs().sweep_pages(blocking, !parts.has_passthrough());
 }

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use parking_lot::{Mutex, RwLock};
 
 use super::host::Blocking;
-use super::journal::Journal;
+use super::journal::{self, Journal, Record, ServerRecord};
 use super::path::{ancestors, is_published};
 use crate::package::PackageId;
 use crate::store::{Generation, Leases, Store, StoreError};
@@ -25,6 +25,8 @@ const OUTSIDER_GENERATIONS: usize = 32;
 pub struct View {
     pub empty_dirs: EmptyDirs,
     pub follower: Follower,
+    journal: Arc<Journal>,
+    epoch: u64,
     current: RwLock<Arc<Generation>>,
     /// Held for a whole swap, so that generations are shown in the order in which they were read, and a second swap does
     /// not return before the kernel has heard of the first.
@@ -41,11 +43,20 @@ impl View {
         leases: Arc<Leases>,
         first: Arc<Generation>,
         is_fixed: bool,
+        epoch: u64,
         journal: Arc<Journal>,
     ) -> Result<Self, StoreError> {
         let follower: Follower = Follower::new(store, leases, is_fixed.then_some(first.number))?;
         let (swapping, replaced) = Default::default();
-        Ok(Self { empty_dirs: EmptyDirs::new(journal), follower, current: RwLock::new(first), swapping, replaced })
+        let (empty_dirs, current) = (EmptyDirs::new(Arc::clone(&journal)), RwLock::new(first));
+        let view = Self { empty_dirs, follower, journal, epoch, current, swapping, replaced };
+        view.record();
+        Ok(view)
+    }
+
+    fn record(&self) {
+        let generation: u64 = self.current().number;
+        self.journal.put(&Record::Server(ServerRecord { version: journal::VERSION, epoch: self.epoch, generation }));
     }
 
     pub fn current(&self) -> Arc<Generation> {
@@ -77,6 +88,7 @@ impl View {
         }
         *self.current.write() = Arc::clone(&next);
         directories.into_iter().for_each(changed);
+        self.record();
         true
     }
 

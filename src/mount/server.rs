@@ -97,7 +97,7 @@ fn load(plan: &Plan, handover: &Handover) -> Result<Setup> {
         seed: handover.terms.seed,
         epoch: 0,
         mounted: handover.terms.mounted,
-        journal: handover.journal.try_clone()?,
+        journal: Arc::new(handover.journal.try_clone()?),
         leases: Some(handover.leases.try_clone()?),
     })
 }

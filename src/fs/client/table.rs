@@ -7,10 +7,13 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::Client;
+use super::{Client, Policy};
+use crate::fs::error::Reason;
 use crate::fs::host::{Blocking, Details, Host, Process};
 use crate::fs::ids::{Caller, ProcessId, ThreadId};
+use crate::fs::install::{Identity, Install};
 use crate::fs::journal::{ClientRecord, Journal, Key};
+use crate::fs::quota::Quota;
 use crate::store::Generation;
 
 /// For this long after a thread was last identified or recalled, its id is taken to mean the same thread. The kernel reuses an
@@ -19,9 +22,13 @@ use crate::store::Generation;
 const TRUSTED_FOR: Duration = Duration::from_millis(200);
 
 /// `None` for a caller that the server cannot see.
-type Identity = Option<Arc<Client>>;
+type Seen = Option<Arc<Client>>;
+
+const MAX_INSTALLS_FOR_EACH_UID: usize = 4096;
 
 pub struct Clients {
+    policy: Policy,
+    pub install_quota: Quota,
     /// Counted from the machine's start.
     mounted: Duration,
     journal: Arc<Journal>,
@@ -33,14 +40,24 @@ struct Table {
     /// By id and time of start.
     processes: BTreeMap<(ProcessId, Duration), Arc<Client>>,
     /// By thread and uid, with when it was last known to be that caller.
-    threads: HashMap<(ThreadId, u32), (Identity, Instant)>,
+    threads: HashMap<(ThreadId, u32), (Seen, Instant)>,
     /// When `/proc` was last read for any thread of each process.
     identified: HashMap<ProcessId, Instant>,
 }
 
 impl Clients {
-    pub fn new(mounted: Duration, journal: Arc<Journal>) -> Self {
-        Self { mounted, journal, table: Mutex::default() }
+    pub fn new(policy: Policy, mounted: Duration, journal: Arc<Journal>) -> Self {
+        let install_quota = Quota::new(MAX_INSTALLS_FOR_EACH_UID, "installs in progress");
+        Self { policy, install_quota, mounted, journal, table: Mutex::default() }
+    }
+
+    pub fn policy(&self) -> &Policy {
+        &self.policy
+    }
+
+    pub fn new_install(&self, identity: Identity) -> Result<Install, Reason> {
+        let ticket = self.install_quota.take(identity.uid)?;
+        Ok(Install::new(identity, ticket, Arc::clone(&self.journal)))
     }
 
     /// This does not read `/proc`, which could wait for an answer from the server that is still starting. The sweep
@@ -56,7 +73,7 @@ impl Clients {
     }
 
     /// What [`Self::identify`] would return, if that is known without reading `/proc`.
-    pub fn recall(&self, caller: Caller, now: Instant) -> Option<Identity> {
+    pub fn recall(&self, caller: Caller, now: Instant) -> Option<Seen> {
         if caller.thread == ThreadId::OUTSIDER {
             return Some(None);
         }
@@ -70,8 +87,8 @@ impl Clients {
         Some(identity.clone())
     }
 
-    pub fn identify(&self, blocking: Blocking, host: &dyn Host, thread: ThreadId, uid: u32) -> io::Result<Identity> {
-        let client: Identity = host.identify(blocking, thread)?.map(|process| self.of_process(process));
+    pub fn identify(&self, blocking: Blocking, host: &dyn Host, thread: ThreadId, uid: u32) -> io::Result<Seen> {
+        let client: Seen = host.identify(blocking, thread)?.map(|process| self.of_process(process));
         let (now, mut table) = (host.now(), self.table.lock());
         table.identified.extend(client.as_ref().map(|client| (client.pid, now)));
         table.threads.insert((thread, uid), (client.clone(), now));

@@ -17,7 +17,7 @@ use crate::fs::inode::{Inode, Target};
 use crate::fs::path::{in_package, is_published};
 use crate::fs::request::Request;
 use crate::store::Generation;
-use crate::sys::files::{self, Space};
+use crate::sys::files::Space;
 
 pub const FOR_EVER: Duration = Duration::from_secs(365 * 24 * 3600);
 /// This bounds the effect of an answer that was on its way while a swap invalidated the one before.
@@ -45,7 +45,7 @@ pub struct Entry {
 
 /// Counts a lookup of something whose kind of inode is decided.
 pub fn new_entry(request: &Request, inode: Inode) -> Entry {
-    entry(request, request.parts.inodes.look_up(inode.clone()), &inode)
+    entry(request, request.parts.inodes().look_up(inode.clone()), &inode)
 }
 
 /// For an inode whose lookup has been counted.
@@ -57,12 +57,12 @@ pub fn entry(request: &Request, number: InodeNo, inode: &Inode) -> Entry {
         attributes.ttl = Duration::ZERO;
     }
     let is_lasting: bool = attributes.is_directory && !attributes.ttl.is_zero();
-    let ttl = if is_lasting && request.parts.kernel.may_cache_dentries() { FOR_EVER } else { Duration::ZERO };
+    let ttl = if is_lasting && request.parts.kernel().may_cache_dentries() { FOR_EVER } else { Duration::ZERO };
     Entry { inode: number, attributes, ttl }
 }
 
 pub fn attributes(request: &Request, number: InodeNo, inode: &Inode) -> Attributes {
-    let (numbers, now) = (&request.parts.inodes.numbers, request.parts.host.wall_clock());
+    let (numbers, now) = (&request.parts.inodes().numbers, request.parts.host().wall_clock());
     let empty = Attributes {
         inode: number,
         is_directory: false,
@@ -137,7 +137,7 @@ pub fn getattr(request: &Request, number: InodeNo) -> Result<Attributes, FsError
 
 pub fn access(request: &Request, number: InodeNo, mask: i32) -> Result<(), FsError> {
     let attributes: Attributes = getattr(request, number)?;
-    if mask & libc::W_OK != 0 && request.parts.policy.admit_uid(request.caller.uid).is_err() {
+    if mask & libc::W_OK != 0 && request.parts.policy().admit_uid(request.caller.uid).is_err() {
         return Err(FsError::Errno(libc::EROFS));
     }
     if mask & libc::X_OK != 0 && attributes.mode & 0o111 == 0 {
@@ -147,6 +147,9 @@ pub fn access(request: &Request, number: InodeNo, mask: i32) -> Result<(), FsErr
 }
 
 pub fn statfs(request: &Request) -> Result<Space, FsError> {
-    request.block_in(Lane::Read)?;
-    files::space(request.parts.store.root()).map_err(|error| FsError::Errno(error.raw_os_error().unwrap_or(libc::EIO)))
+    request
+        .parts
+        .storage()
+        .space(request.block_in(Lane::Read)?)
+        .map_err(|error| FsError::Errno(error.raw_os_error().unwrap_or(libc::EIO)))
 }

@@ -62,7 +62,7 @@ pub fn mkdir(request: &Request, parent: InodeNo, name: &OsStr, mode: u32) -> Res
         }
         request
             .parts
-            .view
+            .view()
             .empty_dirs
             .make(&path, request.caller.uid, request.now)
             .map_err(|reason| reason.at(&path))?;
@@ -84,7 +84,7 @@ pub fn create(request: &Request, parent: InodeNo, name: &OsStr, mode: u32) -> Re
 
 pub fn setattr(request: &Request, number: InodeNo, changes: Changes) -> Result<Attributes, FsError> {
     let inode = request.inode(number)?;
-    let (before, policy): (Attributes, &Policy) = (attributes(request, number, &inode), &request.parts.policy);
+    let (before, policy): (Attributes, &Policy) = (attributes(request, number, &inode), request.parts.policy());
     let keeps_owner: bool =
         changes.uid.is_none_or(|uid| uid == policy.owner) && changes.gid.is_none_or(|gid| gid == policy.group);
     let keeps_mode: bool = changes.mode.is_none_or(|mode| mode & 0o7777 == u32::from(before.mode));
@@ -116,8 +116,8 @@ pub fn setattr(request: &Request, number: InodeNo, changes: Changes) -> Result<A
 pub fn unlink(request: &Request, parent: InodeNo, name: &OsStr) -> Result<(), FsError> {
     let path: String = child_path(request, parent, name)?;
     if may_be_lock_file(&path) {
-        request.parts.policy.admit_uid(request.caller.uid).map_err(|reason| reason.at(&path))?;
-        request.parts.locks.unlink(&path);
+        request.parts.policy().admit_uid(request.caller.uid).map_err(|reason| reason.at(&path))?;
+        request.parts.locks().unlink(&path);
         return Ok(());
     }
     match own_draft(request, &path)? {
@@ -142,6 +142,6 @@ pub fn rmdir(request: &Request, parent: InodeNo, name: &OsStr) -> Result<(), FsE
     }
     begin(request, &path, false)?;
     // Older kernels keep the dentry after this answer.
-    request.parts.kernel.invalidate_attributes(request.parts.inodes.numbers.of_path(&path));
+    request.parts.kernel().invalidate_attributes(request.parts.inodes().numbers.of_path(&path));
     Err(NOT_FOUND)
 }

@@ -54,7 +54,7 @@ pub fn complete_copy(request: &Request, directory: &str) -> Result<(), FsError> 
         return Ok(());
     }
     let unreadable = |error: io::Error| Reason::UnreadableMirror { mirror: mirror.clone(), error };
-    let mut reader: Reader = match request.parts.host.read_mirror(blocking, install.pid, install.uid, &mirror) {
+    let mut reader: Reader = match request.parts.host().read_mirror(blocking, install.pid, install.uid, &mirror) {
         Ok(reader) => reader,
         // Most mirrors have nothing that the client leaves out, so its copy stands unless it has made a link.
         Err(error) if !install.draft().has_links() => {
@@ -74,7 +74,7 @@ pub fn complete_copy(request: &Request, directory: &str) -> Result<(), FsError> 
         for offset in (0..size).step_by(CHUNK as usize) {
             let mut bytes: Vec<u8> = vec![0; (size - offset).min(CHUNK) as usize];
             reader.read_exact(&mut bytes).or_else(|error| locked.refuse(&path, unreadable(error)))?;
-            locked.write(&request.parts.blobs, &writer, offset, &bytes)?;
+            locked.write(request.parts.storage().blobs(), &writer, offset, &bytes)?;
         }
         locked.chmod(&path, executable)?;
         locked.close_descriptor(&writer);

@@ -23,13 +23,13 @@ type Names = BTreeMap<String, bool>;
 pub fn opendir(request: &Request, number: InodeNo) -> Result<HandleId, FsError> {
     let path: Arc<str> = request.directory(number)?;
     complete_copy(request, &path)?;
-    let ticket = request.ticket(&request.parts.handles.quota, &path)?;
-    let listing: Listing = request.parts.handles.listings.share(list(request, number, path)?);
+    let ticket = request.ticket(&request.parts.handles().quota, &path)?;
+    let listing: Listing = request.parts.handles().listings.share(list(request, number, path)?);
     Ok(request.add_handle(Handle::Directory(listing), ticket))
 }
 
 pub fn readdir(request: &Request, number: InodeNo, handle: HandleId) -> Result<Listing, FsError> {
-    match request.parts.handles.get(handle).as_deref() {
+    match request.parts.handles().get(handle).as_deref() {
         Some(Handle::Directory(listing)) => Ok(Arc::clone(listing)),
         Some(_) => Err(BAD_HANDLE),
         // An earlier server opened it.
@@ -38,7 +38,7 @@ pub fn readdir(request: &Request, number: InodeNo, handle: HandleId) -> Result<L
 }
 
 fn list(request: &Request, number: InodeNo, path: Arc<str>) -> Result<Vec<DirEntry>, FsError> {
-    let (client, numbers) = (request.client_at(&path)?, &request.parts.inodes.numbers);
+    let (client, numbers) = (request.client_at(&path)?, &request.parts.inodes().numbers);
     let mut generation: Arc<Generation> = Arc::clone(&request.generation);
     if !is_published(&generation, &path) {
         require_directory(request, &path)?;
@@ -97,7 +97,8 @@ fn names_above_packages(
     installs: &[Arc<Install>],
     path: &str,
 ) -> Result<Names, FsError> {
-    let mut names: Names = request.parts.view.empty_dirs.children(path).into_iter().map(|name| (name, true)).collect();
+    let mut names: Names =
+        request.parts.view().empty_dirs.children(path).into_iter().map(|name| (name, true)).collect();
     for (name, is_directory) in generation.entries(path) {
         let package: Option<&Arc<Package>> = generation.packages.get(package::join(path, name).as_str());
         if !package.map_or(Ok(false), |package| is_unlisted(request, package))? {

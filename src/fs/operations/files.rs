@@ -11,17 +11,16 @@ use crate::fs::handle::{Closing, Handle};
 use crate::fs::host::{Blocking, Job, Lane};
 use crate::fs::ids::{HandleId, LockOwner};
 use crate::fs::install::{Install, Phase, Writer};
-use crate::fs::journal::Key;
 use crate::fs::request::Request;
 
 pub fn read(request: &Request, handle: HandleId, offset: u64, size: usize) -> Result<Vec<u8>, FsError> {
     let parts = request.parts;
     match &*request.handle(handle)? {
         Handle::Blob { blob, .. } => {
-            if let Some(bytes) = parts.blobs.read_from_memory(&blob.file.entry, offset, size) {
+            if let Some(bytes) = parts.storage().blobs().read_from_memory(&blob.file.entry, offset, size) {
                 return Ok(bytes);
             }
-            let read = parts.blobs.read(request.block_in(Lane::Read)?, blob, offset, size);
+            let read = parts.storage().blobs().read(request.block_in(Lane::Read)?, blob, offset, size);
             read.map_err(|reason| reason.at(blob.file.path()))
         }
         Handle::Staged(blob) => {
@@ -51,9 +50,9 @@ pub fn read(request: &Request, handle: HandleId, offset: u64, size: usize) -> Re
 }
 
 pub fn write(request: &Request, handle: HandleId, offset: u64, data: &[u8]) -> Result<(), FsError> {
-    match request.parts.handles.get(handle).as_deref() {
+    match request.parts.handles().get(handle).as_deref() {
         Some(Handle::Writer(install, writer)) => {
-            let blobs: &Blobs = &request.parts.blobs;
+            let blobs: &Blobs = request.parts.storage().blobs();
             if install.write_known(blobs, writer, offset, data) {
                 return Ok(());
             }
@@ -65,7 +64,7 @@ pub fn write(request: &Request, handle: HandleId, offset: u64, data: &[u8]) -> R
         }
         // It was meant as a file with contents, and an empty one would mislead.
         Some(Handle::Lock(path)) => {
-            request.parts.locks.unlink(path);
+            request.parts.locks().unlink(path);
             Err(Reason::NotEmpty.at(path))
         }
         Some(_) => Err(BAD_HANDLE),
@@ -76,7 +75,7 @@ pub fn write(request: &Request, handle: HandleId, offset: u64, data: &[u8]) -> R
 
 /// The kernel sends this for each `close` of a descriptor, and waits for the answer.
 pub fn flush(request: &Request, handle: HandleId, owner: LockOwner) -> Result<(), FsError> {
-    match request.parts.handles.get(handle).as_deref() {
+    match request.parts.handles().get(handle).as_deref() {
         Some(Handle::Writer(install, writer)) => return close_writer(request, install, writer),
         Some(Handle::Lock(_)) => unlock(request, handle, owner),
         _ => {}
@@ -90,7 +89,7 @@ fn close_writer(request: &Request, install: &Install, writer: &Writer) -> Result
         return Ok(());
     }
     let lane: Lane = if install.id.is_provider() { Lane::Process } else { lane_to_complete(request, install) };
-    let (blocking, host, thread) = (request.block_in(lane)?, &request.parts.host, request.caller.thread);
+    let (blocking, host, thread) = (request.block_in(lane)?, request.parts.host(), request.caller.thread);
     let closer = host.process_of(blocking, thread);
     // A forked child closes what it has inherited, which says nothing about the install.
     if closer.as_ref().is_ok_and(|closer| *closer != Some(install.pid)) {
@@ -120,21 +119,19 @@ fn close_writer(request: &Request, install: &Install, writer: &Writer) -> Result
 /// touch the store is closed in the background.
 pub fn release(request: &Request, id: HandleId) -> Result<(), FsError> {
     let parts = request.parts;
-    let Some(handle) = parts.handles.get(id) else { return Ok(()) };
+    let Some(handle) = parts.handles().get(id) else { return Ok(()) };
     match &*handle {
-        Handle::Blob { blob, .. } => parts.blobs.end_use(blob),
+        Handle::Blob { blob, .. } => parts.storage().blobs().end_use(blob),
         Handle::Writer(install, writer) => install.draft().close(writer),
         Handle::Lock(path) => {
-            if let Some(holder) = parts.locks.holder(path).filter(|holder| holder.handle == id) {
+            if let Some(holder) = parts.locks().holder(path).filter(|holder| holder.handle == id) {
                 unlock(request, id, holder.owner);
             }
-            parts.locks.close(path);
+            parts.locks().close(path);
         }
         _ => {}
     }
-    // The record must go before a backing is closed, or the next server would close that a second time.
-    parts.journal.remove(&Key::Handle(id));
-    let closing: Closing = parts.handles.remove(id);
+    let closing: Closing = parts.handles().remove(id);
     let (lane, close): (Lane, Job) = match Arc::into_inner(handle) {
         // The backing is closed at once, because without its record the next server would never close it.
         Some(Handle::Blob { blob, _backing: backing }) => {
@@ -155,6 +152,6 @@ pub fn release(request: &Request, id: HandleId) -> Result<(), FsError> {
         // With `None`, a worker still has it for a caller that was killed, and drops it afterwards.
         Some(Handle::Directory(_) | Handle::Lock(_) | Handle::Bytes(_) | Handle::Record { .. }) | None => return Ok(()),
     };
-    parts.host.spawn(lane, request.caller.uid, close);
+    parts.host().spawn(lane, request.caller.uid, close);
     Ok(())
 }

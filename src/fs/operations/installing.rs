@@ -1,7 +1,5 @@
 //! The steps of an install that several operations share: beginning it, starting a file, refusing, and publishing.
 
-use std::fs::File;
-use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
 use super::resolve::own_install;
@@ -16,10 +14,10 @@ use crate::fs::ids::{BackingId, HandleId, InodeNo};
 use crate::fs::inode::Target;
 use crate::fs::install::{Identity, Install, Locked, Publication, Sink};
 use crate::fs::journal::{OpenDraftRecord, Purpose, Record};
-use crate::fs::path::{PublishedFile, in_package};
+use crate::fs::path::in_package;
 use crate::fs::request::Request;
-use crate::package::{Origin, Package, PackageId, Rank};
-use crate::store::{Candidate, Cause, Existing, Generation, Outcome};
+use crate::package::{Package, PackageId, Rank};
+use crate::store::{Candidate, Generation, Outcome};
 
 pub struct OpenFile {
     pub handle: HandleId,
@@ -55,7 +53,7 @@ pub fn begin<'a>(request: &Request, path: &'a str, is_file: bool) -> Result<(Arc
     if !fits {
         return Err(Reason::NotAPackage.at(path));
     }
-    if id.is_provider() && parts.policy.program(&client.details()) == Program::Terragrunt {
+    if id.is_provider() && parts.policy().program(&client.details()) == Program::Terragrunt {
         return Err(Reason::ProviderCacheServer.at(path));
     }
     parts.require_store().and_then(|()| parts.require_installable(&id)).map_err(|reason| reason.at(path))?;
@@ -80,21 +78,21 @@ pub fn begin<'a>(request: &Request, path: &'a str, is_file: bool) -> Result<(Arc
 /// Writes a handle that has just been opened on a file of an install to the journal. Any other handle is passed over.
 pub fn record_open_draft(request: &Request, handle: HandleId, node: InodeNo) {
     let parts = request.parts;
-    let Some(Target::Draft(install, path)) = parts.inodes.get(node).map(|inode| inode.target) else { return };
-    let purpose: Purpose = match parts.handles.get(handle).as_deref() {
+    let Some(Target::Draft(install, path)) = parts.inodes().get(node).map(|inode| inode.target) else { return };
+    let purpose: Purpose = match parts.handles().get(handle).as_deref() {
         Some(Handle::Writer(_, writer)) => Purpose::Write { serial: writer.serial },
         Some(Handle::Staged(spooled)) => Purpose::Read { spool: spooled.name() },
         _ => return,
     };
     let (request, install) = (request.caller.request, install.number);
-    parts.journal.put(&Record::OpenDraft(OpenDraftRecord { handle, node, request, install, path, purpose }));
+    parts.handles().record(&Record::OpenDraft(OpenDraftRecord { handle, node, request, install, path, purpose }));
 }
 
 /// Creates a file in the caller's install. If the package is published, the bytes are compared with it.
 pub fn start_file(request: &Request, path: &str, executable: bool) -> Result<(Target, OpenFile), FsError> {
     let (blocking, parts) = (request.block_in(Lane::Install)?, request.parts);
     let (install, inner) = begin(request, path, true)?;
-    let ticket = match request.ticket(&parts.handles.quota, path) {
+    let ticket = match request.ticket(&parts.handles().quota, path) {
         Err(FsError::Refused(refused)) => return install.lock(blocking).refuse(inner, refused.reason),
         ticket => ticket?,
     };
@@ -104,18 +102,9 @@ pub fn start_file(request: &Request, path: &str, executable: bool) -> Result<(Ta
 }
 
 pub fn open_sink(request: &Request, blocking: Blocking, install: &Install, inner: &str) -> Result<Sink, Reason> {
-    let parts = request.parts;
-    let stage = || Ok(Sink::Stage(parts.staging.shared_writer(&install.full_path(inner))?));
     // A comparison that failed at the first wrong byte would give a private package's bytes away.
     let published = request.generation.packages.get(&install.id).filter(|package| !is_secret(request, package));
-    let Some(package) = published else { return stage() };
-    let origin: Origin = install.draft().origin();
-    let gives_way: bool = parts.store.gives_way(package, &origin, false)?;
-    match PublishedFile::find(package, inner) {
-        Some(file) => Ok(Sink::Compare(parts.blobs.open(blocking, &file)?.0, gives_way.then(|| parts.staging.clone()))),
-        None if gives_way => stage(),
-        None => Err(Reason::Differs { id: install.id.clone(), difference: format!("{inner:?} is a new file") }),
-    }
+    request.parts.storage().open_sink(blocking, install, published, inner)
 }
 
 /// Refuses to change an inode.
@@ -154,12 +143,12 @@ pub fn publish(request: &Request, blocking: Blocking, locked: &mut Locked) -> Re
         if request.generation.packages.get(&install.id).is_some_and(|package| was_unlisted(request, package)) {
             Arc::make_mut(&mut candidate.package).origin.installers.insert(install.uid);
         }
-        let leases = parts.blobs.lease(blocking, &candidate.package);
+        let leases = parts.storage().blobs().lease(blocking, &candidate.package);
         let generation: Arc<Generation> = add_to_store(request, blocking, install, &candidate)?;
         let package: Arc<Package> = Arc::clone(generation.packages.get(&install.id).unwrap_or(&candidate.package));
-        Ok(Publication { package, generation: generation.number, leases, time: parts.host.now() })
+        Ok(Publication { package, generation: generation.number, leases, time: parts.host().now() })
     });
-    parts.locks.pass_on(parts.host.now());
+    parts.locks().pass_on(parts.host().now());
     outcome
 }
 
@@ -169,40 +158,26 @@ fn add_to_store(
     install: &Install,
     candidate: &Candidate,
 ) -> Result<Arc<Generation>, Reason> {
-    let (parts, Identity { id, program, pid, uid, .. }) = (request.parts, &**install);
-    let executable = candidate.package.executable()?;
-    // An executable that is not staged is a published one, which has been checked.
-    if let Some(staged) = candidate.blobs.iter().find(|blob| blob.digest == executable.blob) {
-        let file: File = staged.open()?;
-        let checked = candidate.package.check_executable(&|buffer, offset| file.read_exact_at(buffer, offset));
-        checked.map_err(|error| Reason::unreadable(id, error))??;
-    }
-    let cause = Cause { reason: format!("install {id}"), program: program.clone(), uid: *uid, pid: pid.0 };
-    let candidates = std::slice::from_ref(candidate);
-    let is_rewrite = || request.generation.packages.get(id).is_some_and(|old| old.h1 == candidate.package.h1);
-    let (generation, outcomes) = match parts.store.publish(&request.generation, candidates, Existing::Keep, cause) {
-        // A higher rank is not worth a failed install.
-        Err(error) if error.lack_of_space().is_some() && is_rewrite() => (Arc::clone(&request.generation), Vec::new()),
-        outcome => outcome?,
-    };
+    let (parts, Identity { id, program, pid, .. }) = (request.parts, &**install);
+    let (generation, outcome) = parts.storage().publish(blocking, &request.generation, install, candidate)?;
     if !Arc::ptr_eq(&generation, &request.generation) {
         parts.catch_up(blocking, &generation);
     }
     // An install must not pass unless the mount can show it.
     parts.require_store()?;
-    match outcomes.into_iter().next() {
-        Some(Outcome::Conflict(difference)) => return Err(Reason::Differs { id: id.clone(), difference }),
-        Some(Outcome::Blocked(blocked)) => return Err(blocked.into()),
-        Some(outcome @ (Outcome::Added | Outcome::Replaced | Outcome::Superseded(_))) => {
+    match outcome {
+        Outcome::Conflict(difference) => return Err(Reason::Differs { id: id.clone(), difference }),
+        Outcome::Blocked(blocked) => return Err(blocked.into()),
+        Outcome::Added | Outcome::Replaced | Outcome::Superseded(_) => {
             let event: String = format!("generation {}: {program} (pid {}) installed {id}", generation.number, pid.0);
             match outcome {
                 Outcome::Superseded(what) => tracing::warn!("{event}, which superseded {what}"),
                 _ => tracing::info!("{event}"),
             }
-            parts.report.count(|counters| counters.published += 1);
+            parts.report().count(|counters| counters.published += 1);
             request.notify_other_mounts();
         }
-        Some(Outcome::Present) | None => parts.report.count(|counters| counters.rewrites += 1),
+        Outcome::Present => parts.report().count(|counters| counters.rewrites += 1),
     }
     Ok(generation)
 }

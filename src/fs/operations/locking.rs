@@ -15,7 +15,7 @@ use crate::fs::request::Request;
 
 /// OpenTofu leaves a lock file for each package, so those last only while they are open. Any other stays until it is deleted.
 pub fn create_lock(request: &Request, path: String) -> Result<OpenFile, FsError> {
-    let locks = &request.parts.locks;
+    let locks = request.parts.locks();
     let ticket = locked_package(&path).is_none().then(|| locks.quota.take(request.caller.uid)).transpose();
     let ticket = ticket.map_err(|reason| reason.at(&path))?;
     let file: OpenFile = open_lock(request, path.clone(), true)?;
@@ -25,11 +25,11 @@ pub fn create_lock(request: &Request, path: String) -> Result<OpenFile, FsError>
 
 pub fn open_lock(request: &Request, path: String, is_for_writing: bool) -> Result<OpenFile, FsError> {
     if is_for_writing {
-        request.parts.policy.admit_uid(request.caller.uid).map_err(|reason| reason.at(&path))?;
+        request.parts.policy().admit_uid(request.caller.uid).map_err(|reason| reason.at(&path))?;
     }
-    let ticket = request.ticket(&request.parts.handles.quota, &path)?;
+    let ticket = request.ticket(&request.parts.handles().quota, &path)?;
     let handle: HandleId = request.add_handle(Handle::Lock(path.clone()), ticket);
-    request.parts.locks.open(&path, handle, None, Some(request.caller.request));
+    request.parts.locks().open(&path, handle, None, Some(request.caller.request));
     Ok(OpenFile { handle, io: Io::Direct })
 }
 
@@ -37,14 +37,14 @@ pub fn open_lock(request: &Request, path: String, is_for_writing: bool) -> Resul
 /// the package as any installer does.
 pub fn keep_if_locked(request: &Request, client: &Client, path: &str) -> Result<(), FsError> {
     let parts = request.parts;
-    let is_holder: bool = parts.locks.holder(&format!("{path}.lock")).is_some_and(|holder| holder.pid == client.pid);
+    let is_holder: bool = parts.locks().holder(&format!("{path}.lock")).is_some_and(|holder| holder.pid == client.pid);
     if !is_holder || client.install(path).is_some() {
         return Ok(());
     }
     let Some(package) = request.generation.packages.get(path) else { return Ok(()) };
     let (blocking, uid) = (request.block_in(Lane::Read)?, request.caller.uid);
     if let (Ok(_), Ok(install)) = (request.installer()?, parts.new_install(package.id.clone(), client, uid)) {
-        let (generation, leases) = (request.generation.number, parts.blobs.lease(blocking, package));
+        let (generation, leases) = (request.generation.number, parts.storage().blobs().lease(blocking, package));
         install.lock(blocking).keep(Publication {
             package: Arc::clone(package),
             generation,
@@ -57,7 +57,7 @@ pub fn keep_if_locked(request: &Request, client: &Client, path: &str) -> Result<
 }
 
 fn lock_path(request: &Request, handle: HandleId) -> Option<String> {
-    match &*request.parts.handles.get(handle)? {
+    match &*request.parts.handles().get(handle)? {
         Handle::Lock(path) => Some(path.clone()),
         _ => None,
     }
@@ -73,25 +73,25 @@ pub fn prepare_lock(request: &Request, handle: HandleId, is_exclusive: bool) -> 
     if let (Some(client), Some(package)) = (request.client()?, locked_package(&path)) {
         client.note_lock(package.path());
     }
-    request.parts.locks.pass_on(request.now);
+    request.parts.locks().pass_on(request.now);
     Ok(Some(path))
 }
 
 pub fn unlock(request: &Request, handle: HandleId, owner: LockOwner) {
     let Some(path) = lock_path(request, handle) else { return };
     let pending = || -> Option<Arc<Install>> {
-        let client = request.parts.clients.with_pid(request.parts.locks.holder(&path)?.pid)?;
+        let client = request.parts.clients().with_pid(request.parts.locks().holder(&path)?.pid)?;
         client.install(locked_package(&path)?.path()).filter(|install| install.draft().is_pending())
     };
     let pending: Option<Arc<Install>> = pending();
     if let Some(install) = &pending {
         install.draft().hold_lock_back();
     }
-    request.parts.locks.unlock(&path, owner, pending, request.now);
+    request.parts.locks().unlock(&path, owner, pending, request.now);
 }
 
 /// The process whose lock would keep `owner` waiting.
 pub fn getlk(request: &Request, handle: HandleId, owner: LockOwner) -> Option<ProcessId> {
-    let holder = request.parts.locks.holder(&lock_path(request, handle)?)?;
+    let holder = request.parts.locks().holder(&lock_path(request, handle)?)?;
     (holder.owner != owner).then_some(holder.pid)
 }

@@ -48,12 +48,12 @@ pub fn lookup(request: &Request, parent: InodeNo, name: &OsStr) -> Result<Entry,
         Target::File(file) => Ok(look_up_file(request, file, is_scan(request, &path)?)),
         Target::Directory(path) => {
             let entry: Entry = new_entry(request, Target::Directory(Arc::clone(&path)).into());
-            request.parts.inodes.walks().note_directory(request.caller.thread, entry.inode, &path);
+            request.parts.inodes().walks().note_directory(request.caller.thread, entry.inode, &path);
             Ok(entry)
         }
         Target::Draft(install, path) => {
             let entry: Entry = new_entry(request, Target::Draft(Arc::clone(&install), path.clone()).into());
-            request.parts.inodes.walks().note_draft(request.caller.thread, entry.inode, install.number, &path);
+            request.parts.inodes().walks().note_draft(request.caller.thread, entry.inode, install.number, &path);
             Ok(entry)
         }
         target => Ok(new_entry(request, target.into())),
@@ -82,18 +82,18 @@ fn resolve_with_misses(request: &Request, path: &str) -> Result<Option<Target>, 
 /// Other programs are left out, because one may go on to start the file through a descriptor or a bind mount.
 fn is_scan(request: &Request, path: &str) -> Result<bool, FsError> {
     let Some(client) = request.client_at(path)? else { return Ok(false) };
-    Ok(client.has_just_listed(path) && request.parts.policy.program(&client.details()) == Program::Client)
+    Ok(client.has_just_listed(path) && request.parts.policy().program(&client.details()) == Program::Client)
 }
 
 fn look_up_file(request: &Request, file: PublishedFile, is_scan: bool) -> Entry {
     let parts = request.parts;
-    let is_read_only: bool = parts.policy.read_only;
+    let is_read_only: bool = parts.policy().read_only;
     let (number, kind, is_new) =
-        parts.inodes.look_up_file(request.caller.thread, &file, is_read_only, is_scan, request.now);
+        parts.inodes().look_up_file(request.caller.thread, &file, is_read_only, is_scan, request.now);
     if kind == Kind::Shared && is_new && !is_read_only && !parts.has_passthrough() {
-        parts.inodes.await_pin(number);
-        let (kernel, name) = (Arc::clone(&parts.kernel), alias(request, number));
-        parts.host.spawn(Lane::Background, 0, Box::new(move |blocking| kernel.pin_inode(blocking, name)));
+        parts.inodes().await_pin(number);
+        let (kernel, name) = (Arc::clone(parts.kernel()), alias(request, number));
+        parts.host().spawn(Lane::Background, 0, Box::new(move |blocking| kernel.pin_inode(blocking, name)));
     }
     entry(request, number, &Inode { target: Target::File(file), kind })
 }
@@ -102,16 +102,16 @@ fn look_up_file(request: &Request, file: PublishedFile, is_scan: bool) -> Entry 
 /// alias's never expires, so the inode keeps its cached pages. The name must not be guessable, because an attempt to
 /// write through it could make somebody's exec fail.
 fn alias(request: &Request, number: InodeNo) -> String {
-    format!("{ALIAS_PREFIX}{:x}-{}", request.parts.inodes.numbers.secret(), number.0)
+    format!("{ALIAS_PREFIX}{:x}-{}", request.parts.inodes().numbers.secret(), number.0)
 }
 
 fn look_up_alias(request: &Request, name: &str) -> Option<Entry> {
     let number = InodeNo(name.rsplit('-').next()?.parse().ok()?);
-    let inode: Inode = request.parts.inodes.get(number)?;
+    let inode: Inode = request.parts.inodes().get(number)?;
     if inode.kind != Kind::Shared || alias(request, number) != name {
         return None;
     }
     let entry: Entry = new_entry(request, inode);
-    request.parts.inodes.end_wait_for_pin(number);
+    request.parts.inodes().end_wait_for_pin(number);
     Some(Entry { ttl: FOR_EVER, ..entry })
 }

@@ -38,9 +38,9 @@ pub fn open(request: &Request, number: InodeNo, flags: i32) -> Result<OpenFile, 
     let reading: Access = if flags & EXEC_FLAG == 0 { Access::Read } else { Access::Run };
     let direct = |handle: Handle| {
         let quota = if matches!(inode.target, Target::Status | Target::Recent) {
-            &parts.handles.status_quota
+            &parts.handles().status_quota
         } else {
-            &parts.handles.quota
+            &parts.handles().quota
         };
         let ticket = request.ticket(quota, &path_of(&inode.target))?;
         Ok(OpenFile { handle: request.add_handle(handle, ticket), io: Io::Direct })
@@ -61,7 +61,7 @@ pub fn open(request: &Request, number: InodeNo, flags: i32) -> Result<OpenFile, 
             Written::Published(file) => {
                 let action: Action = choose(request, Kind::Private, &file, reading, false);
                 if action == Action::Serve {
-                    parts.inodes.set(number, Inode { target: Target::File(file.clone()), kind: Kind::InUse });
+                    parts.inodes().set(number, Inode { target: Target::File(file.clone()), kind: Kind::InUse });
                 }
                 act(request, number, Kind::InUse, &file, reading, action)
             }
@@ -73,11 +73,12 @@ pub fn open(request: &Request, number: InodeNo, flags: i32) -> Result<OpenFile, 
         (Target::Inbox, false) => direct(Handle::Bytes(Vec::new())),
         (Target::Record(package), false) => {
             let bytes: Vec<u8> = serde_json::to_vec(&inbox::Record::of(package)).unwrap_or_default();
-            direct(Handle::Record { bytes, _lease: parts.blobs.lease_executable(package) })
+            direct(Handle::Record { bytes, _lease: parts.storage().blobs().lease_executable(package) })
         }
         (Target::Recent, false) => {
-            request.block_in(Lane::Read)?;
-            let recent: Vec<PackageId> = parts.store.recent_providers(&request.generation, request.caller.uid);
+            let blocking: Blocking = request.block_in(Lane::Read)?;
+            let recent: Vec<PackageId> =
+                parts.storage().recent_providers(blocking, &request.generation, request.caller.uid);
             direct(Handle::Bytes(serde_json::to_vec(&recent).unwrap_or_default()))
         }
     }
@@ -102,8 +103,8 @@ fn is_withdrawn(request: &Request, file: &PublishedFile) -> Result<bool, FsError
 }
 
 fn choose(request: &Request, kind: Kind, file: &PublishedFile, access: Access, is_withdrawn: bool) -> Action {
-    let shared: InodeNo = request.parts.inodes.numbers.of_file(file);
-    let retry = request.parts.inodes.walks().retry(request.caller.thread, shared, request.now);
+    let shared: InodeNo = request.parts.inodes().numbers.of_file(file);
+    let retry = request.parts.inodes().walks().retry(request.caller.thread, shared, request.now);
     choice::on_open(Open { kind, access, retry, has_passthrough: request.parts.has_passthrough(), is_withdrawn })
 }
 
@@ -115,7 +116,7 @@ fn act(
     access: Access,
     action: Action,
 ) -> Result<OpenFile, FsError> {
-    let inodes = &request.parts.inodes;
+    let inodes = request.parts.inodes();
     match action {
         Action::Serve if kind == Kind::Private => {
             serve(request, number, file, access).inspect(|_| inodes.set_kind(number, Kind::InUse))
@@ -138,9 +139,9 @@ fn act(
 /// refuse once it runs. Such a thread normally sends its next request at once. If it is asleep instead, it has left its
 /// call, as after an open with `O_PATH`. If it is neither, the start gives way to it.
 fn wait_for_possible_writers(request: &Request, blocking: Blocking, number: InodeNo) -> Result<(), FsError> {
-    let host = &request.parts.host;
+    let host = request.parts.host();
     let others = || -> Vec<ThreadId> {
-        request.parts.inodes.walks().about_to_use(number).filter(|thread| *thread != request.caller.thread).collect()
+        request.parts.inodes().walks().about_to_use(number).filter(|thread| *thread != request.caller.thread).collect()
     };
     while !others().is_empty() && host.now() - request.now < RETIREMENT_WAIT {
         host.sleep(blocking, RETIREMENT_WAIT / 100);
@@ -156,18 +157,18 @@ fn serve(request: &Request, number: InodeNo, file: &PublishedFile, access: Acces
     let is_gone: bool = !file.is_in(&request.generation);
     let explain =
         |reason: Reason| if is_gone { NOT_FOUND } else { parts.require_store().err().unwrap_or(reason).at(&path) };
-    let ticket = request.ticket(&parts.handles.quota, &path)?;
+    let ticket = request.ticket(&parts.handles().quota, &path)?;
     let user: Option<User> = user(request, access)?;
-    let (mut blob, descriptor) = match parts.blobs.open_from_memory(file) {
+    let (mut blob, descriptor) = match parts.storage().blobs().open_from_memory(file) {
         Some(opened) => opened,
-        None => parts.blobs.open(request.block_in(Lane::Read)?, file).map_err(explain)?,
+        None => parts.storage().blobs().open(request.block_in(Lane::Read)?, file).map_err(explain)?,
     };
     if user.is_some() {
-        parts.blobs.begin_use(&mut blob, user);
+        parts.storage().blobs().begin_use(&mut blob, user);
     }
     let mut backing = None;
     if parts.has_passthrough() {
-        match parts.handles.backings.of(number, || parts.kernel.open_backing(&descriptor)) {
+        match parts.handles().backings.of(number, || parts.kernel().open_backing(&descriptor)) {
             Ok(registered) => backing = Some(registered),
             Err(error) => parts.warn(format!("serving {path:?} without passthrough: {error}")),
         }
@@ -177,7 +178,7 @@ fn serve(request: &Request, number: InodeNo, file: &PublishedFile, access: Acces
     let (uid, request) = (Some(request.caller.uid), Some(request.caller.request));
     let is_start: bool = access == Access::Run;
     // Serving it unrecorded risks a failure at a restart, while refusing it would be a sure one.
-    if !parts.journal.put(&Record::File {
+    if !parts.handles().record(&Record::File {
         handle,
         node: number,
         backing: backing_id,
@@ -188,7 +189,7 @@ fn serve(request: &Request, number: InodeNo, file: &PublishedFile, access: Acces
     }) {
         parts.warn(format!("{path:?} is open but not in the journal, so it will be lost if the server restarts"));
     }
-    parts.report.count(|counters| counters.opens += 1);
+    parts.report().count(|counters| counters.opens += 1);
     Ok(OpenFile { handle, io: backing_id.map_or(Io::Cached, Io::Passthrough) })
 }
 
@@ -197,13 +198,13 @@ fn serve(request: &Request, number: InodeNo, file: &PublishedFile, access: Acces
 fn user(request: &Request, access: Access) -> Result<Option<User>, FsError> {
     let (parts, uid) = (request.parts, request.caller.uid);
     // The lookup has just identified it, so a worker need not read `/proc` again.
-    let client: Option<Arc<Client>> = match parts.clients.recall(request.caller, request.now) {
+    let client: Option<Arc<Client>> = match parts.clients().recall(request.caller, request.now) {
         Some(client) => client,
         None => request.block_in(Lane::Process).map(|_| request.client().ok().flatten().cloned())?,
     };
     let Some(client) = client else { return Ok(Some(User::new(uid, None))) };
     let details: Arc<Details> = client.details();
-    let is_use: bool = access == Access::Run || parts.policy.program(&details) != Program::Other;
+    let is_use: bool = access == Access::Run || parts.policy().program(&details) != Program::Other;
     Ok(is_use.then(|| User::new(uid, details.working_directory.as_deref())))
 }
 
@@ -212,7 +213,7 @@ fn rewrite(request: &Request, number: InodeNo) -> Result<OpenFile, FsError> {
     let inode: Inode = request.inode(number)?;
     let executable: bool = attributes(request, number, &inode).mode & 0o111 != 0;
     let (draft, file) = start_file(request, &path_of(&inode.target), executable)?;
-    request.parts.inodes.set(number, draft.into());
+    request.parts.inodes().set(number, draft.into());
     record_open_draft(request, file.handle, number);
     Ok(file)
 }
@@ -237,10 +238,10 @@ fn read_back(request: &Request, install: &Arc<Install>, path: &str) -> Result<Wr
 fn open_inbox(request: &Request) -> Result<Handle, FsError> {
     let (parts, uid) = (request.parts, request.caller.uid);
     // The wrapper tries this at every `init`, so a uid that may only read is no cause for a log line.
-    parts.policy.admit_uid(uid).map_err(|reason| FsError::Errno(reason.errno()))?;
+    parts.policy().admit_uid(uid).map_err(|reason| FsError::Errno(reason.errno()))?;
     request.block_in(Lane::Process)?;
     let pid: u32 = request.client()?.map_or(0, |client| client.pid.0);
-    let session = parts.inbox.open(Sender { uid, pid, is_owner: parts.policy.speaks_for_owner(uid) });
+    let session = parts.storage().inbox().open(Sender { uid, pid, is_owner: parts.policy().speaks_for_owner(uid) });
     let full = || Reason::Limit("the inbox".to_owned(), inbox::MAX_SESSIONS, "sessions").at(inbox::FILE_NAME);
     session.map(Handle::Inbox).ok_or_else(full)
 }

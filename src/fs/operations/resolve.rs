@@ -22,7 +22,7 @@ pub fn resolve(request: &Request, path: &str) -> Result<Option<Target>, FsError>
     if let Some(target) = in_generation(request, &request.generation, path) {
         return Ok(Some(target));
     }
-    if request.parts.locks.exists(path) {
+    if request.parts.locks().exists(path) {
         return Ok(Some(Target::Lock(path.to_owned())));
     }
     if place.is_none() && is_empty_directory(request, path)? {
@@ -39,7 +39,7 @@ pub fn own_install(request: &Request, package: &str) -> Result<Option<Arc<Instal
 pub fn generation_listed(request: &Request, path: &str) -> Result<Option<Arc<Generation>>, FsError> {
     Ok(match request.client()? {
         Some(client) => client.generation_listed(path),
-        None => request.parts.view.seen_by_outsiders(path),
+        None => request.parts.view().seen_by_outsiders(path),
     })
 }
 
@@ -72,7 +72,7 @@ pub fn in_install(install: Arc<Install>, path: &str, inner: &str) -> Option<Targ
 }
 
 fn is_empty_directory(request: &Request, path: &str) -> Result<bool, FsError> {
-    match request.parts.view.empty_dirs.visibility(path) {
+    match request.parts.view().empty_dirs.visibility(path) {
         Some(Visibility::Listed) => Ok(true),
         Some(Visibility::Unlisted) => Ok(request.installer()?.is_ok()),
         None => {

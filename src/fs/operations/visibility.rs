@@ -13,7 +13,7 @@ use crate::package::{Origin, Package};
 
 /// Whether the package is private, and the caller has not got it from a source of its own. Its files do not exist for the caller.
 pub fn is_secret(request: &Request, package: &Package) -> bool {
-    !request.parts.policy.may_read(request.caller.uid, &package.origin)
+    !request.parts.policy().may_read(request.caller.uid, &package.origin)
 }
 
 /// Whether the caller's listing of the directory above leaves the package out. Terraform finds cached packages only by listing.
@@ -25,12 +25,12 @@ pub fn is_unlisted(request: &Request, package: &Package) -> Result<bool, FsError
     if !is_strangers(request, &package.origin) {
         return Ok(false);
     }
-    let is_client = |client: &&Arc<Client>| request.parts.policy.program(&client.details()) == Program::Client;
+    let is_client = |client: &&Arc<Client>| request.parts.policy().program(&client.details()) == Program::Client;
     let Some(client) = request.client_at(package.id.path())?.filter(is_client) else { return Ok(false) };
     if let Some(known) = client.trusts_any_cache.get() {
         return Ok(*known);
     }
-    let found: bool = request.parts.host.trusts_any_cache(request.block_in(Lane::Read)?, client.pid);
+    let found: bool = request.parts.host().trusts_any_cache(request.block_in(Lane::Read)?, client.pid);
     Ok(*client.trusts_any_cache.get_or_init(|| found))
 }
 
@@ -39,12 +39,17 @@ pub fn was_unlisted(request: &Request, package: &Package) -> bool {
     let is_trusting = |client: &Client| client.trusts_any_cache.get() == Some(&true);
     is_secret(request, package)
         || (is_strangers(request, &package.origin)
-            && request.parts.clients.recall(request.caller, request.now).flatten().is_some_and(|one| is_trusting(&one)))
+            && request
+                .parts
+                .clients()
+                .recall(request.caller, request.now)
+                .flatten()
+                .is_some_and(|one| is_trusting(&one)))
 }
 
 /// Whether neither the store's owner nor the caller vouches for a package that the caller could install for itself.
 fn is_strangers(request: &Request, origin: &Origin) -> bool {
-    let (policy, uid) = (&request.parts.policy, request.caller.uid);
+    let (policy, uid) = (request.parts.policy(), request.caller.uid);
     origin.uid.is_some_and(|sender| !policy.speaks_for_owner(sender))
         && !origin.is_known_to(uid)
         && policy.admit_uid(uid).is_ok()

@@ -16,7 +16,7 @@ use crate::fs::ids::{InodeNo, InstallNo, ProcessId, ThreadId};
 use crate::fs::inode::Target;
 use crate::fs::install::{Identity, Install, Publication, Sink, Writer};
 use crate::fs::journal::{
-    Bytes, DraftRecord, EntryKind, EntryRecord, OpenDraftRecord, PhaseRecord, Purpose, TailRecord,
+    DraftRecord, EntryKind, EntryRecord, Journal, OpenDraftRecord, PhaseRecord, Purpose, TailRecord,
 };
 use crate::fs::parts::Parts;
 use crate::package::PackageId;
@@ -32,7 +32,7 @@ pub struct Installs<'a> {
 
 impl<'a> Installs<'a> {
     pub fn new(parts: &'a Parts, blocking: Blocking) -> Self {
-        Self { parts, blocking, salvage: parts.staging.salvage(), installs: HashMap::new() }
+        Self { parts, blocking, salvage: parts.storage().salvage(blocking), installs: HashMap::new() }
     }
 
     pub fn restore(
@@ -48,23 +48,24 @@ impl<'a> Installs<'a> {
         let program: String = record.program.clone();
         let details = Details { name: program.clone(), ..Details::default() };
         let process = Process { id: pid, started: process_started, details };
-        let is_guest: bool = !parts.policy.speaks_for_owner(uid);
+        let is_guest: bool = !parts.policy().speaks_for_owner(uid);
         let identity = Identity { number, id, pid, process_started, uid, is_guest, program, started };
-        let install = Install::new(identity, parts.install_quota.take(uid).ok()?, Arc::clone(&parts.journal));
+        let install = parts.clients().new_install(identity).ok()?;
         install.draft().restore_install(&record);
         if let PhaseRecord::Published { generation, ref h1 } = record.phase {
             let package = generations.package(generation, &install.id, h1)?;
-            let leases = parts.blobs.lease(self.blocking, &package);
-            install.lock(self.blocking).keep(Publication { package, generation, leases, time: parts.host.now() });
+            let leases = parts.storage().blobs().lease(self.blocking, &package);
+            install.lock(self.blocking).keep(Publication { package, generation, leases, time: parts.host().now() });
         }
-        self.installs.insert(number, parts.clients.of_process(process).add_install(self.blocking, install));
+        self.installs.insert(number, parts.clients().of_process(process).add_install(self.blocking, install));
         Some(())
     }
 
     /// For an install whose draft is not in the journal. Its later files must not be published without its first.
     pub fn restore_as_failed(&self, pid: ProcessId, uid: u32, id: PackageId) -> Option<()> {
         let parts = self.parts;
-        let client: Arc<Client> = parts.clients.identify(self.blocking, &*parts.host, ThreadId(pid.0), uid).ok()??;
+        let client: Arc<Client> =
+            parts.clients().identify(self.blocking, &**parts.host(), ThreadId(pid.0), uid).ok()??;
         let install: Install = parts.new_install(id, &client, uid).ok()?;
         self.fail(&client.add_install(self.blocking, install), Reason::Interrupted);
         Some(())
@@ -73,7 +74,7 @@ impl<'a> Installs<'a> {
     fn fail(&self, install: &Install, reason: Reason) {
         install.draft().abandon();
         let refusal = Refusal {
-            time: self.parts.host.wall_clock(),
+            time: self.parts.host().wall_clock(),
             operation: "install".to_owned(),
             path: install.id.path().to_owned(),
             program: install.program.clone(),
@@ -81,7 +82,7 @@ impl<'a> Installs<'a> {
             uid: install.uid,
             reason: reason.to_string(),
         };
-        self.parts.report.refusal(self.blocking, refusal);
+        self.parts.report().refusal(self.blocking, refusal);
     }
 
     pub fn restore_entry(&mut self, entry: EntryRecord) -> Option<()> {
@@ -89,7 +90,8 @@ impl<'a> Installs<'a> {
         let restored: Result<(), Reason> = install.draft().restore_entry(&entry);
         let outcome: Result<(), Reason> = restored.and_then(|()| match entry.kind {
             EntryKind::File { bytes, length, .. } if install.draft().is_pending() => {
-                let sink: Sink = self.reopen(bytes, length, &install.full_path(&entry.path))?;
+                let (storage, path) = (self.parts.storage(), install.full_path(&entry.path));
+                let sink: Sink = storage.reopen_sink(self.blocking, &mut self.salvage, bytes, length, &path)?;
                 install.lock(self.blocking).restore_sink(entry.path, sink);
                 Ok(())
             }
@@ -101,45 +103,34 @@ impl<'a> Installs<'a> {
         Some(())
     }
 
-    fn reopen(&mut self, bytes: Bytes, length: u64, path: &str) -> Result<Sink, Reason> {
-        Ok(match bytes {
-            Bytes::Staged { spool } => Sink::Stage(self.salvage.take(&spool, path)?.writer_at(length)),
-            Bytes::Compared { file, may_differ } => {
-                let staging = may_differ.then(|| Arc::clone(&self.parts.staging));
-                Sink::Compare(self.parts.blobs.open(self.blocking, &file.into())?.0, staging)
-            }
-            Bytes::Discarded => Sink::Discard,
-        })
-    }
-
-    pub fn stage_tail(&self, tail: &TailRecord) {
+    pub fn stage_tail(&self, tail: &TailRecord, journal: &Journal) {
         let Some(install) = self.installs.get(&tail.install) else { return };
         if tail.length == 0 || !install.draft().is_pending() {
             return;
         }
         let stage = |bytes: Vec<u8>| {
-            install.lock(self.blocking).restore_bytes(&self.parts.blobs, &tail.path, tail.offset, &bytes)
+            install.lock(self.blocking).restore_bytes(self.parts.storage().blobs(), &tail.path, tail.offset, &bytes)
         };
-        if let Err(reason) = self.parts.journal.read_tail(tail).ok_or(Reason::Interrupted).and_then(stage) {
+        if let Err(reason) = journal.read_tail(tail).ok_or(Reason::Interrupted).and_then(stage) {
             self.fail(install, reason);
         }
     }
 
     pub fn restore_inode(&self, node: InodeNo, install: InstallNo, path: String) -> Option<&Arc<Install>> {
         let install: &Arc<Install> = self.installs.get(&install)?;
-        self.parts.inodes.set(node, Target::Draft(Arc::clone(install), path).into());
+        self.parts.inodes().set(node, Target::Draft(Arc::clone(install), path).into());
         Some(install)
     }
 
     pub fn restore_handle(&mut self, record: OpenDraftRecord) -> Option<()> {
         let OpenDraftRecord { handle, node, request, install, path, purpose } = record;
         let install: Arc<Install> = Arc::clone(self.restore_inode(node, install, path.clone())?);
-        let ticket = self.parts.handles.quota.take(install.uid).ok();
+        let ticket = self.parts.handles().quota.take(install.uid).ok();
         let open: Handle = match purpose {
             Purpose::Write { serial } => Handle::Writer(install, Writer { path, serial }),
             Purpose::Read { spool } => Handle::Staged(self.salvage.take(&spool, &install.full_path(&path)).ok()?),
         };
-        self.parts.handles.restore(handle, open, ticket, Some(request));
+        self.parts.handles().restore(handle, open, ticket, Some(request));
         Some(())
     }
 
@@ -147,7 +138,7 @@ impl<'a> Installs<'a> {
     pub fn finish(self) -> Vec<Arc<Install>> {
         self.salvage.finish();
         for install in self.installs.values().filter(|install| install.draft().holds_lock_back()) {
-            self.parts.locks.hold_back(Arc::clone(install), self.parts.host.now());
+            self.parts.locks().hold_back(Arc::clone(install), self.parts.host().now());
         }
         self.installs.into_values().collect()
     }

@@ -363,7 +363,7 @@ impl Model {
             sim.wait(Duration::from_secs(4000));
         }
         let (fs, status) = (sim.fs(), sim.fs().status());
-        assert!(status.installs.is_empty() && !fs.is_working() && fs.0.parts.clients.all().is_empty());
+        assert!(status.installs.is_empty() && !fs.is_working() && fs.parts().clients().all().is_empty());
         assert_eq!(sim.store.root().join("staging").read_dir().unwrap().count(), 0);
         let backings = sim.kernel.notices.lock().backings.len();
         assert_eq!((status.open_files, backings, sim.journal_bytes() <= 2 * 4096), (0, 0, true));

@@ -65,8 +65,8 @@ fn a_late_forget_takes_no_inode_from_a_retry() {
             (0..rounds).for_each(|_| sim.round());
             let (fs, package) = (sim.fs(), sim.store.current().unwrap().packages[PROVIDER.path()].clone());
             let file = crate::fs::path::PublishedFile::find(&package, "terraform-provider-p").unwrap();
-            fs.forget(fs.0.parts.inodes.numbers.of_path(PROVIDER.path()), 9);
-            fs.forget(fs.0.parts.inodes.numbers.of_file(&file), 9);
+            fs.forget(fs.parts().inodes().numbers.of_path(PROVIDER.path()), 9);
+            fs.forget(fs.parts().inodes().numbers.of_file(&file), 9);
             sim.wait(Duration::ZERO);
             assert!(sim.finish(opening).is_ok(), "after {rounds} rounds");
         });
@@ -118,7 +118,7 @@ fn a_directory_in_a_retry_outlasts_a_restart_and_a_late_forget() {
         // The retry has gone through the first two directories, and is about to ask for the third.
         sim.until(|| reader.requests().ends_with(&["open", "lookup", "lookup", "lookup"]));
         sim.restart();
-        sim.fs().forget(sim.fs().0.parts.inodes.numbers.of_path("h/n"), 1);
+        sim.fs().forget(sim.fs().parts().inodes().numbers.of_path("h/n"), 1);
         sim.wait(Duration::from_secs(5));
         assert_eq!(sim.finish(reading), Ok(PROVIDER.bytes()));
     });

@@ -96,8 +96,8 @@ fn the_open_that_publishes_remembers_that_it_is_a_retry() {
         installer.call(async |installer| installer.read_file(&format!("{}/LICENSE", PROVIDER.path())).await).unwrap();
         let reading = installer.begin(async |installer| installer.read_file(&PROVIDER.executable()).await);
         // Its first walk meets an inode that the server does not know.
-        let directory = sim.fs().0.parts.inodes.numbers.of_path(PROVIDER.path());
-        sim.until(|| sim.fs().0.parts.inodes.get(directory).is_some());
+        let directory = sim.fs().parts().inodes().numbers.of_path(PROVIDER.path());
+        sim.until(|| sim.fs().parts().inodes().get(directory).is_some());
         sim.fs().forget(directory, u64::MAX);
         assert_eq!(sim.finish(reading), Ok(PROVIDER.bytes()));
         assert!(is_published(sim, PROVIDER));
@@ -145,7 +145,7 @@ fn at_its_limit_of_installs_a_uid_finishes_those_that_it_has_begun() {
         let installer = Process::start_as(sim, "terraform", 1000);
         installer.call(async |installer| installer.mkdir_all(PROVIDER.path()).await).unwrap();
         let fs = sim.fs();
-        let others: Vec<_> = std::iter::from_fn(|| fs.0.parts.install_quota.take(1000).ok()).collect();
+        let others: Vec<_> = std::iter::from_fn(|| fs.parts().clients().install_quota.take(1000).ok()).collect();
         assert_eq!(others.len(), 4095);
         assert_eq!(installer.call(async |installer| installer.install(Build(1, 0)).await), Err(EMFILE));
         Process::start(sim, "tflint").call(async |root| root.install(PLUGIN).await).unwrap();

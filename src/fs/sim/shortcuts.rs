@@ -149,7 +149,7 @@ fn busy_threads_need_one_reading_of_their_process_and_an_idle_one_needs_its_own(
     Sim::run(Mode::Passthrough, |sim| {
         let _process = Process::start(sim, "terraform");
         let (fs, pid) = (sim.fs(), *sim.host.state().processes.keys().next_back().unwrap());
-        let clients = &fs.0.parts.clients;
+        let clients = fs.parts().clients();
         let identify = |thread| clients.identify(blocking(), &*sim.host, ThreadId(thread), 0).unwrap().unwrap();
         let is_known = |thread| {
             let caller = Caller { thread: ThreadId(thread), uid: 0, request: RequestId(0) };

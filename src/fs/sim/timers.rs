@@ -203,7 +203,7 @@ fn a_use_is_recorded_once_a_second() {
 fn at_its_limit_a_uid_waits_a_second_for_a_release() {
     Sim::run(Mode::Passthrough, |sim| {
         let (reader, fs) = (Process::start(sim, "ls"), sim.fs());
-        let mut held: Vec<_> = std::iter::from_fn(|| fs.0.parts.handles.quota.take(0).ok()).collect();
+        let mut held: Vec<_> = std::iter::from_fn(|| fs.parts().handles().quota.take(0).ok()).collect();
         let list = || reader.call(async |reader| reader.list("").await.map(drop));
         assert_eq!((list(), sim.host.elapsed()), (Err(libc::EMFILE), seconds(1)));
         sim.host.state().dropped_in_a_sleep = Some(Box::new(held.pop()));
