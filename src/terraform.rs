@@ -6,4 +6,5 @@ pub mod address;
 pub mod config;
 pub mod go_json;
 pub mod lockfile;
+pub mod programs;
 pub mod project;

@@ -45,7 +45,7 @@ use call::{Call, Setting};
 use client::Program;
 
 pub use arguments::named_cache;
-pub use client::{NotRun, is_client_name, is_wrapper, names_on_path};
+pub use client::{NotRun, is_wrapper, names_on_path};
 pub use links::{for_named_client, install, path_with_wrappers};
 pub use scratch::{private_store, sweep as sweep_scratch};
 

@@ -17,6 +17,7 @@ use crate::package::blocks;
 use crate::store::{Cause, Collection, Limits, Store};
 use crate::terraform::config;
 use crate::terraform::config::{TFLINT_PLUGINS, TFLINT_VARIABLE};
+use crate::terraform::programs;
 use crate::text::units;
 use crate::{sys, text, wrapper};
 
@@ -50,7 +51,7 @@ impl Run {
     pub fn run(self, store: &StorePlace) -> Result<()> {
         let command: Vec<OsString> = self.settings.wrapped(&self.command);
         let (program, arguments) = command.split_first().context("no command was given")?;
-        let is_client: bool = Path::new(program).file_name().is_some_and(wrapper::is_client_name);
+        let is_client: bool = Path::new(program).file_name().is_some_and(programs::is_client_name);
         let dir: Option<PathBuf> = self.dir.clone().or_else(|| wrapper::named_cache(arguments).filter(|_| is_client));
         let mut served: Option<PathBuf> = None;
         let in_checkout: Option<PathBuf> = new_mount_in_checkout(dir.clone()).filter(|_| {

@@ -169,7 +169,7 @@ pub fn read_lock_files(paths: &[PathBuf]) -> (Vec<LockFile>, Failures) {
 
 /// Fetches for the lock files under the working directory. The client can still install what fails here.
 pub fn prefetch(store: Result<Store>, program: &Path) {
-    let is_tofu: bool = program.file_name().is_some_and(|name| name.to_string_lossy().starts_with("tofu"));
+    let is_tofu: bool = Client::of_program(program) == Client::OpenTofu;
     if let Some(path) = [Client::Terraform, Client::OpenTofu].into_iter().find_map(config::streamed_input) {
         tracing::warn!(
             "nothing was prefetched: {} is a pipe or a device, which only the client may read",

@@ -11,6 +11,7 @@ use crate::control::live_mount;
 use crate::control::mount_options::Impossible;
 use crate::store::Store;
 use crate::terraform::config::{self, CACHE_VARIABLE, MAY_BREAK_VARIABLE, NO_MOUNT_VARIABLE, TFLINT_VARIABLE};
+use crate::terraform::programs;
 use crate::wrapper;
 
 /// Terragrunt takes its client from either of these.
@@ -169,7 +170,8 @@ impl Settings {
         let mut words: Vec<OsString> = Vec::new();
         for word in command {
             let follows_flag: bool = words.last().is_some_and(|last| TERRAGRUNT_FLAGS.iter().any(|flag| last == flag));
-            let is_program: bool = words.is_empty() && Path::new(word).file_name().is_some_and(wrapper::is_client_name);
+            let is_program: bool =
+                words.is_empty() && Path::new(word).file_name().is_some_and(programs::is_client_name);
             let wrapped: Option<OsString> = match word.to_str().and_then(|word| word.split_once('=')) {
                 _ if follows_flag || is_program => self.wrapper_for(word.as_ref()),
                 Some((flag, client)) if TERRAGRUNT_FLAGS.contains(&flag) => {

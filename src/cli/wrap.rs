@@ -12,6 +12,7 @@ use super::places::StorePlace;
 use super::progress::Bars;
 use super::{log, mounting};
 use crate::terraform::config;
+use crate::terraform::programs;
 use crate::{sys, text, wrapper};
 
 /// What a shell answers for a command that it cannot find.
@@ -37,7 +38,7 @@ pub struct Wrap {
 }
 
 fn client_name(name: &str) -> Result<OsString, String> {
-    if wrapper::is_client_name(name.as_ref()) && !name.contains('/') {
+    if programs::is_client_name(name.as_ref()) && !name.contains('/') {
         Ok(name.into())
     } else {
         Err("give terraform, tofu or tflint, perhaps followed by a version".to_owned())
@@ -63,7 +64,7 @@ pub fn act_as_client() -> Option<ExitCode> {
     let words: Vec<OsString> = std::env::args_os().collect();
     let (invoked_as, arguments) = words.split_first()?;
     let invoked_as: &Path = Path::new(invoked_as);
-    if !wrapper::is_client_name(invoked_as.file_name()?) {
+    if !programs::is_client_name(invoked_as.file_name()?) {
         return None;
     }
     let format = config::variable("PROVIDERFS_LOG_FORMAT").and_then(|name| log::Format::from_str(&name, true).ok());

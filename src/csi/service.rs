@@ -21,7 +21,7 @@ use super::messages::{
     RegistrationStatus, VolumeCapability,
 };
 use super::volumes::{Order, VolumeError, Volumes};
-use crate::wrapper;
+use crate::terraform::programs;
 
 /// The kubelet writes the keys that start with this, over any that a pod's author has written.
 const KUBELET_PREFIX: &str = "csi.storage.k8s.io/";
@@ -143,7 +143,7 @@ fn clients(context: &BTreeMap<String, String>) -> Result<BTreeSet<String>, Statu
     let names: BTreeSet<String> =
         list.split([',', ' ', '\t', '\r', '\n']).filter(|name| !name.is_empty()).map(str::to_ascii_lowercase).collect();
     let is_client = |name: &String| {
-        name.len() <= MAX_CLIENT_NAME && wrapper::is_client_name(name.as_ref()) && !name.contains(['/', '\0'])
+        name.len() <= MAX_CLIENT_NAME && programs::is_client_name(name.as_ref()) && !name.contains(['/', '\0'])
     };
     if names.len() > MAX_CLIENTS || !names.iter().all(is_client) {
         return Err(Status::invalid_argument(format!(

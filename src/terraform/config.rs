@@ -47,6 +47,12 @@ impl Client {
         if !has(Self::Terraform) && has(Self::OpenTofu) { Self::OpenTofu } else { Self::Terraform }
     }
 
+    /// A guess from the file's name.
+    pub fn of_program(path: &Path) -> Self {
+        let is_tofu: bool = path.file_name().is_some_and(|name| name.to_string_lossy().contains("tofu"));
+        if is_tofu { Self::OpenTofu } else { Self::Terraform }
+    }
+
     pub fn program(self) -> &'static str {
         match self {
             Self::Terraform => "terraform",

@@ -13,6 +13,7 @@ use std::process::{Command, ExitStatus};
 
 use crate::sys;
 use crate::terraform::config::{self, Client};
+use crate::terraform::programs::is_client_name;
 
 /// A word `PROGRAM:CALL` for each client that a wrapper has started above this process. Both are hashes.
 const CALLS_VARIABLE: &str = "PROVIDERFS_CALLS";
@@ -30,17 +31,6 @@ pub struct Program {
     pub path: PathBuf,
     /// The value for [`PROJECT_VARIABLE`].
     project: Option<String>,
-}
-
-/// `terraform`, `tofu` or `tflint`, perhaps with a version, as in `terraform1.9.8` and `tofu-1.11`.
-pub fn is_client_name(name: &OsStr) -> bool {
-    let name: &str = name.to_str().unwrap_or_default();
-    let Some(rest) = ["terraform", "tofu", "opentofu", "tflint"].iter().find_map(|client| name.strip_prefix(client))
-    else {
-        return false;
-    };
-    let version: &str = rest.trim_start_matches(['-', '_', '@']).trim_start_matches('v');
-    rest.is_empty() || version.starts_with(|first: char| first.is_ascii_digit())
 }
 
 /// The names of the real clients on `PATH`.
@@ -125,7 +115,7 @@ impl Program {
 
     /// A guess that runs nothing.
     pub fn client_by_name(&self) -> Client {
-        if self.name().to_string().contains("tofu") { Client::OpenTofu } else { Client::Terraform }
+        Client::of_program(&self.path)
     }
 
     pub fn command(&self, arguments: &[OsString]) -> Command {
@@ -135,22 +125,5 @@ impl Program {
         command.args(arguments).env(CALLS_VARIABLE, calls.trim_start());
         command.envs(self.project.iter().map(|project| (PROJECT_VARIABLE, project)));
         command
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn clients_are_told_from_their_neighbours() {
-        for name in ["terraform", "tofu", "terraform1.9.8", "terraform_1.9", "tofu-1.11.5", "terraform-v1.5", "tflint"]
-        {
-            assert!(is_client_name(name.as_ref()), "{name}");
-        }
-        for name in ["terraform-docs", "terraform-ls", "terraformer", "tofuenv", "terragrunt", "tflint-ruleset-aws", ""]
-        {
-            assert!(!is_client_name(name.as_ref()), "{name}");
-        }
     }
 }

@@ -7,10 +7,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 
-use super::client::{self, fingerprint, is_client_name, is_wrapper};
+use super::client::{self, fingerprint, is_wrapper};
 use super::scratch::{self, WRAPPER_PREFIX};
 use crate::sys::files::set_link;
 use crate::terraform::config;
+use crate::terraform::programs::is_client_name;
 
 fn this_program() -> Result<PathBuf> {
     // macOS gives the path that was typed, which may be a link.

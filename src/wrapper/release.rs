@@ -8,12 +8,13 @@ use std::process::{Command, Stdio};
 use serde::{Deserialize, Serialize};
 
 use super::arguments::ARGUMENT_VARIABLES;
-use super::client::{Program, fingerprint, is_client_name};
+use super::client::{Program, fingerprint};
 use super::scratch::{self, VERSION_PREFIX};
 use crate::store::Limits;
 use crate::sys;
 use crate::terraform::address::{Platform, Version};
 use crate::terraform::config::Client;
+use crate::terraform::programs::is_client_name;
 use crate::terraform::project::Dialect;
 
 /// The real clients are larger than this, and the shims that bear their names are smaller.

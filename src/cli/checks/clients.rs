@@ -13,6 +13,7 @@ use crate::store::Store;
 use crate::store::import::{self, Form};
 use crate::terraform::address::Platform;
 use crate::terraform::config::{self, Client, Config, Location, MAY_BREAK_VARIABLE};
+use crate::terraform::programs;
 use crate::text::progress::Silent;
 use crate::{sys, text, wrapper};
 
@@ -41,7 +42,7 @@ pub fn plain_cache() -> Verdict {
 }
 
 pub fn wrappers() -> Verdict {
-    let names = ["terraform", "tofu", "tflint"].into_iter();
+    let names = programs::NAMES.into_iter();
     match names.filter_map(config::program_on_path).find(|path| !wrapper::is_wrapper(path)) {
         None => fine("it is in front of each client on PATH"),
         Some(path) => (
@@ -164,7 +165,7 @@ pub fn terragrunt(point: &Path) -> Verdict {
 
 pub fn architectures() -> Vec<Verdict> {
     let native: Platform = Platform::native();
-    let misfits = ["terraform", "tofu", "tflint", "terragrunt"].into_iter().filter_map(|name| {
+    let misfits = programs::NAMES.into_iter().chain(["terragrunt"]).filter_map(|name| {
         let path: PathBuf = config::program_on_path(name)?;
         let target: Target =
             Target::of_file(&File::open(&path).ok()?).filter(|target| !target.suits(&native.os, &native.arch))?;

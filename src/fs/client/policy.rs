@@ -8,8 +8,8 @@ use crate::control::mount_options::{Installers, MountOptions};
 use crate::fs::error::Reason;
 use crate::fs::host::Details;
 use crate::package::Origin;
+use crate::terraform::programs;
 
-const CLIENTS: [&str; 3] = ["terraform", "tofu", "tflint"];
 /// Cut to the 15 bytes that the kernel keeps of a name.
 const PLUGINS: [&str; 2] = ["terraform-provi", "tflint-ruleset-"];
 
@@ -94,7 +94,7 @@ impl Policy {
 
     fn is_installer(&self, name: &str) -> bool {
         let starts = |prefixes: &[&str]| prefixes.iter().any(|prefix| name.starts_with(prefix));
-        (starts(&CLIENTS) && !starts(&PLUGINS)) || self.programs.iter().any(|glob| glob.is_match(name))
+        (starts(&programs::NAMES) && !starts(&PLUGINS)) || self.programs.iter().any(|glob| glob.is_match(name))
     }
 
     fn is_installer_path(&self, path: &Path) -> bool {
@@ -111,7 +111,7 @@ mod tests {
     fn clients_install_and_their_plugins_do_not() {
         let programs = vec![globset::Glob::new("/opt/*/tf").unwrap().compile_matcher()];
         let policy = Policy { programs, ..Policy::new(&MountOptions::default(), 0, 0) };
-        for name in ["terraform", "terraform1.5.7", "terraform_1.9", "tofu", "tflint"] {
+        for name in ["terraform", "terraform1.5.7", "terraform_1.9", "tofu", "opentofu", "tflint"] {
             assert!(policy.is_installer(name), "{name}");
         }
         for name in ["terragrunt", "terraform-provi", "terraform-provider-aws", "tflint-ruleset-aws", "cp", "tf"] {
