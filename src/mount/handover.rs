@@ -23,8 +23,6 @@ use crate::{fs, sys};
 pub use terms::{Terms, VERSION};
 pub use turn::Turn;
 
-/// Asks a supervisor or a server for a reload.
-pub const RELOAD_SIGNAL: i32 = libc::SIGUSR1;
 /// Asks a supervisor or a server to end without unmounting, because another process holds the connection.
 pub const LEAVE_SIGNAL: i32 = libc::SIGUSR2;
 /// The exit status of a server that has made way.
@@ -40,7 +38,7 @@ pub struct Handover {
     pub journal: File,
     /// The open file on which the servers hold their leases.
     pub leases: File,
-    /// The directory that the mount hides. Commands reach it through the supervisor's descriptor.
+    /// The directory that the mount hides.
     pub underneath: Option<File>,
 }
 

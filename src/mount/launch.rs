@@ -25,9 +25,8 @@ use crate::sys::process::Process;
 pub const START_TIMEOUT: Duration = Duration::from_secs(60);
 /// A supervisor's exit status when the error that it has reported is [`Impossible`].
 pub const CANNOT_MOUNT: i32 = 3;
-/// A server's later lines. It writes the first every second while it is well.
+/// The line that a server writes every second while it is well.
 pub const HEARTBEAT: &str = r#""alive""#;
-pub const RELOAD_REQUEST: &str = r#""reload""#;
 
 /// How this process logs, and so how the supervisor or server that it starts does.
 pub static LOG_FORMAT: OnceLock<&str> = OnceLock::new();
@@ -121,15 +120,10 @@ pub fn start_supervisor(plan: &Plan, handover: Option<&Handover>) -> Result<()> 
 
 /// The server that has given this status, if this process can see it.
 pub fn server(point: &MountPoint, status: &Status) -> Option<Process> {
-    processes(point).into_iter().find(|process| process.pid == status.mount.pid)
-}
-
-/// The supervisor and the server of the mount at this point, as far as this process can see them.
-pub fn processes(point: &MountPoint) -> Vec<Process> {
-    // These are the arguments that `spawn` gives them: `providerfs --store STORE daemon ROLE … POINT`.
+    // In another PID namespace, the id can be any process's. `spawn` gives `providerfs --store STORE daemon ROLE … POINT`.
     let is_of_mount = |process: &Process| match process.arguments().as_slice() {
         [_, _, _, subcommand, .., last] => subcommand == "daemon" && **last == *point.path().to_string_lossy(),
         _ => false,
     };
-    Process::all().filter(|process| process.name() == "providerfs" && is_of_mount(process)).collect()
+    Process::open(status.mount.pid).ok().filter(is_of_mount)
 }

@@ -1,6 +1,6 @@
 //! The plain directory that a mount hides, and the packages in it, which are called the *originals*.
 //!
-//! The supervisor opens that directory before it mounts. Its descriptor still leads there, also for a user who is not root.
+//! The supervisor opens that directory before it mounts. Its descriptor still leads there, and is part of the handover.
 
 use std::fs::File;
 use std::path::{Path, PathBuf};
@@ -9,7 +9,8 @@ use std::sync::Arc;
 use anyhow::{Context, Result, anyhow};
 use walkdir::WalkDir;
 
-use super::{MountPoint, State, launch};
+use super::handover::offers::{self, SUPERVISOR};
+use super::{MountPoint, State};
 use crate::package::{Origin, PACKAGE_DEPTH};
 use crate::store::import::{self, Source};
 use crate::store::{Generation, Store};
@@ -37,12 +38,13 @@ pub fn size_of(path: &Path) -> u64 {
 
 impl Underneath {
     pub fn open(point: &MountPoint) -> Result<Self> {
-        let status = match point.state()? {
-            State::Serving(status) => status,
+        match point.state()? {
+            State::Serving(_) => {}
             state => return Err(anyhow!(point.problem(&state).unwrap_or_default())),
-        };
-        let supervisor = launch::server(point, &status).and_then(|server| server.parent());
-        let directory: File = supervisor.and_then(|process| process.reopen_descriptor(point.path())).with_context(|| {
+        }
+        let handover =
+            point.entry()?.and_then(|entry| offers::take(&entry.source, point.path(), &entry.device, SUPERVISOR));
+        let directory: File = handover.transpose()?.and_then(|handover| handover.underneath).with_context(|| {
             let word: String = text::shell_path(point.path());
             format!(
                 "the directory under {point} is out of reach; run this as the user who mounted it and in the same container, \

@@ -13,7 +13,7 @@ use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
 
 use super::blocker;
-use super::handover::{Handover, LEAVE_SIGNAL, MADE_WAY, RELOAD_SIGNAL, Turn};
+use super::handover::{Handover, LEAVE_SIGNAL, MADE_WAY, Turn};
 use super::launch::{Plan, START_TIMEOUT};
 use super::listener::spawn;
 use crate::control::status::{MountInfo, Status};
@@ -27,7 +27,7 @@ pub fn serve(plan: &Plan, handover: Handover, serving: impl FnOnce()) -> Result<
     sys::daemon::raise_descriptor_limit();
     sys::buffers::map_large_allocations();
     let mut signals = sys::daemon::stop_signals()?;
-    [RELOAD_SIGNAL, LEAVE_SIGNAL].into_iter().try_for_each(|signal| signals.add_signal(signal))?;
+    signals.add_signal(LEAVE_SIGNAL)?;
     let mut setup: Setup = load(plan, &handover)?;
 
     // Neither of these may end before the process does: the next server would start, or find its backings closed.

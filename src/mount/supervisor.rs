@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
 
-use super::handover::{Handover, LEAVE_SIGNAL, RELOAD_SIGNAL, Terms, offers};
+use super::handover::{Handover, LEAVE_SIGNAL, Terms, offers};
 use super::launch::Plan;
 use super::{State, apparmor, listener, machine};
 use crate::control::mount_options::Impossible;
@@ -25,7 +25,7 @@ const QUICK_FAILURE: Duration = Duration::from_millis(1500);
 /// must hold the mount point's lock until `serving` is called.
 pub fn supervise(plan: &Plan, taken: Option<Handover>, serving: impl FnOnce()) -> Result<()> {
     let (mut signals, events) = (sys::daemon::stop_signals()?, channel::<Event>());
-    [libc::SIGCHLD, RELOAD_SIGNAL, LEAVE_SIGNAL].into_iter().try_for_each(|signal| signals.add_signal(signal))?;
+    [libc::SIGCHLD, LEAVE_SIGNAL].into_iter().try_for_each(|signal| signals.add_signal(signal))?;
     let sender = events.0.clone();
     listener::spawn("signals", move || signals.forever().for_each(|signal| drop(sender.send(Event::Signal(signal)))))?;
     let (pinner, installed) = (Pinner::start(plan.point.path())?, sys::daemon::installed_program());

@@ -19,7 +19,7 @@ const NAMED_HOLDERS: usize = 20;
 
 /// Returns whether anything was mounted.
 pub fn unmount(point: &MountPoint, timeout: Duration, lazy: bool) -> Result<bool> {
-    let processes: Vec<Process> = if lazy { Vec::new() } else { launch::processes(point) };
+    let mut processes: Vec<Process> = Vec::new();
     let start: Instant = Instant::now();
     let mut delay: Duration = FIRST_DELAY;
     let mut was_mounted: bool = false;
@@ -29,8 +29,14 @@ pub fn unmount(point: &MountPoint, timeout: Duration, lazy: bool) -> Result<bool
         if point.entry()?.is_none() {
             return Ok(was_mounted);
         }
+        let status: Option<Status> = if lazy { None } else { status(point) };
+        if let Some(server) = status.as_ref().and_then(|status| launch::server(point, status)) {
+            processes = server.parent().filter(Process::is_this_program).into_iter().chain([server]).collect();
+        }
         // Between two files an installer has nothing open, so the kernel would let the mount go.
-        let installers: Vec<String> = if lazy { Vec::new() } else { installers(point) };
+        let installs = status.into_iter().flat_map(|status| status.installs);
+        let installers: Vec<String> =
+            installs.map(|one| format!("{} (pid {}) is installing {}", one.program, one.pid, one.package)).collect();
         let attempt = || sys::mounts::unmount(point.path(), lazy);
         match if installers.is_empty() { attempt() } else { Err(io::ErrorKind::ResourceBusy.into()) } {
             Ok(()) => break,
@@ -55,12 +61,10 @@ pub fn unmount(point: &MountPoint, timeout: Duration, lazy: bool) -> Result<bool
 }
 
 /// A child asks the mount. If no server answered, a thread of this process would itself keep the mount busy.
-fn installers(point: &MountPoint) -> Vec<String> {
+fn status(point: &MountPoint) -> Option<Status> {
     let mut probe = sys::daemon::program(sys::daemon::THIS_PROGRAM.as_ref());
-    let output = probe.args(["status", "--json", "--timeout=1s"]).arg(point.path()).output();
-    let status: Option<Status> = output.ok().and_then(|output| serde_json::from_slice(&output.stdout).ok());
-    let installs = status.into_iter().flat_map(|status| status.installs);
-    installs.map(|one| format!("{} (pid {}) is installing {}", one.program, one.pid, one.package)).collect()
+    let output = probe.args(["status", "--json", "--timeout=1s"]).arg(point.path()).output().ok()?;
+    serde_json::from_slice(&output.stdout).ok()
 }
 
 fn busy(point: &MountPoint, installers: Vec<String>) -> anyhow::Error {

@@ -1,6 +1,6 @@
 //! A server's main thread, which watches the callers' processes and decides when the server ends.
 
-use std::io::{self, Write};
+use std::io;
 use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
@@ -8,8 +8,7 @@ use anyhow::{Context, Result};
 
 use crate::fs::{Blocking, Fs};
 use crate::mount::fuse::Gate;
-use crate::mount::handover::{Handover, LEAVE_SIGNAL, RELOAD_SIGNAL, Turn};
-use crate::mount::launch::RELOAD_REQUEST;
+use crate::mount::handover::{Handover, LEAVE_SIGNAL, Turn};
 use crate::sys;
 use crate::sys::mounts::TableWatch;
 
@@ -54,9 +53,6 @@ impl MainLoop<'_> {
                 Ok(Event::Ended(outcome)) => {
                     self.handover.note_cut_installs();
                     return outcome.map(|()| Ending::Unmounted).context("the FUSE connection failed");
-                }
-                Ok(Event::Signal(RELOAD_SIGNAL)) => {
-                    let _ = writeln!(io::stdout(), "{RELOAD_REQUEST}");
                 }
                 Ok(Event::Signal(LEAVE_SIGNAL)) => must_leave = true,
                 // A mount that is being taken over is not this server's to end.

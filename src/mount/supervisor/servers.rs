@@ -10,8 +10,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail};
 
 use crate::mount::fuse::Pinner;
-use crate::mount::handover::{Handover, LEAVE_SIGNAL, MADE_WAY, RELOAD_SIGNAL, offers};
-use crate::mount::launch::{self, HEARTBEAT, Plan, RELOAD_REQUEST, Role, START_TIMEOUT};
+use crate::mount::handover::{Handover, LEAVE_SIGNAL, MADE_WAY, offers};
+use crate::mount::launch::{self, HEARTBEAT, Plan, Role, START_TIMEOUT};
 use crate::mount::listener::Listener;
 use crate::store::Lease;
 use crate::text::units;
@@ -158,7 +158,6 @@ impl<'a> Servers<'a> {
     fn handle(&mut self, event: Event) {
         match event {
             Event::Signal(libc::SIGCHLD) => {}
-            Event::Signal(RELOAD_SIGNAL) => _ = self.reload.get_or_insert_default(),
             Event::Signal(LEAVE_SIGNAL) => self.end(Ending::Left, LEAVE_SIGNAL),
             Event::Signal(_) if self.around.plan.is_rolling => self.end(Ending::Left, LEAVE_SIGNAL),
             Event::Signal(_) => self.end(Ending::Stopped, libc::SIGTERM),
@@ -169,10 +168,8 @@ impl<'a> Servers<'a> {
             Event::Line(_, Some(line)) => {
                 self.silent_ticks = 0;
                 self.around.pinner.hear(&line);
-                match line.as_str() {
-                    HEARTBEAT => (self.failing, self.failures) = (None, 0),
-                    RELOAD_REQUEST => _ = self.reload.get_or_insert_default(),
-                    _ => {}
+                if line == HEARTBEAT {
+                    (self.failing, self.failures) = (None, 0);
                 }
             }
             Event::Line(_, None) => {}

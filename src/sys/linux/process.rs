@@ -192,12 +192,6 @@ impl Process {
         Some(entries.filter_map(|entry| self.link(&format!("fd/{}", entry.file_name().display()))).collect())
     }
 
-    /// Opens what one of its descriptors with this path leads to, even if the path now leads elsewhere.
-    pub fn reopen_descriptor(&self, path: &Path) -> Option<File> {
-        let mut entries = std::fs::read_dir(super::daemon::short_path(&self.directory, "fd")).ok()?.flatten();
-        File::open(entries.find(|entry| entry.path().read_link().is_ok_and(|target| target == path))?.path()).ok()
-    }
-
     /// What it runs, works in, holds open or maps, in that order. Sends no mount a request.
     pub fn holds(&self) -> Vec<PathBuf> {
         let maps: String = self.read("maps").unwrap_or_default();
