@@ -131,7 +131,7 @@ impl Driver {
             self.endpoint = None;
             self.endpoint = Some(Endpoint::listen(&self.service)?);
         }
-        self.service.volumes.lock().mend()
+        self.service.volumes.lock().fix()
     }
 
     fn try_to_lead(&mut self) -> Result<bool> {

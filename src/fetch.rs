@@ -4,12 +4,12 @@
 //! others. So each package is downloaded once.
 
 mod demand;
+mod endpoint;
 mod error;
 mod found;
 pub mod relock;
 pub mod remote;
 mod sources;
-mod supplier;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -25,7 +25,7 @@ use crate::sys::parallel;
 use crate::terraform::address::{Platform, Version};
 use crate::text::progress::Progress;
 
-pub use demand::{Demand, Lock, Wanted};
+pub use demand::{Demand, LockEntry, Wanted};
 pub use error::{FetchError, contain};
 pub use found::{Found, Place};
 pub use sources::Sources;
@@ -34,7 +34,7 @@ pub struct Fetched {
     pub package: Arc<Package>,
     pub outcome: Outcome,
     /// The lock files that name it, but lack the `h1:` by which a client would trust the cache.
-    pub incomplete_locks: Vec<Lock>,
+    pub incomplete_locks: Vec<LockEntry>,
 }
 
 #[derive(Default)]
@@ -177,8 +177,8 @@ impl Fetch<'_> {
 
 impl Report {
     fn note(&mut self, wanted: &Wanted, package: Arc<Package>, outcome: Outcome) {
-        let is_incomplete = |lock: &&Lock| lock.admits(&package) && !lock.hashes.contains(&package.h1);
-        let incomplete_locks: Vec<Lock> = wanted.locks.iter().filter(is_incomplete).cloned().collect();
+        let is_incomplete = |lock: &&LockEntry| lock.admits(&package) && !lock.hashes.contains(&package.h1);
+        let incomplete_locks: Vec<LockEntry> = wanted.locks.iter().filter(is_incomplete).cloned().collect();
         self.fetched.push(Fetched { package, outcome, incomplete_locks });
     }
 

@@ -75,7 +75,7 @@ pub use handle::Listing;
 pub use host::{Blocking, Host, Kernel, Linux};
 pub use ids::{BackingId, Caller, HandleId, InodeNo, LockOwner, ProcessId, RequestId, ThreadId};
 pub use journal::{VERSION as JOURNAL_VERSION, journal_version, last_server, unfinished_installs};
-pub use locks::{Holder, Wish};
+pub use locks::{LockHolder, LockRequest};
 pub use parts::Setup;
 pub use request::Request;
 
@@ -129,13 +129,13 @@ impl Fs {
     }
 
     /// Takes an `fcntl` lock. A caller that must wait is put in a queue, and holds no thread.
-    pub fn lock(&self, caller: Caller, asker: Holder, wish: Wish, reply: impl Reply<()>) {
+    pub fn lock(&self, caller: Caller, asker: LockHolder, wanted: LockRequest, reply: impl Reply<()>) {
         let dispatcher = Arc::downgrade(&self.dispatcher);
-        let prepare = move |request: &Request| operations::prepare_lock(request, asker.handle, wish.is_exclusive);
+        let prepare = move |request: &Request| operations::prepare_lock(request, asker.handle, wanted.is_exclusive);
         self.run(caller, Operation::ByHandle("lock"), prepare, move |path: Result<Option<String>, i32>| {
             match (path, dispatcher.upgrade()) {
                 (Ok(Some(path)), Some(core)) => {
-                    core.parts.locks().lock(&path, caller, asker, wish.may_wait, Box::new(reply))
+                    core.parts.locks().lock(&path, caller, asker, wanted.may_wait, Box::new(reply))
                 }
                 (other, _) => reply(other.map(drop)),
             }

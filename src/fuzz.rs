@@ -175,7 +175,7 @@ fn zip(bytes: &[u8]) -> bool {
     std::fs::write(&source.path, bytes).unwrap();
     let hashed =
         import::unpack(&source, Origin::new("", ""), None, &Silent).map(|candidate| candidate.package.h1.clone());
-    let report = import::import(&store, &[source], import::Manner::Add, Cause::command(""), &Silent).unwrap();
+    let report = import::import(&store, &[source], import::Mode::Add, Cause::command(""), &Silent).unwrap();
     assert!(store.verify(&Silent).unwrap().packages.is_empty());
     assert_eq!(scratch.path().join("store/staging").read_dir().unwrap().count(), 0);
     match &report.results[0] {

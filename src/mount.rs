@@ -33,7 +33,7 @@ pub use handover::Handover;
 #[cfg(feature = "csi")]
 pub use hold::Holder;
 pub use hold::hold;
-pub use launch::{CANNOT_MOUNT, LOG_FORMAT, Plan, Role, report_start};
+pub use launch::{CANNOT_MOUNT, LOG_FORMAT, MountSpec, Role, report_start};
 pub use leave::leave;
 #[cfg(feature = "csi")]
 pub use listener::open_ready_port;
@@ -42,6 +42,6 @@ pub use originals::{Original, Underneath};
 pub use point::{MountPoint, State, TooManyReaders};
 pub use reload::reload;
 pub use server::serve;
-pub use start::{Manner, Started, start};
+pub use start::{Mode, Started, start};
 pub use supervisor::supervise;
 pub use unmount::unmount;

@@ -13,7 +13,7 @@ use crate::sys::process::Process;
 const HANDSHAKE_VARIABLE: &str = "PLUGIN_PROTOCOL_VERSIONS";
 const GRACE: Duration = Duration::from_secs(5);
 
-pub struct Holder {
+pub struct PluginUser {
     pub process: Process,
     pub package: PackageId,
     /// If not, it only has a file open.
@@ -33,8 +33,8 @@ fn copied_package(path: &Path, store: Option<&Path>) -> Option<PackageId> {
 }
 
 /// Those on the mounts and shared copies of this store, or of any.
-pub fn find(store: Option<&Path>) -> Vec<Holder> {
-    let mut holders: Vec<Holder> = Vec::new();
+pub fn find(store: Option<&Path>) -> Vec<PluginUser> {
+    let mut holders: Vec<PluginUser> = Vec::new();
     for process in Process::all() {
         let mut held: Vec<PathBuf> = process.holds();
         // Reading the mounts of every process would be slow on a busy node.
@@ -56,7 +56,7 @@ pub fn find(store: Option<&Path>) -> Vec<Holder> {
         let is_orphan: bool = is_orphan(&process);
         for id in held.iter().filter_map(|path| package(path)).collect::<BTreeSet<PackageId>>() {
             if let Ok(process) = process.try_clone() {
-                holders.push(Holder { process, runs: running.as_ref() == Some(&id), package: id, is_orphan });
+                holders.push(PluginUser { process, runs: running.as_ref() == Some(&id), package: id, is_orphan });
             }
         }
     }

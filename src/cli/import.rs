@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::places::StorePlace;
 use super::progress::Bars;
 use super::{Reported, arrival, output};
-use crate::store::import::{self, Given, ImportError, Manner, Naming, Report, Source};
+use crate::store::import::{self, Given, ImportError, Mode, Naming, Report, Source};
 use crate::store::{Cause, Store};
 use crate::terraform::address::Platform;
 use crate::text;
@@ -58,8 +58,8 @@ impl Import {
                 Err(error) => fail(path, error),
             }
         }
-        let manner: Manner = if self.replace { Manner::Replace } else { Manner::Add };
-        let report: Report = import::import(&store, &sources, manner, Cause::command(reason(&self.paths)), &Bars)?;
+        let mode: Mode = if self.replace { Mode::Replace } else { Mode::Add };
+        let report: Report = import::import(&store, &sources, mode, Cause::command(reason(&self.paths)), &Bars)?;
         let mut packages: Vec<Value> = Vec::new();
         for (source, result) in sources.iter().zip(report.results) {
             match result {

@@ -23,7 +23,7 @@ use super::{Arguments, log};
 use crate::control::live_mount::{self, STATUS_FILE};
 use crate::control::mount_options::{Impossible, MountOptions};
 use crate::control::remembered::Remembered;
-use crate::mount::{Manner, MountPoint, State};
+use crate::mount::{Mode, MountPoint, State};
 use crate::store::Store;
 use crate::terraform::config::{self, TFLINT_PLUGINS};
 use crate::{sys, text};
@@ -116,8 +116,8 @@ pub fn provide(store: &StorePlace, dir: Option<PathBuf>, options: &MountOptions)
     // With no flags of its own, it makes the mount that was there before a reboot.
     let before = Remembered::at(point.path()).filter(|_| options.arguments().is_empty() && !is_live(point.path()));
     let earlier = match before.and_then(|before| MountOptions::from_arguments(&before.options).ok()) {
-        Some(options) => mount::ensure(store, &point, &options, Manner::Again)?,
-        None => mount::ensure(store, &point, options, Manner::Background)?,
+        Some(options) => mount::ensure(store, &point, &options, Mode::Again)?,
+        None => mount::ensure(store, &point, options, Mode::Background)?,
     };
     let served: PathBuf =
         earlier.map_or_else(|| store.path_to_mount(point.path()), |status| Ok(status.mount.store.into()))?;
@@ -137,7 +137,7 @@ pub fn mount_again(dir: Option<PathBuf>) {
     };
     let store: StorePlace = StorePlace::new(Some(store));
     let options = MountOptions::from_arguments(&options).map_err(anyhow::Error::from);
-    if let Err(error) = options.and_then(|options| mount::ensure(&store, &point, &options, Manner::Again)) {
+    if let Err(error) = options.and_then(|options| mount::ensure(&store, &point, &options, Mode::Again)) {
         let word: String = text::shell_path(point.path());
         tracing::warn!("cannot mount {point} again (`providerfs unmount {word}` ends these attempts): {error:#}");
     }

@@ -16,7 +16,7 @@ pub const STATUS_FILE: &str = ".providerfs-status";
 /// the store, this also reaches a mount whose store has been replaced.
 pub const REFRESH_FILE: &str = ".providerfs-refresh";
 /// A mount that takes longer is passed over. It catches up by itself when it runs again.
-const PATIENCE: Duration = Duration::from_secs(1);
+const TIMEOUT: Duration = Duration::from_secs(1);
 
 /// The part of the status that is needed outside the commands for mounts. An older server lacks these fields.
 #[derive(Default, Deserialize)]
@@ -101,13 +101,13 @@ pub fn summary(mount: &Path) -> Option<Summary> {
 /// Has the mount catch up with its store.
 pub fn refresh(mount: &Path) {
     let path: PathBuf = mount.join(REFRESH_FILE);
-    within(PATIENCE, move || drop(path.symlink_metadata()));
+    within(TIMEOUT, move || drop(path.symlink_metadata()));
 }
 
 /// The same, and returns what it says then.
 pub fn fresh_summary(mount: &Path) -> Option<Summary> {
     let mount: PathBuf = mount.to_owned();
-    within(PATIENCE, move || {
+    within(TIMEOUT, move || {
         let _not_found = mount.join(REFRESH_FILE).symlink_metadata();
         summary(&mount)
     })?

@@ -113,7 +113,7 @@ pub struct Volumes {
     /// That of the node's mount, if it is known to be alive.
     device: Option<String>,
     /// Whether every volume has that mount.
-    are_mended: bool,
+    are_fixed: bool,
 }
 
 impl Volumes {
@@ -127,12 +127,12 @@ impl Volumes {
         Bind::of(wrapper, false)
             .context("cannot bind a directory; the driver needs a privileged container, and Linux 5.12 or later")?;
         let (driver, point, wrapper) = (driver.to_owned(), point.clone(), wrapper.to_owned());
-        Ok(Self { driver, pods, point, wrapper, device: None, are_mended: false })
+        Ok(Self { driver, pods, point, wrapper, device: None, are_fixed: false })
     }
 
     pub fn set_device(&mut self, device: Option<&str>) {
         if self.device.as_deref() != device {
-            (self.device, self.are_mended) = (device.map(str::to_owned), false);
+            (self.device, self.are_fixed) = (device.map(str::to_owned), false);
         }
     }
 
@@ -207,22 +207,22 @@ impl Volumes {
     }
 
     /// Once the node has a new mount, binds that into every volume. A fault in one does not hold up the others.
-    pub fn mend(&mut self) -> anyhow::Result<()> {
-        if self.are_mended || self.device.is_none() {
+    pub fn fix(&mut self) -> anyhow::Result<()> {
+        if self.are_fixed || self.device.is_none() {
             return Ok(());
         }
         let table: Table = Table::read()?;
-        let mend_one = |target: &Path| {
+        let fix_one = |target: &Path| {
             let label: Label = Label::read(table.top(target)?, &self.driver).filter(|_| table.is_finished(target))?;
             Some(self.bind_cache(&table, target, &label))
         };
-        let outcomes: Vec<Result<bool, VolumeError>> = self.targets(&table).into_iter().filter_map(mend_one).collect();
-        let mended: usize = outcomes.iter().filter(|outcome| matches!(outcome, Ok(true))).count();
-        if mended > 0 {
-            tracing::warn!("gave the node's new mount to {}", crate::text::count(mended, "volume"));
+        let outcomes: Vec<Result<bool, VolumeError>> = self.targets(&table).into_iter().filter_map(fix_one).collect();
+        let fixed: usize = outcomes.iter().filter(|outcome| matches!(outcome, Ok(true))).count();
+        if fixed > 0 {
+            tracing::warn!("gave the node's new mount to {}", crate::text::count(fixed, "volume"));
         }
         outcomes.into_iter().try_for_each(|outcome| outcome.map(drop))?;
-        self.are_mended = true;
+        self.are_fixed = true;
         Ok(())
     }
 

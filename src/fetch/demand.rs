@@ -11,12 +11,12 @@ use crate::text;
 
 /// One lock file's word on one provider.
 #[derive(Clone, Debug)]
-pub struct Lock {
+pub struct LockEntry {
     pub path: PathBuf,
     pub hashes: Vec<String>,
 }
 
-impl Lock {
+impl LockEntry {
     pub fn project(&self) -> &Path {
         self.path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
     }
@@ -34,7 +34,7 @@ impl Lock {
 pub struct Demand {
     pub address: Address,
     pub constraint: Constraint,
-    pub lock: Option<Lock>,
+    pub lock: Option<LockEntry>,
 }
 
 impl Demand {
@@ -42,7 +42,7 @@ impl Demand {
         file.providers.into_iter().map(move |locked| Self {
             address: locked.address,
             constraint: Constraint::exactly(locked.version),
-            lock: Some(Lock { path: file.path.clone(), hashes: locked.hashes }),
+            lock: Some(LockEntry { path: file.path.clone(), hashes: locked.hashes }),
         })
     }
 }
@@ -60,7 +60,7 @@ pub struct Wanted {
     pub address: Address,
     pub version: Version,
     pub platform: Platform,
-    pub locks: Vec<Lock>,
+    pub locks: Vec<LockEntry>,
 }
 
 impl Wanted {
@@ -87,7 +87,7 @@ impl Wanted {
     /// Whether to publish it, and the lock files that reject it. One stale lock file does not keep a
     /// package from the projects whose own lock files vouch for it.
     pub fn judge(&self, package: &Package) -> (bool, Option<FetchError>) {
-        let against: Vec<&Lock> = self.locks.iter().filter(|lock| !lock.admits(package)).collect();
+        let against: Vec<&LockEntry> = self.locks.iter().filter(|lock| !lock.admits(package)).collect();
         let error: Option<FetchError> = (!against.is_empty()).then(|| FetchError::NotLocked {
             h1: package.h1.clone(),
             files: text::some_of(against.iter().map(|lock| lock.path.display()), 5),

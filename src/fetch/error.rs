@@ -12,7 +12,7 @@ use crate::text;
 #[derive(Debug, thiserror::Error)]
 pub enum FetchError {
     #[error(
-        "no method of the provider_installation block includes it; mend `include` and `exclude` in the CLI configuration"
+        "no method of the provider_installation block includes it; fix `include` and `exclude` in the CLI configuration"
     )]
     NoMethod,
     #[error("providerfs met a bug; please report it, and let the client install this one")]

@@ -11,9 +11,9 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::Mutex;
 
 use super::FetchError;
-use super::demand::{Demand, Lock, Wanted};
+use super::demand::{Demand, LockEntry, Wanted};
+use super::endpoint::{Connected, Endpoint, Versions};
 use super::found::{Found, Place};
-use super::supplier::{Connected, Supplier, Versions};
 use crate::fetch::remote::{Http, Lookup, Mirror, Registry, RemoteError, Repository};
 use crate::package::digest::Digest;
 use crate::store::import;
@@ -59,7 +59,7 @@ pub struct Sources {
     /// A source that replaces every configured method.
     only: Option<Location>,
     configs: Memo<Client, Result<Arc<Config>, ConfigError>>,
-    suppliers: Memo<(Client, Site), Connected>,
+    endpoints: Memo<(Client, Site), Connected>,
     versions: Memo<(Site, Address), Listing>,
 }
 
@@ -71,7 +71,7 @@ impl Site {
             Location::Directory(path) => Self::Directory(std::path::absolute(path).unwrap_or_else(|_| path.clone())),
             Location::Oci(template) => Self::Repository(
                 OciRepository::of(template, address)
-                    .map_err(|cause| RemoteError::Other(format!("{cause}; mend the oci_mirror block")))?,
+                    .map_err(|cause| RemoteError::Other(format!("{cause}; fix the oci_mirror block")))?,
             ),
             Location::Faulty(fault) => return Err(fault.clone().into()),
         })
@@ -89,7 +89,7 @@ impl Site {
 
 impl Sources {
     pub fn new(client: Option<Client>, only: Option<Location>) -> Self {
-        Self { client, only, configs: Memo::new(), suppliers: Memo::new(), versions: Memo::new() }
+        Self { client, only, configs: Memo::new(), endpoints: Memo::new(), versions: Memo::new() }
     }
 
     /// With a configuration that the caller has loaded, and may have changed. Its warnings are left to the client.
@@ -109,15 +109,15 @@ impl Sources {
         self.configs.get(client, || Config::load(client).inspect(warn).map(Arc::new))
     }
 
-    fn supplier(&self, site: &Site, address: &Address) -> Connected {
+    fn endpoint(&self, site: &Site, address: &Address) -> Connected {
         let config: Arc<Config> = self.config(address).map_err(|fault| RemoteError::Other(fault.to_string()))?;
         let client: Client = self.client_for(address.host.as_str());
-        self.suppliers.get((client, site.clone()), || {
+        self.endpoints.get((client, site.clone()), || {
             Ok(Arc::new(match site {
-                Site::Registry(host) => Supplier::Registry(Registry::discover(&config, client, host)?),
-                Site::Mirror(url) => Supplier::Mirror(Mirror::new(&config, url)?),
-                Site::Repository(name) => Supplier::Repository(Repository::new(&config, name)?),
-                Site::Directory(path) => Supplier::Directory(
+                Site::Registry(host) => Endpoint::Registry(Registry::discover(&config, client, host)?),
+                Site::Mirror(url) => Endpoint::Mirror(Mirror::new(&config, url)?),
+                Site::Repository(name) => Endpoint::Repository(Repository::new(&config, name)?),
+                Site::Directory(path) => Endpoint::Directory(
                     import::scan_mirror(path).map_err(|error| RemoteError::Other(error.to_string()))?,
                 ),
             }))
@@ -125,7 +125,7 @@ impl Sources {
     }
 
     /// The places that may have the provider. With no `provider_installation` block, these are the implicit mirrors.
-    fn locations(&self, address: &Address, locks: &[Lock]) -> Result<Vec<Location>, FetchError> {
+    fn locations(&self, address: &Address, locks: &[LockEntry]) -> Result<Vec<Location>, FetchError> {
         let config: Arc<Config> = self.config(address)?;
         if let Some(location) = &self.only {
             return Ok(vec![location.clone()]);
@@ -136,7 +136,7 @@ impl Sources {
             return if locations.is_empty() { Err(FetchError::NoMethod) } else { Ok(locations) };
         }
         // A provider that is in an implicit mirror is not looked up in its registry.
-        let projects = locks.iter().map(Lock::project).chain(locks.is_empty().then_some(Path::new(".")));
+        let projects = locks.iter().map(LockEntry::project).chain(locks.is_empty().then_some(Path::new(".")));
         let mut local: Vec<Location> = Vec::new();
         for path in config::implicit_mirrors(self.client_for(address.host.as_str()), projects) {
             let location = Location::Directory(path);
@@ -145,13 +145,13 @@ impl Sources {
         Ok(if local.is_empty() { vec![Location::Direct] } else { local })
     }
 
-    fn stocks(&self, address: &Address, locks: &[Lock]) -> Result<Vec<Stock>, FetchError> {
+    fn stocks(&self, address: &Address, locks: &[LockEntry]) -> Result<Vec<Stock>, FetchError> {
         self.locations(address, locks)?.iter().map(|location| self.stock(location, address)).collect()
     }
 
     fn stock(&self, location: &Location, address: &Address) -> Result<Stock, FetchError> {
         let site: Site = Site::of(location, address)?;
-        let listing = || -> Listing { Ok(self.supplier(&site, address)?.versions(address)?.map(Arc::new)) };
+        let listing = || -> Listing { Ok(self.endpoint(&site, address)?.versions(address)?.map(Arc::new)) };
         Ok(Stock { versions: self.versions.get((site.clone(), address.clone()), listing)?, site })
     }
 
@@ -216,12 +216,12 @@ impl Sources {
     fn look_in(&self, Stock { site, versions }: &Stock, wanted: &Wanted) -> Result<Option<Lookup<Place>>, FetchError> {
         let Wanted { id, address, version, .. } = wanted;
         let Some(listed) = versions.as_ref().and_then(|versions| versions.get(version)) else { return Ok(None) };
-        let supplier: Arc<Supplier> = self.supplier(site, address)?;
-        let local: Option<&Source> = supplier.local().iter().find(|source| source.id == *id);
+        let endpoint: Arc<Endpoint> = self.endpoint(site, address)?;
+        let local: Option<&Source> = endpoint.local().iter().find(|source| source.id == *id);
         if let Some(source) = local {
             return Ok(Some(Lookup::Found(Place::Local(source.clone()))));
         }
-        Ok(Some(match supplier.offer(wanted)? {
+        Ok(Some(match endpoint.offer(wanted)? {
             Lookup::Found(offer) => Lookup::Found(Place::Remote(Http::new(&*self.config(address)?), Box::new(offer))),
             Lookup::OnlyFor(others) => Lookup::OnlyFor(&others | listed),
         }))
@@ -231,8 +231,8 @@ impl Sources {
         let asked: String = text::some_of(stocks.iter().map(|stock| stock.site.name()), 5);
         let versions: BTreeSet<&Version> = all_versions(stocks);
         if versions.is_empty() {
-            let suppliers = stocks.iter().flat_map(|stock| self.supplier(&stock.site, address));
-            let similar: BTreeSet<String> = suppliers.flat_map(|supplier| supplier.similar(address)).collect();
+            let endpoints = stocks.iter().flat_map(|stock| self.endpoint(&stock.site, address));
+            let similar: BTreeSet<String> = endpoints.flat_map(|endpoint| endpoint.similar(address)).collect();
             return FetchError::NoProvider { asked, similar: text::some_of(similar, 10) };
         }
         FetchError::NoVersion { asked, versions: text::some_of(versions.iter().rev(), 15) }

@@ -12,7 +12,7 @@ use lru::LruCache;
 use parking_lot::Mutex;
 
 use super::error::Reason;
-use super::host::{Blocking, Host, Lane};
+use super::host::{Blocking, Host, Queue};
 use super::path::PublishedFile;
 use crate::package::digest::Digest;
 use crate::package::{FileEntry, Package, PackageId};
@@ -186,7 +186,7 @@ impl Blobs {
             }
             drop(lease);
         };
-        self.host.spawn(Lane::Background, 0, Box::new(record));
+        self.host.spawn(Queue::Background, 0, Box::new(record));
     }
 
     /// Without passthrough the mount's own inode caches a file's pages, so those of its blob are a second copy.

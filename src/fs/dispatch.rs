@@ -12,7 +12,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::error::{FsError, Refused};
-use super::host::{Blocking, Lane};
+use super::host::{Blocking, Queue};
 use super::ids::{Caller, HandleId, RequestId, ThreadId};
 use super::operations;
 use super::parts::Parts;
@@ -67,8 +67,8 @@ type AnswerEintr = Box<dyn FnOnce() + Send>;
 
 pub struct Dispatcher {
     pub parts: Parts,
-    /// The requests that are with workers, each with its lane.
-    waiting: Mutex<HashMap<RequestId, (Caller, Lane, AnswerEintr)>>,
+    /// The requests that are with workers, each with its queue.
+    waiting: Mutex<HashMap<RequestId, (Caller, Queue, AnswerEintr)>>,
     /// Each request that is with a worker has a clone of this.
     calls: Arc<()>,
 }
@@ -108,25 +108,25 @@ impl Dispatcher {
         {
             self.release_undelivered(caller, handle);
         }
-        let lane: Lane = if let Operation::Change(_) = operation {
-            Lane::Install
+        let queue: Queue = if let Operation::Change(_) = operation {
+            Queue::Install
         } else {
             let request = Request::new(&self.parts, caller, None);
-            let lane: Lane = match conclude(&request, operation, work(&request, argument)) {
+            let queue: Queue = match conclude(&request, operation, work(&request, argument)) {
                 Ok(answer) => return reply(answer),
-                Err(lane) => lane,
+                Err(queue) => queue,
             };
             self.take_back(&request);
             // A stalled disk must not hold up the workers that lookups need.
-            if let (Operation::Open, Lane::Process) = (operation, lane) { Lane::Read } else { lane }
+            if let (Operation::Open, Queue::Process) = (operation, queue) { Queue::Read } else { queue }
         };
         let argument: A::Owned = argument.to_owned();
-        self.run_on_worker(lane, caller, operation, move |request: &Request| work(request, argument.borrow()), reply);
+        self.run_on_worker(queue, caller, operation, move |request: &Request| work(request, argument.borrow()), reply);
     }
 
     fn run_on_worker<T: 'static>(
         self: &Arc<Self>,
-        lane: Lane,
+        queue: Queue,
         caller: Caller,
         operation: Operation,
         work: impl Work<T>,
@@ -141,7 +141,7 @@ impl Dispatcher {
                 reply(Err(libc::EINTR));
             }
         };
-        self.waiting.lock().insert(caller.request, (caller, lane, Box::new(interrupt)));
+        self.waiting.lock().insert(caller.request, (caller, queue, Box::new(interrupt)));
         let (this, count) = (Arc::clone(self), Arc::clone(&self.calls));
         let attempt = move |blocking: Blocking| {
             let request = Request::new(&this.parts, caller, Some(blocking));
@@ -155,7 +155,7 @@ impl Dispatcher {
             }
             drop(count);
         };
-        self.parts.host().spawn(lane, caller.uid, Box::new(attempt));
+        self.parts.host().spawn(queue, caller.uid, Box::new(attempt));
     }
 
     /// The kernel will never forget or release what it has not been told of.
@@ -179,11 +179,11 @@ impl Dispatcher {
         if self.parts.locks().end_wait(request, libc::EINTR) {
             return true;
         }
-        let waiting = self.waiting.lock().get(&request).map(|(caller, lane, _)| (*caller, *lane));
-        let Some((caller, lane)) = waiting else { return false };
+        let waiting = self.waiting.lock().get(&request).map(|(caller, queue, _)| (*caller, *queue));
+        let Some((caller, queue)) = waiting else { return false };
         let this: Arc<Self> = Arc::clone(self);
         let answer_if_killed = move |blocking: Blocking| {
-            let is_any_signal_enough: bool = caller.thread == ThreadId::OUTSIDER && lane == Lane::Publish;
+            let is_any_signal_enough: bool = caller.thread == ThreadId::OUTSIDER && queue == Queue::Publish;
             if !is_any_signal_enough && !this.parts.host().has_pending_signal(blocking, caller.thread, libc::SIGKILL) {
                 return;
             }
@@ -192,22 +192,22 @@ impl Dispatcher {
                 interrupt();
             }
         };
-        self.parts.host().spawn(Lane::Process, caller.uid, Box::new(answer_if_killed));
+        self.parts.host().spawn(Queue::Process, caller.uid, Box::new(answer_if_killed));
         false
     }
 }
 
-/// Turns the outcome of an attempt into the kernel's answer, or else into the lane of the next attempt.
-fn conclude<T>(request: &Request, operation: Operation, outcome: Result<T, FsError>) -> Result<Result<T, i32>, Lane> {
+/// Turns the outcome of an attempt into the kernel's answer, or else into the queue of the next attempt.
+fn conclude<T>(request: &Request, operation: Operation, outcome: Result<T, FsError>) -> Result<Result<T, i32>, Queue> {
     let answer: Result<T, i32> = match outcome {
         Ok(value) => Ok(value),
         Err(FsError::Errno(errno)) => Err(errno),
         Err(FsError::Stale(stale)) => return Ok(Err(stale.errno())),
-        Err(FsError::WouldBlock(lane)) => return Err(lane),
+        Err(FsError::WouldBlock(queue)) => return Err(queue),
         // Logging is slow work. Whatever an attempt on a request thread does before it refuses can be repeated.
-        Err(FsError::Refused(refused)) => match request.block_in(Lane::Process) {
+        Err(FsError::Refused(refused)) => match request.block_in(Queue::Process) {
             Ok(blocking) => Err(report(request, blocking, operation, *refused)),
-            Err(_) => return Err(Lane::Process),
+            Err(_) => return Err(Queue::Process),
         },
     };
     let (inodes, thread) = (request.parts.inodes(), request.caller.thread);

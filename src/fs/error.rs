@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use super::choice::Stale;
-use super::host::Lane;
+use super::host::Queue;
 use crate::package::blocks::Blocked;
 use crate::package::{Flaw, PackageId};
 use crate::store::StoreError;
@@ -15,8 +15,8 @@ pub enum FsError {
     /// An everyday answer such as `ENOENT`, or the repeat of a refusal that has been logged.
     Errno(i32),
     Stale(Stale),
-    /// Not an answer: the operation is on a request thread, and must start again on a worker of this lane.
-    WouldBlock(Lane),
+    /// Not an answer: the operation is on a request thread, and must start again on a worker of this queue.
+    WouldBlock(Queue),
     Refused(Box<Refused>),
 }
 
@@ -77,7 +77,7 @@ pub enum Reason {
     #[error("a file beside the packages must stay empty, as a lock file does; keep other files outside the mount")]
     NotEmpty,
     #[error(
-        "the links and dot-files of the mirror {} cannot be copied ({error}); mend that, or run the client with \
+        "the links and dot-files of the mirror {} cannot be copied ({error}); fix that, or run the client with \
          `providerfs run`, which links to the mirror",
         mirror.display()
     )]

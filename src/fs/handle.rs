@@ -13,7 +13,7 @@ use super::blobs::OpenBlob;
 use super::ids::{HandleId, RequestId, first_id};
 use super::install::{Install, Writer};
 use super::journal::{Journal, Key, Record};
-use super::quota::{Quota, Ticket};
+use super::quota::{Permit, Quota};
 use crate::control::inbox::Session;
 use crate::store::{Lease, Spooled};
 
@@ -48,8 +48,8 @@ pub enum Handle {
     Inbox(Session),
 }
 
-/// A handle that comes from an earlier server may have no ticket.
-type Counted = (Arc<Handle>, Option<Ticket>);
+/// A handle that comes from an earlier server may have no permit.
+type Counted = (Arc<Handle>, Option<Permit>);
 
 /// While this lives, a handle that has been removed still counts as open.
 pub struct Closing {
@@ -90,8 +90,8 @@ impl Handles {
         HandleId(self.next_id.fetch_add(1, Ordering::Relaxed))
     }
 
-    pub fn insert(&self, id: HandleId, handle: Handle, ticket: Option<Ticket>) {
-        self.table.lock().insert(id, (Arc::new(handle), ticket));
+    pub fn insert(&self, id: HandleId, handle: Handle, permit: Option<Permit>) {
+        self.table.lock().insert(id, (Arc::new(handle), permit));
     }
 
     /// Writes a handle's record, which [`Self::remove`] erases. Returns whether it fitted.
@@ -99,8 +99,8 @@ impl Handles {
         self.journal.put(record)
     }
 
-    pub fn restore(&self, id: HandleId, handle: Handle, ticket: Option<Ticket>, opened_by: Option<RequestId>) {
-        self.insert(id, handle, ticket);
+    pub fn restore(&self, id: HandleId, handle: Handle, permit: Option<Permit>, opened_by: Option<RequestId>) {
+        self.insert(id, handle, permit);
         self.restored.lock().extend(opened_by.map(|request| (request, id)));
     }
 

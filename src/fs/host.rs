@@ -14,9 +14,9 @@ use crate::sys::mirror_reader::Reader;
 
 pub use linux::Linux;
 
-/// A kind of slow work. Each uid has its own worker threads for each, so a wait in one lane holds up no other.
+/// A kind of slow work. Each uid has its own worker threads for each, so a wait in one queue holds up no other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Lane {
+pub enum Queue {
     /// Reading `/proc`, and logging a refusal.
     Process,
     /// Opening and reading what is published.
@@ -25,7 +25,7 @@ pub enum Lane {
     Install,
     /// Whatever may wait for the store's lock, which a stopped command can hold for minutes.
     Publish,
-    /// Other work that no caller waits for. All uids share this lane.
+    /// Other work that no caller waits for. All uids share this queue.
     Background,
 }
 
@@ -64,7 +64,7 @@ pub trait Host: Send + Sync {
     fn now(&self) -> Instant;
     /// Only for times that are shown.
     fn wall_clock(&self) -> Timestamp;
-    fn spawn(&self, lane: Lane, uid: u32, job: Job);
+    fn spawn(&self, queue: Queue, uid: u32, job: Job);
     fn sleep(&self, blocking: Blocking, duration: Duration);
     /// `None` if the thread has gone or is hidden. This must not be asked about a thread that is closing a
     /// file: during an exec, the kernel would make it wait for the answer to that close.

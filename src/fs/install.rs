@@ -20,7 +20,7 @@ use super::blobs::Blobs;
 use super::host::Blocking;
 use super::ids::{InstallNo, ProcessId};
 use super::journal::Journal;
-use super::quota::Ticket;
+use super::quota::Permit;
 use crate::package::{self, Package, PackageId};
 use crate::store::Lease;
 
@@ -53,7 +53,7 @@ struct Sinks {
     files: HashMap<String, Sink>,
     /// These keep the blobs once the package is published.
     _leases: Vec<Lease>,
-    _ticket: Option<Ticket>,
+    _permit: Option<Permit>,
 }
 
 impl Deref for Install {
@@ -65,9 +65,9 @@ impl Deref for Install {
 }
 
 impl Install {
-    pub fn new(identity: Identity, ticket: Ticket, journal: Arc<Journal>) -> Self {
+    pub fn new(identity: Identity, permit: Permit, journal: Arc<Journal>) -> Self {
         let identity: Arc<Identity> = Arc::new(identity);
-        let sinks = Mutex::new(Sinks { _ticket: Some(ticket), ..Sinks::default() });
+        let sinks = Mutex::new(Sinks { _permit: Some(permit), ..Sinks::default() });
         Self { draft: Mutex::new(Draft::new(Arc::clone(&identity), journal)), identity, sinks }
     }
 

@@ -15,14 +15,14 @@ use super::ids::{Caller, HandleId, LockOwner, ProcessId, RequestId};
 use super::install::Install;
 use super::journal::{Journal, Key, Record};
 use super::path::locked_package;
-use super::quota::{Quota, Ticket};
+use super::quota::{Permit, Quota};
 
 /// The longest that a lock is held back for an install that does not end.
 const HELD_BACK_FOR: Duration = Duration::from_secs(15);
 const MAX_FILES_FOR_EACH_UID: usize = 1024;
 
 #[derive(Clone, Copy)]
-pub struct Holder {
+pub struct LockHolder {
     pub handle: HandleId,
     pub owner: LockOwner,
     pub pid: ProcessId,
@@ -30,7 +30,7 @@ pub struct Holder {
 
 /// What an `fcntl` call asks for.
 #[derive(Clone, Copy)]
-pub struct Wish {
+pub struct LockRequest {
     pub is_exclusive: bool,
     pub may_wait: bool,
 }
@@ -42,12 +42,12 @@ pub type Reply = Box<dyn FnOnce(Result<(), i32>) + Send>;
 struct LockFile {
     handles: usize,
     /// With this it stays when nobody has it open.
-    ticket: Option<Ticket>,
+    permit: Option<Permit>,
     is_unlinked: bool,
-    holder: Option<Holder>,
+    holder: Option<LockHolder>,
     /// The holder has unlocked at this time, and this is its install.
     held_back: Option<(Instant, Arc<Install>)>,
-    waiters: VecDeque<(Caller, Holder, Reply)>,
+    waiters: VecDeque<(Caller, LockHolder, Reply)>,
 }
 
 pub struct Locks {
@@ -65,11 +65,11 @@ impl Locks {
         self.files.lock().get(path).is_some_and(|file| !file.is_unlinked)
     }
 
-    /// Gives a file its name. Without a uid's ticket, that lasts for as long as somebody has it open or locked.
-    pub fn link(&self, path: &str, owner: Option<(u32, Ticket)>) {
+    /// Gives a file its name. Without a uid's permit, that lasts for as long as somebody has it open or locked.
+    pub fn link(&self, path: &str, owner: Option<(u32, Permit)>) {
         let mut files = self.files.lock();
-        let (file, (uid, ticket)) = (files.entry(path.to_owned()).or_default(), owner.unzip());
-        (file.ticket, file.is_unlinked) = (ticket, false);
+        let (file, (uid, permit)) = (files.entry(path.to_owned()).or_default(), owner.unzip());
+        (file.permit, file.is_unlinked) = (permit, false);
         if let Some(uid) = uid {
             self.journal.put(&Record::LockFile { path: path.to_owned(), uid });
         }
@@ -77,13 +77,13 @@ impl Locks {
 
     pub fn unlink(&self, path: &str) {
         if let Some(file) = self.files.lock().get_mut(path) {
-            (file.ticket, file.is_unlinked) = (None, true);
+            (file.permit, file.is_unlinked) = (None, true);
             self.journal.remove(&Key::LockFile(path.to_owned()));
         }
     }
 
     /// Only a handle that comes from the last server's journal has a holder already.
-    pub fn open(&self, path: &str, handle: HandleId, holder: Option<Holder>, request: Option<RequestId>) {
+    pub fn open(&self, path: &str, handle: HandleId, holder: Option<LockHolder>, request: Option<RequestId>) {
         let mut files = self.files.lock();
         let file: &mut LockFile = files.entry(path.to_owned()).or_default();
         file.handles += 1;
@@ -97,7 +97,7 @@ impl Locks {
         let mut files = self.files.lock();
         let file: &mut LockFile = files.entry(format!("{}.lock", install.id.path())).or_default();
         if file.holder.is_none() {
-            file.holder = Some(Holder { handle: HandleId(0), owner: LockOwner(0), pid: install.pid });
+            file.holder = Some(LockHolder { handle: HandleId(0), owner: LockOwner(0), pid: install.pid });
             file.held_back = Some((now, install));
         }
     }
@@ -108,11 +108,11 @@ impl Locks {
         }
     }
 
-    pub fn holder(&self, path: &str) -> Option<Holder> {
+    pub fn holder(&self, path: &str) -> Option<LockHolder> {
         self.files.lock().get(path)?.holder
     }
 
-    pub fn lock(&self, path: &str, caller: Caller, asker: Holder, wait: bool, reply: Reply) {
+    pub fn lock(&self, path: &str, caller: Caller, asker: LockHolder, wait: bool, reply: Reply) {
         let mut files = self.files.lock();
         let file: &mut LockFile = files.entry(path.to_owned()).or_default();
         let is_granted: bool = file.holder.is_none_or(|holder| holder.owner == asker.owner);
@@ -153,7 +153,7 @@ impl Locks {
             {
                 granted.extend(self.grant_next(path, file));
             }
-            file.handles > 0 || file.holder.is_some() || file.ticket.is_some()
+            file.handles > 0 || file.holder.is_some() || file.permit.is_some()
         });
         for reply in granted {
             reply(Ok(()));
@@ -193,7 +193,7 @@ impl Locks {
         reply
     }
 
-    fn grant(&self, path: &str, file: &mut LockFile, holder: Option<Holder>) {
+    fn grant(&self, path: &str, file: &mut LockFile, holder: Option<LockHolder>) {
         // An owner may lock again through another handle, and only one record may name a holder.
         if let (Some(earlier), None) = (file.holder, &file.held_back) {
             self.record(path, earlier.handle, None);
@@ -204,7 +204,7 @@ impl Locks {
         }
     }
 
-    fn record(&self, path: &str, handle: HandleId, holder: Option<Holder>) {
+    fn record(&self, path: &str, handle: HandleId, holder: Option<LockHolder>) {
         let holder = holder.map(|holder| (holder.owner, holder.pid));
         self.journal.put(&Record::Lock { handle, path: path.to_owned(), holder, request: None });
     }

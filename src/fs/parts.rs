@@ -9,7 +9,7 @@ use std::time::Duration;
 use super::client::{Client, Clients, Policy};
 use super::error::Reason;
 use super::handle::{Backings, Handles};
-use super::host::{Blocking, Host, Kernel, Lane};
+use super::host::{Blocking, Host, Kernel, Queue};
 use super::ids::InstallNo;
 use super::inode::{Inodes, Walks};
 use super::install::{Identity, Install};
@@ -170,7 +170,7 @@ impl Parts {
 
     /// Logs from any thread.
     pub fn warn(&self, message: String) {
-        self.host.spawn(Lane::Background, 0, Box::new(move |_| tracing::warn!("{message}")));
+        self.host.spawn(Queue::Background, 0, Box::new(move |_| tracing::warn!("{message}")));
     }
 
     /// Takes an install from its process. It may be in a write or a publication, so its space is freed in the background.
@@ -184,7 +184,7 @@ impl Parts {
             let Identity { program, pid, id, .. } = &**install;
             tracing::info!("{program} (pid {}) did not complete its install of {id}; nothing was published", pid.0);
         }
-        self.host.spawn(Lane::Publish, install.uid, Box::new(move |blocking| install.free(blocking, Duration::MAX)));
+        self.host.spawn(Queue::Publish, install.uid, Box::new(move |blocking| install.free(blocking, Duration::MAX)));
     }
 
     pub fn installs(&self) -> Vec<Arc<Install>> {

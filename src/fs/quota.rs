@@ -10,12 +10,12 @@ use super::error::Reason;
 pub struct Quota {
     limit: usize,
     things: &'static str,
-    /// Each ticket is a clone of its uid's `Arc`, so the reference count is the usage.
+    /// Each permit is a clone of its uid's `Arc`, so the reference count is the usage.
     uids: Mutex<HashMap<u32, Arc<()>>>,
 }
 
 /// Counts as one thing until it is dropped.
-pub struct Ticket {
+pub struct Permit {
     _count: Arc<()>,
 }
 
@@ -24,7 +24,7 @@ impl Quota {
         Self { limit, things, uids: Mutex::default() }
     }
 
-    pub fn take(&self, uid: u32) -> Result<Ticket, Reason> {
+    pub fn take(&self, uid: u32) -> Result<Permit, Reason> {
         let mut uids = self.uids.lock();
         if !uids.contains_key(&uid) {
             uids.retain(|_, count| Arc::strong_count(count) > 1);
@@ -33,6 +33,6 @@ impl Quota {
         if Arc::strong_count(count) > self.limit {
             return Err(Reason::Limit(format!("uid {uid}"), self.limit, self.things));
         }
-        Ok(Ticket { _count: Arc::clone(count) })
+        Ok(Permit { _count: Arc::clone(count) })
     }
 }

@@ -13,12 +13,12 @@ use super::choice::{self, Stale};
 use super::client::Client;
 use super::error::{BAD_HANDLE, FsError, Reason};
 use super::handle::Handle;
-use super::host::{Blocking, Lane};
+use super::host::{Blocking, Queue};
 use super::ids::{Caller, HandleId, InodeNo, ProcessId};
 use super::inode::{Inode, Target};
 use super::parts::Parts;
 use super::path::{PublishedFile, is_published};
-use super::quota::{Quota, Ticket};
+use super::quota::{Permit, Quota};
 use super::storage::Storage;
 use crate::package;
 use crate::store::Generation;
@@ -47,12 +47,12 @@ impl<'a> Request<'a> {
     /// Tells the store's other mounts of a generation that this request has published.
     pub(super) fn notify_other_mounts(&self) {
         let storage: Storage = self.parts.storage().clone();
-        self.parts.host().spawn(Lane::Background, 0, Box::new(move |blocking| storage.notify_mounts(blocking)));
+        self.parts.host().spawn(Queue::Background, 0, Box::new(move |blocking| storage.notify_mounts(blocking)));
     }
 
-    /// Permission to do slow work. A request that is not on a worker yet moves to this lane.
-    pub(super) fn block_in(&self, lane: Lane) -> Result<Blocking, FsError> {
-        self.worker.ok_or(FsError::WouldBlock(lane))
+    /// Permission to do slow work. A request that is not on a worker yet moves to this queue.
+    pub(super) fn block_in(&self, queue: Queue) -> Result<Blocking, FsError> {
+        self.worker.ok_or(FsError::WouldBlock(queue))
     }
 
     /// The calling process, or `None` if the server cannot see it. A worker always reads `/proc` afresh.
@@ -62,7 +62,7 @@ impl<'a> Request<'a> {
         }
         let (clients, host, Caller { thread, uid, .. }) = (self.parts.clients(), self.parts.host(), self.caller);
         let client: Option<Arc<Client>> = match self.worker {
-            None => clients.recall(self.caller, self.now).ok_or(FsError::WouldBlock(Lane::Process))?,
+            None => clients.recall(self.caller, self.now).ok_or(FsError::WouldBlock(Queue::Process))?,
             Some(blocking) => {
                 clients.identify(blocking, &**host, thread, uid).map_err(|error| Reason::Unidentified(error).at(""))?
             }
@@ -90,7 +90,7 @@ impl<'a> Request<'a> {
 
     /// The calling process, or why it may not install. That is decided on a fresh reading of `/proc`.
     pub(super) fn installer(&self) -> Result<Result<&Arc<Client>, Reason>, FsError> {
-        self.block_in(Lane::Process)?;
+        self.block_in(Queue::Process)?;
         let Some(client) = self.client()? else { return Ok(Err(Reason::Invisible)) };
         Ok(self.parts.policy().admit(self.caller.uid, &client.details()).map(|()| client))
     }
@@ -121,13 +121,13 @@ impl<'a> Request<'a> {
 
     /// Permission for the caller's uid to hold one more handle. The kernel reports closes late, so at the limit this first waits
     /// for those that may be on their way.
-    pub(super) fn ticket(&self, quota: &Quota, path: &str) -> Result<Ticket, FsError> {
+    pub(super) fn permit(&self, quota: &Quota, path: &str) -> Result<Permit, FsError> {
         loop {
             let reason: Reason = match quota.take(self.caller.uid) {
-                Ok(ticket) => return Ok(ticket),
+                Ok(permit) => return Ok(permit),
                 Err(reason) => reason,
             };
-            let blocking: Blocking = self.block_in(Lane::Read)?;
+            let blocking: Blocking = self.block_in(Queue::Read)?;
             if self.parts.host().now() - self.now >= WAIT_FOR_RELEASES {
                 return Err(reason.at(path));
             }
@@ -135,9 +135,9 @@ impl<'a> Request<'a> {
         }
     }
 
-    pub(super) fn add_handle(&self, handle: Handle, ticket: Ticket) -> HandleId {
+    pub(super) fn add_handle(&self, handle: Handle, permit: Permit) -> HandleId {
         let id: HandleId = self.parts.handles().next_id();
-        self.parts.handles().insert(id, handle, Some(ticket));
+        self.parts.handles().insert(id, handle, Some(permit));
         self.new_handle.set(Some(id));
         id
     }

@@ -16,7 +16,7 @@ use super::host::Blocking;
 use super::ids::{InodeNo, ThreadId};
 use super::inode::{Inode, Target};
 use super::journal::{Journal, Key, Record};
-use super::locks::Holder;
+use super::locks::LockHolder;
 use super::parts::Parts;
 use super::path::{PublishedFile, ancestors};
 use crate::package::{self, PackageId};
@@ -136,7 +136,12 @@ impl Resumption<'_> {
             }
             Record::Lock { handle, path, holder, request } => {
                 parts.inodes().look_up(Target::Lock(path.clone()).into());
-                parts.locks().open(&path, handle, holder.map(|(owner, pid)| Holder { handle, owner, pid }), request);
+                parts.locks().open(
+                    &path,
+                    handle,
+                    holder.map(|(owner, pid)| LockHolder { handle, owner, pid }),
+                    request,
+                );
                 parts.handles().restore(handle, Handle::Lock(path), None, request);
             }
             Record::LockFile { path, uid } => {

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 
 use super::{MountPoint, originals};
 use crate::package::blocks::Rules;
-use crate::store::import::{self, ImportError, Manner, Source};
+use crate::store::import::{self, ImportError, Mode, Source};
 use crate::store::{Adoptions, Cause, CutInstalls, Outcome, Store};
 use crate::text::progress::Progress;
 use crate::{sys, text};
@@ -99,13 +99,13 @@ fn import_once(
     }
 
     let cause: Cause = Cause::command(format!("import the cache under {}", directory.display()));
-    let report: import::Report = import::import(store, &sources, Manner::Adopt { top }, cause, progress)?;
+    let report: import::Report = import::import(store, &sources, Mode::Adopt { top }, cause, progress)?;
     let mut added: usize = 0;
     for ((source, fingerprint), result) in sources.iter().zip(fingerprints).zip(report.results) {
         match result {
             Ok((_, outcome)) => added += usize::from(outcome != Outcome::Present),
             Err(ImportError::Store(error)) => return Err(error.into()),
-            // A permission can be mended without changing the fingerprint.
+            // A permission can be fixed without changing the fingerprint.
             Err(error @ ImportError::Read { .. }) => {
                 skip(source, error);
                 continue;

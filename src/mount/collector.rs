@@ -12,7 +12,7 @@ const POLL: Duration = Duration::from_secs(1);
 /// Runs for ever.
 pub fn keep_within(store: &Store, fs: &Fs, max_size: u64, min_idle: Option<Duration>) {
     let limits: Limits = Limits::of_size(max_size, min_idle);
-    let patience: Duration = (limits.min_idle / 4).clamp(POLL, Duration::from_secs(60));
+    let timeout: Duration = (limits.min_idle / 4).clamp(POLL, Duration::from_secs(60));
     let (mut seen, mut tried): (Option<u64>, Instant) = (None, Instant::now());
     let mut trouble: Option<String> = None;
     loop {
@@ -22,7 +22,7 @@ pub fn keep_within(store: &Store, fs: &Fs, max_size: u64, min_idle: Option<Durat
         let batch = |number: Option<u64>| number.map(|number| number / Limits::GENERATIONS);
         let has_many_generations: bool = batch(number) != batch(earlier);
         let is_too_large = || number != earlier && store.size().is_ok_and(|size| size > max_size);
-        if has_many_generations || is_too_large() || (trouble.is_some() && tried.elapsed() >= patience) {
+        if has_many_generations || is_too_large() || (trouble.is_some() && tried.elapsed() >= timeout) {
             tried = Instant::now();
             let now: Option<String> =
                 collect(store, fs, &limits, max_size).unwrap_or_else(|error| Some(format!("cannot collect: {error}")));

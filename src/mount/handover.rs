@@ -1,11 +1,11 @@
-//! All that keeps a mount alive and lets a new server carry it on: some open files, and the [`Terms`].
+//! All that keeps a mount alive and lets a new server carry it on: some open files, and the [`MountParams`].
 //!
 //! A supervisor gives this to each of its servers. It also offers it to whoever takes the mount over, and so do `hold` and
 //! systemd. While any process has it, the death of the others only makes requests wait.
 
 pub mod offers;
-mod terms;
-mod turn;
+mod params;
+mod server_lock;
 
 use std::fs::File;
 use std::io::{self, Write};
@@ -20,19 +20,19 @@ use crate::store::Store;
 use crate::sys::passing;
 use crate::{fs, sys};
 
-pub use terms::{Terms, VERSION};
-pub use turn::Turn;
+pub use params::{MountParams, VERSION};
+pub use server_lock::ServerLock;
 
 /// Asks a supervisor or a server to end without unmounting, because another process holds the connection.
 pub const LEAVE_SIGNAL: i32 = libc::SIGUSR2;
 /// The exit status of a server that has made way.
 pub const MADE_WAY: u8 = 75;
 
-/// The files in the order in which they are sent, with their names in systemd's store. The first holds the terms.
+/// The files in the order in which they are sent, with their names in systemd's store. The first holds the params.
 const NAMES: [&str; 5] = ["terms", "device", "journal", "leases", "underneath"];
 
 pub struct Handover {
-    pub terms: Terms,
+    pub params: MountParams,
     /// `/dev/fuse`.
     pub device: File,
     pub journal: File,
@@ -44,23 +44,23 @@ pub struct Handover {
 
 impl Handover {
     fn with_files<T>(&self, pass: impl FnOnce(&[&File]) -> io::Result<T>) -> io::Result<T> {
-        let mut terms: File = sys::daemon::memory_file()?;
-        terms.write_all(&serde_json::to_vec(&self.terms)?)?;
-        let files = [&terms, &self.device, &self.journal, &self.leases].into_iter().chain(&self.underneath);
+        let mut params: File = sys::daemon::memory_file()?;
+        params.write_all(&serde_json::to_vec(&self.params)?)?;
+        let files = [&params, &self.device, &self.journal, &self.leases].into_iter().chain(&self.underneath);
         pass(&files.collect::<Vec<&File>>())
     }
 
     fn from_files(files: impl IntoIterator<Item = File>) -> Result<Self> {
         let mut files = files.into_iter();
         let mut next = || files.next().context("the handover is incomplete");
-        let terms: Terms = Terms::parse(&std::fs::read(sys::daemon::path_of(&next()?))?)?;
-        Ok(Self { terms, device: next()?, journal: next()?, leases: next()?, underneath: next().ok() })
+        let params: MountParams = MountParams::parse(&std::fs::read(sys::daemon::path_of(&next()?))?)?;
+        Ok(Self { params, device: next()?, journal: next()?, leases: next()?, underneath: next().ok() })
     }
 
     pub fn with_leases(&self, leases: File) -> io::Result<Self> {
         let (device, journal) = (self.device.try_clone()?, self.journal.try_clone()?);
         let underneath: Option<File> = self.underneath.as_ref().map(File::try_clone).transpose()?;
-        Ok(Self { terms: self.terms.clone(), device, journal, leases, underneath })
+        Ok(Self { params: self.params.clone(), device, journal, leases, underneath })
     }
 
     pub fn send(&self, socket: &UnixStream) -> io::Result<()> {
@@ -100,7 +100,7 @@ impl Handover {
     /// Unmounts lazily, unless another mount has taken the place. Returns whether it was there.
     pub fn detach(&self) -> bool {
         let was_there: bool =
-            MountPoint::new(&self.terms.mountpoint).is_ok_and(|point| point.detach(&self.terms.device));
+            MountPoint::new(&self.params.mountpoint).is_ok_and(|point| point.detach(&self.params.device));
         if was_there {
             self.note_cut_installs();
         }
@@ -110,7 +110,7 @@ impl Handover {
     /// Call this once the mount is detached. A client may write the rest of its package underneath, and the next mount must not
     /// adopt that as whole.
     pub fn note_cut_installs(&self) {
-        let (Terms { store, mountpoint, .. }, cut) = (&self.terms, fs::unfinished_installs(&self.journal));
+        let (MountParams { store, mountpoint, .. }, cut) = (&self.params, fs::unfinished_installs(&self.journal));
         if cut.is_empty() || Store::id_at(store).is_none() {
             return;
         }
@@ -129,11 +129,11 @@ impl Handover {
 
     /// Whether any process but this one answers the kernel.
     pub fn is_served(&self) -> bool {
-        turn::is_served(&self.journal)
+        server_lock::is_served(&self.journal)
     }
 
-    /// Whether a server has its turn or is waiting for it.
+    /// Whether a server has the server lock or is waiting for it.
     pub fn is_claimed(&self) -> bool {
-        turn::is_claimed(&self.journal)
+        server_lock::is_claimed(&self.journal)
     }
 }

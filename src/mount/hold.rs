@@ -60,7 +60,7 @@ impl Holder {
     /// The device of the mount that is at the point, if its connection is held.
     pub fn device(&self) -> Option<&str> {
         let device: &str = &self.entry.as_ref()?.device;
-        (self.held.as_ref()?.handover.terms.device == device).then_some(device)
+        (self.held.as_ref()?.handover.params.device == device).then_some(device)
     }
 
     /// Whether it holds a connection that no other holder has.
@@ -86,7 +86,7 @@ impl Holder {
                 if self.device().is_none() {
                     tracing::info!("holding the connection of {}", self.point);
                 }
-                self.last_device = Some(new.handover.terms.device.clone());
+                self.last_device = Some(new.handover.params.device.clone());
                 (self.held, self.has_warned) = (Some(new), false);
             }
             Err(error) if !std::mem::replace(&mut self.has_warned, true) => {
@@ -105,7 +105,7 @@ impl Holder {
             handover
         });
         let Some(entry) = point.entry()? else { return Ok(()) };
-        let has_detached: bool = match handover.filter(|handover| handover.terms.device == entry.device) {
+        let has_detached: bool = match handover.filter(|handover| handover.params.device == entry.device) {
             _ if offers::is_offered(&entry.source, point.path(), &entry.device) => false,
             Some(handover) => !handover.is_claimed() && handover.detach(),
             None => matches!(point.state()?, State::Dead) && point.detach(&entry.device),

@@ -33,7 +33,7 @@ pub static LOG_FORMAT: OnceLock<&str> = OnceLock::new();
 
 /// Everything that a supervisor or a server needs to know.
 #[derive(Clone)]
-pub struct Plan {
+pub struct MountSpec {
     pub store: Store,
     pub point: MountPoint,
     pub options: MountOptions,
@@ -65,34 +65,34 @@ pub fn report_start(outcome: Result<(), String>) {
 
 /// Starts a child. `hear` gets its process id with each line that it writes, and at the end with `None`.
 pub fn spawn(
-    plan: &Plan,
+    spec: &MountSpec,
     role: Role,
     program: &Path,
     handover: Option<&Handover>,
     hear: impl Fn(u32, Option<String>) + Send + 'static,
 ) -> Result<Child> {
     let mut command: Command = sys::daemon::program(program);
-    command.arg("--store").arg(plan.store.root()).args(["daemon", role.name()]).args(plan.options.arguments());
+    command.arg("--store").arg(spec.store.root()).args(["daemon", role.name()]).args(spec.options.arguments());
     command.envs(LOG_FORMAT.get().map(|format| ("PROVIDERFS_LOG_FORMAT", format)));
-    if let Some(log) = &plan.log {
+    if let Some(log) = &spec.log {
         // What is not logged, such as a panic, goes there too. A full disk must not stop the mount.
         let file = File::options().append(true).create(true).mode(0o600).open(log);
         command.arg("--log").arg(log).stderr(file.map_or_else(|_| Stdio::null(), Stdio::from));
     }
     command.args(handover.map(|_| format!("--handover={}", handover::VERSION)));
     let input = handover.map(Handover::for_child).transpose().context("cannot pass the connection on")?;
-    command.arg(plan.point.path()).stdin(input.unwrap_or_else(Stdio::null)).stdout(Stdio::piped());
+    command.arg(spec.point.path()).stdin(input.unwrap_or_else(Stdio::null)).stdout(Stdio::piped());
     let mut child: Child = command.spawn().with_context(|| format!("cannot start the {}", role.name()))?;
     let (pid, output) = (child.id(), child.stdout.take());
     let lines = output.into_iter().flat_map(|output| BufReader::new(output).lines().map_while(Result::ok));
     match listener::spawn("output", move || lines.map(Some).chain([None]).for_each(|line| hear(pid, line))) {
         Ok(()) => Ok(child),
-        Err(error) => conclude(plan, role, child, None).context(error),
+        Err(error) => conclude(spec, role, child, None).context(error),
     }
 }
 
 /// Returns the child if its first line says that it serves. Otherwise the child is ended.
-pub fn conclude(plan: &Plan, role: Role, mut child: Child, first_line: Option<&str>) -> Result<Child> {
+pub fn conclude(spec: &MountSpec, role: Role, mut child: Child, first_line: Option<&str>) -> Result<Child> {
     let reported: Option<Result<(), String>> = first_line.and_then(|line| serde_json::from_str(line).ok());
     if reported == Some(Ok(())) {
         return Ok(child);
@@ -101,7 +101,7 @@ pub fn conclude(plan: &Plan, role: Role, mut child: Child, first_line: Option<&s
         let _ = child.kill();
     }
     let status = child.wait()?;
-    let log: String = plan.log.as_ref().map(|log| format!("; see {}", log.display())).unwrap_or_default();
+    let log: String = spec.log.as_ref().map(|log| format!("; see {}", log.display())).unwrap_or_default();
     let message: String = reported
         .and_then(Result::err)
         .unwrap_or_else(|| format!("the {} did not start serving ({status}){log}", role.name()));
@@ -110,12 +110,12 @@ pub fn conclude(plan: &Plan, role: Role, mut child: Child, first_line: Option<&s
 
 /// Returns once the mount serves. The supervisor outlives this process. If this process becomes a command that never waits for
 /// it, it is at worst a zombie until that command ends.
-pub fn start_supervisor(plan: &Plan, handover: Option<&Handover>) -> Result<()> {
+pub fn start_supervisor(spec: &MountSpec, handover: Option<&Handover>) -> Result<()> {
     let (sender, lines) = std::sync::mpsc::channel::<Option<String>>();
     let hear = move |_, line| drop(sender.send(line));
-    let child: Child = spawn(plan, Role::Supervisor, sys::daemon::THIS_PROGRAM.as_ref(), handover, hear)?;
+    let child: Child = spawn(spec, Role::Supervisor, sys::daemon::THIS_PROGRAM.as_ref(), handover, hear)?;
     let first: Option<String> = lines.recv_timeout(START_TIMEOUT + Duration::from_secs(5)).ok().flatten();
-    conclude(plan, Role::Supervisor, child, first.as_deref()).map(drop)
+    conclude(spec, Role::Supervisor, child, first.as_deref()).map(drop)
 }
 
 /// The server that has given this status, if this process can see it.

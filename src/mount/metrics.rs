@@ -11,7 +11,7 @@ use crate::fs::Fs;
 use crate::store::Store;
 use crate::{sys, text};
 
-const PATIENCE: Duration = Duration::from_secs(2);
+const TIMEOUT: Duration = Duration::from_secs(2);
 const MAX_REQUEST: u64 = 16 << 10;
 /// One more than this closes the oldest.
 const MAX_CONNECTIONS: usize = 16;
@@ -52,8 +52,8 @@ impl Read for DeadlineReader<'_> {
 }
 
 fn answer(mut stream: &TcpStream, render: impl Fn() -> String) -> io::Result<()> {
-    stream.set_write_timeout(Some(PATIENCE))?;
-    let reader = DeadlineReader { stream, deadline: Instant::now() + PATIENCE };
+    stream.set_write_timeout(Some(TIMEOUT))?;
+    let reader = DeadlineReader { stream, deadline: Instant::now() + TIMEOUT };
     let lines = BufReader::new(reader.take(MAX_REQUEST)).lines();
     let request: Vec<String> =
         lines.take_while(|line| !line.as_ref().is_ok_and(String::is_empty)).collect::<io::Result<_>>()?;

@@ -153,9 +153,9 @@ impl MountPoint {
     /// The same, and also a lock that only the store's owner can hold, so that nobody else can make two mounts race.
     pub fn lock_with(&self, store: &Store) -> Result<MountLock> {
         let announce = || tracing::info!("waiting for another process that is mounting this store");
-        let turn: File = store.lock_mounts(LOCK_TIMEOUT, announce)?;
+        let store_lock: File = store.lock_mounts(LOCK_TIMEOUT, announce)?;
         let MountLock(mut files) = self.lock()?;
-        files.push(turn);
+        files.push(store_lock);
         Ok(MountLock(files))
     }
 

@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
 use super::handover::Handover;
-use super::launch::{self, Plan};
+use super::launch::{self, MountSpec};
 use super::point::MountLock;
 use super::{MountPoint, State, adopt, blocker, listener, machine, supervise, takeover};
 use crate::control::live_mount;
@@ -24,7 +24,7 @@ use crate::text::progress::Progress;
 const LOOK_EVERY: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Manner {
+pub enum Mode {
     Background,
     Foreground,
     /// In the foreground, as one of several processes that replace each other.
@@ -47,17 +47,17 @@ pub fn start(
     store: &Path,
     point: &MountPoint,
     options: &MountOptions,
-    manner: Manner,
+    mode: Mode,
     progress: &dyn Progress,
 ) -> Result<Started> {
-    let Manner::Rolling { ready_port } = manner else {
-        return attempt(store, point, options, manner, progress, &|| {});
+    let Mode::Rolling { ready_port } = mode else {
+        return attempt(store, point, options, mode, progress, &|| {});
     };
     let port: OnceCell<Option<TcpListener>> = OnceCell::new();
     let open = || listener::open_ready_port(ready_port?).inspect_err(|error| tracing::error!("{error:#}")).ok();
     let report_ready = || _ = port.get_or_init(open);
     loop {
-        let started: Started = attempt(store, point, options, manner, progress, &report_ready)?;
+        let started: Started = attempt(store, point, options, mode, progress, &report_ready)?;
         if !matches!(started, Started::Already(_)) {
             return Ok(started);
         }
@@ -80,12 +80,12 @@ fn attempt(
     store: &Path,
     point: &MountPoint,
     options: &MountOptions,
-    manner: Manner,
+    mode: Mode,
     progress: &dyn Progress,
     report_ready: &dyn Fn(),
 ) -> Result<Started> {
-    let is_rolling: bool = matches!(manner, Manner::Rolling { .. });
-    let is_foreground: bool = is_rolling || manner == Manner::Foreground;
+    let is_rolling: bool = matches!(mode, Mode::Rolling { .. });
+    let is_foreground: bool = is_rolling || mode == Mode::Foreground;
     let taken: Option<Handover> = takeover::find(store, point, options, is_foreground)?;
     // A mount that is only held would not answer.
     match taken.is_none().then(|| point.state()).transpose()? {
@@ -114,9 +114,9 @@ fn attempt(
     let block_file: Option<PathBuf> = options.block_file.clone().or_else(blocks::file_of_environment);
     if let Some(file) = &block_file {
         blocker::read_file(&store, file);
-        // Nobody is there to mend the file for a service, or after a reboot, and what it may cover is held back.
+        // Nobody is there to fix the file for a service, or after a reboot, and what it may cover is held back.
         let is_sound: bool = store.outside_rules().holds.is_empty();
-        ensure!(is_sound || manner != Manner::Background, "nothing was mounted; mend {} first", file.display());
+        ensure!(is_sound || mode != Mode::Background, "nothing was mounted; fix {} first", file.display());
     }
     // Clients may be waiting for a takeover, and the store may be locked. The server withdraws what is blocked too.
     if taken.is_none() {
@@ -128,7 +128,7 @@ fn attempt(
     }
     let log: Option<PathBuf> = (!is_foreground).then(|| Store::log_path(store.root(), point.path()));
     let options: MountOptions = MountOptions { block_file, ..options.clone() };
-    let plan: Plan = Plan { store, point: point.clone(), options, log, is_rolling };
+    let spec: MountSpec = MountSpec { store, point: point.clone(), options, log, is_rolling };
     if is_foreground {
         let serving = || {
             drop(lock);
@@ -137,9 +137,9 @@ fn attempt(
             sys::daemon::report_ready();
             report_ready();
         };
-        return supervise(&plan, taken, serving).map(|()| Started::Ended);
+        return supervise(&spec, taken, serving).map(|()| Started::Ended);
     }
-    launch::start_supervisor(&plan, taken.as_ref())?;
+    launch::start_supervisor(&spec, taken.as_ref())?;
     drop(taken);
     match point.state_as_shown(super::point::ANSWER_TIMEOUT)? {
         State::Serving(status) => Ok(Started::Background(status)),

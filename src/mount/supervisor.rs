@@ -10,8 +10,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
 
-use super::handover::{Handover, LEAVE_SIGNAL, Terms, offers};
-use super::launch::Plan;
+use super::handover::{Handover, LEAVE_SIGNAL, MountParams, offers};
+use super::launch::MountSpec;
 use super::{State, apparmor, listener, machine};
 use crate::control::mount_options::Impossible;
 use crate::mount::fuse::{self, Connection, Pinner};
@@ -23,25 +23,25 @@ const QUICK_FAILURE: Duration = Duration::from_millis(1500);
 
 /// Mounts, unless it is given a mount to take over. Returns when that has gone, or has been left to another process. The caller
 /// must hold the mount point's lock until `serving` is called.
-pub fn supervise(plan: &Plan, taken: Option<Handover>, serving: impl FnOnce()) -> Result<()> {
+pub fn supervise(spec: &MountSpec, taken: Option<Handover>, serving: impl FnOnce()) -> Result<()> {
     let (mut signals, events) = (sys::daemon::stop_signals()?, channel::<Event>());
     [libc::SIGCHLD, LEAVE_SIGNAL].into_iter().try_for_each(|signal| signals.add_signal(signal))?;
     let sender = events.0.clone();
     listener::spawn("signals", move || signals.forever().for_each(|signal| drop(sender.send(Event::Signal(signal)))))?;
-    let (pinner, installed) = (Pinner::start(plan.point.path())?, sys::daemon::installed_program());
-    let around = Surroundings { plan, events, pinner, installed };
+    let (pinner, installed) = (Pinner::start(spec.point.path())?, sys::daemon::installed_program());
+    let around = Surroundings { spec, events, pinner, installed };
     // This waits for a collection that has begun without seeing the server's own lease.
-    let _lease = plan.options.generation.map(|number| plan.store.keep_generation(number)).transpose()?;
+    let _lease = spec.options.generation.map(|number| spec.store.keep_generation(number)).transpose()?;
 
     let mut ending: Ending = serve(&around, taken, serving)?;
-    while ending == Ending::Closed && plan.point.entry()?.is_some() {
-        let lock = plan.point.lock()?;
+    while ending == Ending::Closed && spec.point.entry()?.is_some() {
+        let lock = spec.point.lock()?;
         // This mount's connection has ended, so a mount that is not dead is a later one of somebody else's.
-        if !matches!(plan.point.state()?, State::Dead) {
+        if !matches!(spec.point.state()?, State::Dead) {
             break;
         }
-        plan.point.clear_dead()?;
-        tracing::error!("the connection to the kernel was aborted; mounting {} again", plan.point);
+        spec.point.clear_dead()?;
+        tracing::error!("the connection to the kernel was aborted; mounting {} again", spec.point);
         ending = serve(&around, None, || drop(lock))?;
     }
     Ok(())
@@ -49,8 +49,8 @@ pub fn supervise(plan: &Plan, taken: Option<Handover>, serving: impl FnOnce()) -
 
 /// Keeps one connection served. If its first server fails, a new mount is undone and one that was to be taken over stays as it was.
 fn serve(around: &Surroundings<'_>, taken: Option<Handover>, serving: impl FnOnce()) -> Result<Ending> {
-    let (point, is_new) = (&around.plan.point, taken.is_none());
-    let handover: Handover = taken.map_or_else(|| mount(around.plan), Ok)?;
+    let (point, is_new) = (&around.spec.point, taken.is_none());
+    let handover: Handover = taken.map_or_else(|| mount(around.spec), Ok)?;
     let (handover, begun): (Arc<Handover>, Instant) = (Arc::new(handover), Instant::now());
     let servers = Servers::start(around, Arc::clone(&handover)).inspect_err(|_| {
         // systemd gives up only on a unit that fails quickly. After a slow failure, clients would wait through one start after another.
@@ -61,7 +61,7 @@ fn serve(around: &Surroundings<'_>, taken: Option<Handover>, serving: impl FnOnc
         }
     })?;
     ensure!(
-        is_new || point.has(&handover.terms.device),
+        is_new || point.has(&handover.params.device),
         "{point} was unmounted while it was being taken over; mount again"
     );
     if !is_new {
@@ -70,9 +70,9 @@ fn serve(around: &Surroundings<'_>, taken: Option<Handover>, serving: impl FnOnc
     serving();
     let outcome: Result<Ending> = servers.run();
     let is_kept =
-        || handover.is_claimed() || offers::is_offered(&handover.terms.store, point.path(), &handover.terms.device);
+        || handover.is_claimed() || offers::is_offered(&handover.params.store, point.path(), &handover.params.device);
     let must_detach: bool = match outcome {
-        Ok(Ending::Left) => around.plan.is_rolling && !is_kept(),
+        Ok(Ending::Left) => around.spec.is_rolling && !is_kept(),
         Ok(Ending::Closed) => false,
         Ok(Ending::Stopped) | Err(_) => true,
     };
@@ -85,8 +85,8 @@ fn serve(around: &Surroundings<'_>, taken: Option<Handover>, serving: impl FnOnc
     outcome
 }
 
-fn mount(plan: &Plan) -> Result<Handover> {
-    let Plan { store, point, options, .. } = plan;
+fn mount(spec: &MountSpec) -> Result<Handover> {
+    let MountSpec { store, point, options, .. } = spec;
     let kernel_options: fuse::Options = fuse::Options {
         read_only: options.is_read_only(),
         allow_other: options.is_shared(),
@@ -94,31 +94,32 @@ fn mount(plan: &Plan) -> Result<Handover> {
     };
     let journal: File = sys::daemon::memory_file().context("cannot make a file in memory")?;
     let (leases, underneath): (File, Option<File>) = (store.open_leases()?, File::open(point.path()).ok());
-    let Connection { device, params } =
-        Connection::mount(store, point.path(), &kernel_options).map_err(|error| explain(plan, &error))?;
+    let Connection { device, params: init } =
+        Connection::mount(store, point.path(), &kernel_options).map_err(|error| explain(spec, &error))?;
     let entry = point.entry()?.with_context(|| format!("the new mount on {point} is not in the mount table"))?;
-    let terms: Terms = Terms::new(params, entry.device, point.path().to_owned(), store.root().to_owned(), options);
+    let params: MountParams =
+        MountParams::new(init, entry.device, point.path().to_owned(), store.root().to_owned(), options);
     // Whatever systemd still has is of an earlier mount.
     Handover::remove_from_systemd();
-    Ok(Handover { terms, device, journal, leases, underneath })
+    Ok(Handover { params, device, journal, leases, underneath })
 }
 
-fn explain(plan: &Plan, error: &io::Error) -> anyhow::Error {
+fn explain(spec: &MountSpec, error: &io::Error) -> anyhow::Error {
     let cause: String = error.to_string().split_whitespace().collect::<Vec<&str>>().join(" ");
     if cause.contains("user_allow_other") {
         let remedy: &str = "add that line to the file, or mount without --allow-other and --allow-install";
-        return anyhow!("cannot mount on {}: {cause}; {remedy}", plan.point);
+        return anyhow!("cannot mount on {}: {cause}; {remedy}", spec.point);
     }
-    if let Some(obstacle) = apparmor::obstacle(plan.point.path()).filter(|_| error.kind() != io::ErrorKind::NotFound) {
-        return Impossible(format!("cannot mount on {}: {cause}; {obstacle}", plan.point)).into();
+    if let Some(obstacle) = apparmor::obstacle(spec.point.path()).filter(|_| error.kind() != io::ErrorKind::NotFound) {
+        return Impossible(format!("cannot mount on {}: {cause}; {obstacle}", spec.point)).into();
     }
     if let Err(obstacle) = machine::check_privileges() {
-        return Impossible(format!("cannot mount on {}: {obstacle}", plan.point)).into();
+        return Impossible(format!("cannot mount on {}: {obstacle}", spec.point)).into();
     }
     let remedy: &str = if error.kind() == io::ErrorKind::NotFound {
         "mounting without CAP_SYS_ADMIN needs fusermount3, from the fuse3 package"
     } else {
         "mount on a directory that you own; a container also needs --cap-add SYS_ADMIN and an AppArmor profile that allows mounts"
     };
-    Impossible(format!("cannot mount on {}: {cause}; {remedy}", plan.point)).into()
+    Impossible(format!("cannot mount on {}: {cause}; {remedy}", spec.point)).into()
 }

@@ -51,18 +51,18 @@ pub fn find(store: &Path, point: &MountPoint, options: &MountOptions, is_foregro
 }
 
 fn obstacle(handover: &Handover, store: &Path, entry: Option<&MountEntry>, options: &MountOptions) -> Option<String> {
-    let terms = &handover.terms;
-    if entry.is_none_or(|entry| entry.device != terms.device) {
-        return Some(format!("it is not mounted here, and was on {}", terms.mountpoint.display()));
+    let params = &handover.params;
+    if entry.is_none_or(|entry| entry.device != params.device) {
+        return Some(format!("it is not mounted here, and was on {}", params.mountpoint.display()));
     }
-    if sys::files::resolve(store).ok().as_ref() != Some(&terms.store) {
-        return Some(format!("its store is {}", terms.store.display()));
+    if sys::files::resolve(store).ok().as_ref() != Some(&params.store) {
+        return Some(format!("its store is {}", params.store.display()));
     }
-    if terms.flags != options.lasting_arguments() {
-        let flags: String = if terms.flags.is_empty() { "none of them".to_owned() } else { terms.flags.join(" ") };
+    if params.flags != options.lasting_arguments() {
+        let flags: String = if params.flags.is_empty() { "none of them".to_owned() } else { params.flags.join(" ") };
         return Some(format!(
             "--read-only, --generation, --allow-other and --no-passthrough cannot change, and it has {flags}"
         ));
     }
-    (terms.pid_namespace != sys::process::pid_namespace()).then(|| "it was made in another PID namespace".to_owned())
+    (params.pid_namespace != sys::process::pid_namespace()).then(|| "it was made in another PID namespace".to_owned())
 }

@@ -1,4 +1,4 @@
-//! Unmounting, with patience for processes that are on their way out.
+//! Unmounting, with timeout for processes that are on their way out.
 
 use std::io;
 use std::path::PathBuf;

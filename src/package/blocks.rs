@@ -92,7 +92,7 @@ impl Rules {
             Err(error) => {
                 return Self::unknown(
                     path,
-                    format!("cannot read the block file {}: {error}; mend it, or name another", path.display()),
+                    format!("cannot read the block file {}: {error}; fix it, or name another", path.display()),
                 );
             }
         };

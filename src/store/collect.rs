@@ -13,7 +13,7 @@ use super::{Cause, Context, Generation, Leases, Store, StoreError, StoreLock};
 use crate::package::digest::Digest;
 use crate::package::{Package, PackageId};
 use crate::{sys, text};
-use plan::{Hold, Plan};
+use plan::{CollectionPlan, Hold};
 
 #[derive(Clone, Debug)]
 pub struct Limits {
@@ -94,7 +94,7 @@ impl Store {
         let leases: Arc<Leases> = self.leases()?;
         let mut base: Arc<Generation> = self.advance(&known)?;
         let dead_staging: u64 = self.clear_staging(dry_run)?;
-        let mut plan: Plan = self.plan(&base, &leases, limits)?;
+        let mut plan: CollectionPlan = self.plan(&base, &leases, limits)?;
         if !dry_run {
             base = self.withdraw_idle(&lock, base, &leases, &mut plan, limits, cause)?;
             plan.doomed_copies.retain(|id| !base.packages.contains_key(id));
@@ -131,7 +131,7 @@ impl Store {
         lock: &StoreLock,
         base: Arc<Generation>,
         leases: &Leases,
-        plan: &mut Plan,
+        plan: &mut CollectionPlan,
         limits: &Limits,
         cause: Cause,
     ) -> Result<Arc<Generation>, StoreError> {

@@ -183,14 +183,17 @@ impl Store {
         let Some(damage) = faults.describe() else { return Ok(None) };
         let damage: Option<String> = self.copy_of(&package.id).map(|_| damage);
 
-        let draft = self.staging().draft()?;
-        make_directories(package, draft.path()).context("write", draft.path())?;
-        faults.files.iter().try_for_each(|file| self.write_read_only(package, file, &draft.path().join(&file.path)))?;
+        let staged = self.staging().staged_directory()?;
+        make_directories(package, staged.path()).context("write", staged.path())?;
+        faults
+            .files
+            .iter()
+            .try_for_each(|file| self.write_read_only(package, file, &staged.path().join(&file.path)))?;
         let lock: StoreLock = self.lock()?;
         // Nothing would delete the copy of a package that has just been withdrawn.
         if self.advance(known)?.packages.get(&package.id).is_some_and(|current| current.h1 == package.h1) {
             let target: PathBuf = self.copy_path(&package.id);
-            self.place(&lock, package, &faults, draft.path()).context("write", &target)?;
+            self.place(&lock, package, &faults, staged.path()).context("write", &target)?;
         }
         Ok(damage)
     }
@@ -225,22 +228,22 @@ impl Store {
     }
 
     /// No directory is synced: a name that a crash loses is found missing, and made again.
-    fn place(&self, _lock: &StoreLock, package: &Package, faults: &Faults<'_>, draft: &Path) -> io::Result<()> {
+    fn place(&self, _lock: &StoreLock, package: &Package, faults: &Faults<'_>, staged: &Path) -> io::Result<()> {
         let target: PathBuf = self.copy_path(&package.id);
         if self.copy_of(&package.id).is_none() && faults.files.len() == package.files.len() {
             delete(&target)?;
             std::fs::create_dir_all(target.parent().unwrap_or(&target))?;
-            return std::fs::rename(draft, &target);
+            return std::fs::rename(staged, &target);
         }
         faults.strays.iter().try_for_each(|stray| delete(stray))?;
         make_directories(package, &target)?;
-        faults.files.iter().try_for_each(|file| std::fs::rename(draft.join(&file.path), target.join(&file.path)))
+        faults.files.iter().try_for_each(|file| std::fs::rename(staged.join(&file.path), target.join(&file.path)))
     }
 
     /// Each copy vanishes in one rename, unless the disk is too full for that. What is running keeps its bytes.
     pub(super) fn delete_copies(&self, lock: &StoreLock, ids: &[PackageId]) {
         for path in ids.iter().filter_map(|id| self.copy_of(id)) {
-            let _ = self.staging().draft().map(|draft| std::fs::rename(&path, draft.path()));
+            let _ = self.staging().staged_directory().map(|staged| std::fs::rename(&path, staged.path()));
             if let Err(error) = delete(&path) {
                 tracing::warn!("cannot delete {}: {error}; delete it by hand", path.display());
             }

@@ -41,7 +41,7 @@ pub struct Source {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Manner<'a> {
+pub enum Mode<'a> {
     /// Nobody has asked for these packages, so they get the lowest rank. Those that other users could not reach from `top` are private.
     Adopt {
         top: &'a Path,
@@ -73,15 +73,15 @@ pub fn unpack(
 pub fn import(
     store: &Store,
     sources: &[Source],
-    manner: Manner<'_>,
+    mode: Mode<'_>,
     cause: Cause,
     progress: &dyn Progress,
 ) -> Result<Report, StoreError> {
     store.sweep_staging()?;
-    let stage_all: bool = manner == Manner::Replace;
-    match attempt(store, sources, manner, stage_all, cause.clone(), progress) {
+    let stage_all: bool = mode == Mode::Replace;
+    match attempt(store, sources, mode, stage_all, cause.clone(), progress) {
         // A package that was only hashed supersedes the stored one, or that has been collected meanwhile.
-        Err(error) if error.is_not_found() && !stage_all => attempt(store, sources, manner, true, cause, progress),
+        Err(error) if error.is_not_found() && !stage_all => attempt(store, sources, mode, true, cause, progress),
         outcome => outcome,
     }
 }
@@ -89,7 +89,7 @@ pub fn import(
 fn attempt(
     store: &Store,
     sources: &[Source],
-    manner: Manner<'_>,
+    mode: Mode<'_>,
     stage_all: bool,
     cause: Cause,
     progress: &dyn Progress,
@@ -102,12 +102,12 @@ fn attempt(
         // What the store has already is nearly always the same or is refused, and needs no space either way.
         let staging: Option<&Staging> = (stage_all || !known.packages.contains_key(&source.id)).then_some(&staging);
         let path: PathBuf = std::path::absolute(&source.path).unwrap_or_else(|_| source.path.clone());
-        let rank: Rank = match (manner, source.form) {
-            (Manner::Adopt { .. }, _) => Rank::Adopted,
+        let rank: Rank = match (mode, source.form) {
+            (Mode::Adopt { .. }, _) => Rank::Adopted,
             (_, Form::Unpacked) => Rank::Imported,
             (_, Form::Zip(_)) => Rank::Verified,
         };
-        let is_private: bool = matches!(manner, Manner::Adopt { top } if !sys::files::is_public(&path, top));
+        let is_private: bool = matches!(mode, Mode::Adopt { top } if !sys::files::is_public(&path, top));
         let origin = Origin { is_private, rank: Some(rank), ..Origin::new("import", path.to_string_lossy()) };
         let mut candidate = unpack(source, origin, staging, progress);
         if let (Ok(Candidate { package, .. }), Rank::Imported) = (&mut candidate, rank) {
@@ -115,7 +115,7 @@ fn attempt(
         }
         unpacked.push(candidate.map(|candidate| Arc::clone(&candidates.push_mut(candidate).package)));
     }
-    let existing: Existing = if manner == Manner::Replace { Existing::Replace } else { Existing::Keep };
+    let existing: Existing = if mode == Mode::Replace { Existing::Replace } else { Existing::Keep };
     let (generation, outcomes) = store.publish(&known, &candidates, existing, cause)?;
     store.notify_mounts();
     let mut outcomes = outcomes.into_iter();

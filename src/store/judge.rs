@@ -97,7 +97,7 @@ impl Store {
 
     fn judge(&self, old: &Package, new: &Package) -> Result<Outcome, StoreError> {
         let difference: Option<String> = old.difference(new);
-        // Other modes are no reason to refuse a package, but they are worth mending.
+        // Other modes are no reason to refuse a package, but they are worth fixing.
         let Some(change) = difference.clone().or_else(|| old.difference_in_modes(new)) else {
             return Ok(Outcome::Present);
         };

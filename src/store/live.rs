@@ -1,6 +1,6 @@
 //! The sockets in `mounts/`, on which the processes of live mounts listen.
 //!
-//! Each server has a *doorbell*. A connection to it carries no request: the mount catches up with `current` and hangs up.
+//! Each server has a *notify socket*. A connection to it carries no request: the mount catches up with `current` and hangs up.
 //! Mounts also poll, for the publisher that dies before it rings.
 
 use std::fs::File;
@@ -35,7 +35,7 @@ pub struct Socket {
 }
 
 impl Sockets {
-    pub fn doorbells(store: &Path) -> Self {
+    pub fn notify_sockets(store: &Path) -> Self {
         Self { directory: store.join("mounts"), suffix: ".sock".to_owned() }
     }
 
@@ -43,7 +43,10 @@ impl Sockets {
     pub fn of_mount(store: &Path, mountpoint: &Path, role: &str) -> Self {
         // A socket's whole address must fit in 108 bytes, so only the key's hash is used.
         let key: String = mount_key(mountpoint);
-        Self { suffix: format!("-{}.{role}", key.rsplit('-').next().unwrap_or_default()), ..Self::doorbells(store) }
+        Self {
+            suffix: format!("-{}.{role}", key.rsplit('-').next().unwrap_or_default()),
+            ..Self::notify_sockets(store)
+        }
     }
 
     pub fn listen(&self) -> Result<Socket, StoreError> {
@@ -103,15 +106,15 @@ impl Socket {
 
 impl Store {
     /// Waits until no other process is mounting this store. The lock lasts as long as the file.
-    pub fn lock_mounts(&self, patience: Duration, announce: impl FnOnce()) -> Result<File, StoreError> {
+    pub fn lock_mounts(&self, timeout: Duration, announce: impl FnOnce()) -> Result<File, StoreError> {
         let path: PathBuf = self.root.join("mounts");
         let directory: File = File::open(&path).context("open", &path)?;
-        sys::files::lock_within(&directory, patience, announce).context("lock", &path).map(|()| directory)
+        sys::files::lock_within(&directory, timeout, announce).context("lock", &path).map(|()| directory)
     }
 
     /// Returns once every live mount shows the current generation, or has had time to.
     pub fn notify_mounts(&self) {
-        for mut connection in Sockets::doorbells(&self.root).connect() {
+        for mut connection in Sockets::notify_sockets(&self.root).connect() {
             if connection.read(&mut [0]).is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock) {
                 tracing::warn!("a mount of this store does not answer; it will show the change once it runs again");
             }

@@ -98,9 +98,9 @@ impl Staging {
         Ok(Spooled(Spool::create(self.area()?)?).writer_at(0))
     }
 
-    pub(super) fn draft(&self) -> Result<Draft, StoreError> {
+    pub(super) fn staged_directory(&self) -> Result<StagedDirectory, StoreError> {
         let area: Arc<Area> = self.area()?;
-        Ok(Draft { path: area.new_path(), _area: area })
+        Ok(StagedDirectory { path: area.new_path(), _area: area })
     }
 
     /// A writer that shares its space with the others of this `key` for as long as their bytes agree.
@@ -128,12 +128,12 @@ impl Staging {
 }
 
 /// A free name at which to put a directory together. What is left there goes with its area.
-pub(super) struct Draft {
+pub(super) struct StagedDirectory {
     path: PathBuf,
     _area: Arc<Area>,
 }
 
-impl Draft {
+impl StagedDirectory {
     pub(super) fn path(&self) -> &Path {
         &self.path
     }

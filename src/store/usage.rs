@@ -26,7 +26,7 @@ const KEPT_FOR: Duration = Duration::from_secs(30 * 24 * 3600);
 /// In a store, a time before 2001 means never. It is not 1970, because a zip of the store cannot keep a time before 1980.
 const NEVER: Duration = Duration::from_secs(978_307_200);
 /// A writer that holds a record for longer is taken to be stopped.
-const PATIENCE: Duration = Duration::from_millis(200);
+const TIMEOUT: Duration = Duration::from_millis(200);
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct User {
@@ -52,7 +52,7 @@ pub struct Usage {
 /// Leaves the file locked. One that cannot be read counts as empty.
 fn read_usage(mut file: &File) -> io::Result<Option<Usage>> {
     let mut bytes: Vec<u8> = Vec::new();
-    sys::files::lock_within(file, PATIENCE, || {})?;
+    sys::files::lock_within(file, TIMEOUT, || {})?;
     file.read_to_end(&mut bytes)?;
     Ok(serde_json::from_slice(&bytes).ok())
 }

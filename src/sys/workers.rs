@@ -1,6 +1,6 @@
 //! A pool of threads for jobs that may block for a long time.
 //!
-//! A job never waits for a job of another lane: if no thread is idle, a new one starts. Only a lane that has reached
+//! A job never waits for a job of another queue: if no thread is idle, a new one starts. Only a queue that has reached
 //! its own limit queues. Threads that stay idle end, except for the last.
 
 use std::collections::{HashMap, VecDeque};
@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
 
-pub const THREADS_FOR_EACH_LANE: usize = 32;
+pub const THREADS_FOR_EACH_QUEUE: usize = 32;
 const IDLE_LIFETIME: Duration = Duration::from_secs(2);
 
 pub type Job = Box<dyn FnOnce() + Send>;
@@ -19,8 +19,8 @@ pub type Job = Box<dyn FnOnce() + Send>;
 pub struct Workers<K>(Mutex<State<K>>);
 
 struct State<K> {
-    lanes: HashMap<K, Lane>,
-    /// The lanes that have been promised a thread which has not yet woken or started.
+    queues: HashMap<K, Queue>,
+    /// The queues that have been promised a thread which has not yet woken or started.
     unclaimed: VecDeque<K>,
     /// The last to become idle is woken first, so that the others can end.
     idle: Vec<Arc<Condvar>>,
@@ -28,26 +28,26 @@ struct State<K> {
 }
 
 #[derive(Default)]
-struct Lane {
+struct Queue {
     threads: usize,
     jobs: VecDeque<Job>,
 }
 
 impl<K: Copy + Eq + Hash + Send + 'static> Workers<K> {
     pub fn start() -> io::Result<Arc<Self>> {
-        let state = State { lanes: HashMap::new(), unclaimed: VecDeque::new(), idle: Vec::new(), running: 0 };
+        let state = State { queues: HashMap::new(), unclaimed: VecDeque::new(), idle: Vec::new(), running: 0 };
         let workers = Arc::new(Self(Mutex::new(state)));
         workers.start_thread().map(|()| workers)
     }
 
     pub fn run(self: &Arc<Self>, key: K, job: Job) {
         let mut state = self.0.lock();
-        let lane: &mut Lane = state.lanes.entry(key).or_default();
-        lane.jobs.push_back(job);
-        if lane.threads >= THREADS_FOR_EACH_LANE {
+        let queue: &mut Queue = state.queues.entry(key).or_default();
+        queue.jobs.push_back(job);
+        if queue.threads >= THREADS_FOR_EACH_QUEUE {
             return;
         }
-        lane.threads += 1;
+        queue.threads += 1;
         state.unclaimed.push_back(key);
         let idle: Option<Arc<Condvar>> = state.idle.pop();
         drop(state);
@@ -55,7 +55,7 @@ impl<K: Copy + Eq + Hash + Send + 'static> Workers<K> {
             thread.notify_one();
             return;
         }
-        // If no thread can start, as at the limit on processes, the next one that is free takes the lane.
+        // If no thread can start, as at the limit on processes, the next one that is free takes the queue.
         let _ = self.start_thread();
     }
 
@@ -70,7 +70,7 @@ impl<K: Copy + Eq + Hash + Send + 'static> Workers<K> {
         state.running += 1;
         loop {
             while let Some(key) = state.unclaimed.pop_front() {
-                while let Some(job) = state.lanes.get_mut(&key).and_then(|lane| lane.jobs.pop_front()) {
+                while let Some(job) = state.queues.get_mut(&key).and_then(|queue| queue.jobs.pop_front()) {
                     drop(state);
                     job();
                     state = self.0.lock();
@@ -93,9 +93,9 @@ impl<K: Copy + Eq + Hash + Send + 'static> Workers<K> {
 
 impl<K: Eq + Hash> State<K> {
     fn leave(&mut self, key: K) {
-        match self.lanes.get_mut(&key) {
-            Some(lane) if lane.threads > 1 => lane.threads -= 1,
-            _ => drop(self.lanes.remove(&key)),
+        match self.queues.get_mut(&key) {
+            Some(queue) if queue.threads > 1 => queue.threads -= 1,
+            _ => drop(self.queues.remove(&key)),
         }
     }
 }
@@ -111,20 +111,20 @@ mod tests {
         let workers = Workers::start().unwrap();
         let (gate, (sender, receiver)) = (Arc::new(parking_lot::RwLock::new(())), channel());
         let closed = gate.write();
-        for (lane, count) in [("blocked", 2 * THREADS_FOR_EACH_LANE), ("free", 1)] {
+        for (queue, count) in [("blocked", 2 * THREADS_FOR_EACH_QUEUE), ("free", 1)] {
             for _ in 0..count {
                 let (gate, sender) = (gate.clone(), sender.clone());
                 let job = move || {
-                    sender.send(lane).unwrap();
-                    drop((lane == "blocked").then(|| gate.read()));
+                    sender.send(queue).unwrap();
+                    drop((queue == "blocked").then(|| gate.read()));
                 };
-                workers.run(lane, Box::new(job));
+                workers.run(queue, Box::new(job));
             }
         }
         let next = || receiver.recv_timeout(Duration::from_secs(60)).unwrap();
-        assert_eq!((0..=THREADS_FOR_EACH_LANE).filter(|_| next() == "free").count(), 1);
-        assert_eq!(workers.0.lock().lanes["blocked"].jobs.len(), THREADS_FOR_EACH_LANE);
+        assert_eq!((0..=THREADS_FOR_EACH_QUEUE).filter(|_| next() == "free").count(), 1);
+        assert_eq!(workers.0.lock().queues["blocked"].jobs.len(), THREADS_FOR_EACH_QUEUE);
         drop(closed);
-        assert!((0..THREADS_FOR_EACH_LANE).all(|_| next() == "blocked"));
+        assert!((0..THREADS_FOR_EACH_QUEUE).all(|_| next() == "blocked"));
     }
 }

@@ -88,7 +88,7 @@ pub fn wants_no_mount() -> bool {
 
 /// It never quotes the file, which may hold tokens.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{place}: {cause}; mend that CLI configuration, or set TF_CLI_CONFIG_FILE to another")]
+#[error("{place}: {cause}; fix that CLI configuration, or set TF_CLI_CONFIG_FILE to another")]
 pub struct ConfigError {
     place: String,
     cause: String,

@@ -46,7 +46,7 @@ pub enum LockError {
     #[error("cannot read {}: {error}; check the path and its permissions", path.display())]
     Read { path: PathBuf, error: io::Error },
     #[error(
-        "{}:{}: {}; mend the lock file, or delete it and run `terraform init`",
+        "{}:{}: {}; fix the lock file, or delete it and run `terraform init`",
         path.display(), fault.line, fault.cause
     )]
     Invalid { path: PathBuf, fault: Fault },

@@ -13,7 +13,7 @@ use std::time::Duration;
 use parking_lot::{Condvar, Mutex};
 
 /// A line that takes longer than this to write means that the log has stalled.
-const PATIENCE: Duration = Duration::from_millis(250);
+const TIMEOUT: Duration = Duration::from_millis(250);
 const MAX_LINES: usize = 256;
 
 static DROPPED: AtomicU64 = AtomicU64::new(0);
@@ -57,7 +57,7 @@ impl LogQueue {
         self.changed.notify_all();
         let position: u64 = state.queued;
         let must_wait = |state: &mut State| !state.is_stalled && state.written < position;
-        if self.changed.wait_while_for(&mut state, must_wait, PATIENCE).timed_out() && state.written < position {
+        if self.changed.wait_while_for(&mut state, must_wait, TIMEOUT).timed_out() && state.written < position {
             state.is_stalled = true;
         }
     }

@@ -31,18 +31,18 @@ use crate::terraform::lockfile::{self, Locked};
 
 /// `init`s that share a lock file or a data directory take turns. The other may be waiting at a prompt, so after this long they
 /// overlap, as bare clients do.
-const LONGEST_TURN: Duration = Duration::from_secs(10);
+const LOCK_TIMEOUT: Duration = Duration::from_secs(10);
 
-pub fn take_turn(workdir: &Workdir) -> Option<File> {
-    scratch::take_turn(&[&workdir.project, &workdir.data], LONGEST_TURN, "init in this directory")
+pub fn lock_workdir(workdir: &Workdir) -> Option<File> {
+    scratch::lock_directories(&[&workdir.project, &workdir.data], LOCK_TIMEOUT, "init in this directory")
 }
 
 /// Returns the client's status, or `None` if this process is to become the client. An error fails the `init`.
 pub fn run(call: &Call<'_>, init: Init) -> Result<Option<ExitStatus>> {
     let workdir: &Workdir = &call.workdir;
-    let turn: Option<File> = take_turn(workdir);
+    let workdir_lock: Option<File> = lock_workdir(workdir);
     recover(call, true);
-    if turn.is_some() {
+    if workdir_lock.is_some() {
         lockfile::sweep(&workdir.project)
     } else {
         lock::delete_backup(&workdir.project)

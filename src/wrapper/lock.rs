@@ -21,7 +21,7 @@ use crate::terraform::lockfile::{self, FILE_NAME, LockError, Locked};
 const BACKUP_NAME: &str = ".providerfs-lock-original";
 
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Lock {
+pub struct LockBackup {
     original: Option<Original>,
     /// What the wrapper writes before the client runs.
     pub amended: Option<String>,
@@ -55,7 +55,7 @@ pub fn write(project: &Path, text: &str) -> io::Result<()> {
     lockfile::replace(&project.join(FILE_NAME), text.as_bytes(), Permissions::from_mode(0o644))
 }
 
-impl Lock {
+impl LockBackup {
     pub fn find(project: &Path) -> Self {
         let path: PathBuf = project.join(FILE_NAME);
         let original = |(text, file): (String, Metadata)| Original {

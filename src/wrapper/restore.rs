@@ -78,7 +78,7 @@ fn cache_at(call: &Call<'_>, id: &PackageId, target: &Path) -> Option<Cache> {
 fn supply_again(call: &Call<'_>, id: &PackageId, entry: &Locked, held: &mut Vec<Caches>) -> Result<()> {
     let Call { workdir, program, .. } = call;
     call.rules().check_install(id)?;
-    let _turn: Option<File> = init::take_turn(workdir);
+    let _lock: Option<File> = init::lock_workdir(workdir);
     let caches: Caches = if let Setting::Mount(_) = call.setting { call.open_caches() } else { call.open_own_store() }?;
     let release: Release = Release::newest(program.client_by_name());
     let wanted: Wanted = Wanted::new(&entry.address, &entry.version, &id.platform().unwrap_or_default().parse()?)?;

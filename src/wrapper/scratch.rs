@@ -56,7 +56,7 @@ pub fn sweep(min_idle: Duration, older_than: Option<Duration>) {
 /// Waits until no other wrapper of this user works in these directories. Returns `None` after the limit, or if there can be no lock.
 ///
 /// The lock is on one byte of a file here. A lock on the directory itself would wait for a caller that holds one, as in `flock . CMD`.
-pub fn take_turn(directories: &[&Path], limit: Duration, other: &str) -> Option<File> {
+pub fn lock_directories(directories: &[&Path], limit: Duration, other: &str) -> Option<File> {
     let file: File = File::options().append(true).create(true).open(directory().ok()?.join("locks")).ok()?;
     for path in directories.iter().flat_map(|path| sys::files::resolve(path)) {
         let byte: i64 = (Digest::of(path.as_os_str().as_encoded_bytes()).prefix() >> 2).cast_signed();

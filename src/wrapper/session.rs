@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use super::client::fingerprint;
-use super::lock::{self, Lock};
+use super::lock::{self, LockBackup};
 use super::reconcile::Skipped;
 use super::release::Release;
 use super::workdir::{DATA_VARIABLE, USUAL_NAME, Workdir};
@@ -28,7 +28,7 @@ pub struct Journal {
     project: Option<String>,
     pub release: Release,
     pub test_directory: Option<PathBuf>,
-    pub lock: Lock,
+    pub lock: LockBackup,
     /// The `h1:` of each package in the private cache.
     pub offered: BTreeMap<PackageId, String>,
     /// The packages that the wrapper links into the working directory ahead of the client.

@@ -7,7 +7,7 @@ use std::process::Command;
 
 use super::arguments::INIT_VARIABLE;
 use super::decide::Inputs;
-use super::lock::Lock;
+use super::lock::LockBackup;
 use super::offer::Offer;
 use super::reconcile;
 use super::session::{Offline, Session};
@@ -47,7 +47,7 @@ pub fn set_up(session: &mut Session, inputs: &Inputs, offer: &Offer) -> io::Resu
 fn write_journal(Session { journal, workdir, .. }: &mut Session, inputs: &Inputs, offer: &Offer) {
     let Inputs { init, release, locked, .. } = inputs;
     (journal.release, journal.test_directory) = (release.clone(), init.test_directory.clone());
-    (journal.lock, journal.offline) = (Lock::find(&workdir.project), offer.offline);
+    (journal.lock, journal.offline) = (LockBackup::find(&workdir.project), offer.offline);
     journal.offered.extend(offer.checked.iter().map(|supplied| (supplied.wanted.id.clone(), supplied.h1.clone())));
     journal.offered.extend(offer.unchecked.iter().map(|reserved| (reserved.id.clone(), reserved.h1.clone())));
     let ids = locked.iter().flat_map(|entry| PackageId::provider(&entry.address, &entry.version, &release.platform));

@@ -25,7 +25,7 @@ use crate::sys::files::LockedDirectory;
 use crate::terraform::config::{self, CACHE_VARIABLE, TFLINT_PLUGINS, TFLINT_VARIABLE};
 
 const PRIVATE_PREFIX: &str = ".providerfs-init-";
-const LONGEST_TURN: Duration = Duration::from_secs(300);
+const LOCK_TIMEOUT: Duration = Duration::from_secs(300);
 
 /// The directory that TFLint starts in.
 fn directory_of(arguments: &[OsString]) -> &Path {
@@ -81,8 +81,8 @@ fn copy_home(mount: &Path) -> io::Result<()> {
 
 fn init(program: &Program, mut command: Command, root: Option<PathBuf>, store: Option<&Path>) -> Result<ExitStatus> {
     // Without a turn, the renames still keep each plugin whole.
-    let _turn: Option<File> =
-        scratch::take_turn(&[root.as_deref().unwrap_or(Path::new("/"))], LONGEST_TURN, "tflint --init");
+    let _lock: Option<File> =
+        scratch::lock_directories(&[root.as_deref().unwrap_or(Path::new("/"))], LOCK_TIMEOUT, "tflint --init");
     let run = |command: Command| Forwarder::start()?.run(command);
     let Some(root) = root else { return Ok(run(command).map_err(|error| program.cannot_run(error))?) };
     let private: LockedDirectory = match make_private(&root) {

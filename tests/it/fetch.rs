@@ -218,7 +218,7 @@ fn several_platforms_make_one_generation() {
     let run = sh(format!("providerfs fetch --lock p --platform {PLATFORM} --platform darwin_arm64")).exits(0);
     assert_eq!((published().len(), generation(), run.err.matches("warning").count()), (2, 1, 1));
 
-    // The command that it gives does mend the lock file.
+    // The command that it gives does fix the lock file.
     assert_has(&run.err, &["an h1: hash for darwin_arm64 is missing", "downloads again"]);
     sh(run.err.split('`').nth(1).unwrap()).ok();
     assert!(!sh("providerfs fetch --lock p --platform darwin_arm64").exits(0).err.contains("warning"));

@@ -47,7 +47,7 @@ fn a_client_that_trusts_its_cache_gets_the_rebuild_through_the_wrapper() {
     let report = sh("providerfs doctor").out;
     assert_has(&report, &["another build of", "before 1.4"]);
     sh(report.split('`').find(|part| part.contains("--replace")).unwrap()).ok();
-    assert_eq!(sh(init_and_run(old_client, "mended")).ok(), "second");
+    assert_eq!(sh(init_and_run(old_client, "fixed")).ok(), "second");
     assert!(!sh("providerfs doctor").out.contains("another build"));
 }
 

@@ -7,7 +7,7 @@ tests![
     the_readmes_steps_adopt_the_configured_cache_and_tflints_plugins: ANY,
     a_mount_comes_back_as_it_was_unless_it_was_unmounted: ANY,
     only_originals_that_the_store_has_are_freed: ALL,
-    moving_out_mends_the_plain_cache_or_changes_nothing: ANY,
+    moving_out_fixes_the_plain_cache_or_changes_nothing: ANY,
     moving_out_works_with_no_mount_or_no_supervisor: ANY,
     an_imported_export_serves_a_mac_lock_with_no_network: MOUNTED_AND_ALONE,
     a_zips_record_is_believed_only_from_the_owner: ANY,
@@ -118,7 +118,7 @@ fn only_originals_that_the_store_has_are_freed() {
     sh("providerfs originals").fails(&["not mounted"]);
 }
 
-fn moving_out_mends_the_plain_cache_or_changes_nothing() {
+fn moving_out_fixes_the_plain_cache_or_changes_nothing() {
     sh("mkdir cache && mount -t tmpfs -o size=1m none cache").ok();
     let [cut, modeless, dangling] = ["cut", "modeless", "dangling"].map(|name| Package::small(name, "1.0.0"));
     for package in [&cut, &modeless, &dangling] {

@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use crate::cli::log::Style;
 use crate::cli::places::StorePlace;
 use crate::control::mount_options::{Impossible, MountOptions};
-use crate::mount::{self, Handover, MountPoint, Plan, Role};
+use crate::mount::{self, Handover, MountPoint, MountSpec, Role};
 use crate::store::Store;
 use crate::sys;
 
@@ -45,7 +45,7 @@ impl Daemon {
             mount::report_start(Ok(()));
         };
         let run = || -> Result<()> {
-            let plan: Plan = Plan {
+            let spec: MountSpec = MountSpec {
                 store: Store::open(&store.own_path()?)?,
                 point: MountPoint::new(&self.dir)?,
                 options: self.options,
@@ -54,9 +54,9 @@ impl Daemon {
             };
             let handover = self.handover.map(|_| Handover::receive(std::io::stdin())).transpose()?;
             match self.role {
-                Role::Supervisor => mount::supervise(&plan, handover, serving),
+                Role::Supervisor => mount::supervise(&spec, handover, serving),
                 Role::Server => mount::serve(
-                    &plan,
+                    &spec,
                     handover.context("its supervisor gave this server no mount; unmount, and mount again")?,
                     serving,
                 ),

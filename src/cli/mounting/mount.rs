@@ -10,7 +10,7 @@ use crate::cli::progress::Bars;
 use crate::control::mount_options::{ALTERNATIVE, Impossible, MountOptions, readable};
 use crate::control::remembered::Remembered;
 use crate::control::status::{MountInfo, Status};
-use crate::mount::{self, Manner, MountPoint, Started};
+use crate::mount::{self, Mode, MountPoint, Started};
 use crate::store::Store;
 use crate::text::units;
 use crate::{sys, text};
@@ -50,12 +50,12 @@ impl Mount {
         let point: MountPoint = MountPoint::new(&self.directory.path()?)?;
         let with_alternative =
             |error: anyhow::Error| if error.is::<Impossible>() { anyhow!("{error}; {ALTERNATIVE}") } else { error };
-        let manner: Manner = match (self.foreground, self.rolling) {
-            (_, true) => Manner::Rolling { ready_port: self.ready_port },
-            (true, false) => Manner::Foreground,
-            (false, false) => Manner::Background,
+        let mode: Mode = match (self.foreground, self.rolling) {
+            (_, true) => Mode::Rolling { ready_port: self.ready_port },
+            (true, false) => Mode::Foreground,
+            (false, false) => Mode::Background,
         };
-        if let Some(status) = ensure(store, &point, &self.options, manner).map_err(with_alternative)? {
+        if let Some(status) = ensure(store, &point, &self.options, mode).map_err(with_alternative)? {
             let flags: String = status.mount.options.iter().map(|flag| format!(" {}", readable(flag))).collect();
             tracing::info!("{point} is already mounted{}{flags}", if flags.is_empty() { "" } else { " with" });
         }
@@ -68,10 +68,10 @@ pub fn ensure(
     store: &StorePlace,
     point: &MountPoint,
     options: &MountOptions,
-    manner: Manner,
+    mode: Mode,
 ) -> Result<Option<Box<Status>>> {
     let path: PathBuf = store.path_to_mount(point.path())?;
-    match mount::start(&path, point, options, manner, &Bars)? {
+    match mount::start(&path, point, options, mode, &Bars)? {
         Started::Ended => Ok(None),
         Started::Background(status) => {
             let MountInfo { mountpoint, store, options, .. } = status.mount.clone();

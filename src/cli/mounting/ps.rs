@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use serde::Serialize;
 
-use crate::cli::holders::{self, Holder};
+use crate::cli::holders::{self, PluginUser};
 use crate::cli::places::StorePlace;
 use crate::cli::{Reported, output};
 use crate::sys::process::Process;
@@ -44,7 +44,7 @@ struct Row<'a> {
 }
 
 impl<'a> Row<'a> {
-    fn new(Holder { process, package, runs, is_orphan }: &'a Holder) -> Self {
+    fn new(PluginUser { process, package, runs, is_orphan }: &'a PluginUser) -> Self {
         let uid: Option<u32> = process.uid();
         Self {
             pid: process.pid,
@@ -75,7 +75,7 @@ impl<'a> Row<'a> {
 impl Ps {
     pub fn run(self, store: &StorePlace) -> Result<()> {
         let only: Option<PathBuf> = if store.is_explicit() { Some(sys::files::resolve(&store.path()?)?) } else { None };
-        let mut holders: Vec<Holder> = holders::find(only.as_deref());
+        let mut holders: Vec<PluginUser> = holders::find(only.as_deref());
         holders.retain(|holder| holder.is_orphan || !self.orphans);
         let rows: Vec<Row<'_>> = holders.iter().map(Row::new).collect();
         if self.json {

@@ -65,7 +65,7 @@ pub fn header<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
 pub struct Http {
     pub(super) retries: u32,
     /// The longest that connecting may take.
-    patience: Duration,
+    timeout: Duration,
     /// The longest that a server may then be silent.
     pub(super) silence: Duration,
     /// The longest that one reply may take, however steadily it arrives.
@@ -74,13 +74,13 @@ pub struct Http {
 
 impl Http {
     pub fn new(config: &Config) -> Self {
-        let patience: Duration = Duration::from_secs(config.timeout_seconds.unwrap_or(10).into());
-        Self { retries: config.retries.unwrap_or(3), patience, silence: patience, deadline: Some(patience * 6) }
+        let timeout: Duration = Duration::from_secs(config.timeout_seconds.unwrap_or(10).into());
+        Self { retries: config.retries.unwrap_or(3), timeout, silence: timeout, deadline: Some(timeout * 6) }
     }
 
     /// A proxy that scans or fills its cache is silent for longer than a registry.
     pub(super) fn for_zips(self) -> Self {
-        Self { patience: self.patience * 3, silence: self.silence * 3, deadline: None, ..self }
+        Self { timeout: self.timeout * 3, silence: self.silence * 3, deadline: None, ..self }
     }
 
     /// 404 gives `None`.
@@ -245,9 +245,9 @@ impl Http {
 
     fn limit<B>(&self, request: RequestBuilder<B>, route: Route) -> RequestBuilder<B> {
         let tunnel: Option<ureq::Proxy> = if let Route::Tunnel(proxy) = route { Some(proxy) } else { None };
-        let (patience, silence) = (Some(self.patience), Some(self.silence));
+        let (timeout, silence) = (Some(self.timeout), Some(self.silence));
         let config = request.config().proxy(tunnel).timeout_global(self.deadline);
-        let config = config.timeout_resolve(patience).timeout_connect(patience).timeout_per_write(patience);
+        let config = config.timeout_resolve(timeout).timeout_connect(timeout).timeout_per_write(timeout);
         config.timeout_recv_response(silence).timeout_per_read(silence).build()
     }
 

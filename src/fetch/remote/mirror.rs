@@ -63,7 +63,7 @@ impl Mirror {
 
     pub fn new(config: &Config, url: &str) -> Result<Self, RemoteError> {
         let base: Url =
-            Self::check_url(url).map_err(|rule| RemoteError::Other(format!("{rule}; mend the CLI configuration")))?;
+            Self::check_url(url).map_err(|rule| RemoteError::Other(format!("{rule}; fix the CLI configuration")))?;
         Ok(Self { http: Http::new(config), access: Access::own_token(&config.credentials, &base)?, base })
     }
 

@@ -75,7 +75,7 @@ impl Repository {
     pub fn new(config: &Arc<Config>, name: &OciRepository) -> Result<Self, RemoteError> {
         let base: Url = format!("https://{}/v2/{}/", name.host, name.path)
             .parse()
-            .map_err(|_| RemoteError::Other(format!("{name} has no valid host; mend the repository_template")))?;
+            .map_err(|_| RemoteError::Other(format!("{name} has no valid host; fix the repository_template")))?;
         Ok(Self { http: Http::new(config), access: login::access(config, name, &base), base })
     }
 

@@ -56,8 +56,8 @@ impl Clients {
     }
 
     pub fn new_install(&self, identity: Identity) -> Result<Install, Reason> {
-        let ticket = self.install_quota.take(identity.uid)?;
-        Ok(Install::new(identity, ticket, Arc::clone(&self.journal)))
+        let permit = self.install_quota.take(identity.uid)?;
+        Ok(Install::new(identity, permit, Arc::clone(&self.journal)))
     }
 
     /// This does not read `/proc`, which could wait for an answer from the server that is still starting. The sweep

@@ -7,14 +7,14 @@ use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
 
-use super::{Blocking, Details, Host, Job, Lane, Process};
+use super::{Blocking, Details, Host, Job, Process, Queue};
 use crate::fs::ids::{ProcessId, ThreadId};
 use crate::sys::mirror_reader::Reader;
 use crate::sys::process::{self, Process as Proc};
 use crate::sys::workers::Workers;
 use crate::terraform::config::MAY_BREAK_VARIABLE;
 
-pub struct Linux(Arc<Workers<(Lane, u32)>>);
+pub struct Linux(Arc<Workers<(Queue, u32)>>);
 
 impl Linux {
     pub fn start() -> io::Result<Self> {
@@ -38,8 +38,8 @@ impl Host for Linux {
         Timestamp::now()
     }
 
-    fn spawn(&self, lane: Lane, uid: u32, job: Job) {
-        self.0.run((lane, uid), Box::new(|| job(Blocking::not_a_request_thread())));
+    fn spawn(&self, queue: Queue, uid: u32, job: Job) {
+        self.0.run((queue, uid), Box::new(|| job(Blocking::not_a_request_thread())));
     }
 
     fn sleep(&self, _: Blocking, duration: Duration) {

@@ -11,7 +11,7 @@ use jiff::{SignedDuration, Timestamp};
 use super::resolve::resolve;
 use crate::fs::choice::Kind;
 use crate::fs::error::{FsError, NOT_FOUND};
-use crate::fs::host::Lane;
+use crate::fs::host::Queue;
 use crate::fs::ids::InodeNo;
 use crate::fs::inode::{Inode, Target};
 use crate::fs::path::{in_package, is_published};
@@ -150,6 +150,6 @@ pub fn statfs(request: &Request) -> Result<Space, FsError> {
     request
         .parts
         .storage()
-        .space(request.block_in(Lane::Read)?)
+        .space(request.block_in(Queue::Read)?)
         .map_err(|error| FsError::Errno(error.raw_os_error().unwrap_or(libc::EIO)))
 }

@@ -7,7 +7,7 @@ use super::installing::{OpenFile, begin, own_draft, path_of, record_open_draft, 
 use super::locking::create_lock;
 use crate::fs::client::Policy;
 use crate::fs::error::{FsError, NOT_FOUND, Reason};
-use crate::fs::host::Lane;
+use crate::fs::host::Queue;
 use crate::fs::ids::InodeNo;
 use crate::fs::inode::Target;
 use crate::fs::path::{in_package, is_package, may_be_lock_file};
@@ -35,7 +35,7 @@ pub fn child_path(request: &Request, parent: InodeNo, name: &OsStr) -> Result<St
 /// Inside the caller's own draft, a refusal fails the install, which would otherwise be published without that file.
 pub fn refuse<T>(request: &Request, path: &str, reason: Reason) -> Result<T, FsError> {
     match own_draft(request, path)? {
-        Some((install, inner)) => install.lock(request.block_in(Lane::Install)?).refuse(inner, reason),
+        Some((install, inner)) => install.lock(request.block_in(Queue::Install)?).refuse(inner, reason),
         None => Err(Reason::Immutable.at(path)),
     }
 }
@@ -48,7 +48,7 @@ pub fn refuse_name<T>(request: &Request, parent: InodeNo, name: &OsStr) -> Resul
 pub fn mkdir(request: &Request, parent: InodeNo, name: &OsStr, mode: u32) -> Result<Entry, FsError> {
     let path: String = child_path(request, parent, name)?;
     if in_package(&path).is_some() {
-        let blocking = request.block_in(Lane::Install)?;
+        let blocking = request.block_in(Queue::Install)?;
         let (install, inner) = begin(request, &path, false)?;
         // The caller's umask would keep others out of this package in a plain cache.
         if inner.is_empty() && mode & 0o005 != 0o005 {
@@ -96,7 +96,7 @@ pub fn setattr(request: &Request, number: InodeNo, changes: Changes) -> Result<A
         }
         target if !keeps_owner => return Err(Reason::FixedPermissions.at(path_of(target))),
         Target::Draft(install, path) if request.is_from(install.pid)? => {
-            let mut locked = install.lock(request.block_in(Lane::Install)?);
+            let mut locked = install.lock(request.block_in(Queue::Install)?);
             if changes.size.is_some_and(|size| size != before.size) {
                 return locked.refuse(path, Reason::Unsupported);
             }
@@ -121,7 +121,7 @@ pub fn unlink(request: &Request, parent: InodeNo, name: &OsStr) -> Result<(), Fs
         return Ok(());
     }
     match own_draft(request, &path)? {
-        Some((install, inner)) => install.lock(request.block_in(Lane::Install)?).unlink(inner),
+        Some((install, inner)) => install.lock(request.block_in(Queue::Install)?).unlink(inner),
         None => Err(Reason::Immutable.at(path)),
     }
 }
@@ -134,7 +134,7 @@ pub fn rmdir(request: &Request, parent: InodeNo, name: &OsStr) -> Result<(), FsE
     if !is_package(&path) {
         return refuse(request, &path, Reason::Unsupported);
     }
-    let blocking = request.block_in(Lane::Install)?;
+    let blocking = request.block_in(Queue::Install)?;
     if let Some(client) = request.client()?
         && let Some(earlier) = client.install(&path)
     {

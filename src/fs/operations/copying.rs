@@ -12,7 +12,7 @@ use super::attributes::{Entry, new_entry};
 use super::changes::{child_path, refuse};
 use super::installing::{begin, open_sink, own_draft};
 use crate::fs::error::{FsError, Reason};
-use crate::fs::host::{Blocking, Lane};
+use crate::fs::host::{Blocking, Queue};
 use crate::fs::ids::InodeNo;
 use crate::fs::inode::Target;
 use crate::fs::install::{Locked, Writer};
@@ -47,7 +47,7 @@ pub fn complete_copy(request: &Request, directory: &str) -> Result<(), FsError> 
         draft.mirror().filter(|_| draft.is_writing()).map(Path::to_owned)
     };
     let Some(mirror) = mirror else { return Ok(()) };
-    let blocking: Blocking = request.block_in(Lane::Install)?;
+    let blocking: Blocking = request.block_in(Queue::Install)?;
     let mut locked: Locked = install.lock(blocking);
     // Another thread may have done this meanwhile.
     if install.draft().mirror().is_none() {

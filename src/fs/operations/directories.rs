@@ -23,9 +23,9 @@ type Names = BTreeMap<String, bool>;
 pub fn opendir(request: &Request, number: InodeNo) -> Result<HandleId, FsError> {
     let path: Arc<str> = request.directory(number)?;
     complete_copy(request, &path)?;
-    let ticket = request.ticket(&request.parts.handles().quota, &path)?;
+    let permit = request.permit(&request.parts.handles().quota, &path)?;
     let listing: Listing = request.parts.handles().listings.share(list(request, number, path)?);
-    Ok(request.add_handle(Handle::Directory(listing), ticket))
+    Ok(request.add_handle(Handle::Directory(listing), permit))
 }
 
 pub fn readdir(request: &Request, number: InodeNo, handle: HandleId) -> Result<Listing, FsError> {

@@ -8,7 +8,7 @@ use super::locking::unlock;
 use crate::fs::blobs::Blobs;
 use crate::fs::error::{BAD_HANDLE, FsError, Reason};
 use crate::fs::handle::{Closing, Handle};
-use crate::fs::host::{Blocking, Job, Lane};
+use crate::fs::host::{Blocking, Job, Queue};
 use crate::fs::ids::{HandleId, LockOwner};
 use crate::fs::install::{Install, Phase, Writer};
 use crate::fs::request::Request;
@@ -20,11 +20,11 @@ pub fn read(request: &Request, handle: HandleId, offset: u64, size: usize) -> Re
             if let Some(bytes) = parts.storage().blobs().read_from_memory(&blob.file.entry, offset, size) {
                 return Ok(bytes);
             }
-            let read = parts.storage().blobs().read(request.block_in(Lane::Read)?, blob, offset, size);
+            let read = parts.storage().blobs().read(request.block_in(Queue::Read)?, blob, offset, size);
             read.map_err(|reason| reason.at(blob.file.path()))
         }
         Handle::Staged(blob) => {
-            request.block_in(Lane::Read)?;
+            request.block_in(Queue::Read)?;
             let mut file = blob.open().map_err(|error| Reason::from(error).at(""))?;
             let mut bytes: Vec<u8> = Vec::with_capacity(size);
             let read = file.seek(SeekFrom::Start(offset)).and_then(|_| file.take(size as u64).read_to_end(&mut bytes));
@@ -32,7 +32,7 @@ pub fn read(request: &Request, handle: HandleId, offset: u64, size: usize) -> Re
         }
         // This read carries out the request that the wrapper has just written.
         Handle::Inbox(session) => {
-            let blocking = request.block_in(Lane::Publish)?;
+            let blocking = request.block_in(Queue::Publish)?;
             let (mut answer, published) = session.answer(&request.generation);
             if let Some(generation) = published {
                 parts.catch_up(blocking, &generation);
@@ -56,10 +56,10 @@ pub fn write(request: &Request, handle: HandleId, offset: u64, data: &[u8]) -> R
             if install.write_known(blobs, writer, offset, data) {
                 return Ok(());
             }
-            install.lock(request.block_in(Lane::Install)?).write(blobs, writer, offset, data)
+            install.lock(request.block_in(Queue::Install)?).write(blobs, writer, offset, data)
         }
         Some(Handle::Inbox(session)) => {
-            request.block_in(Lane::Install)?;
+            request.block_in(Queue::Install)?;
             session.write(offset, data).map_err(FsError::Errno)
         }
         // It was meant as a file with contents, and an empty one would mislead.
@@ -88,8 +88,8 @@ fn close_writer(request: &Request, install: &Install, writer: &Writer) -> Result
         install.draft().close(writer);
         return Ok(());
     }
-    let lane: Lane = if install.id.is_provider() { Lane::Process } else { lane_to_complete(request, install) };
-    let (blocking, host, thread) = (request.block_in(lane)?, request.parts.host(), request.caller.thread);
+    let queue: Queue = if install.id.is_provider() { Queue::Process } else { lane_to_complete(request, install) };
+    let (blocking, host, thread) = (request.block_in(queue)?, request.parts.host(), request.caller.thread);
     let closer = host.process_of(blocking, thread);
     // A forked child closes what it has inherited, which says nothing about the install.
     if closer.as_ref().is_ok_and(|closer| *closer != Some(install.pid)) {
@@ -132,26 +132,26 @@ pub fn release(request: &Request, id: HandleId) -> Result<(), FsError> {
         _ => {}
     }
     let closing: Closing = parts.handles().remove(id);
-    let (lane, close): (Lane, Job) = match Arc::into_inner(handle) {
+    let (queue, close): (Queue, Job) = match Arc::into_inner(handle) {
         // The backing is closed at once, because without its record the next server would never close it.
         Some(Handle::Blob { blob, _backing: backing }) => {
             drop(backing);
             let Some(descriptor) = blob.close() else { return Ok(()) };
-            (Lane::Read, Box::new(move |_| drop((descriptor, closing))))
+            (Queue::Read, Box::new(move |_| drop((descriptor, closing))))
         }
         Some(Handle::Writer(install, writer)) => {
             let close = move |blocking: Blocking| {
                 install.lock(blocking).close_descriptor(&writer);
                 drop(closing);
             };
-            (Lane::Install, Box::new(close))
+            (Queue::Install, Box::new(close))
         }
         Some(other @ (Handle::Staged(_) | Handle::Inbox(_) | Handle::Lost { .. })) => {
-            (Lane::Install, Box::new(move |_| drop((other, closing))))
+            (Queue::Install, Box::new(move |_| drop((other, closing))))
         }
         // With `None`, a worker still has it for a caller that was killed, and drops it afterwards.
         Some(Handle::Directory(_) | Handle::Lock(_) | Handle::Bytes(_) | Handle::Record { .. }) | None => return Ok(()),
     };
-    parts.host().spawn(lane, request.caller.uid, close);
+    parts.host().spawn(queue, request.caller.uid, close);
     Ok(())
 }

@@ -9,7 +9,7 @@ use crate::control::live_mount::STATUS_FILE;
 use crate::fs::client::{Client, Program};
 use crate::fs::error::{FsError, Reason};
 use crate::fs::handle::Handle;
-use crate::fs::host::{Blocking, Lane};
+use crate::fs::host::{Blocking, Queue};
 use crate::fs::ids::{BackingId, HandleId, InodeNo};
 use crate::fs::inode::Target;
 use crate::fs::install::{Identity, Install, Locked, Publication, Sink};
@@ -44,7 +44,7 @@ pub fn own_draft<'a>(request: &Request, path: &'a str) -> Result<Option<(Arc<Ins
 
 /// The same, but it begins an install if there is none.
 pub fn begin<'a>(request: &Request, path: &'a str, is_file: bool) -> Result<(Arc<Install>, &'a str), FsError> {
-    let (blocking, parts) = (request.block_in(Lane::Install)?, request.parts);
+    let (blocking, parts) = (request.block_in(Queue::Install)?, request.parts);
     let client: &Client = request.installer()?.map_err(|reason| reason.at(path))?;
     let place = in_package(path).ok_or_else(|| Reason::misplaced(path).at(path))?;
     let id: PackageId = place.package.parse().map_err(|_| Reason::NotAPackage.at(path))?;
@@ -90,14 +90,14 @@ pub fn record_open_draft(request: &Request, handle: HandleId, node: InodeNo) {
 
 /// Creates a file in the caller's install. If the package is published, the bytes are compared with it.
 pub fn start_file(request: &Request, path: &str, executable: bool) -> Result<(Target, OpenFile), FsError> {
-    let (blocking, parts) = (request.block_in(Lane::Install)?, request.parts);
+    let (blocking, parts) = (request.block_in(Queue::Install)?, request.parts);
     let (install, inner) = begin(request, path, true)?;
-    let ticket = match request.ticket(&parts.handles().quota, path) {
+    let permit = match request.permit(&parts.handles().quota, path) {
         Err(FsError::Refused(refused)) => return install.lock(blocking).refuse(inner, refused.reason),
-        ticket => ticket?,
+        permit => permit?,
     };
     let writer = install.lock(blocking).create(inner, executable, || open_sink(request, blocking, &install, inner))?;
-    let handle: HandleId = request.add_handle(Handle::Writer(Arc::clone(&install), writer), ticket);
+    let handle: HandleId = request.add_handle(Handle::Writer(Arc::clone(&install), writer), permit);
     Ok((Target::Draft(install, inner.to_owned()), OpenFile { handle, io: Io::Direct }))
 }
 
@@ -126,13 +126,13 @@ pub fn path_of(target: &Target) -> String {
     }
 }
 
-/// The lane for a request that may complete this install. A rewrite needs no lock on the store, unless it may change the
+/// The queue for a request that may complete this install. A rewrite needs no lock on the store, unless it may change the
 /// package's origin, or the package is withdrawn in that instant.
-pub fn lane_to_complete(request: &Request, install: &Install) -> Lane {
+pub fn lane_to_complete(request: &Request, install: &Install) -> Queue {
     match request.generation.packages.get(&install.id) {
-        Some(package) if was_unlisted(request, package) => Lane::Publish,
-        Some(package) if package.origin.rank(package.zh.is_some()) >= Rank::Installed => Lane::Install,
-        _ => Lane::Publish,
+        Some(package) if was_unlisted(request, package) => Queue::Publish,
+        Some(package) if package.origin.rank(package.zh.is_some()) >= Rank::Installed => Queue::Install,
+        _ => Queue::Publish,
     }
 }
 

@@ -7,7 +7,7 @@ use super::installing::{Io, OpenFile};
 use crate::fs::client::Client;
 use crate::fs::error::FsError;
 use crate::fs::handle::Handle;
-use crate::fs::host::Lane;
+use crate::fs::host::Queue;
 use crate::fs::ids::{HandleId, LockOwner, ProcessId};
 use crate::fs::install::{Install, Publication};
 use crate::fs::path::locked_package;
@@ -16,10 +16,10 @@ use crate::fs::request::Request;
 /// OpenTofu leaves a lock file for each package, so those last only while they are open. Any other stays until it is deleted.
 pub fn create_lock(request: &Request, path: String) -> Result<OpenFile, FsError> {
     let locks = request.parts.locks();
-    let ticket = locked_package(&path).is_none().then(|| locks.quota.take(request.caller.uid)).transpose();
-    let ticket = ticket.map_err(|reason| reason.at(&path))?;
+    let permit = locked_package(&path).is_none().then(|| locks.quota.take(request.caller.uid)).transpose();
+    let permit = permit.map_err(|reason| reason.at(&path))?;
     let file: OpenFile = open_lock(request, path.clone(), true)?;
-    locks.link(&path, ticket.map(|ticket| (request.caller.uid, ticket)));
+    locks.link(&path, permit.map(|permit| (request.caller.uid, permit)));
     Ok(file)
 }
 
@@ -27,8 +27,8 @@ pub fn open_lock(request: &Request, path: String, is_for_writing: bool) -> Resul
     if is_for_writing {
         request.parts.policy().admit_uid(request.caller.uid).map_err(|reason| reason.at(&path))?;
     }
-    let ticket = request.ticket(&request.parts.handles().quota, &path)?;
-    let handle: HandleId = request.add_handle(Handle::Lock(path.clone()), ticket);
+    let permit = request.permit(&request.parts.handles().quota, &path)?;
+    let handle: HandleId = request.add_handle(Handle::Lock(path.clone()), permit);
     request.parts.locks().open(&path, handle, None, Some(request.caller.request));
     Ok(OpenFile { handle, io: Io::Direct })
 }
@@ -42,7 +42,7 @@ pub fn keep_if_locked(request: &Request, client: &Client, path: &str) -> Result<
         return Ok(());
     }
     let Some(package) = request.generation.packages.get(path) else { return Ok(()) };
-    let (blocking, uid) = (request.block_in(Lane::Read)?, request.caller.uid);
+    let (blocking, uid) = (request.block_in(Queue::Read)?, request.caller.uid);
     if let (Ok(_), Ok(install)) = (request.installer()?, parts.new_install(package.id.clone(), client, uid)) {
         let (generation, leases) = (request.generation.number, parts.storage().blobs().lease(blocking, package));
         install.lock(blocking).keep(Publication {

@@ -12,7 +12,7 @@ use crate::control::live_mount::{REFRESH_FILE, STATUS_FILE};
 use crate::fs::choice::Kind;
 use crate::fs::client::Program;
 use crate::fs::error::{FsError, NOT_FOUND};
-use crate::fs::host::Lane;
+use crate::fs::host::Queue;
 use crate::fs::ids::InodeNo;
 use crate::fs::inode::{Inode, ROOT, Target};
 use crate::fs::path::{InPackage, PublishedFile, in_package};
@@ -30,7 +30,7 @@ pub fn lookup(request: &Request, parent: InodeNo, name: &OsStr) -> Result<Entry,
     let target: Option<Target> = match (path.as_str(), inbox::described_package(&path)) {
         (STATUS_FILE, _) => Some(Target::Status),
         (REFRESH_FILE, _) => {
-            request.parts.catch_up(request.block_in(Lane::Read)?, &request.generation);
+            request.parts.catch_up(request.block_in(Queue::Read)?, &request.generation);
             None
         }
         (inbox::FILE_NAME, _) => Some(Target::Inbox),
@@ -93,7 +93,7 @@ fn look_up_file(request: &Request, file: PublishedFile, is_scan: bool) -> Entry 
     if kind == Kind::Shared && is_new && !is_read_only && !parts.has_passthrough() {
         parts.inodes().await_pin(number);
         let (kernel, name) = (Arc::clone(parts.kernel()), alias(request, number));
-        parts.host().spawn(Lane::Background, 0, Box::new(move |blocking| kernel.pin_inode(blocking, name)));
+        parts.host().spawn(Queue::Background, 0, Box::new(move |blocking| kernel.pin_inode(blocking, name)));
     }
     entry(request, number, &Inode { target: Target::File(file), kind })
 }

@@ -14,7 +14,7 @@ use crate::fs::choice::{self, Access, Action, Kind, Open};
 use crate::fs::client::{Client, Program};
 use crate::fs::error::{FsError, NOT_FOUND, Reason};
 use crate::fs::handle::Handle;
-use crate::fs::host::{Blocking, Details, Lane};
+use crate::fs::host::{Blocking, Details, Queue};
 use crate::fs::ids::{InodeNo, ThreadId};
 use crate::fs::inode::{Inode, Target};
 use crate::fs::install::{Install, Written};
@@ -33,7 +33,7 @@ pub fn open(request: &Request, number: InodeNo, flags: i32) -> Result<OpenFile, 
     let (inode, parts) = (request.inode(number)?, request.parts);
     let is_write: bool = flags & libc::O_ACCMODE != libc::O_RDONLY || flags & libc::O_TRUNC != 0;
     if is_write {
-        request.block_in(Lane::Install)?;
+        request.block_in(Queue::Install)?;
     }
     let reading: Access = if flags & EXEC_FLAG == 0 { Access::Read } else { Access::Run };
     let direct = |handle: Handle| {
@@ -42,8 +42,8 @@ pub fn open(request: &Request, number: InodeNo, flags: i32) -> Result<OpenFile, 
         } else {
             &parts.handles().quota
         };
-        let ticket = request.ticket(quota, &path_of(&inode.target))?;
-        Ok(OpenFile { handle: request.add_handle(handle, ticket), io: Io::Direct })
+        let permit = request.permit(quota, &path_of(&inode.target))?;
+        Ok(OpenFile { handle: request.add_handle(handle, permit), io: Io::Direct })
     };
     match (&inode.target, is_write) {
         (Target::Lock(path), _) => open_lock(request, path.clone(), is_write),
@@ -76,7 +76,7 @@ pub fn open(request: &Request, number: InodeNo, flags: i32) -> Result<OpenFile, 
             direct(Handle::Record { bytes, _lease: parts.storage().blobs().lease_executable(package) })
         }
         (Target::Recent, false) => {
-            let blocking: Blocking = request.block_in(Lane::Read)?;
+            let blocking: Blocking = request.block_in(Queue::Read)?;
             let recent: Vec<PackageId> =
                 parts.storage().recent_providers(blocking, &request.generation, request.caller.uid);
             direct(Handle::Bytes(serde_json::to_vec(&recent).unwrap_or_default()))
@@ -123,7 +123,7 @@ fn act(
         }
         Action::Serve => serve(request, number, file, access),
         Action::RetireAndServe => {
-            let blocking: Blocking = request.block_in(Lane::Read)?;
+            let blocking: Blocking = request.block_in(Queue::Read)?;
             inodes.set_kind(number, Kind::Retired);
             wait_for_possible_writers(request, blocking, number)?;
             serve(request, number, file, access)
@@ -157,11 +157,11 @@ fn serve(request: &Request, number: InodeNo, file: &PublishedFile, access: Acces
     let is_gone: bool = !file.is_in(&request.generation);
     let explain =
         |reason: Reason| if is_gone { NOT_FOUND } else { parts.require_store().err().unwrap_or(reason).at(&path) };
-    let ticket = request.ticket(&parts.handles().quota, &path)?;
+    let permit = request.permit(&parts.handles().quota, &path)?;
     let user: Option<User> = user(request, access)?;
     let (mut blob, descriptor) = match parts.storage().blobs().open_from_memory(file) {
         Some(opened) => opened,
-        None => parts.storage().blobs().open(request.block_in(Lane::Read)?, file).map_err(explain)?,
+        None => parts.storage().blobs().open(request.block_in(Queue::Read)?, file).map_err(explain)?,
     };
     if user.is_some() {
         parts.storage().blobs().begin_use(&mut blob, user);
@@ -174,7 +174,7 @@ fn serve(request: &Request, number: InodeNo, file: &PublishedFile, access: Acces
         }
     }
     let backing_id = backing.as_ref().map(|backing| backing.id);
-    let handle = request.add_handle(Handle::Blob { blob, _backing: backing }, ticket);
+    let handle = request.add_handle(Handle::Blob { blob, _backing: backing }, permit);
     let (uid, request) = (Some(request.caller.uid), Some(request.caller.request));
     let is_start: bool = access == Access::Run;
     // Serving it unrecorded risks a failure at a restart, while refusing it would be a sure one.
@@ -200,7 +200,7 @@ fn user(request: &Request, access: Access) -> Result<Option<User>, FsError> {
     // The lookup has just identified it, so a worker need not read `/proc` again.
     let client: Option<Arc<Client>> = match parts.clients().recall(request.caller, request.now) {
         Some(client) => client,
-        None => request.block_in(Lane::Process).map(|_| request.client().ok().flatten().cloned())?,
+        None => request.block_in(Queue::Process).map(|_| request.client().ok().flatten().cloned())?,
     };
     let Some(client) = client else { return Ok(Some(User::new(uid, None))) };
     let details: Arc<Details> = client.details();
@@ -239,7 +239,7 @@ fn open_inbox(request: &Request) -> Result<Handle, FsError> {
     let (parts, uid) = (request.parts, request.caller.uid);
     // The wrapper tries this at every `init`, so a uid that may only read is no cause for a log line.
     parts.policy().admit_uid(uid).map_err(|reason| FsError::Errno(reason.errno()))?;
-    request.block_in(Lane::Process)?;
+    request.block_in(Queue::Process)?;
     let pid: u32 = request.client()?.map_or(0, |client| client.pid.0);
     let session = parts.storage().inbox().open(Sender { uid, pid, is_owner: parts.policy().speaks_for_owner(uid) });
     let full = || Reason::Limit("the inbox".to_owned(), inbox::MAX_SESSIONS, "sessions").at(inbox::FILE_NAME);

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use crate::fs::client::{Client, Program};
 use crate::fs::error::FsError;
-use crate::fs::host::Lane;
+use crate::fs::host::Queue;
 use crate::fs::request::Request;
 use crate::package::{Origin, Package};
 
@@ -30,7 +30,7 @@ pub fn is_unlisted(request: &Request, package: &Package) -> Result<bool, FsError
     if let Some(known) = client.trusts_any_cache.get() {
         return Ok(*known);
     }
-    let found: bool = request.parts.host().trusts_any_cache(request.block_in(Lane::Read)?, client.pid);
+    let found: bool = request.parts.host().trusts_any_cache(request.block_in(Queue::Read)?, client.pid);
     Ok(*client.trusts_any_cache.get_or_init(|| found))
 }
 

@@ -125,12 +125,12 @@ impl<'a> Installs<'a> {
     pub fn restore_handle(&mut self, record: OpenDraftRecord) -> Option<()> {
         let OpenDraftRecord { handle, node, request, install, path, purpose } = record;
         let install: Arc<Install> = Arc::clone(self.restore_inode(node, install, path.clone())?);
-        let ticket = self.parts.handles().quota.take(install.uid).ok();
+        let permit = self.parts.handles().quota.take(install.uid).ok();
         let open: Handle = match purpose {
             Purpose::Write { serial } => Handle::Writer(install, Writer { path, serial }),
             Purpose::Read { spool } => Handle::Staged(self.salvage.take(&spool, &install.full_path(&path)).ok()?),
         };
-        self.parts.handles().restore(handle, open, ticket, Some(request));
+        self.parts.handles().restore(handle, open, permit, Some(request));
         Some(())
     }
 

@@ -12,7 +12,7 @@ use jiff::Timestamp;
 use parking_lot::{Mutex, MutexGuard};
 
 use super::{Mode, blocking};
-use crate::fs::host::{Blocking, Details, Host, Job, Kernel, Lane, Process};
+use crate::fs::host::{Blocking, Details, Host, Job, Kernel, Process, Queue};
 use crate::fs::ids::{BackingId, InodeNo, ProcessId, ThreadId};
 
 /// The machine has run for this long when the simulation begins.
@@ -31,12 +31,12 @@ pub struct State {
     pub in_path_calls: BTreeSet<u32>,
     pub dropped_in_a_sleep: Option<Box<dyn Send>>,
     pub is_out_of_descriptors: bool,
-    /// Jobs of these lanes do not run.
-    pub stalled: Vec<Lane>,
+    /// Jobs of these queues do not run.
+    pub stalled: Vec<Queue>,
     pub wall_clock_step: jiff::SignedDuration,
     elapsed: Duration,
     step: u64,
-    jobs: Vec<(Lane, Job)>,
+    jobs: Vec<(Queue, Job)>,
     is_on_request_thread: bool,
 }
 
@@ -114,8 +114,8 @@ impl Host for FakeHost {
         Timestamp::now() + self.elapsed() + self.state().wall_clock_step
     }
 
-    fn spawn(&self, lane: Lane, _: u32, job: Job) {
-        self.state().jobs.push((lane, job));
+    fn spawn(&self, queue: Queue, _: u32, job: Job) {
+        self.state().jobs.push((queue, job));
     }
 
     fn sleep(&self, _: Blocking, duration: Duration) {

@@ -11,7 +11,7 @@ use super::kernel::{Inode, Outcome, Thread};
 use super::{Pending, Sim};
 use crate::fs::Operation::{ByHandle, ByPath, Change, Open};
 use crate::fs::operations::{self, Changes, Io, OpenFile};
-use crate::fs::{FsError, HandleId, Holder, InodeNo, LockOwner, ProcessId, Request, ThreadId};
+use crate::fs::{FsError, HandleId, InodeNo, LockHolder, LockOwner, ProcessId, Request, ThreadId};
 
 pub const READ: i32 = libc::O_RDONLY;
 pub const RUN: i32 = libc::O_RDONLY | 0x20;
@@ -313,10 +313,10 @@ impl Process {
     }
 
     pub async fn lock(&self, file: &File, wait: bool) -> Outcome<()> {
-        let asker = Holder { handle: file.handle, owner: LockOwner(self.pid.into()), pid: ProcessId(self.pid) };
+        let asker = LockHolder { handle: file.handle, owner: LockOwner(self.pid.into()), pid: ProcessId(self.pid) };
         self.enter()?
             .submit("lock", |fs, caller, reply| {
-                fs.lock(caller, asker, crate::fs::Wish { is_exclusive: true, may_wait: wait }, reply)
+                fs.lock(caller, asker, crate::fs::LockRequest { is_exclusive: true, may_wait: wait }, reply)
             })
             .await
     }

@@ -7,7 +7,7 @@ use libc::{ENOENT, EROFS};
 use super::process::{CREATE, Process, READ, RUN};
 use super::programs::PROVIDER;
 use super::{Mode, Sim};
-use crate::fs::host::Lane;
+use crate::fs::host::Queue;
 
 /// The retry after `ESTALE` looks the package's directory up again, which must not still be missing for the caller.
 #[test]
@@ -100,7 +100,7 @@ fn a_restart_just_after_a_release_leaves_no_backing() {
         sim.import(PROVIDER);
         let reader = Process::start(sim, "cat");
         let file = reader.call(async |reader| reader.open(&PROVIDER.executable(), READ).await).unwrap();
-        sim.host.state().stalled = vec![Lane::Read];
+        sim.host.state().stalled = vec![Queue::Read];
         reader.call(async |reader| reader.close(file).await).unwrap();
         sim.settle();
         sim.restart();

@@ -7,7 +7,7 @@ use libc::{EAGAIN, ECANCELED, EINTR, EIO, EMFILE, SIGKILL};
 use super::process::{CREATE, Process, READ, RUN};
 use super::programs::{Build, PLUGIN, PROVIDER};
 use super::{Mode, Sim};
-use crate::fs::host::Lane;
+use crate::fs::host::Queue;
 use crate::fs::{Caller, Operation, Request, RequestId, ThreadId};
 
 fn is_published(sim: &Sim, build: Build) -> bool {
@@ -21,11 +21,11 @@ fn a_stalled_write_holds_up_no_reader_and_the_probe_needs_no_worker() {
         let installer = Process::start(sim, "terraform");
         let installing = installer.begin(async |installer| installer.install(PROVIDER).await);
         sim.until(|| installer.requests().contains(&"write"));
-        sim.host.state().stalled = vec![Lane::Install, Lane::Publish, Lane::Background];
+        sim.host.state().stalled = vec![Queue::Install, Queue::Publish, Queue::Background];
         let reader = Process::start(sim, "terraform");
         reader.call(async |reader| reader.scan("").await).unwrap();
         assert_eq!(reader.call(async |reader| reader.read_file(PLUGIN.path()).await), Ok(PLUGIN.bytes()));
-        sim.host.state().stalled.extend([Lane::Process, Lane::Read]);
+        sim.host.state().stalled.extend([Queue::Process, Queue::Read]);
         let status = Process::start(sim, "providerfs").call(async |probe| probe.read_file(".providerfs-status").await);
         assert!(String::from_utf8(status.unwrap()).unwrap().contains(PROVIDER.path()) && !installing.is_done());
         sim.host.state().stalled.clear();
@@ -40,7 +40,7 @@ fn only_a_fatal_signal_ends_the_wait_for_a_publication_which_then_goes_on() {
         installer.call(async |installer| installer.unzip(PROVIDER).await).unwrap();
         installer.call(async |installer| installer.read_file(&format!("{}/LICENSE", PROVIDER.path())).await).unwrap();
         sim.settle();
-        sim.host.state().stalled = vec![Lane::Publish];
+        sim.host.state().stalled = vec![Queue::Publish];
         let opening = installer.begin(async |installer| installer.open(&PROVIDER.executable(), READ).await.map(drop));
         installer.signal(libc::SIGURG);
         sim.settle();
@@ -195,7 +195,7 @@ fn a_crowd_on_one_file_needs_few_lookups_and_disturbs_no_writer() {
 fn a_rewrite_does_not_wait_behind_those_who_wait_for_the_stores_lock() {
     Sim::run(Mode::Passthrough, |sim| {
         sim.import(PROVIDER);
-        sim.host.state().stalled = vec![Lane::Publish];
+        sim.host.state().stalled = vec![Queue::Publish];
         let first_install = Process::start(sim, "tflint").begin(async |tflint| tflint.install(PLUGIN).await);
         Process::start(sim, "terraform").call(async |rewriter| rewriter.install(PROVIDER).await).unwrap();
         sim.settle();
@@ -210,7 +210,7 @@ fn the_release_of_a_written_file_does_not_wait_for_the_store() {
     Sim::run(Mode::Passthrough, |sim| {
         let installer = Process::start(sim, "terraform");
         let file = installer.call(async |one| one.start_file(&PROVIDER.executable(), b"a part").await).unwrap();
-        sim.host.state().stalled = vec![Lane::Install, Lane::Publish];
+        sim.host.state().stalled = vec![Queue::Install, Queue::Publish];
         installer.call(async |installer| installer.close(file).await).unwrap();
         sim.settle();
         assert_eq!((sim.task_count(), sim.fs().open_files()), (0, 1));
@@ -238,11 +238,11 @@ fn a_server_that_cannot_read_proc_serves_what_is_published_and_refuses_installs_
 #[test]
 fn any_signal_ends_an_outsiders_wait_for_the_stores_lock_but_not_its_read() {
     Sim::run(Mode::Passthrough, |sim| {
-        sim.host.state().stalled = vec![Lane::Read, Lane::Publish];
-        for (id, lane, expected) in [(1, Lane::Read, None), (2, Lane::Publish, Some(Err(EINTR)))] {
+        sim.host.state().stalled = vec![Queue::Read, Queue::Publish];
+        for (id, queue, expected) in [(1, Queue::Read, None), (2, Queue::Publish, Some(Err(EINTR)))] {
             let caller = Caller { request: RequestId(id), thread: ThreadId::OUTSIDER, uid: 0 };
             let (sender, answer) = std::sync::mpsc::channel();
-            let work = move |request: &Request| request.block_in(lane).map(drop);
+            let work = move |request: &Request| request.block_in(queue).map(drop);
             sim.fs().run(caller, Operation::ByHandle("read"), work, move |outcome| _ = sender.send(outcome));
             sim.fs().interrupt(caller.request);
             sim.settle();

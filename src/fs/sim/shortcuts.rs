@@ -6,7 +6,7 @@ use super::kernel::Outcome;
 use super::process::{CREATE, File, Process, READ, RUN};
 use super::programs::PROVIDER;
 use super::{Mode, Sim, blocking};
-use crate::fs::host::{Host, Lane};
+use crate::fs::host::{Host, Queue};
 use crate::fs::ids::{Caller, RequestId, ThreadId};
 
 const WRITE: usize = 50_000;
@@ -40,7 +40,7 @@ fn two_installers_keep_their_own_bytes_whenever_the_server_dies() {
                 })
             });
             for round in (0..).take_while(|_| !installs.iter().all(|install| install.is_done())) {
-                sim.host.state().stalled = if round % (held_up + 1) == 0 { vec![] } else { vec![Lane::Install] };
+                sim.host.state().stalled = if round % (held_up + 1) == 0 { vec![] } else { vec![Queue::Install] };
                 sim.round();
                 if round == death {
                     sim.restart();
@@ -75,7 +75,7 @@ fn a_second_open_needs_no_worker_unless_the_blob_has_gone() {
         let reader = Process::start(sim, "terraform").on_one_thread();
         let reopen = async |reader: &Process| reader.close(reader.open(&PROVIDER.executable(), READ).await?).await;
         reader.call(reopen).unwrap();
-        sim.host.state().stalled = vec![Lane::Process, Lane::Read];
+        sim.host.state().stalled = vec![Queue::Process, Queue::Read];
         reader.call(reopen).unwrap();
         sim.settle();
         assert_eq!(sim.fs().open_files(), 0);
@@ -132,13 +132,13 @@ fn a_pin_that_comes_after_the_kernel_has_forgotten_its_inode_still_holds() {
             reader.call(async |reader| reader.lstat(&PROVIDER.executable()).await.map(drop)).unwrap();
             sim.settle();
         };
-        sim.host.state().stalled = vec![Lane::Background];
+        sim.host.state().stalled = vec![Queue::Background];
         (0..3).for_each(|_| read_and_replace_the_dentry());
         assert_eq!(sim.host.job_count(), 1);
         sim.host.state().stalled.clear();
         sim.settle();
         sim.wait(std::time::Duration::ZERO);
-        sim.host.state().stalled = vec![Lane::Background];
+        sim.host.state().stalled = vec![Queue::Background];
         read_and_replace_the_dentry();
         assert_eq!(sim.host.job_count(), 0);
     });

@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use crate::fs::error::Reason;
 use crate::fs::journal::{Journal, Key, Record};
 use crate::fs::path::{ancestors, is_published};
-use crate::fs::quota::{Quota, Ticket};
+use crate::fs::quota::{Permit, Quota};
 use crate::package;
 use crate::store::Generation;
 
@@ -33,7 +33,7 @@ pub enum Visibility {
 struct EmptyDir {
     visibility: Visibility,
     since: Instant,
-    ticket: Option<Ticket>,
+    permit: Option<Permit>,
 }
 
 pub struct EmptyDirs {
@@ -49,12 +49,12 @@ impl EmptyDirs {
 
     /// Lists this directory and those above it, from now on.
     pub fn make(&self, path: &str, uid: u32, now: Instant) -> Result<(), Reason> {
-        let mut ticket: Option<Ticket> = Some(self.quota.take(uid)?);
+        let mut permit: Option<Permit> = Some(self.quota.take(uid)?);
         let mut directories = self.directories.lock();
         self.record(path, Some(uid), directories.len());
         for path in [path].into_iter().chain(ancestors(path)) {
-            let ticket = ticket.take().or_else(|| directories.remove(path)?.ticket);
-            directories.insert(path.to_owned(), EmptyDir { visibility: Visibility::Listed, since: now, ticket });
+            let permit = permit.take().or_else(|| directories.remove(path)?.permit);
+            directories.insert(path.to_owned(), EmptyDir { visibility: Visibility::Listed, since: now, permit });
         }
         Ok(())
     }
@@ -63,12 +63,12 @@ impl EmptyDirs {
     pub fn add_unlisted(&self, path: &str, now: Instant) {
         let mut directories = self.directories.lock();
         self.record(path, None, directories.len());
-        directories.insert(path.to_owned(), EmptyDir { visibility: Visibility::Unlisted, since: now, ticket: None });
+        directories.insert(path.to_owned(), EmptyDir { visibility: Visibility::Unlisted, since: now, permit: None });
     }
 
     /// The same for one that is in the journal already. It stays listed if a directory below it is.
     pub fn restore_unlisted(&self, path: &str, now: Instant) {
-        let directory = EmptyDir { visibility: Visibility::Unlisted, since: now, ticket: None };
+        let directory = EmptyDir { visibility: Visibility::Unlisted, since: now, permit: None };
         self.directories.lock().entry(path.to_owned()).or_insert(directory);
     }
 
@@ -95,7 +95,7 @@ impl EmptyDirs {
         let count: usize = directories.len();
         directories.retain(|path, directory| {
             if directory.visibility == Visibility::Listed && now - directory.since > LISTED_FOR {
-                *directory = EmptyDir { visibility: Visibility::Unlisted, since: now, ticket: None };
+                *directory = EmptyDir { visibility: Visibility::Unlisted, since: now, permit: None };
                 self.record(path, None, count);
             }
             let stays: bool = now - directory.since < UNLISTED_FOR && !is_published(current, path);

@@ -18,8 +18,8 @@ use super::replies::Carries;
 use crate::fs::Operation::{ByHandle, ByPath, Change, Getattr, Lookup, Open};
 use crate::fs::operations::{self, Changes};
 use crate::fs::{
-    self, Caller, Fs, FsError, HandleId, Holder, InodeNo, LockOwner, Operation, ProcessId, RequestId, ThreadId, Wish,
-    Work, WorkOn,
+    self, Caller, Fs, FsError, HandleId, InodeNo, LockHolder, LockOwner, LockRequest, Operation, ProcessId, RequestId,
+    ThreadId, Work, WorkOn,
 };
 
 pub struct Adapter {
@@ -323,8 +323,8 @@ impl Filesystem for Adapter {
         if lock_type != libc::F_UNLCK {
             return self.fs.lock(
                 caller(request),
-                Holder { handle, owner, pid: ProcessId(pid) },
-                Wish { is_exclusive: lock_type == libc::F_WRLCK, may_wait: wait },
+                LockHolder { handle, owner, pid: ProcessId(pid) },
+                LockRequest { is_exclusive: lock_type == libc::F_WRLCK, may_wait: wait },
                 reply.into_reply(),
             );
         }

@@ -24,7 +24,7 @@ const REQUEST_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// `on_reload` gets the connection on which to [`answer_reload`].
 pub fn offer(handover: &Arc<Handover>, role: &str, on_reload: impl Fn(UnixStream) + Send + Sync + 'static) -> Listener {
-    let sockets: Sockets = Sockets::of_mount(&handover.terms.store, &handover.terms.mountpoint, role);
+    let sockets: Sockets = Sockets::of_mount(&handover.params.store, &handover.params.mountpoint, role);
     // The listener's thread may outlive it for a moment, and must not keep the connection open.
     let handover = Arc::downgrade(handover);
     Listener::new(sockets, move |connection| {
@@ -33,7 +33,7 @@ pub fn offer(handover: &Arc<Handover>, role: &str, on_reload: impl Fn(UnixStream
         let _ = BufReader::new((&connection).take(256)).read_line(&mut request);
         let (is_owner, Some(handover)) = (uid == Some(sys::user::uid()), handover.upgrade()) else { return };
         // A mount that has been detached may still have a supervisor, so each request names the mount's device.
-        match request.trim_end().split_once(' ').filter(|(_, device)| *device == handover.terms.device) {
+        match request.trim_end().split_once(' ').filter(|(_, device)| *device == handover.params.device) {
             Some(("take", _)) if is_owner => drop(handover.send(&connection)),
             Some(("reload", _)) if is_owner || uid == Some(0) => on_reload(connection),
             _ => {}
@@ -68,9 +68,9 @@ pub fn is_offered(store: &Path, point: &Path, device: &str) -> bool {
 }
 
 /// Has the supervisor replace its server, and returns when that has ended. `None` if no supervisor answers.
-pub fn reload(store: &Path, point: &Path, device: &str, patience: Duration) -> Option<Result<()>> {
+pub fn reload(store: &Path, point: &Path, device: &str, timeout: Duration) -> Option<Result<()>> {
     Sockets::of_mount(store, point, SUPERVISOR).connect().find_map(|mut connection| {
-        connection.set_read_timeout(Some(patience)).and_then(|()| writeln!(connection, "reload {device}")).ok()?;
+        connection.set_read_timeout(Some(timeout)).and_then(|()| writeln!(connection, "reload {device}")).ok()?;
         let mut answer: String = String::new();
         match BufReader::new(connection).read_line(&mut answer).context("its supervisor does not answer") {
             Ok(_) => Some(serde_json::from_str::<Result<(), String>>(&answer).ok()?.map_err(|cause| anyhow!(cause))),

@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 
 use crate::fs::{Blocking, Fs};
 use crate::mount::fuse::Gate;
-use crate::mount::handover::{Handover, LEAVE_SIGNAL, Turn};
+use crate::mount::handover::{Handover, LEAVE_SIGNAL, ServerLock};
 use crate::sys;
 use crate::sys::mounts::TableWatch;
 
@@ -37,7 +37,7 @@ pub enum Ending {
 pub struct MainLoop<'a> {
     pub fs: &'a Fs,
     pub gate: &'a Gate,
-    pub turn: &'a Turn,
+    pub lock: &'a ServerLock,
     pub handover: &'a Handover,
     pub can_resend: bool,
 }
@@ -56,7 +56,7 @@ impl MainLoop<'_> {
                 }
                 Ok(Event::Signal(LEAVE_SIGNAL)) => must_leave = true,
                 // A mount that is being taken over is not this server's to end.
-                Ok(Event::Signal(_)) if stopped.is_none() && self.turn.is_wanted() => must_leave = true,
+                Ok(Event::Signal(_)) if stopped.is_none() && self.lock.is_wanted() => must_leave = true,
                 Ok(Event::Signal(_)) if stopped.is_none() => {
                     self.handover.detach();
                     stopped = Some(Instant::now());
@@ -73,7 +73,7 @@ impl MainLoop<'_> {
             if stopped.is_some_and(|since| self.fs.open_files() == 0 || since.elapsed() > STOP_GRACE) {
                 return Ok(Ending::Unmounted);
             }
-            let is_wanted: bool = stopped.is_none() && (must_leave || self.turn.is_wanted());
+            let is_wanted: bool = stopped.is_none() && (must_leave || self.lock.is_wanted());
             wanted = is_wanted.then(|| wanted.unwrap_or_else(Instant::now));
             if wanted.is_some_and(|since| self.has_settled() || since.elapsed() > SETTLE_GRACE) {
                 self.drain();
@@ -109,7 +109,7 @@ impl MainLoop<'_> {
 
     /// Returns whether the mount is still in the table.
     fn check_attachment(&self) -> bool {
-        let device: &str = &self.handover.terms.device;
+        let device: &str = &self.handover.params.device;
         let is_attached = sys::mounts::table().map_or(true, |table| table.iter().any(|entry| entry.device == device));
         if !is_attached {
             self.handover.note_cut_installs();

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use crate::fs::{Blocking, Fs};
 use crate::mount::fuse::Gate;
 use crate::mount::handover::Handover;
-use crate::mount::launch::{self, HEARTBEAT, Plan};
+use crate::mount::launch::{self, HEARTBEAT, MountSpec};
 use crate::mount::listener::{Listener, spawn};
 use crate::mount::{blocker, collector, metrics};
 use crate::store::{Sockets, Store};
@@ -22,7 +22,7 @@ const SWEEP_EVERY: Duration = Duration::from_secs(5);
 const BEAT: Duration = Duration::from_secs(1);
 
 /// Take the listener out to remove its socket.
-pub type Doorbell = Arc<Mutex<Option<Listener>>>;
+pub type NotifySocket = Arc<Mutex<Option<Listener>>>;
 
 pub fn listen_for_metrics(address: SocketAddr) -> Result<TcpListener> {
     TcpListener::bind(address)
@@ -30,29 +30,29 @@ pub fn listen_for_metrics(address: SocketAddr) -> Result<TcpListener> {
 }
 
 /// `metrics` is the port, if that has been bound already.
-pub fn start(plan: &Plan, fs: &'static Fs, metrics: Option<TcpListener>) -> Result<Doorbell> {
+pub fn start(spec: &MountSpec, fs: &'static Fs, metrics: Option<TcpListener>) -> Result<NotifySocket> {
     let refresh = move || fs.refresh(Blocking::not_a_request_thread());
-    let mut listener = Listener::new(Sockets::doorbells(plan.store.root()), move |_open_until_done| refresh());
+    let mut listener = Listener::new(Sockets::notify_sockets(spec.store.root()), move |_open_until_done| refresh());
     if let Err(error) = listener.renew() {
         tracing::warn!("changes to the store will show a moment late: {error:#}");
     }
     // Something may have been published before the socket existed.
     refresh();
-    let doorbell: Doorbell = Arc::new(Mutex::new(Some(listener)));
-    let (store, shared): (Store, Doorbell) = (plan.store.clone(), Arc::clone(&doorbell));
+    let notify_socket: NotifySocket = Arc::new(Mutex::new(Some(listener)));
+    let (store, shared): (Store, NotifySocket) = (spec.store.clone(), Arc::clone(&notify_socket));
     spawn("store", move || follow_store(&store, fs, &shared))?;
 
-    if let Some(address) = plan.options.metrics {
-        let store: Store = plan.store.clone();
+    if let Some(address) = spec.options.metrics {
+        let store: Store = spec.store.clone();
         spawn("metrics", move || metrics::serve(&metrics.unwrap_or_else(|| wait_for_port(address)), fs, &store))?;
     }
-    let (store, options) = (plan.store.clone(), plan.options.clone());
+    let (store, options) = (spec.store.clone(), spec.options.clone());
     spawn("blocker", move || blocker::keep_out(&store, fs, &options))?;
-    if let Some(max_size) = plan.options.max_size {
-        let (store, min_idle) = (plan.store.clone(), plan.options.min_idle);
+    if let Some(max_size) = spec.options.max_size {
+        let (store, min_idle) = (spec.store.clone(), spec.options.min_idle);
         spawn("collector", move || collector::keep_within(&store, fs, max_size, min_idle))?;
     }
-    Ok(doorbell)
+    Ok(notify_socket)
 }
 
 /// A port that somebody has taken between two servers is no reason to lose the mount.
@@ -70,9 +70,9 @@ fn wait_for_port(address: SocketAddr) -> TcpListener {
     }
 }
 
-/// Polls the store, in case a command dies before it rings the doorbell, and sweeps. This has a thread of its own
+/// Polls the store, in case a command dies before it connects to the notify socket, and sweeps. This has a thread of its own
 /// because the store's disk may stall.
-fn follow_store(store: &Store, fs: &Fs, doorbell: &Doorbell) {
+fn follow_store(store: &Store, fs: &Fs, notify_socket: &NotifySocket) {
     let blocking = Blocking::not_a_request_thread();
     let _ = store.sweep_staging();
     let mut swept: Instant = Instant::now();
@@ -81,7 +81,7 @@ fn follow_store(store: &Store, fs: &Fs, doorbell: &Doorbell) {
         if swept.elapsed() >= SWEEP_EVERY {
             swept = Instant::now();
             fs.sweep(blocking);
-            let _ = doorbell.lock().as_mut().map(Listener::renew);
+            let _ = notify_socket.lock().as_mut().map(Listener::renew);
             sys::daemon::release_free_memory();
         }
         std::thread::sleep(POLL);
@@ -89,7 +89,7 @@ fn follow_store(store: &Store, fs: &Fs, doorbell: &Doorbell) {
 }
 
 /// Tells the supervisor every second that this server is well, and starts another supervisor if nobody listens. Runs for ever.
-pub fn beat(plan: &Plan, fs: &Fs, gate: &Gate, handover: &Handover) {
+pub fn beat(spec: &MountSpec, fs: &Fs, gate: &Gate, handover: &Handover) {
     let (mut unheard, mut progress): (u32, u64) = (0, 0);
     loop {
         std::thread::sleep(BEAT);
@@ -100,9 +100,9 @@ pub fn beat(plan: &Plan, fs: &Fs, gate: &Gate, handover: &Handover) {
         }
         unheard = if writeln!(std::io::stdout(), "{HEARTBEAT}").is_ok() { 0 } else { unheard + 1 };
         // A service manager that has seen the supervisor die is about to kill this process too, so it gets a second for that.
-        if unheard % 10 == 2 && plan.point.has(&handover.terms.device) {
+        if unheard % 10 == 2 && spec.point.has(&handover.params.device) {
             tracing::error!("the supervisor has died; starting another");
-            if let Err(error) = launch::start_supervisor(plan, Some(handover)) {
+            if let Err(error) = launch::start_supervisor(spec, Some(handover)) {
                 tracing::error!("{error:#}");
             }
         }

@@ -11,7 +11,7 @@ use anyhow::{Result, bail};
 
 use crate::mount::fuse::Pinner;
 use crate::mount::handover::{Handover, LEAVE_SIGNAL, MADE_WAY, offers};
-use crate::mount::launch::{self, HEARTBEAT, Plan, Role, START_TIMEOUT};
+use crate::mount::launch::{self, HEARTBEAT, MountSpec, Role, START_TIMEOUT};
 use crate::mount::listener::Listener;
 use crate::store::Lease;
 use crate::text::units;
@@ -47,7 +47,7 @@ pub enum Ending {
 
 /// What lasts for as long as the supervisor does.
 pub struct Surroundings<'a> {
-    pub plan: &'a Plan,
+    pub spec: &'a MountSpec,
     pub events: (Sender<Event>, Receiver<Event>),
     pub pinner: Pinner,
     /// Where this program was at the start, which is where an upgrade puts the next one.
@@ -79,7 +79,7 @@ pub struct Servers<'a> {
     last_end: Instant,
     /// It covers the gap between two servers if the last one's leases were on a file of its own.
     gap_lease: Option<Lease>,
-    wish: Option<Ending>,
+    planned_end: Option<Ending>,
 }
 
 fn this_program() -> PathBuf {
@@ -108,7 +108,7 @@ impl<'a> Servers<'a> {
             }
         };
         others.into_iter().for_each(|event| drop(around.events.0.send(event)));
-        let child: Child = launch::conclude(around.plan, Role::Server, first.child, line.as_deref())?;
+        let child: Child = launch::conclude(around.spec, Role::Server, first.child, line.as_deref())?;
         Ok(Self {
             around,
             offer: offer(around, &handover),
@@ -123,14 +123,14 @@ impl<'a> Servers<'a> {
             next_start: Instant::now(),
             last_end: Instant::now(),
             gap_lease: None,
-            wish: None,
+            planned_end: None,
         })
     }
 
     fn spawn(around: &Surroundings<'_>, handover: &Handover, program: &Path) -> Result<Server> {
         let events: Sender<Event> = around.events.0.clone();
         let hear = move |pid: u32, line: Option<String>| drop(events.send(Event::Line(pid, line)));
-        let child: Child = launch::spawn(around.plan, Role::Server, program, Some(handover), hear)?;
+        let child: Child = launch::spawn(around.spec, Role::Server, program, Some(handover), hear)?;
         Ok(Server { child, program: program.to_owned(), since: Instant::now() })
     }
 
@@ -159,7 +159,7 @@ impl<'a> Servers<'a> {
         match event {
             Event::Signal(libc::SIGCHLD) => {}
             Event::Signal(LEAVE_SIGNAL) => self.end(Ending::Left, LEAVE_SIGNAL),
-            Event::Signal(_) if self.around.plan.is_rolling => self.end(Ending::Left, LEAVE_SIGNAL),
+            Event::Signal(_) if self.around.spec.is_rolling => self.end(Ending::Left, LEAVE_SIGNAL),
             Event::Signal(_) => self.end(Ending::Stopped, libc::SIGTERM),
             Event::Reload(asker) => self.reload.get_or_insert_default().push(asker),
             Event::Line(pid, line) if self.starting.as_ref().is_some_and(|(server, _)| server.child.id() == pid) => {
@@ -176,8 +176,8 @@ impl<'a> Servers<'a> {
         }
     }
 
-    fn end(&mut self, wish: Ending, signal: i32) {
-        self.wish = self.wish.filter(|earlier| *earlier == Ending::Stopped).or(Some(wish));
+    fn end(&mut self, planned_end: Ending, signal: i32) {
+        self.planned_end = self.planned_end.filter(|earlier| *earlier == Ending::Stopped).or(Some(planned_end));
         self.conclude_start(None);
         if let Some(server) = &self.serving {
             sys::child::signal_child(&server.child, signal);
@@ -187,9 +187,9 @@ impl<'a> Servers<'a> {
     /// Takes the first line of the server that is starting. With `None`, that server is ended.
     fn conclude_start(&mut self, line: Option<&str>) {
         let Some((Server { child, program, .. }, askers)) = self.starting.take() else { return };
-        let outcome = launch::conclude(self.around.plan, Role::Server, child, line).map(|child| {
+        let outcome = launch::conclude(self.around.spec, Role::Server, child, line).map(|child| {
             (self.program, self.silent_ticks, self.gap_lease) = (program.clone(), 0, None);
-            // The new server has its turn, so the old one has ended.
+            // The new server has the server lock, so the old one has ended.
             if let Some(mut old) = self.serving.replace(Server { child, program, since: Instant::now() }) {
                 let _ = old.child.wait();
             }
@@ -200,7 +200,7 @@ impl<'a> Servers<'a> {
     fn report_start(&mut self, outcome: Result<()>, askers: Option<Vec<UnixStream>>) {
         let outcome: Result<(), String> = outcome.map_err(|error| format!("{error:#}"));
         match (&outcome, &askers) {
-            (Err(_), _) if self.wish.is_some() => {}
+            (Err(_), _) if self.planned_end.is_some() => {}
             (Err(cause), Some(_)) => tracing::error!("the reload has failed, and nothing has changed: {cause}"),
             (Err(cause), None) => {
                 // The build that a reload has brought may be gone or broken by now.
@@ -214,15 +214,16 @@ impl<'a> Servers<'a> {
 
     fn note_end(&mut self, status: ExitStatus) {
         self.serving = None;
-        let store = &self.around.plan.store;
+        let store = &self.around.spec.store;
         if !store.has_leases(&self.handover.leases) {
             self.gap_lease = store.leases().and_then(|leases| leases.hold_everything()).ok();
         }
         self.last_end = Instant::now();
         if status.success() {
-            self.wish = self.wish.filter(|wish| *wish == Ending::Stopped).or(Some(Ending::Closed));
+            self.planned_end =
+                self.planned_end.filter(|planned_end| *planned_end == Ending::Stopped).or(Some(Ending::Closed));
             self.conclude_start(None);
-        } else if status.code() != Some(MADE_WAY.into()) && self.wish.is_none() {
+        } else if status.code() != Some(MADE_WAY.into()) && self.planned_end.is_none() {
             self.note_failure(status.to_string());
         }
     }
@@ -263,9 +264,9 @@ impl<'a> Servers<'a> {
 
     /// Starts a server if one is due. Returns how this ends, once it does.
     fn proceed(&mut self) -> Result<Option<Ending>> {
-        match (&self.serving, &self.starting, self.wish) {
+        match (&self.serving, &self.starting, self.planned_end) {
             (None, None, Some(Ending::Stopped)) if self.handover.is_claimed() => return Ok(Some(Ending::Left)),
-            (None, None, Some(wish)) => return Ok(Some(wish)),
+            (None, None, Some(planned_end)) => return Ok(Some(planned_end)),
             (_, Some(_), _) | (_, _, Some(_)) => {}
             (Some(_), None, None) => {
                 if let Some(askers) = self.reload.take() {
@@ -273,8 +274,8 @@ impl<'a> Servers<'a> {
                 }
             }
             (None, None, None) if self.handover.is_served() && self.last_end.elapsed() > LOCKS_LINGER => {
-                if !self.around.plan.is_rolling {
-                    tracing::info!("another supervisor has taken over {}", self.around.plan.point);
+                if !self.around.spec.is_rolling {
+                    tracing::info!("another supervisor has taken over {}", self.around.spec.point);
                     return Ok(Some(Ending::Left));
                 }
                 // If it exited, the kubelet would start it again, and it would take the mount back from its successor. Hanging up on
@@ -284,7 +285,7 @@ impl<'a> Servers<'a> {
             // Another supervisor's server is starting. If that fails, this one carries on.
             (None, None, None) if self.handover.is_claimed() => {}
             (None, None, None) => {
-                let (point, timeout) = (&self.around.plan.point, self.around.plan.options.takeover_timeout());
+                let (point, timeout) = (&self.around.spec.point, self.around.spec.options.takeover_timeout());
                 if let Some((_, cause)) =
                     self.failing.as_ref().filter(|(since, _)| since.elapsed() > timeout && self.failures > 1)
                 {
@@ -294,7 +295,7 @@ impl<'a> Servers<'a> {
                     );
                 }
                 // The process that it stood by for has unmounted. Serving on would keep a new mount from being made.
-                if self.around.plan.is_rolling && !point.has(&self.handover.terms.device) {
+                if self.around.spec.is_rolling && !point.has(&self.handover.params.device) {
                     return Ok(Some(Ending::Closed));
                 }
                 if Instant::now() >= self.next_start {
@@ -317,7 +318,7 @@ impl<'a> Servers<'a> {
 
     /// Once the store has been replaced, the next server needs another file for its leases.
     fn follow_store(&mut self) -> Result<()> {
-        let (store, old) = (&self.around.plan.store, &self.handover);
+        let (store, old) = (&self.around.spec.store, &self.handover);
         if store.has_leases(&old.leases) {
             return Ok(());
         }

@@ -25,7 +25,7 @@ pub enum Hold {
 }
 
 #[derive(Default)]
-pub struct Plan {
+pub struct CollectionPlan {
     pub sizes: HashMap<Digest, u64>,
     /// The size of each shared copy.
     pub copies: BTreeMap<PackageId, u64>,
@@ -40,7 +40,7 @@ pub struct Plan {
     size: u64,
 }
 
-impl Plan {
+impl CollectionPlan {
     fn take(&mut self, blob: Digest) {
         if let Some(size) = self.sizes.get(&blob) {
             self.size -= size;
@@ -71,14 +71,23 @@ impl Store {
         Timestamp::now().duration_since(since).try_into().unwrap_or_default()
     }
 
-    pub(super) fn plan(&self, base: &Generation, leases: &Leases, limits: &Limits) -> Result<Plan, StoreError> {
+    pub(super) fn plan(
+        &self,
+        base: &Generation,
+        leases: &Leases,
+        limits: &Limits,
+    ) -> Result<CollectionPlan, StoreError> {
         let sizes: HashMap<Digest, u64> = self.blobs()?;
         let copies: BTreeMap<PackageId, u64> = self.copies();
         let running: BTreeSet<PackageId> = self.running_copies();
         let is_stale = |id: &&PackageId| !base.packages.contains_key(*id) && !running.contains(*id);
         let stale: Vec<PackageId> = copies.keys().filter(is_stale).cloned().collect();
-        let mut plan: Plan =
-            Plan { size: sizes.values().chain(copies.values()).sum(), sizes, copies, ..Plan::default() };
+        let mut plan: CollectionPlan = CollectionPlan {
+            size: sizes.values().chain(copies.values()).sum(),
+            sizes,
+            copies,
+            ..CollectionPlan::default()
+        };
         stale.iter().for_each(|id| plan.take_copy(id));
         let numbers: Vec<u64> = self.manifest_numbers()?.into_iter().filter(|number| *number <= base.number).collect();
         let mut mounted: Vec<Arc<Generation>> = Vec::new();

@@ -18,7 +18,7 @@ pub enum ImportError {
     DamagedEntry { name: String, cause: String },
     #[error("its entry {name:?} cannot be unpacked ({cause}); pack it again with plain deflate, as the clients need")]
     UnsupportedEntry { name: String, cause: String },
-    #[error("{} is a dangling symlink; mend or delete it", .0.display())]
+    #[error("{} is a dangling symlink; fix or delete it", .0.display())]
     Dangling(PathBuf),
     #[error("{} is neither a file, a link to a file nor a directory; take it out of the package", .0.display())]
     Special(PathBuf),

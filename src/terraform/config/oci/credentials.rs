@@ -126,7 +126,7 @@ impl OciCredentials {
             match (read_docker_file(&path), &self.files) {
                 (Ok(more), _) => rules.extend(more),
                 (Err(error), Some(_)) => {
-                    return Err(format!("cannot read {}: {error}; mend docker_style_config_files", path.display()));
+                    return Err(format!("cannot read {}: {error}; fix docker_style_config_files", path.display()));
                 }
                 (Err(error), None) if error.kind() == io::ErrorKind::NotFound => {}
                 (Err(error), None) => tracing::warn!("passing over the logins in {}: {error}", path.display()),

@@ -11,7 +11,7 @@ use crate::terraform::address::{Address, Version};
 /// Each version with its platforms, as far as the source tells them beforehand.
 pub type Versions = BTreeMap<Version, BTreeSet<String>>;
 
-pub enum Supplier {
+pub enum Endpoint {
     Registry(Registry),
     Mirror(Mirror),
     Repository(Repository),
@@ -19,9 +19,9 @@ pub enum Supplier {
 }
 
 /// What is shared by every provider that has this source.
-pub type Connected = Result<Arc<Supplier>, RemoteError>;
+pub type Connected = Result<Arc<Endpoint>, RemoteError>;
 
-impl Supplier {
+impl Endpoint {
     /// `None` if it does not have the provider.
     pub fn versions(&self, address: &Address) -> Result<Option<Versions>, RemoteError> {
         let without_platforms =

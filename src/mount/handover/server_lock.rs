@@ -10,26 +10,26 @@ use std::time::{Duration, Instant};
 use crate::sys;
 use crate::sys::files::{ByteLock, byte_is_locked, lock_byte};
 
-/// A server has loaded, and the one that has the turn should make way.
+/// A server has loaded, and the one that has the server lock should make way.
 const WAITING: i64 = 0;
-const TURN: i64 = 1;
-/// The server that has the turn has resumed from the journal.
+const OWNING: i64 = 1;
+/// The server that has the server lock has resumed from the journal.
 const SERVING: i64 = 2;
 
 /// This server's own open file of the journal.
-pub struct Turn(File);
+pub struct ServerLock(File);
 
-impl Turn {
+impl ServerLock {
     /// Waits until the last server has ended.
-    pub fn take(journal: &File, patience: Duration) -> io::Result<Self> {
+    pub fn take(journal: &File, timeout: Duration) -> io::Result<Self> {
         let file: File = File::options().read(true).write(true).open(sys::daemon::path_of(journal))?;
         lock_byte(&file, WAITING, ByteLock::Shared)?;
         let start: Instant = Instant::now();
-        while let Err(error) = lock_byte(&file, TURN, ByteLock::Exclusive) {
+        while let Err(error) = lock_byte(&file, OWNING, ByteLock::Exclusive) {
             if error.kind() != io::ErrorKind::WouldBlock {
                 return Err(error);
             }
-            if start.elapsed() > patience {
+            if start.elapsed() > timeout {
                 return Err(io::Error::other("the last server has not made way; kill it if it is stopped"));
             }
             std::thread::sleep(Duration::from_millis(1));
@@ -54,7 +54,7 @@ pub(super) fn is_served(journal: &File) -> bool {
     is_locked(journal, SERVING)
 }
 
-/// A server takes the turn before it stops waiting, so this order misses none.
+/// A server takes the server lock before it stops waiting, so this order misses none.
 pub(super) fn is_claimed(journal: &File) -> bool {
-    is_locked(journal, WAITING) || is_locked(journal, TURN)
+    is_locked(journal, WAITING) || is_locked(journal, OWNING)
 }

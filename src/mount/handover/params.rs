@@ -16,9 +16,10 @@ use crate::sys;
 pub const VERSION: u32 = 2;
 
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Terms {
+pub struct MountParams {
     pub version: u32,
-    pub params: InitParams,
+    #[serde(rename = "params")]
+    pub init: InitParams,
     /// The mount's `major:minor`.
     pub device: String,
     pub mountpoint: PathBuf,
@@ -33,18 +34,12 @@ pub struct Terms {
     pub mounted: Duration,
 }
 
-impl Terms {
+impl MountParams {
     /// For a mount that this process has just made.
-    pub fn new(
-        params: InitParams,
-        device: String,
-        mountpoint: PathBuf,
-        store: PathBuf,
-        options: &MountOptions,
-    ) -> Self {
+    pub fn new(init: InitParams, device: String, mountpoint: PathBuf, store: PathBuf, options: &MountOptions) -> Self {
         Self {
             version: VERSION,
-            params,
+            init,
             device,
             mountpoint,
             store,
@@ -78,13 +73,13 @@ mod tests {
 
     #[test]
     fn this_version_is_written_as_its_sample() {
-        let written = serde_json::to_value(Terms::parse(&sample(VERSION)).unwrap()).unwrap();
+        let written = serde_json::to_value(MountParams::parse(&sample(VERSION)).unwrap()).unwrap();
         assert_eq!(written, serde_json::from_slice::<Value>(&sample(VERSION)).unwrap());
     }
 
     #[test]
     fn a_later_version_is_refused() {
-        let error = Terms::parse(br#"{"version": 99}"#).err().unwrap().to_string();
+        let error = MountParams::parse(br#"{"version": 99}"#).err().unwrap().to_string();
         assert!(error.contains("version 99") && error.contains("later providerfs"), "{error}");
     }
 }
