@@ -1,4 +1,4 @@
-//! What a mount and the programs around it say to each other: its flags, its status, and the packages that wrappers hand in.
+//! What a mount and other programs say to each other: its flags, its status, and the packages that wrappers upload.
 
 pub mod inbox;
 pub mod live_mount;

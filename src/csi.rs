@@ -1,10 +1,10 @@
-//! The CSI driver, which gives pods with no privileges their node's mount. CSI is the protocol in which a kubelet asks for volumes.
+//! The CSI driver, which gives unprivileged pods their node's mount. CSI is the kubelet's protocol for volumes.
 //!
-//! The driver mounts no cache itself. It binds the server's mount into each volume ([`volumes`]), answers the kubelet ([`service`]),
-//! and holds the mount's connection while the server is replaced. `docs/csi.md` has the design.
+//! The driver mounts no cache itself. It binds the server's mount into each volume ([`volumes`]), answers the kubelet
+//! ([`service`]), and holds the mount's connection while the server is replaced. `docs/csi.md` has the design.
 //!
-//! A node has two drivers during a rolling update. Both hold the connection, and the one that has a lock *leads*: only that one
-//! answers the kubelet and changes volumes.
+//! A node has two drivers during a rolling update. Both hold the connection, but only the *leader*, which has a file
+//! lock, answers the kubelet and changes volumes.
 
 mod messages;
 mod service;
@@ -37,7 +37,7 @@ pub struct Settings {
     pub point: MountPoint,
     /// The kubelet's root directory, at the same path as on the node.
     pub kubelet: PathBuf,
-    /// A directory of the node's, for the copy of this program that pods run as their wrapper.
+    /// A directory on the node, for the copy of this program that pods run as their wrapper.
     pub wrapper: PathBuf,
     pub install_namespaces: GlobSet,
     pub ready_port: Option<u16>,
@@ -54,17 +54,17 @@ struct Endpoint {
 struct Driver {
     service: Arc<Service>,
     endpoint: Option<Endpoint>,
-    /// Its lock makes the leader. It comes after the socket, which must go first.
+    /// The file that the leader locks. Declared after `endpoint`, so that the socket is removed before the unlock.
     leadership: File,
     is_leader: bool,
     /// Open while this driver is ready.
     ready_port: Option<TcpListener>,
 }
 
-/// Returns after a stop signal. The volumes stay.
+/// Runs the driver until a stop signal, and leaves the volumes mounted.
 ///
-/// Kubernetes ends a pod that is not ready without waiting for its successor, and a restart of the kubelet makes the driver's and the
-/// server's so at once. So while there are volumes, the driver goes on until another holds the connection, or the timeout has passed.
+/// Kubernetes ends an unready pod without waiting for its successor, and a kubelet restart makes both the driver and
+/// the server unready. So while volumes exist, the driver stays until another holds the connection, or the timeout.
 pub fn run(settings: Settings) -> Result<()> {
     let mut signals = sys::daemon::stop_signals()?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
@@ -97,7 +97,7 @@ pub fn run(settings: Settings) -> Result<()> {
 }
 
 impl Driver {
-    /// What is wrong with the settings fails here, before a rolling update ends the last driver.
+    /// Checks the settings, so that a mistake fails before a rolling update ends the previous driver.
     fn new(settings: Settings) -> Result<Self> {
         for directory in ["pods", "plugins_registry"].map(|name| settings.kubelet.join(name)) {
             ensure!(
@@ -111,7 +111,7 @@ impl Driver {
         std::fs::create_dir_all(wrapper).and_then(open_to_all).with_context(|| {
             format!("cannot make {}; give --wrapper-dir a directory that the driver may write to", wrapper.display())
         })?;
-        // No pod can reach this file to lock it, and the kubelet passes over a name that starts with a dot.
+        // No pod can reach this file to lock it, and the kubelet ignores a name that starts with a dot.
         let lock: PathBuf = settings.kubelet.join(format!("plugins_registry/.{}.lock", settings.name));
         let leadership: File =
             File::create(&lock).with_context(|| format!("cannot make {}; run the driver as root", lock.display()))?;
@@ -120,7 +120,7 @@ impl Driver {
         Ok(Self { service, endpoint: None, leadership, is_leader: false, ready_port: None })
     }
 
-    /// `device` is that of the mount whose connection is held.
+    /// Updates readiness and, as the leader, the socket and the volumes. `device` is the held mount's device.
     fn tick(&mut self, device: Option<&str>) -> Result<()> {
         self.service.volumes.lock().set_device(device);
         self.show_readiness(device.is_some())?;
@@ -143,7 +143,7 @@ impl Driver {
             Err(TryLockError::WouldBlock) => return Ok(false),
             outcome => outcome.context("cannot take the drivers' lock")?,
         }
-        // On a full disk the last driver's copy is better than no volumes.
+        // On a full disk, the previous driver's copy of the wrapper is better than no volumes.
         match wrapper::install(directory, &BTreeSet::new(), true) {
             Err(error) if directory.join("providerfs").exists() => {
                 tracing::warn!("pods keep the old wrapper: {error:#}")
@@ -154,7 +154,7 @@ impl Driver {
         Ok(true)
     }
 
-    /// A rolling update ends the last driver when the probe of this port passes.
+    /// Opens or closes the ready port. A rolling update ends the previous driver when the probe of this port passes.
     fn show_readiness(&mut self, is_ready: bool) -> Result<()> {
         let Some(port) = self.service.settings.ready_port.filter(|_| is_ready) else {
             self.ready_port = None;
@@ -173,7 +173,7 @@ impl Driver {
 }
 
 impl Endpoint {
-    /// The kubelet watches the directory, and registers the driver whenever its socket is new.
+    /// Serves on a new socket. The kubelet watches the directory, and registers the driver whenever one appears.
     fn listen(service: &Arc<Service>) -> Result<Self> {
         let path: PathBuf = service.socket_path();
         let bind = || -> io::Result<(UnixListener, u64)> {

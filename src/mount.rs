@@ -1,11 +1,11 @@
-//! A mount's life. Three processes share the work:
+//! A mount's lifecycle. Three processes share the work:
 //!
 //! - the command ([`start`]) checks, imports what the directory held, and waits until it serves;
 //! - the supervisor ([`supervisor`]) holds the mount, and starts a server whenever there is none;
 //! - the server ([`server`]) answers the kernel.
 //!
-//! With `--foreground` the command is the supervisor. They pass the mount to each other as a [`Handover`], which a fourth
-//! process can keep for them ([`hold`]).
+//! With `--foreground` the command is the supervisor. The processes pass the mount to each other as a [`Handover`],
+//! which a fourth process can keep for them ([`hold`]).
 
 mod adopt;
 pub mod apparmor;

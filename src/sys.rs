@@ -1,7 +1,7 @@
 //! Every call that the standard library lacks, the only `unsafe` code, and pools of threads.
 //!
-//! `unix` holds what is the same everywhere. Each system has a module with the functions that are exported
-//! from `os` below. Linux's also has what only a mount needs.
+//! `unix` holds the portable code. `linux` and `macos` each define the functions that are exported from `os` below, and
+//! `linux` also has what only a mount needs.
 
 #![allow(unsafe_code)]
 

@@ -30,12 +30,12 @@ pub const FILE_NAME: &str = ".providerfs-inbox";
 pub const RECENT_FILE: &str = ".providerfs-recent";
 const RECORD_SUFFIX: &str = ".providerfs";
 const ZIP_OFFSET: u64 = 1 << 20;
-/// A write here is a beat for the session's claim.
+/// A write at this offset is a heartbeat for the session's claim.
 const BEAT_OFFSET: u64 = 1;
 /// The kernel passes a read or a write of this size on in one piece.
 const MAX_MESSAGE: usize = 64 << 10;
 
-/// Under the root of the mount.
+/// The path of a provider's record, relative to the root of the mount.
 pub fn record_path(id: &PackageId) -> String {
     format!("{}{RECORD_SUFFIX}", id.path())
 }
@@ -57,7 +57,7 @@ pub struct Record {
     pub executable: String,
 }
 
-/// A store can hold a mirror's whole URL, and with it a token that is not for every reader of a record.
+/// Cuts an HTTPS URL down to its host. A mirror's path can hold a token, and anybody may read a record.
 fn without_path(source: &str) -> String {
     let length: usize = if source.starts_with("https://") { 3 } else { usize::MAX };
     source.split('/').take(length).collect::<Vec<&str>>().join("/")
@@ -75,7 +75,7 @@ impl Record {
         }
     }
 
-    /// Whether this is its `h1:`, or a hash of the zip that it came from.
+    /// Whether `hash` is the provider's `h1:`, or a hash of the zip that it came from.
     pub fn has_hash(&self, hash: &str) -> bool {
         self.h1 == hash || [&self.zh, &self.zip_h1].into_iter().flatten().any(|own| own == hash)
     }
@@ -84,7 +84,7 @@ impl Record {
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "request", rename_all = "snake_case")]
 pub enum Request {
-    /// Asks to be the one who does this job for a package, until the session ends.
+    /// Claims a job, such as a package's download, until the session ends, so that other wrappers wait for the result.
     Claim {
         id: PackageId,
         #[serde(default)]
@@ -92,7 +92,7 @@ pub enum Request {
     },
     /// Unpacks the zip that was written, so that the sender can judge its hashes.
     Unpack { id: PackageId },
-    /// Publishes what was unpacked. The key, the checksums and the check are believed only from the store's owner.
+    /// Publishes what was unpacked. Only the store's owner is trusted for `signing_key`, `checksums` and `is_checked`.
     Publish {
         source: String,
         signing_key: Option<String>,
@@ -106,7 +106,7 @@ pub enum Request {
         #[serde(default)]
         is_private: bool,
     },
-    /// Publishes files that a client has unzipped, if they have this `h1:`. The zip that was written only carries them, so its
+    /// Publishes files that a client has unzipped, if they have this `h1:`. The uploaded zip only carries them, so its
     /// own hashes are not recorded.
     Install { id: PackageId, h1: String, program: String, zip_id: Option<String>, is_private: bool },
     /// Counts packages that needed no download.

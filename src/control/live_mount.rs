@@ -10,15 +10,15 @@ use serde::Deserialize;
 use crate::package::blocks::Rule;
 use crate::sys;
 
-/// It holds what `status --json` prints.
+/// The file that holds what `status --json` prints.
 pub const STATUS_FILE: &str = ".providerfs-status";
-/// A lookup of this name finds nothing, but returns only once the mount has caught up with its store. Unlike the socket in
-/// the store, this also reaches a mount whose store has been replaced.
+/// A lookup of this name finds nothing, but returns only once the mount has caught up with its store. Unlike the notify
+/// socket, the lookup also reaches a mount whose store has been replaced.
 pub const REFRESH_FILE: &str = ".providerfs-refresh";
-/// A mount that takes longer is passed over. It catches up by itself when it runs again.
+/// How long to wait for a refresh. A slower mount is skipped, and catches up by itself later.
 const TIMEOUT: Duration = Duration::from_secs(1);
 
-/// The part of the status that is needed outside the commands for mounts. An older server lacks these fields.
+/// The part of the status that is needed outside the mount commands. Fields that a server omits get defaults.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub struct Summary {
@@ -26,7 +26,7 @@ pub struct Summary {
     pub store_problem: Option<String>,
     pub blocks: Vec<Rule>,
     pub block_holds: Vec<Rule>,
-    /// The flags that it was mounted with.
+    /// The mount's flags.
     options: Vec<String>,
 }
 
@@ -40,7 +40,7 @@ impl Summary {
         self.has_flag("--allow-other") && !self.has_flag("--share-authenticated")
     }
 
-    /// Whether other users than its owner may install.
+    /// Whether users other than the mount's owner may install.
     pub fn has_guests(&self) -> bool {
         self.has_flag("--allow-install")
     }
@@ -51,7 +51,7 @@ impl Summary {
     }
 }
 
-/// Whether a mount of this store takes no private package.
+/// Whether any mount of this store refuses private packages. A mount that does not answer counts as refusing.
 pub fn keeps_private_out(store: &Path) -> bool {
     sys::mounts_of(store).iter().any(|mount| fresh_summary(mount).is_none_or(|summary| summary.keeps_private_out()))
 }
@@ -63,7 +63,7 @@ pub fn within<T: Send + 'static>(limit: Duration, call: impl FnOnce() -> T + Sen
     answer.recv_timeout(limit).ok()
 }
 
-/// A read fails if the server is replaced in the middle of it. That says nothing about the mount, so it is repeated.
+/// Reads the status file. Retries the errors that mean only that the server was replaced during the read.
 pub fn read_status(mount: &Path) -> io::Result<Vec<u8>> {
     let path: PathBuf = mount.join(STATUS_FILE);
     let read = || File::open(&path).and_then(sys::files::read_unsized);
@@ -104,7 +104,7 @@ pub fn refresh(mount: &Path) {
     within(TIMEOUT, move || drop(path.symlink_metadata()));
 }
 
-/// The same, and returns what it says then.
+/// Like [`refresh`], and then reads the mount's summary. `None` on a failure or a timeout.
 pub fn fresh_summary(mount: &Path) -> Option<Summary> {
     let mount: PathBuf = mount.to_owned();
     within(TIMEOUT, move || {

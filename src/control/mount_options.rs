@@ -1,4 +1,4 @@
-//! Asking for a mount: the flags that shape one, and the answer that there can be none.
+//! The flags of a mount, and the error for a machine that cannot mount.
 //!
 //! `run` takes the flags on every system, so that one command line works everywhere.
 
@@ -16,14 +16,14 @@ use crate::text::units;
 /// The remedy that every [`Impossible`] has.
 pub const ALTERNATIVE: &str = "to do without a mount, use `providerfs run --no-mount -- CMD`";
 
-/// Why a mount has no room for a private package, and the remedy.
+/// Why a mount refuses a private package, and the remedy.
 pub const PRIVATE_RULE: &str = "other users can read the mount, so it takes nothing that needs credentials or permissions; if they may \
      all have such packages, mount with --share-authenticated, which is shareAuthenticated in the chart";
 
 /// How long clients wait for a server by default. The kubelet's first four restarts of a container fit in this.
 pub const TAKEOVER_TIMEOUT: Duration = Duration::from_secs(120);
 
-/// Why this machine gives no mount, and what would change that.
+/// Why this machine cannot mount, and the remedy.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct Impossible(pub String);
@@ -114,7 +114,7 @@ impl MountOptions {
         self.allow_other || !self.allow_install.is_empty()
     }
 
-    /// Whether it must hold no package that is private, as one that needs credentials is.
+    /// Whether the mount must refuse private packages, such as those that need credentials.
     pub fn keeps_private_out(&self) -> bool {
         self.is_shared() && !self.share_authenticated
     }
@@ -141,7 +141,7 @@ impl MountOptions {
         switches.chain(self.generation.map(|number| format!("--generation={number}"))).collect()
     }
 
-    /// The flags again, with the implied ones spelt out.
+    /// The options as command-line flags, with the implied ones spelt out.
     pub fn arguments(&self) -> Vec<String> {
         self.lasting_arguments()
             .into_iter()

@@ -1,4 +1,4 @@
-//! The background mounts that this user has made and not unmounted, so that they can be made again after a reboot.
+//! Records of this user's background mounts, so that they can be made again after a reboot.
 
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
@@ -19,7 +19,7 @@ pub struct Remembered {
     pub options: Vec<String>,
 }
 
-/// The mount point must be resolved.
+/// The path of the record for `point`, which must be resolved.
 fn path(point: &Path) -> Option<PathBuf> {
     let state: Option<PathBuf> = config::path_variable("XDG_STATE_HOME").filter(|state| state.is_absolute());
     let state: PathBuf = state.or_else(|| Some(config::home()?.join(".local/state")))?;
@@ -32,8 +32,8 @@ impl Remembered {
         serde_json::from_slice(&std::fs::read(path(point)?).ok()?).ok()
     }
 
-    /// `mount` does not wait for a new record to reach the disk. If the power fails in the few seconds until the filesystem's
-    /// next commit, the record is lost, and `run` or `env` then mounts with the default store and flags.
+    /// Writes the record without waiting for the disk. If the power fails before the filesystem's next commit, the
+    /// record is lost, and `run` or `env` then mounts with the default store and flags.
     pub fn save(&self, point: &Path) -> io::Result<()> {
         let path: PathBuf = path(point).ok_or(io::ErrorKind::NotFound)?;
         let bytes: Vec<u8> = serde_json::to_vec_pretty(self)?;

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::control::inbox::Savings;
 use crate::package::blocks::Rule;
 
-/// What stays the same for the life of a mount.
+/// The part of the status that is fixed for the life of a server.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct MountInfo {
@@ -17,12 +17,12 @@ pub struct MountInfo {
     pub store: String,
     /// None in the foreground, where the log is standard error.
     pub log: Option<String>,
-    /// The flags that it was mounted with, each as `--flag` or `--flag=value`.
+    /// The mount's flags, each as `--flag` or `--flag=value`.
     pub options: Vec<String>,
-    /// The server's.
+    /// The server's process id.
     pub pid: u32,
     pub started: Timestamp,
-    /// How many servers this mount has had before it.
+    /// How many servers this mount has had before this one.
     pub restarts: u64,
     pub version: String,
 }
@@ -33,7 +33,7 @@ pub struct MountInfo {
 pub struct Status {
     #[serde(flatten)]
     pub mount: MountInfo,
-    /// It tells the store from another at the same path, such as a restored copy or another container's.
+    /// Tells the store from another at the same path, such as a restored copy or another container's.
     pub store_id: Option<String>,
     /// Why the store cannot be served since it was deleted, moved or replaced, and the remedy.
     pub store_problem: Option<String>,
@@ -53,7 +53,7 @@ pub struct Status {
     pub blocks: Vec<Rule>,
     /// What could not be read of `--block-file`.
     pub block_faults: Vec<String>,
-    /// What those faults may cover, which is not newly installed.
+    /// Rules for what those faults may cover. Matching packages cannot be newly installed.
     pub block_holds: Vec<Rule>,
 }
 
@@ -67,11 +67,11 @@ pub struct InstallStatus {
     pub started: Timestamp,
 }
 
-/// Since the server started.
+/// Counts since the server started.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Counters {
-    /// Of published files, for reading or running.
+    /// Opens of published files, to read or exec.
     pub opens: u64,
     /// Installs that made a generation.
     pub published: u64,

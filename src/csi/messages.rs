@@ -41,7 +41,7 @@ pub struct NodeGetInfoResponse {
     pub node_id: String,
 }
 
-/// Its secrets are left out, so they cannot reach a log.
+/// The `secrets` field is left out, so that secrets cannot reach a log.
 #[derive(Message)]
 pub struct NodePublishVolumeRequest {
     #[prost(string, tag = "1")]
@@ -59,7 +59,7 @@ pub struct NodePublishVolumeRequest {
 
 #[derive(Message)]
 pub struct VolumeCapability {
-    /// It is there for a filesystem, and missing for a block device.
+    /// Present for a filesystem, and missing for a block device.
     #[prost(message, optional, tag = "2")]
     pub mount: Option<()>,
     #[prost(message, optional, tag = "3")]

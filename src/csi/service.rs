@@ -1,4 +1,4 @@
-//! The kubelet's calls. This checks what they ask for, and decides whether a volume may install.
+//! Answers the kubelet's gRPC calls: validates them, and decides whether a volume may install.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
@@ -23,7 +23,7 @@ use super::messages::{
 use super::volumes::{Order, VolumeError, Volumes};
 use crate::terraform::programs;
 
-/// The kubelet writes the keys that start with this, over any that a pod's author has written.
+/// The prefix of the keys that the kubelet sets, overwriting any that a pod's author has set.
 const KUBELET_PREFIX: &str = "csi.storage.k8s.io/";
 const NAMESPACE_KEY: &str = "csi.storage.k8s.io/pod.namespace";
 const POD_KEY: &str = "csi.storage.k8s.io/pod.name";
@@ -38,8 +38,8 @@ pub struct Service {
 }
 
 impl Service {
-    /// The kubelet sends this path, percent-encoded, as the HTTP/2 `:authority`. The `h2` crate allows `%` there only in a user's
-    /// name, and the `@` makes it read as one.
+    /// The socket's path. The kubelet sends it, percent-encoded, as the HTTP/2 `:authority`. The `h2` crate allows `%`
+    /// only in the userinfo part, so the name has an `@`.
     pub fn socket_path(&self) -> PathBuf {
         self.settings.kubelet.join(format!("plugins_registry/{}@csi.sock", self.settings.name))
     }
@@ -132,7 +132,7 @@ impl Service {
     }
 }
 
-/// The names under which the volume offers the wrapper. An unknown attribute is refused, since its author may count on it.
+/// The names under which the volume offers the wrapper. Refuses an unknown attribute, as the pod may rely on it.
 fn clients(context: &BTreeMap<String, String>) -> Result<BTreeSet<String>, Status> {
     if let Some(key) = context.keys().find(|key| *key != CLIENTS_KEY && !key.starts_with(KUBELET_PREFIX)) {
         return Err(Status::invalid_argument(format!(
@@ -154,7 +154,7 @@ fn clients(context: &BTreeMap<String, String>) -> Result<BTreeSet<String>, Statu
     Ok(names)
 }
 
-/// The kubelet tries again after a failure.
+/// Only logs the outcome, because the kubelet retries a failed registration.
 fn log_registration(status: RegistrationStatus) -> Result<(), Status> {
     if status.plugin_registered {
         tracing::info!("the kubelet has registered this driver");

@@ -7,9 +7,9 @@
 //! TARGET/cache    a bind of the node's mount, which is read-only unless the volume may install
 //! ```
 //!
-//! An unmount spreads to the copies of its *parent* mount, and each volume's tmpfs is a parent of its own. So nothing that is done to
-//! one volume reaches another, or the node's mount. The mount table is the only record, and nothing here makes a call on the cache,
-//! which may be dead or waiting for a server.
+//! An unmount propagates to the copies of its *parent* mount, and each volume has its own tmpfs as that parent. So
+//! nothing done to one volume reaches another, or the node's mount. The mount table is the only record, and nothing
+//! here makes a call on the cache, which may be dead or waiting for a server.
 
 use std::collections::BTreeSet;
 use std::fs::Permissions;
@@ -44,14 +44,14 @@ fn failure(action: &'static str, path: &Path) -> impl Fn(io::Error) -> VolumeErr
 pub struct Order<'a> {
     pub id: &'a str,
     pub is_read_only: bool,
-    /// This is the driver's own setting for the pod's namespace, so a change to it makes no other volume.
+    /// The driver's own setting for the pod's namespace. Not hashed into the label, so a change causes no conflict.
     pub may_install: bool,
     pub clients: BTreeSet<String>,
 }
 
-/// What a later driver must know of a volume, written as `DRIVER:ID:SETTINGS:rw` or `…:ro`. Fields may only be added at the end.
+/// What a later driver must know of a volume, as `DRIVER:ID:SETTINGS:rw` or `…:ro`. Add fields only at the end.
 struct Label {
-    /// These two are hashes.
+    /// `id` and `settings` are hashes.
     id: String,
     settings: String,
     is_writable: bool,
@@ -98,7 +98,7 @@ impl Table {
         self.0.iter().rfind(|entry| entry.point == path)
     }
 
-    /// The wrapper is bound when the tmpfs is finished. Until then the kubelet has had no answer, and no container has the volume.
+    /// Whether the tmpfs is filled: the wrapper is bound last. No container has the volume before then.
     fn is_finished(&self, target: &Path) -> bool {
         self.top(&target.join("wrapper")).is_some()
     }
@@ -110,9 +110,9 @@ pub struct Volumes {
     pods: PathBuf,
     point: MountPoint,
     wrapper: PathBuf,
-    /// That of the node's mount, if it is known to be alive.
+    /// The device of the node's mount, if that mount is known to be alive.
     device: Option<String>,
-    /// Whether every volume has that mount.
+    /// Whether every volume is bound to the mount with that device.
     are_fixed: bool,
 }
 
@@ -136,7 +136,7 @@ impl Volumes {
         }
     }
 
-    /// `target` is below the directory of pods. Returns whether the volume is new.
+    /// Mounts the volume at `target`, which is relative to the directory of pods. Returns whether the volume is new.
     pub fn publish(&self, target: &Path, order: &Order<'_>) -> Result<bool, VolumeError> {
         let (table, wanted) = (Table::read()?, Label::of(order));
         let target: PathBuf = self.resolve(target).ok_or_else(|| VolumeError::NoPod(self.pods.join(target)))?;
@@ -160,7 +160,7 @@ impl Volumes {
         let filled = self.fill(&target, &order.clients).map_err(failure("fill", &target));
         let outcome = filled.and_then(|()| self.bind_cache(&Table::read()?, &target, &wanted));
         if outcome.is_err() {
-            // The kubelet does not unpublish a volume whose publishing has failed for good.
+            // Clean up, because the kubelet does not unpublish a volume whose publishing has failed for good.
             let _ = mounts::unmount(&target, true).and_then(|()| std::fs::remove_dir(&target));
         }
         outcome.map(|_| true)
@@ -186,7 +186,7 @@ impl Volumes {
             return Ok(false);
         }
         let bind: Bind = Bind::of(self.point.path(), label.is_writable).map_err(failure("bind", self.point.path()))?;
-        // If the mount has just gone, that is the bare directory underneath.
+        // If the mount has just gone, `bind` is of the bare directory underneath.
         if !self.device.as_ref().is_some_and(|device| self.point.has(device)) {
             return Err(VolumeError::NoMount);
         }
@@ -226,7 +226,7 @@ impl Volumes {
         Ok(())
     }
 
-    /// A volume that is not there counts as unpublished. The unmount is lazy, so a process that lingers cannot keep a pod from ending.
+    /// Removes the volume, if it exists. The unmount is lazy, so a lingering process cannot keep a pod from ending.
     pub fn unpublish(&self, target: &Path, id: &str) -> Result<(), VolumeError> {
         let Some(target) = self.resolve(target) else { return Ok(()) };
         while let Some(entry) = Table::read()?.top(&target) {
@@ -241,7 +241,7 @@ impl Volumes {
         }
     }
 
-    /// The target as the mount table has it. `None` if its parent is not there, or is not in the directory of pods after all.
+    /// The target as the mount table has it. `None` if its parent is missing, or resolves outside the pods' directory.
     fn resolve(&self, target: &Path) -> Option<PathBuf> {
         let parent: PathBuf = self.pods.join(target.parent()?).canonicalize().ok()?;
         Some(parent.join(target.file_name()?)).filter(|path| path.starts_with(&self.pods))

@@ -11,7 +11,7 @@ use crate::store::{Adoptions, Cause, CutInstalls, Outcome, Store};
 use crate::text::progress::Progress;
 use crate::{sys, text};
 
-/// Working directories link into the cache, so a store that cannot take a good package fails the mount.
+/// Imports the plain cache at `point`. A store error fails the mount, because working directories link into the cache.
 pub fn adopt(store: &Store, point: &MountPoint, is_shared: bool, progress: &dyn Progress) -> Result<()> {
     let context = || format!("cannot import the cache that is in {point}");
     let mut found: Vec<Source> = import::scan_cache(point.path()).with_context(context)?;
@@ -36,8 +36,8 @@ pub fn adopt(store: &Store, point: &MountPoint, is_shared: bool, progress: &dyn 
     Ok(())
 }
 
-/// A client that an unmount has caught between two files writes the rest underneath. Such a package lacks its first files, until
-/// some client has installed it there again.
+/// Removes from `found` the packages whose install an unmount cut short. The client wrote the remaining files
+/// underneath the mount, so such a package lacks its first files until it is installed there again.
 fn leave_out_cut_installs(store: &Store, point: &MountPoint, found: &mut Vec<Source>) {
     let cut: CutInstalls = store.cut_installs(point.path());
     let is_partial = |source: &mut Source| {
@@ -58,7 +58,7 @@ fn leave_out_cut_installs(store: &Store, point: &MountPoint, found: &mut Vec<Sou
     }
 }
 
-/// For the directory in which TFLint would look if it were not pointed at the mount.
+/// Imports the plugins in `directory`, where TFLint would look if it were not pointed at the mount.
 pub fn adopt_plugins(store: &Store, directory: &Path, is_shared: bool, progress: &dyn Progress) -> Result<()> {
     let mut found: Vec<Source> = import::scan_cache(directory)?;
     found.retain(|source| {
@@ -71,8 +71,8 @@ pub fn adopt_plugins(store: &Store, directory: &Path, is_shared: bool, progress:
     Ok(())
 }
 
-/// Imports those that are new or have changed, and returns their number. It only reads the directory. A bad package is
-/// skipped, as it was of no use before either. One that others could not reach from `top` and read is private.
+/// Imports the new or changed packages in `found`, and returns how many were added. Only reads `directory`. Skips a bad
+/// package, which was unusable anyway. One that other users cannot reach from `top` and read is marked private.
 fn import_once(
     store: &Store,
     directory: &Path,
@@ -105,7 +105,7 @@ fn import_once(
         match result {
             Ok((_, outcome)) => added += usize::from(outcome != Outcome::Present),
             Err(ImportError::Store(error)) => return Err(error.into()),
-            // A permission can be fixed without changing the fingerprint.
+            // Record no fingerprint, so that it is tried again: fixing a permission does not change the fingerprint.
             Err(error @ ImportError::Read { .. }) => {
                 skip(source, error);
                 continue;

@@ -10,7 +10,7 @@ const PROFILE: &str = "/etc/apparmor.d/fusermount3";
 const LOCAL_RULES: &str = "/etc/apparmor.d/local/fusermount3";
 const PLACES: [&str; 4] = ["/mnt", "/media", "/tmp", "/run/user"];
 
-/// The cause and the remedy, if that profile is likely to refuse a mount here. Only root may read what is loaded.
+/// Returns the cause and the remedy if the profile is likely to refuse `point`. Only root can list the loaded profiles.
 pub fn obstacle(point: &Path) -> Option<String> {
     let is_enabled = std::fs::read("/sys/module/apparmor/parameters/enabled").is_ok_and(|flag| flag.starts_with(b"Y"));
     let is_confined: bool =

@@ -10,7 +10,7 @@ use crate::store::Store;
 
 const POLL: Duration = Duration::from_secs(1);
 
-/// Has the store obey the file as it is now. While that has a mistake, no earlier rule is lifted.
+/// Loads the block file's rules into `store`. While the file has an error, the earlier rules stay in force too.
 pub fn read_file(store: &Store, file: &Path) {
     let (earlier, mut rules): (Rules, Rules) = (store.outside_rules(), Rules::of_file(file));
     if !rules.holds.is_empty() {
@@ -24,7 +24,7 @@ pub fn read_file(store: &Store, file: &Path) {
     store.obey(rules);
 }
 
-/// The mount refuses to open such a package anyway, so a failure only warns.
+/// Withdraws the blocked packages. A failure only warns, because the mount refuses to open them anyway.
 pub fn withdraw(store: &Store) {
     match store.withdraw_blocked() {
         Ok(packages) => packages.iter().for_each(|package| tracing::info!("removed {}, which is blocked", package.id)),
@@ -32,7 +32,7 @@ pub fn withdraw(store: &Store) {
     }
 }
 
-/// Runs for ever.
+/// Rereads the block file every second, and withdraws what is blocked after any change. Never returns.
 pub fn keep_out(store: &Store, fs: &Fs, options: &MountOptions) {
     let mut seen: Option<(u64, Rules)> = None;
     loop {
@@ -46,7 +46,6 @@ pub fn keep_out(store: &Store, fs: &Fs, options: &MountOptions) {
             withdraw(store);
             fs.refresh(Blocking::not_a_request_thread());
         }
-        // The mount may not have caught up with this generation yet.
         seen = now.filter(|_| has_work);
     }
 }

@@ -1,4 +1,4 @@
-//! `mount --max-size`: a collection whenever the store has changed, and now and then while it is too large.
+//! `mount --max-size`: collects when the store grows past the limit, and retries while it stays too large.
 
 use std::time::{Duration, Instant};
 
@@ -9,7 +9,7 @@ use crate::text::units;
 
 const POLL: Duration = Duration::from_secs(1);
 
-/// Runs for ever.
+/// Keeps the store within `max_size`. Never returns.
 pub fn keep_within(store: &Store, fs: &Fs, max_size: u64, min_idle: Option<Duration>) {
     let limits: Limits = Limits::of_size(max_size, min_idle);
     let timeout: Duration = (limits.min_idle / 4).clamp(POLL, Duration::from_secs(60));
@@ -18,7 +18,7 @@ pub fn keep_within(store: &Store, fs: &Fs, max_size: u64, min_idle: Option<Durat
     loop {
         let number: Option<u64> = store.current_number().ok();
         let earlier: Option<u64> = std::mem::replace(&mut seen, number);
-        // A collection holds up installs, so a store within its limit gets one only now and then.
+        // A collection blocks installs, so a store within its limit gets one only per batch of generations.
         let batch = |number: Option<u64>| number.map(|number| number / Limits::GENERATIONS);
         let has_many_generations: bool = batch(number) != batch(earlier);
         let is_too_large = || number != earlier && store.size().is_ok_and(|size| size > max_size);
@@ -26,7 +26,7 @@ pub fn keep_within(store: &Store, fs: &Fs, max_size: u64, min_idle: Option<Durat
             tried = Instant::now();
             let now: Option<String> =
                 collect(store, fs, &limits, max_size).unwrap_or_else(|error| Some(format!("cannot collect: {error}")));
-            // Trouble is logged when it starts, and not at each later try.
+            // Log only the first of a run of failures.
             if let (Some(message), None) = (&now, &trouble) {
                 tracing::warn!("{message}");
             }
@@ -36,7 +36,7 @@ pub fn keep_within(store: &Store, fs: &Fs, max_size: u64, min_idle: Option<Durat
     }
 }
 
-/// Returns what holds the space, if the limit is not met.
+/// Collects once. Returns what holds the space if the store is still too large.
 fn collect(store: &Store, fs: &Fs, limits: &Limits, max_size: u64) -> Result<Option<String>, StoreError> {
     let collection: Collection =
         store.collect(limits, false, Cause::command(format!("mount --max-size {}", units::write_size(max_size))))?;

@@ -1,4 +1,4 @@
-//! The bridge to the kernel. A supervisor makes a [`Connection`], and one server after another joins it in a [`Session`].
+//! The bridge to the kernel. A supervisor makes a [`Connection`], and each of its servers joins it in a [`Session`].
 
 mod adapter;
 mod connection;
@@ -37,8 +37,8 @@ impl Session {
     /// kernel sends only once. So it is given a socket with a copy of that request, and its descriptor is then
     /// pointed at the device.
     ///
-    /// The last server must have ended. The kernel is told to send again the requests that it left unanswered. Before Linux 6.9 it
-    /// cannot do that. There each server reads a clone of the device, and the kernel fails those requests when the clone is closed.
+    /// The previous server must have ended. The kernel is told to resend the requests that it left unanswered. Before
+    /// Linux 6.9, which cannot resend, each server reads a clone of the device, and closing that fails those requests.
     pub fn join(fs: Fs, device: &File, params: &InitParams) -> io::Result<Self> {
         let (kernel, socket) = UnixDatagram::pair()?;
         kernel.send(&params.init_request())?;

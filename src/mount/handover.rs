@@ -1,7 +1,7 @@
 //! All that keeps a mount alive and lets a new server carry it on: some open files, and the [`MountParams`].
 //!
-//! A supervisor gives this to each of its servers. It also offers it to whoever takes the mount over, and so do `hold` and
-//! systemd. While any process has it, the death of the others only makes requests wait.
+//! A supervisor gives the handover to each of its servers. The supervisor, `hold` and systemd also offer it to whoever
+//! takes the mount over. While any process has it, the death of the others only makes requests wait.
 
 pub mod offers;
 mod params;
@@ -25,10 +25,10 @@ pub use server_lock::ServerLock;
 
 /// Asks a supervisor or a server to end without unmounting, because another process holds the connection.
 pub const LEAVE_SIGNAL: i32 = libc::SIGUSR2;
-/// The exit status of a server that has made way.
+/// The exit status of a server that has left the mount to a successor.
 pub const MADE_WAY: u8 = 75;
 
-/// The files in the order in which they are sent, with their names in systemd's store. The first holds the params.
+/// The files' names in systemd's descriptor store, in the order of sending. The first file holds the [`MountParams`].
 const NAMES: [&str; 5] = ["terms", "device", "journal", "leases", "underneath"];
 
 pub struct Handover {
@@ -71,7 +71,7 @@ impl Handover {
         Self::from_files(passing::receive_files(socket).context("cannot receive the mount's connection")?)
     }
 
-    /// A standard input from which a child can [`Self::receive`] it.
+    /// Returns a standard input from which a child can [`Self::receive`] this handover.
     pub fn for_child(&self) -> io::Result<Stdio> {
         let (ours, theirs): (UnixStream, UnixStream) = UnixStream::pair()?;
         self.send(&ours).map(|()| OwnedFd::from(theirs).into())
@@ -79,7 +79,7 @@ impl Handover {
 
     pub fn store_in_systemd(&self) -> io::Result<()> {
         self.with_files(|files| {
-            // systemd passes over a file that it has already, so the connection is never out of its hands.
+            // Replace only the files that can change. systemd ignores duplicates, so it never drops the connection.
             passing::remove_from_systemd("terms");
             passing::remove_from_systemd("leases");
             NAMES.iter().zip(files).for_each(|(name, file)| passing::store_in_systemd(name, file));
@@ -97,7 +97,7 @@ impl Handover {
         (!files.is_empty()).then(|| Self::from_files(NAMES.into_iter().map_while(|name| files.remove(name))))
     }
 
-    /// Unmounts lazily, unless another mount has taken the place. Returns whether it was there.
+    /// Unmounts lazily, unless another mount has taken this one's place. Returns whether this one was still mounted.
     pub fn detach(&self) -> bool {
         let was_there: bool =
             MountPoint::new(&self.params.mountpoint).is_ok_and(|point| point.detach(&self.params.device));
@@ -107,8 +107,8 @@ impl Handover {
         was_there
     }
 
-    /// Call this once the mount is detached. A client may write the rest of its package underneath, and the next mount must not
-    /// adopt that as whole.
+    /// Records the unfinished installs in the store. Call it once the mount is detached: a client may write the rest of
+    /// its package underneath, and the next mount must not adopt that as complete.
     pub fn note_cut_installs(&self) {
         let (MountParams { store, mountpoint, .. }, cut) = (&self.params, fs::unfinished_installs(&self.journal));
         if cut.is_empty() || Store::id_at(store).is_none() {

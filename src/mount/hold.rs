@@ -13,7 +13,7 @@ use crate::sys;
 use crate::sys::mounts::{MountEntry, TableWatch};
 use crate::text::units;
 
-/// The handover is taken again this often, because its leases change with the store.
+/// How often the handover is fetched again, because its lease file changes when the store is replaced.
 const RENEW_EVERY: Duration = Duration::from_secs(5);
 
 struct Held {
@@ -30,13 +30,13 @@ pub struct Holder {
     watch: TableWatch,
     entry: Option<MountEntry>,
     held: Option<Held>,
-    /// The device of the last mount that it has held. If it took that one back from another holder, the two would keep the clients
-    /// waiting for ever.
+    /// The device of the last mount held. That mount is never taken back from another holder, or the two would pass it
+    /// back and forth and keep the clients waiting for ever.
     last_device: Option<String>,
     has_warned: bool,
 }
 
-/// Returns at a stop signal.
+/// Holds the connection of the mount at `point` until a stop signal arrives.
 pub fn hold(point: &MountPoint, timeout: Duration) -> Result<()> {
     let mut signals = sys::daemon::stop_signals()?;
     let mut holder: Holder = Holder::new(point, timeout)?;
@@ -63,7 +63,7 @@ impl Holder {
         (self.held.as_ref()?.handover.params.device == device).then_some(device)
     }
 
-    /// Whether it holds a connection that no other holder has.
+    /// Whether this is the only holder of the mount's connection.
     #[cfg(feature = "csi")]
     pub fn is_alone(&self) -> bool {
         let entry: Option<&MountEntry> = self.entry.as_ref().filter(|_| self.device().is_some());
@@ -97,7 +97,7 @@ impl Holder {
         Ok(())
     }
 
-    /// Leaves no mount that has lost all its other processes.
+    /// Lets go of the connection, and unmounts if no other process is left to serve or hold the mount.
     pub fn stop(self) -> Result<()> {
         let Self { point, held, .. } = self;
         let handover: Option<Arc<Handover>> = held.map(|Held { handover, offer, .. }| {
@@ -116,7 +116,7 @@ impl Holder {
         Ok(())
     }
 
-    /// `None` if there is nobody to take it from.
+    /// Fetches the handover and offers it in turn. Returns `None` if nobody offers it.
     fn take(&self) -> Result<Option<Held>> {
         let Some(entry) = &self.entry else { return Ok(None) };
         anyhow::ensure!(
@@ -133,7 +133,7 @@ impl Holder {
         Ok(Some(Held { handover, offer, taken: Instant::now(), last_served: Instant::now() }))
     }
 
-    /// It is not for a connection that has ended, nor for one whose callers would otherwise wait for ever.
+    /// False if the connection has ended, or has no server and is either unmounted or past the timeout.
     fn is_worth_holding(&mut self) -> bool {
         let is_mounted: bool = self.device().is_some();
         let Some(held) = &mut self.held else { return false };

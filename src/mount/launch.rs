@@ -21,14 +21,14 @@ use crate::store::Store;
 use crate::sys;
 use crate::sys::process::Process;
 
-/// This includes a server's wait for the last one to make way.
+/// How long a child may take to start, including a server's wait for its predecessor to make way.
 pub const START_TIMEOUT: Duration = Duration::from_secs(60);
 /// A supervisor's exit status when the error that it has reported is [`Impossible`].
 pub const CANNOT_MOUNT: i32 = 3;
 /// The line that a server writes every second while it is well.
 pub const HEARTBEAT: &str = r#""alive""#;
 
-/// How this process logs, and so how the supervisor or server that it starts does.
+/// This process's log format, which it passes on to the supervisor or server that it starts.
 pub static LOG_FORMAT: OnceLock<&str> = OnceLock::new();
 
 /// Everything that a supervisor or a server needs to know.
@@ -37,7 +37,7 @@ pub struct MountSpec {
     pub store: Store,
     pub point: MountPoint,
     pub options: MountOptions,
-    /// Without one, the log is standard error.
+    /// The log file, or `None` for standard error.
     pub log: Option<PathBuf>,
     /// The supervisor is one of several that replace each other, as `mount --rolling` describes.
     pub is_rolling: bool,
@@ -58,7 +58,7 @@ impl Role {
     }
 }
 
-/// Tells the parent how the start went. It must come before any other output.
+/// Tells the parent how the start went. Call it before any other output.
 pub fn report_start(outcome: Result<(), String>) {
     let _ = writeln!(std::io::stdout(), "{}", serde_json::json!(outcome));
 }
@@ -75,7 +75,7 @@ pub fn spawn(
     command.arg("--store").arg(spec.store.root()).args(["daemon", role.name()]).args(spec.options.arguments());
     command.envs(LOG_FORMAT.get().map(|format| ("PROVIDERFS_LOG_FORMAT", format)));
     if let Some(log) = &spec.log {
-        // What is not logged, such as a panic, goes there too. A full disk must not stop the mount.
+        // Send standard error to the log too, for panics. A full disk must not stop the mount.
         let file = File::options().append(true).create(true).mode(0o600).open(log);
         command.arg("--log").arg(log).stderr(file.map_or_else(|_| Stdio::null(), Stdio::from));
     }
@@ -108,8 +108,8 @@ pub fn conclude(spec: &MountSpec, role: Role, mut child: Child, first_line: Opti
     Err(if status.code() == Some(CANNOT_MOUNT) { Impossible(message).into() } else { anyhow!(message) })
 }
 
-/// Returns once the mount serves. The supervisor outlives this process. If this process becomes a command that never waits for
-/// it, it is at worst a zombie until that command ends.
+/// Starts a supervisor, and waits until the mount serves. The supervisor outlives this process. If this process execs a
+/// command that never reaps it, it is at worst a zombie until that command ends.
 pub fn start_supervisor(spec: &MountSpec, handover: Option<&Handover>) -> Result<()> {
     let (sender, lines) = std::sync::mpsc::channel::<Option<String>>();
     let hear = move |_, line| drop(sender.send(line));
@@ -120,7 +120,7 @@ pub fn start_supervisor(spec: &MountSpec, handover: Option<&Handover>) -> Result
 
 /// The server that has given this status, if this process can see it.
 pub fn server(point: &MountPoint, status: &Status) -> Option<Process> {
-    // In another PID namespace, the id can be any process's. `spawn` gives `providerfs --store STORE daemon ROLE … POINT`.
+    // Check the arguments that `spawn` gives, because in another PID namespace the pid can be any process's.
     let is_of_mount = |process: &Process| match process.arguments().as_slice() {
         [_, _, _, subcommand, .., last] => subcommand == "daemon" && **last == *point.path().to_string_lossy(),
         _ => false,

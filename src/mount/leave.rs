@@ -1,4 +1,4 @@
-//! Moving out: unmounting, and leaving the store's packages as a plain cache at the same path.
+//! Unmounting for good, and leaving the store's packages as a plain cache at the same path.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -11,10 +11,10 @@ use crate::store::export::Export;
 use crate::store::{Adoptions, Generation, Store};
 use crate::text::progress::Progress;
 
-/// Returns how many packages the plain cache then has from the store.
+/// Exports the store's packages to the mount point and unmounts. Returns the number of packages.
 ///
-/// They are written under the mount while it still serves. So no working directory is ever without its providers, and a failure
-/// leaves the mount as it was. Only where that directory is out of reach are they written after the unmount.
+/// The packages are written underneath the mount while it still serves, so working directories never lose their
+/// providers, and a failure leaves the mount up. If that directory is out of reach, they are written after the unmount.
 pub fn leave(
     store: &Store,
     point: &MountPoint,

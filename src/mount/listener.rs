@@ -1,4 +1,4 @@
-//! Listening: on a port for a probe, and on a socket in the store, which is made again if the store is replaced.
+//! Listeners: a TCP port for readiness probes, and a socket in the store that is remade if the store is replaced.
 
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
 use std::os::unix::net::UnixStream;
@@ -18,7 +18,7 @@ pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<()> {
     std::thread::Builder::new().name(name.to_owned()).spawn(work).map(drop).context("cannot start a thread")
 }
 
-/// The kernel completes each connection by itself, and that is all that a kubelet's TCP probe asks for.
+/// Listens for a kubelet's TCP probe. No `accept` is needed, because the kernel completes the handshake.
 pub fn open_ready_port(port: u16) -> Result<TcpListener> {
     let addresses: [SocketAddr; 2] = [(Ipv6Addr::UNSPECIFIED, port).into(), (Ipv4Addr::UNSPECIFIED, port).into()];
     TcpListener::bind(addresses.as_slice())
@@ -26,7 +26,7 @@ pub fn open_ready_port(port: u16) -> Result<TcpListener> {
 }
 
 impl Listener {
-    /// It listens from the first call of [`Self::renew`] until it is dropped.
+    /// The listener has no socket until the first call of [`Self::renew`].
     pub fn new(sockets: Sockets, answer: impl Fn(UnixStream) + Send + Sync + 'static) -> Self {
         Self { sockets, answer: Arc::new(answer), socket: None }
     }

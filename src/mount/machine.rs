@@ -25,7 +25,7 @@ pub fn check_device() -> Result<(), Impossible> {
     Ok(())
 }
 
-/// Whether this process has the privilege to mount, or else the helper that has it. Only an attempt is sure to tell.
+/// Returns the setuid helper to mount with, or `None` if this process needs none. Mounting may still fail.
 pub fn check_helper() -> Result<Option<PathBuf>, Impossible> {
     if sys::process::is_admin() {
         return Ok(None);

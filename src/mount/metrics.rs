@@ -13,10 +13,10 @@ use crate::{sys, text};
 
 const TIMEOUT: Duration = Duration::from_secs(2);
 const MAX_REQUEST: u64 = 16 << 10;
-/// One more than this closes the oldest.
+/// A connection beyond this limit closes the oldest.
 const MAX_CONNECTIONS: usize = 16;
 
-/// Runs for ever.
+/// Answers scrapes. Never returns.
 pub fn serve(listener: &TcpListener, fs: &Fs, store: &Store) {
     let mut connections: VecDeque<Weak<TcpStream>> = VecDeque::new();
     std::thread::scope(|scope| {

@@ -1,6 +1,6 @@
 //! The plain directory that a mount hides, and the packages in it, which are called the *originals*.
 //!
-//! The supervisor opens that directory before it mounts. Its descriptor still leads there, and is part of the handover.
+//! The supervisor opens that directory before it mounts. The descriptor still leads there, and is part of the handover.
 
 use std::fs::File;
 use std::path::{Path, PathBuf};
@@ -26,11 +26,11 @@ pub struct Underneath {
 
 pub struct Original {
     pub source: Source,
-    /// A link to a mirror has none.
+    /// In bytes, without following symlinks.
     pub size: u64,
 }
 
-/// The bytes of the files at and under a path. It follows no link.
+/// The total size of the files at and under `path`, without following symlinks.
 pub fn size_of(path: &Path) -> u64 {
     let entries = WalkDir::new(path).follow_root_links(false).into_iter().flatten();
     entries.filter(|entry| entry.file_type().is_file()).flat_map(|entry| entry.metadata()).map(|file| file.len()).sum()
@@ -54,12 +54,12 @@ impl Underneath {
         Ok(Self { directory, point: point.clone() })
     }
 
-    /// It works only in this process, and must not be resolved.
+    /// A `/proc/self/fd` path to the hidden directory. Do not canonicalize it: the result would lead into the mount.
     pub fn path(&self) -> PathBuf {
         sys::daemon::short_path(&self.directory, "")
     }
 
-    /// Puts the path that people know into a message.
+    /// Replaces [`Self::path`] with the mount point in an error's message.
     pub fn explain(&self, error: impl Into<anyhow::Error>) -> anyhow::Error {
         anyhow!(format!("{:#}", error.into()).replace(&*self.path().to_string_lossy(), &format!("{}/", self.point)))
     }
@@ -70,7 +70,7 @@ impl Underneath {
         Ok(originals.filter(|original| original.size > 0).collect())
     }
 
-    /// Deletes an original if the store has sound files with the same bytes. Otherwise it returns why that stays.
+    /// Deletes an original if the store has an intact copy with the same contents. Otherwise returns why it was kept.
     pub fn free(
         &self,
         store: &Store,
@@ -86,7 +86,7 @@ impl Underneath {
         if !store.is_sound(stored) {
             return Ok(Some("the store's copy is damaged"));
         }
-        // It goes in one rename, or the next mount could adopt what a kill has left of it.
+        // Rename first, so that a kill cannot leave part of a package for the next mount to adopt.
         let trash: PathBuf = self.path().join(TRASH);
         let delete = || -> std::io::Result<()> {
             let _left_by_a_kill = std::fs::remove_dir_all(&trash);

@@ -22,7 +22,7 @@ pub const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
 const LOCK_TIMEOUT: Duration = Duration::from_secs(900);
 const LOOK_EVERY: Duration = Duration::from_millis(50);
 
-/// The path is absolute, and has no symlinks.
+/// An absolute path with no symlinks.
 #[derive(Clone, Debug)]
 pub struct MountPoint(PathBuf);
 
@@ -30,10 +30,10 @@ pub enum State {
     /// No providerfs is mounted there, though a volume or another filesystem may be.
     Unmounted,
     Serving(Box<Status>),
-    /// Its server has gone, and every call gives ENOTCONN.
+    /// The server has gone, and every call gives ENOTCONN.
     Dead,
     Hung,
-    /// Another user, or this one under another group, has mounted it without `--allow-other`.
+    /// Mounted without `--allow-other` by another user, or by this user under another group.
     Private,
 }
 
@@ -68,13 +68,13 @@ impl MountPoint {
         if self.entry()?.is_none() {
             return Ok(State::Unmounted);
         }
-        // The server would notice by itself within moments that its store has gone. A stalled disk must not fail the probe.
+        // Have the server notice now if its store has gone. Wait only briefly: a stalled disk must not fail the probe.
         let path: PathBuf = self.0.join(REFRESH_FILE);
         live_mount::within(REFRESH_TIMEOUT.min(timeout), move || path.exists());
         self.state_as_shown(timeout)
     }
 
-    /// The state of a mount that is known to be there, and to have just caught up with its store.
+    /// Like [`Self::state_within`], but skips the mount table and the refresh.
     pub fn state_as_shown(&self, timeout: Duration) -> Result<State> {
         // The status file is never cached, unlike the directory's attributes. The read may never return.
         let path: PathBuf = self.0.clone();
@@ -89,7 +89,7 @@ impl MountPoint {
             Some(libc::ENOTCONN | libc::ECONNABORTED | libc::ECONNREFUSED) => Ok(State::Dead),
             Some(libc::EACCES) => Ok(State::Private),
             Some(libc::EMFILE) => Err(TooManyReaders(self.clone()).into()),
-            // It was unmounted in between, or is hidden under a mount on a directory above.
+            // The mount has just been unmounted, or is hidden under a mount on a directory above.
             Some(libc::ENOENT) => Ok(State::Unmounted),
             _ => Err(anyhow!("cannot read the status of the mount on {self}: {error}")),
         }
@@ -122,11 +122,11 @@ impl MountPoint {
         }
     }
 
-    /// Waits for others that mount or unmount here. The lock is on the parent directory: it is the
-    /// one thing that they share whatever their store, and that stays the same across a mount.
+    /// Takes the lock for mounting or unmounting here. The lock is on the parent directory, the one thing that all such
+    /// processes share whatever their store, and that a mount does not change.
     ///
-    /// Anybody who can read that directory can lock it, so this waits only for a providerfs of this user or of root. Going on
-    /// unlocked only risks a race.
+    /// Anybody who can read that directory can lock it, so this waits only for a providerfs of this user or of root.
+    /// Otherwise it goes on unlocked, which only risks a race.
     pub fn lock(&self) -> Result<MountLock> {
         let Some(parent) = self.0.parent().and_then(|parent| File::open(parent).ok()) else {
             return Ok(MountLock(Vec::new()));
@@ -135,7 +135,7 @@ impl MountPoint {
             holder.uid().is_some_and(|uid| [0, sys::user::uid()].contains(&uid)) && holder.is_this_program()
         };
         let (start, mut strangers): (Instant, u32) = (Instant::now(), 0);
-        // One look may fall between two holders.
+        // Look three times, because one look may fall between two holders.
         while strangers < 3 {
             match sys::files::lock_within(&parent, LOOK_EVERY, || {}) {
                 Err(error) if error.kind() == io::ErrorKind::TimedOut => {}
@@ -150,7 +150,7 @@ impl MountPoint {
         Ok(MountLock(Vec::new()))
     }
 
-    /// The same, and also a lock that only the store's owner can hold, so that nobody else can make two mounts race.
+    /// Like [`Self::lock`], plus a lock that only the store's owner can take, so other users cannot cause a race.
     pub fn lock_with(&self, store: &Store) -> Result<MountLock> {
         let announce = || tracing::info!("waiting for another process that is mounting this store");
         let store_lock: File = store.lock_mounts(LOCK_TIMEOUT, announce)?;
@@ -159,7 +159,7 @@ impl MountPoint {
         Ok(MountLock(files))
     }
 
-    /// Why the mount is of no use, and the remedy.
+    /// Why the mount is unusable in this state, and the remedy. `None` if it is healthy.
     pub fn problem(&self, state: &State) -> Option<String> {
         let word: String = crate::text::shell_path(&self.0);
         Some(match state {

@@ -1,6 +1,6 @@
-//! The process that answers the kernel.
+//! The server: the process that answers the kernel.
 //!
-//! It reads the store before it asks for the server lock, so the last server goes on if this one cannot load.
+//! A server reads the store before it asks for the server lock, so its predecessor goes on if the store cannot be read.
 
 mod ending;
 mod extras;
@@ -22,7 +22,7 @@ use crate::mount::fuse::{self, Gate};
 use crate::sys;
 use ending::{Ending, Event, MainLoop};
 
-/// Returns when the mount has gone. Its threads are still running then, so the process must exit.
+/// Serves until the mount has gone. The caller must then exit, because the server's threads are still running.
 pub fn serve(spec: &MountSpec, handover: Handover, serving: impl FnOnce()) -> Result<()> {
     sys::daemon::raise_descriptor_limit();
     sys::buffers::map_large_allocations();
@@ -30,7 +30,7 @@ pub fn serve(spec: &MountSpec, handover: Handover, serving: impl FnOnce()) -> Re
     signals.add_signal(LEAVE_SIGNAL)?;
     let mut setup: Setup = load(spec, &handover)?;
 
-    // Neither of these may end before the process does: the next server would start, or find its backings closed.
+    // Leak both. Dropping `lock` would let the next server start early, and dropping `fs` would close its backings.
     let lock: &'static ServerLock = Box::leak(Box::new(ServerLock::take(&handover.journal, START_TIMEOUT)?));
     setup.epoch = fs::last_server(&handover.journal).map_or(0, |last| last.epoch + 1);
     setup.info.restarts = setup.epoch;
@@ -54,7 +54,7 @@ pub fn serve(spec: &MountSpec, handover: Handover, serving: impl FnOnce()) -> Re
     spawn("heartbeat", move || extras::beat(&own_spec, fs, &own_gate, handover))?;
 
     let outcome = MainLoop { fs, gate: &gate, lock, handover, can_resend }.run(&events);
-    // The thread that has it may be waiting for the disk. Whoever finds the socket dead removes it then.
+    // Remove the notify socket, unless the store thread is stuck with its mutex. Whoever finds it dead removes it then.
     drop(notify_socket.try_lock().and_then(|mut listener| listener.take()));
     if outcome? == Ending::MadeWay {
         tracing::info!("making way for a new server");
@@ -65,7 +65,7 @@ pub fn serve(spec: &MountSpec, handover: Handover, serving: impl FnOnce()) -> Re
     Ok(())
 }
 
-/// Reads the store, while the last server may still be serving. The epoch is known only once that has ended.
+/// Reads the store while the previous server may still be serving. The caller sets the epoch once that one has ended.
 fn load(spec: &MountSpec, handover: &Handover) -> Result<Setup> {
     let version: u32 = fs::journal_version(&handover.journal);
     ensure!(

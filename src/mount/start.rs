@@ -38,7 +38,7 @@ pub enum Mode {
 pub enum Started {
     Already(Box<Status>),
     Background(Box<Status>),
-    /// It served in the foreground, and has been unmounted.
+    /// The mount ran in the foreground, and has been unmounted or left to another process.
     Ended,
 }
 
@@ -61,7 +61,7 @@ pub fn start(
         if !matches!(started, Started::Already(_)) {
             return Ok(started);
         }
-        // A rolling update ends the old process only once the new one is ready, so this checks all that it can first.
+        // A rolling update ends the old process once the new one is ready, so check all that we can before then.
         if port.get().is_none() {
             machine::check(options)?;
             Store::open(store)?.require_owner()?;
@@ -87,7 +87,7 @@ fn attempt(
     let is_rolling: bool = matches!(mode, Mode::Rolling { .. });
     let is_foreground: bool = is_rolling || mode == Mode::Foreground;
     let taken: Option<Handover> = takeover::find(store, point, options, is_foreground)?;
-    // A mount that is only held would not answer.
+    // Skip the probe in a takeover: a mount that is only held would not answer.
     match taken.is_none().then(|| point.state()).transpose()? {
         Some(State::Serving(status)) => return with_store(point, status).map(Started::Already),
         Some(State::Private) => bail!(point.problem(&State::Private).unwrap_or_default()),
@@ -114,11 +114,11 @@ fn attempt(
     let block_file: Option<PathBuf> = options.block_file.clone().or_else(blocks::file_of_environment);
     if let Some(file) = &block_file {
         blocker::read_file(&store, file);
-        // Nobody is there to fix the file for a service, or after a reboot, and what it may cover is held back.
+        // A service or a remount has nobody to fix a bad file, so it goes on, refusing what the file may cover.
         let is_sound: bool = store.outside_rules().holds.is_empty();
         ensure!(is_sound || mode != Mode::Background, "nothing was mounted; fix {} first", file.display());
     }
-    // Clients may be waiting for a takeover, and the store may be locked. The server withdraws what is blocked too.
+    // Skip this in a takeover: clients may be waiting, the store may be locked, and the server withdraws them too.
     if taken.is_none() {
         blocker::withdraw(&store);
     }
@@ -132,7 +132,7 @@ fn attempt(
     if is_foreground {
         let serving = || {
             drop(lock);
-            // From now on, whatever runs this command sees to the mount.
+            // From now on, whatever runs this command is responsible for remounting.
             Remembered::forget(point.path());
             sys::daemon::report_ready();
             report_ready();
@@ -147,13 +147,13 @@ fn attempt(
     }
 }
 
-/// Gives a mount whose store has gone an empty one, if the mount is this user's and this container's.
+/// Recreates a live mount's missing store, empty, if the mount belongs to this user and this container.
 fn with_store(point: &MountPoint, status: Box<Status>) -> Result<Box<Status>> {
     if status.store_problem.is_none() {
         return Ok(status);
     }
     if launch::server(point, &status).is_some_and(|server| server.uid() == Some(sys::user::uid())) {
-        // The mount still knows the rules that went with the store.
+        // Restore the lost store's block rules, which the server still has.
         let lost: Vec<Rule> = status.blocks.iter().filter(|rule| rule.file.is_none()).cloned().collect();
         let store: Store = Store::open(status.mount.store.as_ref())?;
         if !lost.is_empty() && Store::rules_at(store.root())?.is_empty() {

@@ -1,4 +1,4 @@
-//! The small parent that holds the mount, and replaces its server without letting go of it.
+//! The supervisor: a small parent process that keeps the FUSE connection open while it replaces the server.
 
 mod servers;
 
@@ -18,11 +18,11 @@ use crate::mount::fuse::{self, Connection, Pinner};
 use crate::sys;
 use servers::{Ending, Event, Servers, Surroundings};
 
-/// By default systemd allows five starts in ten seconds.
+/// A start that fails within this time counts towards systemd's default limit of five starts in ten seconds.
 const QUICK_FAILURE: Duration = Duration::from_millis(1500);
 
-/// Mounts, unless it is given a mount to take over. Returns when that has gone, or has been left to another process. The caller
-/// must hold the mount point's lock until `serving` is called.
+/// Mounts, or takes over `taken`, and supervises until the mount has gone or has been left to another process. The
+/// caller must hold the mount point's lock until `serving` is called.
 pub fn supervise(spec: &MountSpec, taken: Option<Handover>, serving: impl FnOnce()) -> Result<()> {
     let (mut signals, events) = (sys::daemon::stop_signals()?, channel::<Event>());
     [libc::SIGCHLD, LEAVE_SIGNAL].into_iter().try_for_each(|signal| signals.add_signal(signal))?;
@@ -30,13 +30,13 @@ pub fn supervise(spec: &MountSpec, taken: Option<Handover>, serving: impl FnOnce
     listener::spawn("signals", move || signals.forever().for_each(|signal| drop(sender.send(Event::Signal(signal)))))?;
     let (pinner, installed) = (Pinner::start(spec.point.path())?, sys::daemon::installed_program());
     let around = Surroundings { spec, events, pinner, installed };
-    // This waits for a collection that has begun without seeing the server's own lease.
+    // Lease a fixed generation now, which waits out any running collection. One could miss the server's own lease.
     let _lease = spec.options.generation.map(|number| spec.store.keep_generation(number)).transpose()?;
 
     let mut ending: Ending = serve(&around, taken, serving)?;
     while ending == Ending::Closed && spec.point.entry()?.is_some() {
         let lock = spec.point.lock()?;
-        // This mount's connection has ended, so a mount that is not dead is a later one of somebody else's.
+        // Our connection has ended, so a mount here that is not dead is somebody else's newer one.
         if !matches!(spec.point.state()?, State::Dead) {
             break;
         }
@@ -47,13 +47,13 @@ pub fn supervise(spec: &MountSpec, taken: Option<Handover>, serving: impl FnOnce
     Ok(())
 }
 
-/// Keeps one connection served. If its first server fails, a new mount is undone and one that was to be taken over stays as it was.
+/// Keeps one connection served. If the first server fails, a new mount is undone, but `taken` stays mounted.
 fn serve(around: &Surroundings<'_>, taken: Option<Handover>, serving: impl FnOnce()) -> Result<Ending> {
     let (point, is_new) = (&around.spec.point, taken.is_none());
     let handover: Handover = taken.map_or_else(|| mount(around.spec), Ok)?;
     let (handover, begun): (Arc<Handover>, Instant) = (Arc::new(handover), Instant::now());
     let servers = Servers::start(around, Arc::clone(&handover)).inspect_err(|_| {
-        // systemd gives up only on a unit that fails quickly. After a slow failure, clients would wait through one start after another.
+        // systemd retries slow failures for ever, so take the connection from it, or clients would wait as long.
         if is_new {
             handover.detach();
         } else if begun.elapsed() > QUICK_FAILURE && !handover.is_served() {
@@ -99,7 +99,7 @@ fn mount(spec: &MountSpec) -> Result<Handover> {
     let entry = point.entry()?.with_context(|| format!("the new mount on {point} is not in the mount table"))?;
     let params: MountParams =
         MountParams::new(init, entry.device, point.path().to_owned(), store.root().to_owned(), options);
-    // Whatever systemd still has is of an earlier mount.
+    // Any descriptors that systemd still has belong to an earlier mount.
     Handover::remove_from_systemd();
     Ok(Handover { params, device, journal, leases, underneath })
 }

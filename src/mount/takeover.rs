@@ -1,4 +1,4 @@
-//! Whether `mount` carries on a mount that is there, in place of making a new one.
+//! Decides whether `mount` takes over an existing mount instead of making a new one.
 
 use std::path::Path;
 
@@ -11,8 +11,8 @@ use crate::control::mount_options::MountOptions;
 use crate::sys::mounts::MountEntry;
 use crate::{sys, text};
 
-/// A mount in the foreground takes over any connection that it can. One in the background takes only a connection that is held
-/// and has no supervisor. This makes no call on the mount, which may have no server to answer.
+/// Returns the handover to take over, if any. A foreground mount takes any that it can, and a background mount only one
+/// that has a holder and no supervisor. Makes no call on the mount, which may have no server to answer.
 pub fn find(store: &Path, point: &MountPoint, options: &MountOptions, is_foreground: bool) -> Result<Option<Handover>> {
     let entry: Option<MountEntry> = point.entry()?;
     let offered = || {

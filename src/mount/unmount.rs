@@ -1,4 +1,4 @@
-//! Unmounting, with timeout for processes that are on their way out.
+//! Unmounting, with retries up to a timeout while the mount is busy.
 
 use std::io;
 use std::path::PathBuf;
@@ -13,7 +13,7 @@ use crate::{sys, text};
 
 const FIRST_DELAY: Duration = Duration::from_millis(10);
 const LONGEST_DELAY: Duration = Duration::from_secs(1);
-/// The server may live on for a cloned mount namespace, so the wait for it and its supervisor is short.
+/// How long to wait for the server and supervisor to exit. Short, as a cloned mount namespace can keep them alive.
 const EXIT_WAIT: Duration = Duration::from_secs(1);
 const NAMED_HOLDERS: usize = 20;
 
@@ -24,7 +24,7 @@ pub fn unmount(point: &MountPoint, timeout: Duration, lazy: bool) -> Result<bool
     let mut delay: Duration = FIRST_DELAY;
     let mut was_mounted: bool = false;
     loop {
-        // The lock is taken for one attempt at a time, so that the waiting holds up nobody.
+        // Lock for one attempt at a time, so that the sleeps block nobody.
         let lock = point.lock()?;
         if point.entry()?.is_none() {
             return Ok(was_mounted);
@@ -60,7 +60,7 @@ pub fn unmount(point: &MountPoint, timeout: Duration, lazy: bool) -> Result<bool
     Ok(true)
 }
 
-/// A child asks the mount. If no server answered, a thread of this process would itself keep the mount busy.
+/// Reads the status in a child process. A thread of ours that got no answer would itself keep the mount busy.
 fn status(point: &MountPoint) -> Option<Status> {
     let mut probe = sys::daemon::program(sys::daemon::THIS_PROGRAM.as_ref());
     let output = probe.args(["status", "--json", "--timeout=1s"]).arg(point.path()).output().ok()?;

@@ -18,13 +18,13 @@ use std::process::Command;
 
 use super::files::Filesystem;
 
-/// Starts writing dirty pages to the disk. It does not wait, so a later sync still reports any error.
+/// Starts writing dirty pages to the disk, without waiting. A later sync still reports any error.
 pub fn start_write_back(file: &File) {
     // SAFETY: the descriptor is open, and the call takes no pointers.
     unsafe { libc::sync_file_range(file.as_raw_fd(), 0, 0, libc::SYNC_FILE_RANGE_WRITE) };
 }
 
-/// The path must be resolved, but need not exist.
+/// The filesystem that `path` is on. The path must be resolved, but need not exist.
 pub fn filesystem_of(path: &Path) -> Option<Filesystem> {
     let mount: mounts::MountEntry = mounts::containing(path)?;
     let served_store: Option<PathBuf> = mount.is_providerfs().then_some(mount.source);
@@ -43,15 +43,15 @@ pub fn running_programs() -> Vec<PathBuf> {
     process::Process::all().filter_map(|process| process.executable()).collect()
 }
 
-/// SIGKILL cannot be forwarded, so the kernel is asked to send it when the spawning thread ends.
+/// Has the kernel kill the child when the spawning thread ends, because we cannot forward a SIGKILL.
 pub fn die_with_this_process(command: &mut Command) -> &mut Command {
     let ask = || Ok(nix::sys::prctl::set_pdeathsig(nix::sys::signal::Signal::SIGKILL)?);
     // SAFETY: between fork and exec the closure makes one system call, and neither allocates nor locks.
     unsafe { command.pre_exec(ask) }
 }
 
-/// A static glibc would load the host's name service modules, and crash on those of another version.
-/// These lookups are built into it.
+/// Restricts a static glibc to its built-in name services. It would otherwise load the host's NSS modules, and crash on
+/// those of another version.
 pub fn use_built_in_name_services() {
     #[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
     {

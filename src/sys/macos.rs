@@ -8,13 +8,13 @@ use std::process::Command;
 
 use super::files::Filesystem;
 
-/// No call starts a write without waiting for it, so the sync at the end does all the work.
+/// Does nothing: macOS cannot start write-back without waiting for it, so the final sync does all the work.
 pub fn start_write_back(_file: &File) {}
 
-/// The path must be resolved, but need not exist.
+/// The filesystem that `path` is on. The path must be resolved, but need not exist.
 pub fn filesystem_of(path: &Path) -> Option<Filesystem> {
     let existing: CString = CString::new(path.ancestors().find(|path| path.exists())?.as_os_str().as_bytes()).ok()?;
-    // SAFETY: `statfs` is plain integers. The call reads a terminated path, and fills both names with terminated strings.
+    // SAFETY: `statfs` is plain integers. The call reads a C string, and fills both names with C strings.
     unsafe {
         let mut found: libc::statfs = std::mem::zeroed();
         (libc::statfs(existing.as_ptr(), &raw mut found) == 0).then(|| Filesystem {
@@ -26,7 +26,7 @@ pub fn filesystem_of(path: &Path) -> Option<Filesystem> {
     }
 }
 
-/// Nothing can be mounted here.
+/// Always empty: providerfs cannot mount on macOS.
 pub fn mounts_of(_store: &Path) -> Vec<PathBuf> {
     Vec::new()
 }
@@ -51,10 +51,10 @@ fn program_of(pid: libc::pid_t) -> Option<PathBuf> {
     Some(OsStr::from_bytes(path).into())
 }
 
-/// The kernel cannot be asked for this, so a client outlives a wrapper that gets SIGKILL.
+/// Does nothing: macOS has no parent-death signal, so a client outlives a wrapper that gets SIGKILL.
 pub fn die_with_this_process(command: &mut Command) -> &mut Command {
     command
 }
 
-/// Nothing is linked statically here.
+/// Does nothing: only a static glibc needs this.
 pub fn use_built_in_name_services() {}

@@ -1,8 +1,8 @@
 //! Reads the files that a client leaves out of its copy of an unpacked mirror: dot-files, and the targets of symlinks.
 //!
-//! The server must not open a path that a caller has named. It may be root, it may see other mounts than the caller, and
-//! the path may never answer. So a child process takes the caller's root directory and credentials, and sends the files
-//! through a pipe. Each is a line of JSON and then its bytes. The first and the last line hold no file, and any line may hold an error.
+//! The server must not open a path that a caller has named: the server may be root, it may see other mounts than the
+//! caller, and the path may hang. So a child takes the caller's root directory and credentials, and pipes each file as
+//! a line of JSON and then its bytes. The first and last lines name no file, and any line may hold an error.
 
 use std::fs::{File, Metadata};
 use std::io::{self, BufRead, BufReader, Read, Write};
@@ -34,7 +34,7 @@ pub struct Reader {
 }
 
 impl Reader {
-    /// Fails if the child cannot act as that process, or cannot list the package.
+    /// Starts the child. Fails if it cannot impersonate `pid`, or cannot list the package.
     pub fn start(pid: u32, uid: u32, package: &Path) -> io::Result<Self> {
         let mut command: Command = sys::daemon::program(sys::daemon::THIS_PROGRAM.as_ref());
         command.args(["read-mirror", "--", &pid.to_string(), &uid.to_string()]).arg(package).env_clear();
@@ -62,7 +62,7 @@ impl Drop for Reader {
     }
 }
 
-/// The child's whole work.
+/// Runs in the child: impersonates `pid`, and writes the skipped files to standard output.
 pub fn send(pid: u32, uid: u32, package: &Path) -> io::Result<()> {
     sys::daemon::detach();
     let mut pipe = io::stdout().lock();
@@ -93,7 +93,7 @@ fn send_files(package: &Path, pipe: &mut impl Write) -> io::Result<()> {
         let file: File = File::open(entry.path()).map_err(|error| failed(&error))?;
         let (size, executable): (u64, bool) = (found.len(), found.mode() & 0o111 != 0);
         write_line(pipe, &Ok(Some(SkippedFile { path: path.to_owned(), size, executable })))?;
-        // An error line in the middle of a file would be taken for its bytes.
+        // Exit on a short copy, because an error line in the middle of a file would be read as its bytes.
         if io::copy(&mut file.take(size), pipe).ok() != Some(size) {
             std::process::exit(1);
         }

@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 
 const AT_ONCE: usize = 6;
 
-/// The results are in the order of the items.
+/// Runs `work` on up to [`AT_ONCE`] items at a time. The results are in the order of the items.
 pub fn map<T: Sync, R: Send>(items: &[T], work: impl Fn(&T) -> R + Sync) -> Vec<R> {
     let queue = Mutex::new(items.iter().enumerate());
     let results: Mutex<BTreeMap<usize, R>> = Mutex::default();
@@ -18,7 +18,7 @@ pub fn map<T: Sync, R: Send>(items: &[T], work: impl Fn(&T) -> R + Sync) -> Vec<
         }
     };
     std::thread::scope(|scope| {
-        // This thread works too, so one that cannot start only costs time.
+        // The calling thread works too, so a failed spawn only costs time.
         (1..items.len().min(AT_ONCE)).for_each(|_| drop(std::thread::Builder::new().spawn_scoped(scope, drain)));
         drain();
     });

@@ -1,7 +1,7 @@
 //! A pool of threads for jobs that may block for a long time.
 //!
-//! A job never waits for a job of another queue: if no thread is idle, a new one starts. Only a queue that has reached
-//! its own limit queues. Threads that stay idle end, except for the last.
+//! A job never waits for a job of another work queue: if no thread is idle, a new one starts. Jobs wait only in a queue
+//! that has reached its own thread limit. Idle threads exit after a while, except for the last.
 
 use std::collections::{HashMap, VecDeque};
 use std::hash::Hash;
@@ -22,7 +22,7 @@ struct State<K> {
     queues: HashMap<K, Queue>,
     /// The queues that have been promised a thread which has not yet woken or started.
     unclaimed: VecDeque<K>,
-    /// The last to become idle is woken first, so that the others can end.
+    /// The idle threads. The last to become idle is woken first, so that the others can time out.
     idle: Vec<Arc<Condvar>>,
     running: usize,
 }
@@ -79,7 +79,7 @@ impl<K: Copy + Eq + Hash + Send + 'static> Workers<K> {
             }
             state.idle.push(Arc::clone(&wake));
             wake.wait_for(&mut state, IDLE_LIFETIME);
-            // A thread that is still on the list has not been called for.
+            // Still being on the idle list means that the wait timed out.
             if let Some(index) = state.idle.iter().position(|idle| Arc::ptr_eq(idle, &wake)) {
                 state.idle.remove(index);
                 if state.running > 1 && state.unclaimed.is_empty() {

@@ -25,7 +25,7 @@ pub enum InboxError {
     Full,
     #[error("the store holds this version with other contents ({0})")]
     Conflict(String),
-    /// The session ended with the server that had it. A new one may work.
+    /// The server ended, and the session with it. A new session may work.
     #[error("the mount did not answer ({0}); `providerfs status` tells why")]
     Lost(String),
     #[error("it was withdrawn from the store meanwhile")]
@@ -54,7 +54,7 @@ impl From<io::Error> for InboxError {
     }
 }
 
-/// Returns `None` if the mount does not have the provider. No collection takes it while the file is open.
+/// Opens a provider's record, or returns `None` if the mount lacks it. The open file keeps it from collection.
 pub fn open_record(mount: &Path, id: &PackageId) -> Result<Option<(Record, File)>, InboxError> {
     let file: File = match File::open(mount.join(record_path(id))) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
@@ -74,7 +74,7 @@ fn not_understood(cause: impl std::fmt::Display) -> InboxError {
 
 enum Channel {
     Mount(File),
-    /// With no mount, this process is the server too. It has the generation that the session began in.
+    /// With no mount, this process is the server too. The generation is the one in which the session began.
     InProcess(Box<Session>, Arc<Generation>),
 }
 
@@ -102,7 +102,7 @@ impl Channel {
     }
 }
 
-/// One session.
+/// The client's end of one inbox session.
 pub struct Connection {
     channel: Channel,
     sent: u64,
@@ -114,14 +114,14 @@ impl Connection {
         Ok(Self { channel: Channel::Mount(file), sent: 0 })
     }
 
-    /// For the store's owner.
+    /// Opens a session with no mount. The sender counts as the store's owner.
     pub fn in_process(inbox: &Arc<Inbox>, known: Arc<Generation>) -> Result<Self, InboxError> {
         let sender = Sender { uid: sys::user::uid(), pid: std::process::id(), is_owner: true };
         let session: Session = inbox.open(sender).ok_or_else(|| InboxError::Failed("the inbox is busy".to_owned()))?;
         Ok(Self { channel: Channel::InProcess(Box::new(session), known), sent: 0 })
     }
 
-    /// A reply that reports a failure becomes an error.
+    /// Sends a request and returns the reply. A reply that reports a failure becomes an error.
     pub fn ask(&self, request: &Request) -> Result<Reply, InboxError> {
         let message: Vec<u8> = serde_json::to_vec(request).map_err(not_understood)?;
         if message.len() > MAX_MESSAGE {
@@ -145,7 +145,7 @@ impl Connection {
     }
 }
 
-/// A session that does nothing but hold a claim, so that it can beat while another is busy with the zip.
+/// A session that only holds a claim, so that it can send heartbeats while another session is busy with the zip.
 pub struct InboxClaim {
     pub connection: Connection,
     pub id: PackageId,
@@ -167,7 +167,7 @@ impl Claim for InboxClaim {
     }
 }
 
-/// Takes the session's zip.
+/// Appends to the session's zip.
 impl io::Write for Connection {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.channel.write(ZIP_OFFSET + self.sent, bytes).map_err(io::Error::other)?;

@@ -18,14 +18,14 @@ use crate::store::{
 use crate::text::progress::Silent;
 
 pub const MAX_SESSIONS: usize = 1024;
-/// A longer one is not recorded, so that no sender can make a record too large to read.
+/// A longer zip id is not recorded, so that no sender can make a record too large to read.
 const MAX_ZIP_ID: usize = 256;
 
 /// What the wrapper has done through this server.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Savings {
-    /// Packages that it found in the store.
+    /// Packages that the wrapper found in the store.
     pub hits: u64,
     /// The size of their zips, where the store knows it.
     pub saved_bytes: u64,
@@ -57,7 +57,7 @@ pub struct Session {
 struct State {
     request: Vec<u8>,
     claim: Option<StoreClaim>,
-    /// With the number of bytes in it.
+    /// The zip being uploaded, and its length so far.
     zip: Option<(BlobWriter, u64)>,
     unpacked: Option<Candidate>,
 }
@@ -101,7 +101,7 @@ fn out_of_order() -> Reply {
 }
 
 impl Session {
-    /// Takes a request, a beat, or the next piece of a zip. An error is an error number.
+    /// Takes a request, a heartbeat, or the next piece of a zip. The error is an errno.
     pub fn write(&self, offset: u64, bytes: &[u8]) -> Result<(), i32> {
         let mut state = self.state.try_lock().ok_or(libc::EBUSY)?;
         if offset == BEAT_OFFSET {
@@ -204,7 +204,7 @@ impl Session {
         })
     }
 
-    /// What was unpacked, with as much of the sender's word about it as is believed.
+    /// Takes the unpacked package and adds the sender's claims: all of the owner's, but only the source from others.
     fn describe(&self, state: &mut State, claimed: Origin, checksums: Vec<String>) -> Result<Candidate, Reply> {
         let mut candidate: Candidate = state.unpacked.take().ok_or_else(out_of_order)?;
         let package: &mut Package = Arc::make_mut(&mut candidate.package);

@@ -27,7 +27,7 @@ pub struct Adapter {
     pub gate: Arc<Gate>,
 }
 
-/// The kernel sets the top bit when it sends a request again.
+/// Clears the top bit, which the kernel sets when it resends a request.
 fn request_id(id: fuser::RequestId) -> RequestId {
     RequestId(id.0 & (u64::MAX >> 1))
 }
@@ -42,7 +42,7 @@ impl Adapter {
         self.run_on(request, operation, &(), reply, move |core, ()| work(core));
     }
 
-    /// For an operation on bytes or a name that the request holds.
+    /// Like [`Self::run`], for an operation that borrows bytes or a name from the request.
     fn run_on<A: ToOwned<Owned: Send + 'static> + ?Sized, T: 'static>(
         &self,
         request: &Request,
@@ -55,7 +55,7 @@ impl Adapter {
         self.gate.pass(matches!(operation, Lookup), run);
     }
 
-    /// For an operation on a name in a directory.
+    /// Like [`Self::run`], for an operation on a name in a directory.
     fn run_on_name<T: 'static>(
         &self,
         request: &Request,

@@ -1,4 +1,4 @@
-//! The mount itself. While this is held, the death of a server only makes requests wait.
+//! Making the FUSE mount. While its connection stays open, the death of a server only makes requests wait.
 
 use std::fs::File;
 use std::io;
@@ -19,23 +19,23 @@ pub struct Options {
     pub passthrough: bool,
 }
 
-/// What every server relies on. Without `FUSE_ATOMIC_O_TRUNC`, every rewrite would begin with a request to truncate the
-/// published file.
+/// The capabilities that every server needs. Without `FUSE_ATOMIC_O_TRUNC`, every rewrite would begin with a request to
+/// truncate the published file.
 const REQUIRED: InitFlags =
     InitFlags::FUSE_ATOMIC_O_TRUNC.union(InitFlags::FUSE_PARALLEL_DIROPS).union(InitFlags::FUSE_POSIX_LOCKS);
-/// What `fuser` accepts by itself if the kernel offers it.
+/// The capabilities that `fuser` accepts by default if the kernel offers them.
 const IMPLIED: InitFlags = InitFlags::FUSE_ASYNC_READ
     .union(InitFlags::FUSE_BIG_WRITES)
     .union(InitFlags::FUSE_MAX_PAGES)
     .union(InitFlags::FUSE_INIT_EXT);
 
-/// What was settled in `FUSE_INIT`, the first request of a connection.
+/// What was negotiated in `FUSE_INIT`, the first request of a connection.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct InitParams {
     version: (u32, u32),
-    /// Those that the kernel offered.
+    /// The capabilities that the kernel offered.
     capabilities: u64,
-    /// Those that are in force. No later server can add to them.
+    /// The capabilities in force. No later server can add to them.
     agreed: u64,
     /// Why there is no passthrough.
     pub fallback_reason: Option<String>,
@@ -56,7 +56,7 @@ impl InitParams {
 
 pub(super) fn negotiate(config: &mut KernelConfig) -> io::Result<()> {
     let _ = config.set_max_write(sys::buffers::MAX_WRITE);
-    // The kernel holds back the releases beyond this number, so with a small one a crowd opens files faster than it closes them.
+    // The kernel queues releases beyond this limit. With a low one, many callers open files faster than they close.
     let _ = config.set_max_background(512);
     config
         .add_capabilities(REQUIRED)
@@ -124,14 +124,14 @@ impl Connection {
     }
 }
 
-/// The kernel stacks at most two filesystems on another. Passthrough takes one, which leaves room for an overlay on top of the
-/// mount unless the store is on one itself, as in a container.
+/// The stack depth to ask for: 2 if the store is on a stacked filesystem, as in a container, and otherwise 1. The
+/// kernel allows two levels, so 1 leaves room for an overlay on top of the mount.
 fn stack_depth(store: &Store) -> u32 {
     let kind: String = sys::filesystem_of(store.root()).map(|found| found.kind).unwrap_or_default();
     if ["overlay", "ecryptfs", "shiftfs", "fuse"].iter().any(|stacked| kind.starts_with(stacked)) { 2 } else { 1 }
 }
 
-/// The kernel negotiates passthrough with anybody, and refuses only at the first registration.
+/// Tests passthrough by registering a file. The kernel negotiates it with anybody, and refuses only at this step.
 fn probe_passthrough(device: &File, store: &Store) -> Result<(), String> {
     match store.sample_file().and_then(|file| BackingId::create_raw(device, file)) {
         Ok(_) => Ok(()),

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::pinner;
 
-/// Closing takes longer only if the supervisor has gone or the mount is hidden.
+/// Reached only if no wake-up lookups arrive, as when the supervisor has gone or the mount is hidden.
 const CLOSING_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
@@ -37,7 +37,7 @@ impl Gate {
         }
     }
 
-    /// Returns when no thread reads the device any more. Only a request wakes an idle one, so the supervisor is asked for lookups.
+    /// Parks the request threads. Only a request wakes an idle one, so this asks the supervisor to make lookups.
     pub fn close(&self) {
         self.is_closed.store(true, Ordering::Relaxed);
         let start: Instant = Instant::now();
@@ -47,7 +47,7 @@ impl Gate {
         }
     }
 
-    /// Tells whether anybody still uses a detached mount.
+    /// The number of lookups so far, which shows whether anybody still uses a detached mount.
     pub fn lookups(&self) -> u64 {
         self.lookups.load(Ordering::Relaxed)
     }

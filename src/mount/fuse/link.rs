@@ -1,4 +1,4 @@
-//! What the core asks of the real kernel.
+//! The core's [`Kernel`] trait, implemented on the real FUSE device.
 
 use std::fs::File;
 use std::io;

@@ -1,8 +1,8 @@
 //! The thread that pins shared inodes in the kernel's cache, by looking up the names that the server sends it.
 //!
-//! It is the only thread of providerfs's mount processes that uses the mount. A thread that waits for a FUSE answer
-//! cannot die until it has one or the connection closes. So it runs in the supervisor, which answers no requests. It
-//! also takes an empty descriptor table of its own, or it would keep the connection open itself.
+//! The pinner is the only thread of a mount's processes that uses the mount. A thread that waits for a FUSE answer
+//! cannot die until it has one or the connection closes. So the pinner runs in the supervisor, which answers no
+//! requests, and has an empty descriptor table of its own, so as not to keep the connection open itself.
 
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
@@ -18,7 +18,7 @@ struct Message {
     lookup: String,
 }
 
-/// The server's side. This waits if the supervisor is stopped and the pipe is full.
+/// Called in the server: asks the supervisor to look up `name`. Blocks if the pipe to the supervisor is full.
 pub(super) fn ask_to_pin(name: String) {
     let _ = writeln!(io::stdout(), "{}", serde_json::json!(Message { lookup: name }));
 }
@@ -45,7 +45,7 @@ impl Pinner {
         Ok(Self(names))
     }
 
-    /// Takes a line of the server's output. It never waits, so a name is dropped if the queue is full.
+    /// Queues the name in a line of the server's output, if any. Never blocks: a full queue drops the name.
     pub fn hear(&self, line: &str) {
         if let Ok(Message { lookup }) = serde_json::from_str(line) {
             let _ = self.0.try_send(lookup);

@@ -1,8 +1,8 @@
 //! The sockets on which a supervisor or `hold` offers its [`Handover`].
 //!
-//! They are in the store, which only its owner can enter, and both ends check the other's uid too. A request is a line with one word and
-//! the mount's device.
-//! `take` is answered with the files. `reload`, which root may ask too, is answered with a line of JSON when it has ended.
+//! The sockets are in the store, which only its owner can enter. A request is one line: a verb and the mount's device.
+//! `take` is answered with the files, and both ends check the other's uid. `reload`, which root may send too, is
+//! answered with a line of JSON when the reload has ended.
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::os::unix::net::UnixStream;
@@ -22,10 +22,10 @@ pub const SUPERVISOR: &str = "supervisor";
 pub const HOLDER: &str = "holder";
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// `on_reload` gets the connection on which to [`answer_reload`].
+/// Makes the listener that offers `handover`. `on_reload` gets the connection on which to [`answer_reload`].
 pub fn offer(handover: &Arc<Handover>, role: &str, on_reload: impl Fn(UnixStream) + Send + Sync + 'static) -> Listener {
     let sockets: Sockets = Sockets::of_mount(&handover.params.store, &handover.params.mountpoint, role);
-    // The listener's thread may outlive it for a moment, and must not keep the connection open.
+    // Weak, because the accepting thread may briefly outlive the listener, and must not keep `/dev/fuse` open.
     let handover = Arc::downgrade(handover);
     Listener::new(sockets, move |connection| {
         let (mut request, uid): (String, Option<u32>) = (String::new(), peer_uid(&connection).ok());
@@ -46,7 +46,7 @@ pub fn take(store: &Path, point: &Path, device: &str, role: &str) -> Option<Resu
     take_all(&Sockets::of_mount(store, point, role), device).next()
 }
 
-/// How many processes with this role have it, which may include this one.
+/// Counts the processes with this role that offer the handover, which may include this process.
 #[cfg(feature = "csi")]
 pub fn count(store: &Path, point: &Path, device: &str, role: &str) -> usize {
     take_all(&Sockets::of_mount(store, point, role), device).count()
@@ -61,13 +61,13 @@ fn take_all(sockets: &Sockets, device: &str) -> impl Iterator<Item = Result<Hand
     })
 }
 
-/// Whether a supervisor or a holder has the connection. Of two that end at once, at least one finds that nobody does, provided
-/// that each withdraws its own offer before it asks.
+/// Whether a supervisor or a holder offers the connection. If two exit at once, and each withdraws its own offer before
+/// it asks, at least one of them gets `false`.
 pub fn is_offered(store: &Path, point: &Path, device: &str) -> bool {
     [SUPERVISOR, HOLDER].into_iter().any(|role| take(store, point, device, role).is_some())
 }
 
-/// Has the supervisor replace its server, and returns when that has ended. `None` if no supervisor answers.
+/// Asks the supervisor to replace its server, and waits for the outcome. Returns `None` if no supervisor answers.
 pub fn reload(store: &Path, point: &Path, device: &str, timeout: Duration) -> Option<Result<()>> {
     Sockets::of_mount(store, point, SUPERVISOR).connect().find_map(|mut connection| {
         connection.set_read_timeout(Some(timeout)).and_then(|()| writeln!(connection, "reload {device}")).ok()?;

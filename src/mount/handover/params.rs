@@ -1,5 +1,5 @@
-//! What is settled when a mount is made, and holds for all its servers. The reader may be a later release than the
-//! writer, so fields may only be added. `tests/handovers` has a sample.
+//! The mount parameters, which all servers of one mount share. The reader may be a later release than the writer, so
+//! fields may only be added. `tests/handovers` has a sample.
 
 use std::hash::{BuildHasher, RandomState};
 use std::path::PathBuf;
@@ -12,7 +12,7 @@ use crate::control::mount_options::MountOptions;
 use crate::mount::fuse::InitParams;
 use crate::sys;
 
-/// It changes only when an earlier release could not serve the mount safely.
+/// The format's version. Raise it only when an earlier release could not serve the mount safely.
 pub const VERSION: u32 = 2;
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -24,18 +24,18 @@ pub struct MountParams {
     pub device: String,
     pub mountpoint: PathBuf,
     pub store: PathBuf,
-    /// Those of `mount`'s flags that the kernel has been told, or that its caches rely on.
+    /// The flags of `mount` that cannot change, because the kernel has been told them or its caches rely on them.
     pub flags: Vec<String>,
-    /// The kernel names each caller by its id in this namespace.
+    /// The PID namespace in which the kernel numbers the callers.
     pub pid_namespace: Option<u64>,
     /// The key of the hashed inode numbers.
     pub seed: u64,
-    /// When it was mounted, counted from the machine's start.
+    /// The time of mounting, since boot.
     pub mounted: Duration,
 }
 
 impl MountParams {
-    /// For a mount that this process has just made.
+    /// The parameters of a mount that this process has just made.
     pub fn new(init: InitParams, device: String, mountpoint: PathBuf, store: PathBuf, options: &MountOptions) -> Self {
         Self {
             version: VERSION,

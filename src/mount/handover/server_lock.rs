@@ -1,7 +1,7 @@
-//! Which server answers the kernel. One at a time may, and they settle that by locks on three bytes of the journal.
+//! The server lock, which lets one server at a time answer the kernel. It consists of locks on three journal bytes.
 //!
-//! A lock ends with its holder, and every process that has the journal sees it, in whichever container. So a new server can load
-//! while the old one serves, whoever has started either.
+//! A lock ends with its holder, and is visible to every process that has the journal, in any container. So a new server
+//! can load while the old one serves, whoever started either.
 
 use std::fs::File;
 use std::io;
@@ -10,17 +10,17 @@ use std::time::{Duration, Instant};
 use crate::sys;
 use crate::sys::files::{ByteLock, byte_is_locked, lock_byte};
 
-/// A server has loaded, and the one that has the server lock should make way.
+/// Locked by a new server that has loaded, to ask the current one to make way.
 const WAITING: i64 = 0;
 const OWNING: i64 = 1;
-/// The server that has the server lock has resumed from the journal.
+/// Locked once the owner of the server lock has resumed from the journal.
 const SERVING: i64 = 2;
 
-/// This server's own open file of the journal.
+/// Holds this server's own open file description of the journal, which owns the byte locks.
 pub struct ServerLock(File);
 
 impl ServerLock {
-    /// Waits until the last server has ended.
+    /// Asks the current server to make way, and waits for its lock.
     pub fn take(journal: &File, timeout: Duration) -> io::Result<Self> {
         let file: File = File::options().read(true).write(true).open(sys::daemon::path_of(journal))?;
         lock_byte(&file, WAITING, ByteLock::Shared)?;
@@ -54,7 +54,7 @@ pub(super) fn is_served(journal: &File) -> bool {
     is_locked(journal, SERVING)
 }
 
-/// A server takes the server lock before it stops waiting, so this order misses none.
+/// Whether a server has the lock or waits for it. It locks `OWNING` before it unlocks `WAITING`, hence this order.
 pub(super) fn is_claimed(journal: &File) -> bool {
     is_locked(journal, WAITING) || is_locked(journal, OWNING)
 }

@@ -16,11 +16,11 @@ const TICK: Duration = Duration::from_millis(200);
 const IDLE_CHECK_EVERY: Duration = Duration::from_secs(5);
 /// After a stop signal, how long open files are still served.
 const STOP_GRACE: Duration = Duration::from_secs(5);
-/// The longest that a server goes on serving, once it is to make way, in order to spare its clients a repeat download.
+/// How long a server that must make way keeps serving, so that its clients need not repeat a download.
 const SETTLE_GRACE: Duration = Duration::from_secs(10);
-/// The longest that it then waits for the requests that it has taken.
+/// How long a server that makes way waits for the requests in flight.
 const DRAIN_GRACE: Duration = Duration::from_secs(2);
-/// The same on a kernel that cannot send them again.
+/// Replaces [`DRAIN_GRACE`] on a kernel that cannot resend requests.
 const DRAIN_GRACE_WITHOUT_RESEND: Duration = Duration::from_secs(30);
 
 pub enum Event {
@@ -55,7 +55,7 @@ impl MainLoop<'_> {
                     return outcome.map(|()| Ending::Unmounted).context("the FUSE connection failed");
                 }
                 Ok(Event::Signal(LEAVE_SIGNAL)) => must_leave = true,
-                // A mount that is being taken over is not this server's to end.
+                // Another server is taking the mount over, so leave without unmounting.
                 Ok(Event::Signal(_)) if stopped.is_none() && self.lock.is_wanted() => must_leave = true,
                 Ok(Event::Signal(_)) if stopped.is_none() => {
                     self.handover.detach();
@@ -64,8 +64,8 @@ impl MainLoop<'_> {
                 Ok(Event::Signal(_)) | Err(_) => {}
             }
             let is_due: bool = checked.elapsed() >= IDLE_CHECK_EVERY;
-            // A busy node's table changes all the time, so it is read at once only if an install could be cut short. That must come
-            // before the installs of ended processes are dropped.
+            // A busy node's mount table changes constantly, so reread it at once only if an install could be cut short.
+            // Do so before `watch_processes` drops the installs of ended processes.
             if (is_due || self.fs.is_installing()) && watch.as_ref().is_some_and(TableWatch::changed) {
                 is_attached = self.check_attachment();
             }
@@ -107,7 +107,7 @@ impl MainLoop<'_> {
         }
     }
 
-    /// Returns whether the mount is still in the table.
+    /// Returns whether the mount is still in the mount table. If not, records the installs that were cut short.
     fn check_attachment(&self) -> bool {
         let device: &str = &self.handover.params.device;
         let is_attached = sys::mounts::table().map_or(true, |table| table.iter().any(|entry| entry.device == device));

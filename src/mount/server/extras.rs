@@ -1,4 +1,4 @@
-//! The threads that run beside a server's requests.
+//! A server's background threads.
 
 use std::io::Write;
 use std::net::{SocketAddr, TcpListener};
@@ -29,7 +29,7 @@ pub fn listen_for_metrics(address: SocketAddr) -> Result<TcpListener> {
         .map_err(|error| anyhow!("cannot serve metrics on {address}: {error}; give --metrics another address"))
 }
 
-/// `metrics` is the port, if that has been bound already.
+/// Starts the notify socket and the background threads. `metrics` is the metrics listener, if it is bound already.
 pub fn start(spec: &MountSpec, fs: &'static Fs, metrics: Option<TcpListener>) -> Result<NotifySocket> {
     let refresh = move || fs.refresh(Blocking::not_a_request_thread());
     let mut listener = Listener::new(Sockets::notify_sockets(spec.store.root()), move |_open_until_done| refresh());
@@ -55,7 +55,7 @@ pub fn start(spec: &MountSpec, fs: &'static Fs, metrics: Option<TcpListener>) ->
     Ok(notify_socket)
 }
 
-/// A port that somebody has taken between two servers is no reason to lose the mount.
+/// Retries until the metrics port is free. Losing the port between two servers must not end the mount.
 fn wait_for_port(address: SocketAddr) -> TcpListener {
     let mut failures: u32 = 0;
     loop {
@@ -70,7 +70,7 @@ fn wait_for_port(address: SocketAddr) -> TcpListener {
     }
 }
 
-/// Polls the store, in case a command dies before it connects to the notify socket, and sweeps. This has a thread of its own
+/// Polls the store, in case a command dies before it connects to the notify socket, and sweeps. Runs on its own thread
 /// because the store's disk may stall.
 fn follow_store(store: &Store, fs: &Fs, notify_socket: &NotifySocket) {
     let blocking = Blocking::not_a_request_thread();
@@ -88,18 +88,18 @@ fn follow_store(store: &Store, fs: &Fs, notify_socket: &NotifySocket) {
     }
 }
 
-/// Tells the supervisor every second that this server is well, and starts another supervisor if nobody listens. Runs for ever.
+/// Sends the supervisor a heartbeat every second, and starts a new supervisor if nobody reads it. Never returns.
 pub fn beat(spec: &MountSpec, fs: &Fs, gate: &Gate, handover: &Handover) {
     let (mut unheard, mut progress): (u32, u64) = (0, 0);
     loop {
         std::thread::sleep(BEAT);
-        // This takes the locks that requests need, and none that is held while the disk is waited for.
+        // Deadlock check: `status` takes the locks that requests need, but none that is held during disk I/O.
         fs.status();
         if gate.is_stuck(&mut progress) {
             continue;
         }
         unheard = if writeln!(std::io::stdout(), "{HEARTBEAT}").is_ok() { 0 } else { unheard + 1 };
-        // A service manager that has seen the supervisor die is about to kill this process too, so it gets a second for that.
+        // Wait for the second failure: a service manager that saw the supervisor die is about to kill us too.
         if unheard % 10 == 2 && spec.point.has(&handover.params.device) {
             tracing::error!("the supervisor has died; starting another");
             if let Err(error) = launch::start_supervisor(spec, Some(handover)) {

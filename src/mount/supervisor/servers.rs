@@ -18,21 +18,21 @@ use crate::text::units;
 use crate::{fs, sys};
 
 const TICK: Duration = Duration::from_secs(1);
-/// A server that has been silent for this many ticks is killed. Counting ticks, and not time, spares one that has been
+/// A server that is silent for this many ticks is killed. Counting ticks instead of time spares a server that was
 /// frozen together with its supervisor.
 const SILENT_TICKS: u32 = 15;
 /// For this long after a server's death, a child that it has just forked may still hold its locks.
 const LOCKS_LINGER: Duration = Duration::from_millis(250);
 /// After each failure in a row, the next start waits this much longer, up to a tick.
 const BACKOFF: Duration = Duration::from_millis(20);
-/// After this many failures in a row, the build that a reload has brought is given up for the supervisor's own.
+/// After this many failures in a row, the supervisor falls back from a reloaded build to its own.
 const FAILURES_BEFORE_GOING_BACK: u32 = 10;
 
 pub enum Event {
     Signal(i32),
     /// A line from the server with this process id, or the end of its output.
     Line(u32, Option<String>),
-    /// The outcome is due on this connection.
+    /// A reload request, with the connection on which to answer it.
     Reload(UnixStream),
 }
 
@@ -45,12 +45,12 @@ pub enum Ending {
     Left,
 }
 
-/// What lasts for as long as the supervisor does.
+/// State that lasts for the supervisor's whole life, across remounts.
 pub struct Surroundings<'a> {
     pub spec: &'a MountSpec,
     pub events: (Sender<Event>, Receiver<Event>),
     pub pinner: Pinner,
-    /// Where this program was at the start, which is where an upgrade puts the next one.
+    /// The path that this program was started from, where an upgrade puts the next build.
     pub installed: PathBuf,
 }
 
@@ -65,19 +65,19 @@ pub struct Servers<'a> {
     handover: Arc<Handover>,
     offer: Listener,
     serving: Option<Server>,
-    /// A server that has not reported its start yet, and who has asked for it by a reload.
+    /// A server that has not reported its start yet and, in a reload, the connections that wait for the outcome.
     starting: Option<(Server, Option<Vec<UnixStream>>)>,
-    /// Those who have asked for a reload that has not begun.
+    /// The connections of reload requests that have not been acted on yet.
     reload: Option<Vec<UnixStream>>,
-    /// What the next server is started from.
+    /// The executable for the next server.
     program: PathBuf,
     silent_ticks: u32,
-    /// Since when no server has lasted until its first heartbeat, with the latest cause.
+    /// When the current run of failures began, and the latest cause. A heartbeat clears it.
     failing: Option<(Instant, String)>,
     failures: u32,
     next_start: Instant,
     last_end: Instant,
-    /// It covers the gap between two servers if the last one's leases were on a file of its own.
+    /// Blocks collection between two servers if the store was replaced, so that the last one's leases ended with it.
     gap_lease: Option<Lease>,
     planned_end: Option<Ending>,
 }
@@ -96,7 +96,7 @@ fn offer(around: &Surroundings<'_>, handover: &Arc<Handover>) -> Listener {
 }
 
 impl<'a> Servers<'a> {
-    /// Returns once the first server serves. Until then, any other supervisor or holder keeps the mount as it was.
+    /// Starts the first server and waits until it serves. Until then, any other supervisor or holder keeps the mount.
     pub fn start(around: &'a Surroundings<'a>, handover: Arc<Handover>) -> Result<Self> {
         let first: Server = Self::spawn(around, &handover, &this_program())?;
         let mut others: Vec<Event> = Vec::new();
@@ -134,7 +134,7 @@ impl<'a> Servers<'a> {
         Ok(Server { child, program: program.to_owned(), since: Instant::now() })
     }
 
-    /// The error is that no server has lasted for the whole of the takeover timeout.
+    /// Supervises until the mount ends or is left. Fails if servers keep dying for longer than the takeover timeout.
     pub fn run(mut self) -> Result<Ending> {
         let mut ticked: Instant = Instant::now();
         loop {
@@ -184,7 +184,7 @@ impl<'a> Servers<'a> {
         }
     }
 
-    /// Takes the first line of the server that is starting. With `None`, that server is ended.
+    /// Promotes or reaps the starting server, according to its first line of output. `None` kills it.
     fn conclude_start(&mut self, line: Option<&str>) {
         let Some((Server { child, program, .. }, askers)) = self.starting.take() else { return };
         let outcome = launch::conclude(self.around.spec, Role::Server, child, line).map(|child| {
@@ -203,7 +203,7 @@ impl<'a> Servers<'a> {
             (Err(_), _) if self.planned_end.is_some() => {}
             (Err(cause), Some(_)) => tracing::error!("the reload has failed, and nothing has changed: {cause}"),
             (Err(cause), None) => {
-                // The build that a reload has brought may be gone or broken by now.
+                // The reloaded build may be gone or broken by now.
                 self.go_back();
                 self.note_failure(cause.clone());
             }
@@ -240,7 +240,7 @@ impl<'a> Servers<'a> {
         }
     }
 
-    /// Gives up the build that a reload has brought, unless that has left a journal which this build would refuse.
+    /// Falls back to the supervisor's own build, or to the installed one if the journal is too new for ours.
     fn go_back(&mut self) {
         let is_too_new: bool = fs::journal_version(&self.handover.journal) > fs::JOURNAL_VERSION;
         self.program = if is_too_new { self.around.installed.clone() } else { this_program() };
@@ -251,7 +251,7 @@ impl<'a> Servers<'a> {
         if let Some(server) = self.serving.as_mut().filter(|_| self.silent_ticks == SILENT_TICKS) {
             tracing::error!("the server has not been heard from for {SILENT_TICKS} seconds, so it is killed");
             let _ = server.child.kill();
-            // Ten hangs in a row would take longer than the clients wait.
+            // Fall back early: ten hangs in a row would take longer than clients wait.
             if self.failures > 0 {
                 self.go_back();
             }
@@ -262,7 +262,7 @@ impl<'a> Servers<'a> {
         let _ = self.offer.renew();
     }
 
-    /// Starts a server if one is due. Returns how this ends, once it does.
+    /// Starts a server if one is due. Returns the ending once the supervisor is done with this connection.
     fn proceed(&mut self) -> Result<Option<Ending>> {
         match (&self.serving, &self.starting, self.planned_end) {
             (None, None, Some(Ending::Stopped)) if self.handover.is_claimed() => return Ok(Some(Ending::Left)),
@@ -278,8 +278,8 @@ impl<'a> Servers<'a> {
                     tracing::info!("another supervisor has taken over {}", self.around.spec.point);
                     return Ok(Some(Ending::Left));
                 }
-                // If it exited, the kubelet would start it again, and it would take the mount back from its successor. Hanging up on
-                // whoever asks for a reload sends them on to the other supervisor.
+                // Stand by: after an exit the kubelet would restart us, and we would take the mount back from our
+                // successor. Hanging up on reload requests sends them on to the other supervisor.
                 (self.failing, self.failures, self.reload) = (None, 0, None);
             }
             // Another supervisor's server is starting. If that fails, this one carries on.
@@ -294,7 +294,7 @@ impl<'a> Servers<'a> {
                         units::write_duration(timeout)
                     );
                 }
-                // The process that it stood by for has unmounted. Serving on would keep a new mount from being made.
+                // The supervisor that we stood by for has unmounted. Serving on would block a new mount.
                 if self.around.spec.is_rolling && !point.has(&self.handover.params.device) {
                     return Ok(Some(Ending::Closed));
                 }
@@ -316,7 +316,7 @@ impl<'a> Servers<'a> {
         }
     }
 
-    /// Once the store has been replaced, the next server needs another file for its leases.
+    /// If the store has been replaced, puts the new store's lease file into the handover for the next server.
     fn follow_store(&mut self) -> Result<()> {
         let (store, old) = (&self.around.spec.store, &self.handover);
         if store.has_leases(&old.leases) {

@@ -11,7 +11,7 @@ use nix::mount::{MsFlags, mount};
 
 const HARMLESS: MsFlags = MsFlags::MS_NOSUID.union(MsFlags::MS_NODEV);
 
-/// A small one, which everybody can read. The mount table shows `source`.
+/// Mounts a small, world-readable tmpfs. The mount table shows `source`.
 pub fn mount_tmpfs(source: &str, target: &Path) -> io::Result<()> {
     Ok(mount(Some(source), target, Some("tmpfs"), HARMLESS, Some("mode=755,size=64k"))?)
 }
@@ -23,12 +23,12 @@ pub fn freeze_tmpfs(target: &Path) -> io::Result<()> {
 
 /// A bind mount that is not attached anywhere yet.
 ///
-/// `mount(2)` can make a bind read-only only after attaching it, and by then it has spread to other namespaces, where it stays
-/// writable. The calls used here set that first. They need Linux 5.12, and neither glibc 2.35 nor `nix` wraps them.
+/// `mount(2)` can make a bind read-only only after attaching it, when it has already propagated, writable, to other
+/// namespaces. The calls used here set the flag first. They need Linux 5.12; glibc 2.35 and `nix` do not wrap them.
 pub struct Bind(OwnedFd);
 
 impl Bind {
-    /// It shares no later mounts with its source, and programs can be run from it even if the source is `noexec`.
+    /// Clones `source` as a private bind, which allows exec even if the source is `noexec`.
     pub fn of(source: &Path, is_writable: bool) -> io::Result<Self> {
         let flags: u32 = libc::OPEN_TREE_CLONE | libc::OPEN_TREE_CLOEXEC;
         // SAFETY: the call reads one terminated string, which outlives it.

@@ -1,8 +1,8 @@
 //! The buffers into which `fuser` reads the kernel's requests.
 //!
-//! A thread that is being killed cannot fault a page in. If it has just taken a request that reaches an untouched page of its
-//! buffer, the kernel fails that request with `EIO`, where it would otherwise send it to the next server. `fuser` allocates the
-//! buffers itself, so only the allocator can touch their pages beforehand.
+//! A thread that is being killed cannot fault a page in. If it has just taken a request that reaches an untouched page
+//! of its buffer, the kernel fails that request with `EIO` instead of keeping it for the next server. `fuser` allocates
+//! the buffers itself, so only the allocator can touch their pages beforehand.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 
@@ -49,8 +49,8 @@ unsafe impl GlobalAlloc for Allocator {
     }
 }
 
-/// Keeps those buffers out of the heap. glibc raises this threshold when a large block is freed, after which it may clear a
-/// whole buffer, and so make all of it resident.
+/// Fixes glibc's mmap threshold, to keep the request buffers out of the heap. glibc otherwise raises it when a large
+/// block is freed, and may then zero a whole buffer, which makes all of it resident.
 pub fn map_large_allocations() {
     #[cfg(target_env = "gnu")]
     // SAFETY: mallopt takes no pointers, and may be called at any time.

@@ -14,7 +14,7 @@ use signal_hook::iterator::Signals;
 
 use crate::sys::child::is_ignored;
 
-/// This same program, even if its file has since been replaced by an upgrade.
+/// The running executable, even if an upgrade has since replaced its file.
 pub const THIS_PROGRAM: &str = "/proc/self/exe";
 
 /// Where this program was installed, even if another file has taken its place.
@@ -23,7 +23,7 @@ pub fn installed_program() -> PathBuf {
     path.to_str().and_then(|text| text.strip_suffix(" (deleted)")).map_or_else(|| path.clone(), PathBuf::from)
 }
 
-/// What a supervisor or a server reads, or needs in order to start.
+/// The environment variables that a supervisor or a server reads, or needs in order to start.
 const NEEDED_VARIABLES: [&str; 7] = [
     "PATH",
     "FUSERMOUNT_PATH",
@@ -34,8 +34,8 @@ const NEEDED_VARIABLES: [&str; 7] = [
     "PROVIDERFS_LOG_FORMAT",
 ];
 
-/// A command for a build of this program. It gets no other variables, because a mount outlives the job that starts it, and later
-/// jobs can read its environment.
+/// A command for a build of this program, with only [`NEEDED_VARIABLES`] in its environment. A mount outlives the job
+/// that starts it, and later jobs can read its environment.
 pub fn program(path: &Path) -> Command {
     let mut command: Command = Command::new(path);
     let needed = NEEDED_VARIABLES.into_iter().filter_map(|name| Some((name, std::env::var_os(name)?)));
@@ -43,7 +43,7 @@ pub fn program(path: &Path) -> Command {
     command
 }
 
-/// A process started by [`THIS_PROGRAM`] is called `exe` until it says otherwise.
+/// Sets the process name, which is `exe` after an exec of [`THIS_PROGRAM`].
 pub fn name_this_process() {
     let _ = nix::sys::prctl::set_name(c"providerfs");
 }
@@ -66,7 +66,7 @@ unsafe fn close_all_but_standard_streams() {
         .map(|entries| entries.flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect())
         .unwrap_or_default();
     for descriptor in open.into_iter().filter(|descriptor| *descriptor > 2) {
-        // SAFETY: the caller has vouched for it. The listing's own is closed by now, and closing it again only gives EBADF.
+        // SAFETY: the caller guarantees it. The listing's own descriptor is closed by now, so it only gives EBADF.
         unsafe { libc::close(descriptor) };
     }
 }
@@ -92,10 +92,10 @@ pub fn punch_hole(file: &File, offset: u64, length: u64) -> io::Result<()> {
     Ok(fallocate(file, flags, offset as libc::off_t, length as libc::off_t)?)
 }
 
-/// Gives the calling thread a descriptor table of its own, with only the standard streams in it. The thread must not use or
+/// Gives the calling thread its own descriptor table, with only the standard streams in it. The thread must not use or
 /// drop anything else that the process has opened.
 pub fn unshare_descriptors() -> io::Result<()> {
-    // A signal's handler writes to a pipe, which this thread will not have.
+    // Block signals, because their handlers write to a pipe that this thread will not have.
     nix::sys::signal::SigSet::all().thread_block()?;
     nix::sched::unshare(nix::sched::CloneFlags::CLONE_FILES)?;
     // SAFETY: the table is this thread's alone now, and the other threads keep their descriptors.
@@ -120,12 +120,12 @@ pub fn kernel_version() -> Option<(u32, u32)> {
     Some((numbers.next()?.ok()?, numbers.next()?.ok()?))
 }
 
-/// Pages that are mapped or dirty stay.
+/// Evicts a file from the page cache, except for pages that are mapped or dirty.
 pub fn drop_cached_pages(file: &File) {
     let _ = nix::fcntl::posix_fadvise(file, 0, 0, nix::fcntl::PosixFadviseAdvice::POSIX_FADV_DONTNEED);
 }
 
-/// Reads exactly this many bytes if that needs no wait for the disk. Not every filesystem can do this.
+/// Reads exactly `size` bytes without waiting for the disk. `None` if they are not cached, or that is unsupported.
 pub fn read_from_page_cache(file: &File, offset: u64, size: usize) -> Option<Vec<u8>> {
     let (offset, mut buffer): (libc::off_t, Vec<u8>) = (offset.try_into().ok()?, Vec::with_capacity(size));
     let vector = libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: size };
@@ -137,7 +137,7 @@ pub fn read_from_page_cache(file: &File, offset: u64, size: usize) -> Option<Vec
     Some(buffer)
 }
 
-/// An open file's number of names and its size, as the kernel has them in memory. It asks no filesystem's server for them.
+/// An open file's link count and size, from the kernel's cache. Sends no request to a network or FUSE filesystem.
 pub fn links_and_size(file: &File) -> Option<(u32, u64)> {
     let (flags, wanted) = (libc::AT_EMPTY_PATH | libc::AT_STATX_DONT_SYNC, libc::STATX_NLINK | libc::STATX_SIZE);
     // SAFETY: `statx` is plain integers. The call reads a terminated path, and fills the one structure.
@@ -148,7 +148,7 @@ pub fn links_and_size(file: &File) -> Option<(u32, u64)> {
     }
 }
 
-/// A path that leads to an open file, in this process only. Opening it gives a new open file, with locks of its own.
+/// The `/proc/self/fd` path of an open file. Opening it gives a new open file description, with its own locks.
 pub fn path_of(file: &File) -> PathBuf {
     format!("/proc/self/fd/{}", file.as_raw_fd()).into()
 }

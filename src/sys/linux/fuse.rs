@@ -12,7 +12,7 @@ use super::mounts::FUSE_DEVICE;
 nix::ioctl_read!(clone_ioctl, 229, 0, u32);
 nix::ioctl_write_ptr!(close_backing_ioctl, 229, 2, u32);
 
-/// Queues again the requests that were read through this open file and never answered. It needs Linux 6.9.
+/// Requeues the requests that were read through this open file and never answered. Needs Linux 6.9.
 pub fn resend(mut device: &File) -> io::Result<()> {
     const NOTIFY_RESEND: u32 = 7;
     device.write_all([16, NOTIFY_RESEND, 0, 0].map(u32::to_ne_bytes).as_flattened())
@@ -20,7 +20,7 @@ pub fn resend(mut device: &File) -> io::Result<()> {
 
 /// Whether the kernel has closed the connection.
 pub fn has_ended(device: &File) -> bool {
-    // An error is reported whatever is asked for.
+    // `poll` reports POLLERR even with no events requested.
     poll(&mut [PollFd::new(device.as_fd(), PollFlags::empty())], PollTimeout::ZERO) == Ok(1)
 }
 
@@ -49,7 +49,7 @@ pub fn close_backing(device: &File, backing: u32) -> io::Result<()> {
     Ok(())
 }
 
-/// Answers an open with a registration that may have been made by an earlier process.
+/// Answers an open with a passthrough backing, which an earlier server may have registered.
 pub fn reply_passthrough(reply: ReplyOpen, handle: FileHandle, flags: FopenFlags, backing: u32) {
     // SAFETY: `fuser` asks that the id be open on this connection, and closed by one owner only. The
     // kernel checks the first, and `into_raw` gives up the ownership again.

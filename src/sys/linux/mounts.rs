@@ -30,7 +30,7 @@ pub struct MountEntry {
     pub source: PathBuf,
     /// The only uid and gid that a FUSE mount without `allow_other` lets in.
     pub private_to: Option<(u32, u32)>,
-    /// What is mounted below it spreads to its copies in other mount namespaces.
+    /// Whether the mount has shared propagation, so that mounts below it appear in other mount namespaces.
     pub is_shared: bool,
 }
 
@@ -69,7 +69,7 @@ fn parse_line(line: &[u8]) -> Option<MountEntry> {
     Some(MountEntry { device, root, point, kind, source, private_to, is_shared })
 }
 
-/// The kernel writes white space and backslashes as `\ooo`.
+/// Decodes the `\ooo` escapes that the kernel writes for white space and backslashes.
 fn unescape(mut field: &[u8]) -> PathBuf {
     let mut bytes: Vec<u8> = Vec::with_capacity(field.len());
     loop {
@@ -87,7 +87,7 @@ fn unescape(mut field: &[u8]) -> PathBuf {
     }
 }
 
-/// Tells when the table has changed, which spares reading it: a busy node has thousands of mounts.
+/// Detects changes to the mount table without reading it: a busy node has thousands of mounts.
 pub struct TableWatch(File);
 
 impl TableWatch {
@@ -100,7 +100,7 @@ impl TableWatch {
     }
 }
 
-/// One attempt. A mount that is in use gives `ResourceBusy` unless `lazy` is set.
+/// Tries once to unmount. A mount that is in use gives `ResourceBusy` unless `lazy` is set.
 pub fn unmount(point: &Path, lazy: bool) -> io::Result<()> {
     let detach: MntFlags = if lazy { MntFlags::MNT_DETACH } else { MntFlags::empty() };
     match umount2(point, MntFlags::UMOUNT_NOFOLLOW | detach) {

@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, getsockopt, recvmsg, sendmsg, sockopt};
 use sd_notify::NotifyState;
 
-/// A later release may send more than this one knows.
+/// Has room to spare, because a later release may send more files.
 const MAX_FILES: usize = 16;
 
 pub fn send_files(socket: &UnixStream, files: &[&File]) -> io::Result<()> {
@@ -19,7 +19,7 @@ pub fn send_files(socket: &UnixStream, files: &[&File]) -> io::Result<()> {
     Ok(sendmsg::<()>(socket.as_raw_fd(), &byte, &rights, MsgFlags::MSG_NOSIGNAL, None).map(drop)?)
 }
 
-/// Returns none if the other end has hung up instead.
+/// Returns an empty list if the other end has hung up.
 pub fn receive_files(socket: impl AsFd) -> io::Result<Vec<File>> {
     let (mut byte, mut space): ([u8; 1], Vec<u8>) = ([0], nix::cmsg_space!([RawFd; MAX_FILES]));
     let mut buffers = [IoSliceMut::new(&mut byte)];
@@ -37,7 +37,7 @@ pub fn peer_uid(socket: &UnixStream) -> io::Result<u32> {
     Ok(getsockopt(socket, sockopt::PeerCredentials)?.uid())
 }
 
-/// Has systemd keep this file for the unit's next main process. It does nothing without a unit that allows that.
+/// Has systemd keep this file for the unit's next main process. Does nothing unless the unit has a descriptor store.
 pub fn store_in_systemd(name: &str, file: &File) {
     let _ = sd_notify::notify_with_fds(&[NotifyState::FdStore, NotifyState::FdName(name)], &[file.as_fd()]);
 }
@@ -53,6 +53,6 @@ pub fn take_from_systemd() -> HashMap<String, File> {
         return HashMap::new();
     }
     let named = sd_notify::listen_fds_with_names().into_iter().flatten();
-    // SAFETY: `sd_notify` has checked that these are open and were passed to this very process, and they are taken once.
+    // SAFETY: `sd_notify` has checked that these are open and were passed to this process, and they are taken once.
     named.map(|(descriptor, name)| (name, unsafe { File::from_raw_fd(descriptor) })).collect()
 }

@@ -27,8 +27,8 @@ pub struct Process {
     directory: File,
 }
 
-/// A field of a `status` file. Unlike `stat` and `exe`, that file can be read while the process is
-/// in the middle of an exec and waits for this server.
+/// A field of a `status` file. Unlike `stat` and `exe`, `status` can be read while the process is in the middle of an
+/// exec and waits for this server.
 fn field<'a>(status: &'a str, name: &str) -> Option<&'a str> {
     status.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(":\t"))
 }
@@ -71,8 +71,8 @@ impl Process {
         )
     }
 
-    /// False from the moment it is a zombie. A failure that proves nothing, such as running out of
-    /// descriptors, counts as alive.
+    /// False once the process is a zombie. A failure that proves nothing, such as running out of descriptors, counts as
+    /// alive.
     pub fn is_alive(&self) -> bool {
         match self.read("status") {
             Ok(status) => {
@@ -83,25 +83,25 @@ impl Process {
         }
     }
 
-    /// Whether it is running, or in a wait that no signal ends.
+    /// Whether the process is runnable or in uninterruptible sleep.
     pub fn is_busy(&self) -> bool {
         self.read("status")
             .is_ok_and(|status| field(&status, "State").is_some_and(|state| state.starts_with(['R', 'D'])))
     }
 
-    /// Whether this signal was sent to the process or to this very thread, and has not been taken yet.
+    /// Whether this signal is pending for the process or for this very thread.
     pub fn has_pending(&self, signal: i32) -> bool {
         let status: String = self.read("status").unwrap_or_default();
         let mask = |name: &str| u128::from_str_radix(field(&status, name)?, 16).ok();
         ["ShdPnd", "SigPnd"].into_iter().filter_map(mask).any(|mask| mask >> (signal - 1) & 1 != 0)
     }
 
-    /// The kernel's name for it, at most 15 bytes.
+    /// The process's `comm`, at most 15 bytes.
     pub fn name(&self) -> String {
         self.read("status").ok().and_then(|status| field(&status, "Name").map(str::to_owned)).unwrap_or_default()
     }
 
-    /// Whether it is a providerfs, or a wrapper that is the same file as this process under a client's name.
+    /// Whether the process is named providerfs, or runs our executable under another name, as a wrapper does.
     pub fn is_this_program(&self) -> bool {
         self.name() == "providerfs"
             || self.executable().is_some_and(|path| std::env::current_exe().is_ok_and(|own| own == path))
@@ -111,7 +111,7 @@ impl Process {
         self.read("cmdline").unwrap_or_default().split_terminator('\0').map(str::to_owned).collect()
     }
 
-    /// Unreadable for another user's process, unless this one is privileged.
+    /// The executable's path. `None` for another user's process, unless this one is privileged.
     pub fn executable(&self) -> Option<PathBuf> {
         self.link("exe")
     }
@@ -134,7 +134,7 @@ impl Process {
         self.link("cwd")
     }
 
-    /// Whether the thread is being torn down. When that cannot be read, it is.
+    /// Whether the thread is exiting. True if its `stat` cannot be read.
     pub fn is_exiting(&self, thread: u32) -> bool {
         let flags = || -> Option<u64> {
             let stat: String = self.read(&format!("task/{thread}/stat")).ok()?;
@@ -149,13 +149,13 @@ impl Process {
         field(&self.read("status").ok()?, "Uid")?.split('\t').next()?.parse().ok()
     }
 
-    /// `None` if it is outside this PID namespace.
+    /// `None` if the parent is outside this PID namespace.
     pub fn parent(&self) -> Option<Self> {
         let id = || field(&self.read("status").ok()?, "PPid")?.parse::<u32>().ok();
         Self::open(id()?).ok().filter(|parent| id() == Some(parent.pid))
     }
 
-    /// Its name, and when it started, as [`time_since_boot`] counts.
+    /// The process's name, and its start time on the clock of [`time_since_boot`].
     pub fn name_and_start(&self) -> io::Result<(String, Duration)> {
         let stat: String = self.read("stat")?;
         let parse = || -> Option<(String, Duration)> {
@@ -176,7 +176,7 @@ impl Process {
         self.read("environ").is_ok_and(|all| all.split('\0').any(|entry| entry.split('=').next() == Some(variable)))
     }
 
-    /// The mounts that it sees, which may be a container's.
+    /// The process's mount table, which may be a container's.
     pub fn mounts(&self) -> Vec<MountEntry> {
         mounts::parse(self.read("mountinfo").unwrap_or_default().as_bytes())
     }
@@ -186,13 +186,13 @@ impl Process {
         self.link("fd/1")
     }
 
-    /// What each of its descriptors leads to. `None` if that may not be read.
+    /// The target of each open descriptor. `None` if they cannot be listed.
     pub fn descriptors(&self) -> Option<Vec<PathBuf>> {
         let entries = std::fs::read_dir(super::daemon::short_path(&self.directory, "fd")).ok()?.flatten();
         Some(entries.filter_map(|entry| self.link(&format!("fd/{}", entry.file_name().display()))).collect())
     }
 
-    /// What it runs, works in, holds open or maps, in that order. Sends no mount a request.
+    /// The paths in use: executable, working directory, root, open files, then mappings. Sends no mount a request.
     pub fn holds(&self) -> Vec<PathBuf> {
         let maps: String = self.read("maps").unwrap_or_default();
         let mapped = maps.lines().filter_map(|line| line.get(line.find('/')?..));
@@ -201,7 +201,7 @@ impl Process {
         links.chain(self.descriptors().unwrap_or_default()).chain(mapped).collect()
     }
 
-    /// Reaches this process or none, even if its id has been reused. It needs Linux 5.1.
+    /// Sends a signal through a pidfd, so that a reused pid is never hit. Needs Linux 5.1.
     pub fn signal(&self, signal: i32) -> io::Result<()> {
         // SAFETY: the descriptor is open, and a null `siginfo` is allowed. Neither libc nor nix wraps this call.
         let result: libc::c_long = unsafe {
@@ -217,14 +217,14 @@ impl Process {
     }
 }
 
-/// Makes this whole process see and be allowed what another is, for good. `uid` is the one that the kernel has reported for it.
+/// Permanently takes on the root directory and credentials of `pid`. Fails if its filesystem uid is no longer `uid`.
 pub fn impersonate(pid: u32, uid: u32) -> io::Result<()> {
     let (other, own): (Process, Process) = (Process::open(pid)?, Process::open(std::process::id())?);
     let status: String = other.read("status")?;
     let ids = |name: &str| -> Vec<u32> {
         field(&status, name).unwrap_or_default().split_whitespace().filter_map(|id| id.parse().ok()).collect()
     };
-    // The fourth id is the one that counts for files.
+    // The fourth id is the filesystem uid or gid.
     let (Some(true), Some(gid)) = (ids("Uid").get(3).map(|found| *found == uid), ids("Gid").get(3).copied()) else {
         return Err(io::Error::other("the client has changed its uid"));
     };
@@ -259,13 +259,13 @@ pub fn flock_holders(file: &File) -> Vec<Process> {
     std::fs::read_to_string("/proc/locks").unwrap_or_default().lines().filter_map(holder).collect()
 }
 
-/// Whether a failure to read `/proc` is about that process, and not about this one's descriptors or memory.
+/// Whether a `/proc` error means that the process is gone or hidden, and not that we lack descriptors or memory.
 pub fn is_gone_or_hidden(error: &io::Error) -> bool {
     matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::PermissionDenied)
         || error.raw_os_error() == Some(libc::ESRCH)
 }
 
-/// With this flag, which containers and systemd's sandboxes set, a setuid program gains nothing.
+/// Whether `no_new_privs` is set, as in containers and systemd's sandboxes. A setuid program then gains nothing.
 pub fn has_no_new_privileges() -> bool {
     nix::sys::prctl::get_no_new_privs().unwrap_or(false)
 }

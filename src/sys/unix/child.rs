@@ -1,4 +1,4 @@
-//! Standing between a caller and a child, so that the child gets the signals that it would get without us.
+//! Signal forwarding, so that a wrapped child gets the signals that it would get without the wrapper.
 
 use std::io::{self, Read, Write};
 use std::os::fd::AsRawFd;
@@ -15,9 +15,9 @@ use signal_hook::iterator::Signals;
 
 use crate::sys::os::die_with_this_process;
 
-/// These end a client.
+/// The signals that end a client.
 const ENDING: [i32; 5] = [libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::SIGQUIT, libc::SIGABRT];
-/// A client lives through these, so they must not end this process.
+/// The signals that a client survives, and that must therefore not end this process.
 const HARMLESS: [i32; 3] = [libc::SIGUSR1, libc::SIGUSR2, libc::SIGALRM];
 /// How long a sender may take to get from one process of a group to the next.
 const SENDING_TIME: Duration = Duration::from_millis(20);
@@ -25,7 +25,7 @@ const SENDING_TIME: Duration = Duration::from_millis(20);
 /// Holds back the signals that would end this process, and passes them to the child that it runs.
 pub struct Forwarder(Signals);
 
-/// A signal that has no handler here stays ignored in the child.
+/// Leaves out the ignored signals. With no handler here, they stay ignored in the child.
 fn handled(signals: &[i32]) -> impl Iterator<Item = i32> {
     signals.iter().copied().filter(|signal| !is_ignored(*signal))
 }
@@ -35,14 +35,14 @@ impl Forwarder {
         Signals::new(handled(&ENDING).chain(handled(&HARMLESS)).chain([libc::SIGCHLD])).map(Self)
     }
 
-    /// Runs the command to its end, on the main thread. If a signal has come that would have ended it, it is not started.
+    /// Runs the command to its end, on the main thread. A pending fatal signal skips it, and becomes the status.
     pub fn run(&mut self, mut command: Command) -> io::Result<ExitStatus> {
         if let Some(signal) = self.0.pending().find(|signal| ENDING.contains(signal)) {
             return Ok(ExitStatus::from_raw(signal));
         }
         let mut child: Child = die_with_this_process(&mut command).spawn()?;
         let witness: Option<Witness> = Witness::start().ok();
-        // The caller may have left it blocked.
+        // Our parent may have left SIGCHLD blocked.
         let _ = SigSet::from(Signal::SIGCHLD).thread_unblock();
         loop {
             if let Some(status) = child.try_wait()? {
@@ -56,7 +56,7 @@ impl Forwarder {
         }
     }
 
-    /// From now on, a signal ends this process again.
+    /// Stops forwarding, so that a fatal signal ends this process again.
     pub fn release(self) {
         for signal in handled(&ENDING) {
             let _ = signal_hook::flag::register_conditional_default(signal, Arc::new(AtomicBool::new(true)));
@@ -64,10 +64,10 @@ impl Forwarder {
     }
 }
 
-/// An idle copy of this process, which tells a signal for this process alone from one for its whole group, cgroup or name.
+/// An idle fork that tells a signal sent to this process alone from one sent to its whole group, cgroup or name.
 ///
-/// The child has the second kind already, as from Ctrl-C, `timeout` or a CI runner. Passing it on would be a second interrupt,
-/// at which a client gives up its clean stop. Nothing in a signal itself says how many processes it was sent to.
+/// The child has already got the second kind, as from Ctrl-C, `timeout` or a CI runner. Forwarding it would be a second
+/// interrupt, at which a client abandons its clean shutdown. A signal itself does not say who else got it.
 struct Witness {
     pid: Pid,
     socket: UnixStream,
@@ -87,11 +87,11 @@ impl Witness {
         Ok(Self { pid: forked?, socket })
     }
 
-    /// Every signal is blocked here, and so stays pending until it is asked about. The loop ends with the parent.
+    /// Runs in the fork until the parent ends: answers whether a signal is pending, and clears it. All are blocked.
     fn answer(mut socket: &UnixStream) -> ! {
         // SAFETY: nothing here uses another descriptor again, and all zeros is a valid `sigset_t`.
         unsafe {
-            // These copies would keep the parent's pipes open, and its locks held.
+            // The inherited descriptors would keep the parent's pipes open, and its locks held.
             (0..1024).filter(|descriptor| *descriptor != socket.as_raw_fd()).for_each(|other| _ = libc::close(other));
             let (mut question, mut pending): ([u8; 1], libc::sigset_t) = ([0], std::mem::zeroed());
             while socket.read_exact(&mut question).is_ok() {
@@ -126,7 +126,7 @@ pub fn exit_like(status: ExitStatus) -> ! {
     std::process::exit(status.code().unwrap_or(128 + status.signal().unwrap_or(0)))
 }
 
-/// Replaces this process. It returns only on failure.
+/// Execs the command. Returns only on failure.
 pub fn become_command(command: &mut Command) -> io::Error {
     command.exec()
 }

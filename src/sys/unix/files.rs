@@ -10,11 +10,11 @@ use std::time::{Duration, Instant};
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use walkdir::{DirEntry, WalkDir};
 
-/// [`set_link`] makes each link under such a name first.
+/// The prefix of the temporary name under which [`set_link`] makes a link.
 pub const LINK_PREFIX: &str = ".link-";
 
-/// Reads a file that is made as it is read, such as one in `/proc`. Unlike `std::fs::read`, this does not ask for its size, and
-/// takes a usual one in one call.
+/// Reads a generated file, such as one in `/proc`. Unlike `std::fs::read`, this does not ask for the size, and reads a
+/// typical file in one call.
 pub fn read_unsized(file: impl Read) -> io::Result<Vec<u8>> {
     let mut bytes: Vec<u8> = Vec::with_capacity(8 << 10);
     file.take(u64::MAX).read_to_end(&mut bytes)?;
@@ -30,7 +30,7 @@ pub fn lock_within(file: &File, limit: Duration, announce: impl FnOnce()) -> io:
     retry_within(limit, announce, || Ok(file.try_lock()?))
 }
 
-/// The same for an exclusive lock on one byte.
+/// Like [`lock_within`], for an exclusive lock on one byte.
 pub fn lock_byte_within(file: &File, offset: i64, limit: Duration, announce: impl FnOnce()) -> io::Result<()> {
     retry_within(limit, announce, || lock_byte(file, offset, ByteLock::Exclusive))
 }
@@ -70,7 +70,7 @@ impl ByteLock {
     }
 }
 
-/// Makes one `fcntl` call about one byte, or about all of them, and returns the kind of lock that the kernel has left in its argument.
+/// Calls `fcntl` on one byte, or on the whole file for `None`. Returns the lock type that the kernel writes back.
 fn ask_about_byte(file: &File, command: libc::c_int, offset: Option<i64>, lock: ByteLock) -> io::Result<libc::c_short> {
     // SAFETY: `flock` is plain integers, with padding that differs between targets.
     let mut range: libc::flock = unsafe { std::mem::zeroed() };
@@ -97,7 +97,7 @@ pub fn byte_is_locked(file: &File, offset: i64) -> io::Result<bool> {
     Ok(ask_about_byte(file, libc::F_OFD_GETLK, Some(offset), ByteLock::Exclusive)? != ByteLock::Unlocked.kind())
 }
 
-/// Unlike the mode, this shows a filesystem that is mounted `noexec`.
+/// Whether `access(X_OK)` is refused. Unlike the mode, that reveals a filesystem that is mounted `noexec`.
 pub fn forbids_running(path: &Path) -> bool {
     nix::unistd::access(path, nix::unistd::AccessFlags::X_OK) == Err(nix::Error::EACCES)
 }
@@ -116,14 +116,14 @@ pub fn is_public(path: &Path, top: &Path) -> bool {
         && WalkDir::new(&path).into_iter().all(|entry| entry.is_ok_and(is_readable))
 }
 
-/// Whether it was last changed at least this long ago.
+/// Whether `path` was last modified at least `age` ago.
 pub fn is_older(path: &Path, age: Duration) -> bool {
     path.symlink_metadata()
         .and_then(|found| found.modified())
         .is_ok_and(|time| time.elapsed().is_ok_and(|passed| passed >= age))
 }
 
-/// With the mode that the clients give, whatever the umask would allow.
+/// Makes a directory and its parents with mode 0755, as the clients do, even if the umask would allow more.
 fn make_directories(path: &Path) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o755).create(path)
 }
@@ -139,7 +139,7 @@ pub fn set_link(link: &Path, target: &Path) -> io::Result<()> {
     Ok(temporary.persist(link)?)
 }
 
-/// A temporary directory that stays locked while its process lives, so that others can tell one that a kill has left.
+/// A temporary directory that is locked while its process lives, so that others can recognise an abandoned one.
 pub struct LockedDirectory {
     path: PathBuf,
     _lock: File,
@@ -151,16 +151,16 @@ impl LockedDirectory {
             make_directories(parent)?;
             let path: PathBuf = tempfile::Builder::new().prefix(prefix).tempdir_in(parent)?.keep();
             let opened: io::Result<File> = File::open(&path);
-            // Some network filesystems cannot lock a directory. Nobody takes it for an abandoned one there.
+            // Ignore a failure: where directories cannot be locked, `abandoned` cannot lock and take this one either.
             let _ = opened.as_ref().map(File::lock);
-            // Until it was locked, another process could take it for an abandoned one, and delete it.
+            // Before we had the lock, another process may have deleted the directory as abandoned.
             if path.try_exists()? {
                 return Ok(Self { path, _lock: opened? });
             }
         }
     }
 
-    /// Takes over each one in `parent` whose process has ended.
+    /// Locks and returns each directory in `parent` with this prefix whose process has ended.
     pub fn abandoned(parent: &Path, prefix: &str) -> Vec<Self> {
         let entries = parent.read_dir().into_iter().flatten().flatten();
         let named = entries.filter(|entry| {
@@ -175,7 +175,7 @@ impl LockedDirectory {
         &self.path
     }
 
-    /// Dropping it only unlocks it.
+    /// Deletes the directory. Dropping the value only unlocks it.
     pub fn delete(&self) -> io::Result<()> {
         std::fs::remove_dir_all(&self.path)
     }
