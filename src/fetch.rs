@@ -33,7 +33,7 @@ pub use sources::Sources;
 pub struct Fetched {
     pub package: Arc<Package>,
     pub outcome: Outcome,
-    /// The lock files that name it, but lack the `h1:` by which a client would trust the cache.
+    /// The lock files that name the package, but lack the `h1:` by which a client would trust the cache.
     pub incomplete_locks: Vec<LockEntry>,
 }
 
@@ -41,7 +41,7 @@ pub struct Fetched {
 pub struct Report {
     pub generation: u64,
     pub fetched: Vec<Fetched>,
-    /// Each with the package or the constraint that it is about.
+    /// Each error, with the package or the constraint that it is about.
     pub failures: Vec<(String, FetchError)>,
 }
 
@@ -61,7 +61,7 @@ impl Fetch<'_> {
             rules.check_install(id).map_err(|blocked| report.failures.push((id.to_string(), blocked.into()))).is_ok()
         });
         let mut generation: Arc<Generation> = self.store.current()?;
-        // Before any claim, so that a store that cannot be written still answers for what it has.
+        // Settle stored packages before any claim, so that a read-only store can still report them.
         waiting.retain(|wanted| !self.note_if_settled(wanted, &generation, &mut report));
         let (mut ours, mut claims, mut theirs): (Vec<Wanted>, Vec<StoreClaim>, Vec<Wanted>) = Default::default();
         for wanted in waiting {
@@ -80,14 +80,14 @@ impl Fetch<'_> {
         }
         generation = self.bring(theirs, &Heartbeat::default(), &generation, &mut report)?;
         drop(held);
-        // Whoever published may not have told the mounts yet.
+        // Another process that published these packages may not have notified the mounts yet.
         self.store.notify_mounts();
         report.generation = generation.number;
         report.fetched.sort_by_cached_key(|fetched| fetched.package.id.sort_key());
         Ok(report)
     }
 
-    /// A stored package needs no download if the owner has had its zip, or if a lock file vouches for it.
+    /// Returns the stored package if it needs no download: it is verified or locked, and no lock file rejects it.
     fn settled<'g>(&self, wanted: &Wanted, generation: &'g Generation) -> Option<&'g Arc<Package>> {
         let package: &Arc<Package> = generation.packages.get(&wanted.id)?;
         let is_vouched_for: bool = self.store.rank(package) == Rank::Verified || wanted.is_locked_to(package);
@@ -120,7 +120,7 @@ impl Fetch<'_> {
         all.into_values().collect()
     }
 
-    /// Downloads, checks and publishes these as one generation.
+    /// Downloads and checks the packages in `ours`, and publishes them as one generation.
     fn bring(
         &self,
         mut ours: Vec<Wanted>,
@@ -139,7 +139,7 @@ impl Fetch<'_> {
             true => Err(FetchError::Private),
             false => found.unpack(&staging, true, &progress),
         };
-        // Even what the store has is staged, as a collection may take it meanwhile.
+        // Stage even the files that the store already has, since `gc` may delete them meanwhile.
         let results = parallel::map(&ours, |wanted| contain(|| unpack(self.sources.find(wanted)?)));
         let (mut accepted, mut candidates): (Vec<&Wanted>, Vec<Candidate>) = Default::default();
         for (wanted, result) in ours.iter().zip(results) {
@@ -182,7 +182,7 @@ impl Report {
         self.fetched.push(Fetched { package, outcome, incomplete_locks });
     }
 
-    /// A package that was only to be checked against its source is still there to use.
+    /// Records a failure, or only warns if the store already has a package that the lock files accept.
     fn note_failure(&mut self, wanted: &Wanted, generation: &Generation, error: FetchError) {
         match generation.packages.get(&wanted.id).filter(|package| wanted.is_met_by(package)) {
             Some(package) => {

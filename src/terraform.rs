@@ -1,6 +1,6 @@
 //! The clients' own formats: provider addresses and versions, the CLI configuration, lock files and `.tf` files.
 //!
-//! The configuration and the lock file have a parser each, because one is HCL 1, and the other is HCL 2 and is edited in place.
+//! The CLI configuration (HCL 1) and the lock file (HCL 2, edited in place) each have their own parser.
 
 pub mod address;
 pub mod config;

@@ -1,10 +1,10 @@
 //! The wrapper: providerfs under a client's name, in front of that client on `PATH`.
 //!
-//! Around `init` it offers the client the stored providers, runs it once, and checks what it took. That leaves the lock file that
-//! the client would have written after a download of its own. For any other command it becomes the client.
+//! Around `init`, the wrapper offers the client the stored providers, runs it once, and checks what it took. That
+//! leaves the lock file that the client would have written after its own download. Other commands exec the client.
 //!
-//! The links lead to a mount if there is one, and else to shared copies in the user's own store.
-//! `init` has the steps in order, and `docs/wrapper.md` has their reasons.
+//! Provider links point into the mount if there is one, and otherwise at shared copies in the user's own store. The
+//! `init` module has the steps in order, and `docs/wrapper.md` has their reasons.
 
 mod arguments;
 mod blocked;
@@ -49,7 +49,7 @@ pub use client::{NotRun, is_wrapper, names_on_path};
 pub use links::{for_named_client, install, path_with_wrappers};
 pub use scratch::{private_store, sweep as sweep_scratch};
 
-/// Runs the client that `invoked_as` stands for, and returns its status, unless this process becomes that client.
+/// Runs the client that `invoked_as` stands for. Returns its status, or execs it and does not return.
 ///
 /// `store` is used only where there is no mount.
 pub fn run(
@@ -66,7 +66,7 @@ pub fn run(
             let call: Call<'_> = Call::new(program, arguments, store, progress);
             return init::run(&call, init)?.map_or_else(|| become_client(&call.program, arguments), Ok);
         }
-        // A wrapper further up has taken this `init` on, and set everything for it.
+        // An outer wrapper is already handling this `init`, and has set up the environment.
         return program.become_it(program.command(arguments));
     } else if arguments::uses_providers(arguments) {
         return run_other(&Call::new(program, arguments, store, progress));
@@ -79,7 +79,7 @@ fn run_other(call: &Call<'_>) -> Result<ExitStatus> {
     if !arguments::is_about_lock_file(call.arguments) {
         blocked::check_lock_file(&call.rules(), &call.workdir.project)?;
     }
-    // Only `init` and `providers lock -enable-plugin-cache` install into the cache, and only a mount makes that safe.
+    // Without a mount, strip `-enable-plugin-cache`: only a mount makes installing into the cache safe.
     let mut words: Vec<OsString> = call.arguments.to_vec();
     words.retain(|word| !arguments::is_cache_flag(word) || matches!(call.setting, Setting::Mount(_)));
     let _held: Vec<Caches> = restore::restore(call);

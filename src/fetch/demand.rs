@@ -9,7 +9,7 @@ use crate::terraform::address::{Address, Constraint, Invalid, Platform, Version}
 use crate::terraform::lockfile::LockFile;
 use crate::text;
 
-/// One lock file's word on one provider.
+/// One lock file's hashes for one provider.
 #[derive(Clone, Debug)]
 pub struct LockEntry {
     pub path: PathBuf,
@@ -25,7 +25,7 @@ impl LockEntry {
         self.hashes.iter().any(|hash| package.has_hash(hash))
     }
 
-    /// A package that came as a directory has no `zh:`, and the clients let that pass.
+    /// Whether the entry accepts the package. Like the clients, ignores `zh:` hashes for one that came as a directory.
     pub(super) fn admits(&self, package: &Package) -> bool {
         self.vouches_for(package) || self.hashes.iter().all(|hash| package.zh.is_none() && hash.starts_with("zh:"))
     }
@@ -75,7 +75,7 @@ impl Wanted {
         })
     }
 
-    /// Whether no lock file has anything against a package in the store.
+    /// Whether every lock entry that has hashes matches the package.
     pub fn is_met_by(&self, package: &Package) -> bool {
         self.locks.iter().all(|lock| lock.hashes.is_empty() || lock.vouches_for(package))
     }
@@ -84,8 +84,8 @@ impl Wanted {
         self.locks.iter().any(|lock| lock.vouches_for(package))
     }
 
-    /// Whether to publish it, and the lock files that reject it. One stale lock file does not keep a
-    /// package from the projects whose own lock files vouch for it.
+    /// Returns whether to publish the package, and an error naming the lock files that reject it. One stale lock file
+    /// does not keep a package from the projects whose own lock files vouch for it.
     pub fn judge(&self, package: &Package) -> (bool, Option<FetchError>) {
         let against: Vec<&LockEntry> = self.locks.iter().filter(|lock| !lock.admits(package)).collect();
         let error: Option<FetchError> = (!against.is_empty()).then(|| FetchError::NotLocked {

@@ -1,4 +1,4 @@
-//! One source of providers, behind the same two questions whatever its protocol.
+//! One source of providers, with one interface for listing versions and finding a zip, whatever the protocol.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -8,7 +8,7 @@ use crate::fetch::remote::{Lookup, Mirror, Offer, Registry, RemoteError, Reposit
 use crate::store::import::Source;
 use crate::terraform::address::{Address, Version};
 
-/// Each version with its platforms, as far as the source tells them beforehand.
+/// Each version with its platforms, which are empty if the source's listing does not give them.
 pub type Versions = BTreeMap<Version, BTreeSet<String>>;
 
 pub enum Endpoint {
@@ -18,11 +18,11 @@ pub enum Endpoint {
     Directory(Vec<Source>),
 }
 
-/// What is shared by every provider that has this source.
+/// An endpoint or its connection error, shared by every provider from that source.
 pub type Connected = Result<Arc<Endpoint>, RemoteError>;
 
 impl Endpoint {
-    /// `None` if it does not have the provider.
+    /// Lists the provider's versions. Returns `None` if the source does not have the provider.
     pub fn versions(&self, address: &Address) -> Result<Option<Versions>, RemoteError> {
         let without_platforms =
             |all: BTreeSet<Version>| all.into_iter().map(|version| (version, BTreeSet::new())).collect();
@@ -42,7 +42,7 @@ impl Endpoint {
         }
     }
 
-    /// A directory offers nothing to download. It has [`Self::local`] packages.
+    /// Looks up the zip to download. A directory has none: its packages are in [`Self::local`].
     pub fn offer(&self, Wanted { address, version, platform, .. }: &Wanted) -> Result<Lookup<Offer>, RemoteError> {
         match self {
             Self::Registry(registry) => registry.offer(address, version, platform),
@@ -56,7 +56,7 @@ impl Endpoint {
         if let Self::Directory(sources) = self { sources } else { &[] }
     }
 
-    /// The providers that it is known to have and that may have been meant. A mirror cannot be listed.
+    /// Providers to suggest for an address that was not found. Empty for network and OCI mirrors, which list none.
     pub fn similar(&self, address: &Address) -> Vec<String> {
         match self {
             Self::Registry(registry) => registry.suggestion(address).iter().map(Address::to_string).collect(),

@@ -20,7 +20,7 @@ pub struct Found {
     pub id: PackageId,
     /// The name of the registry or the mirror.
     pub name: String,
-    /// It tells this source from another of the same name, and gives away nothing of its URL.
+    /// A hash that tells this source from another of the same name, without revealing its URL.
     pub key: u64,
     pub place: Place,
 }
@@ -49,7 +49,7 @@ impl Found {
         }
     }
 
-    /// Whether it takes credentials or permissions that other users may lack.
+    /// Whether getting the package takes credentials or permissions that other users may lack.
     pub fn is_private(&self) -> bool {
         match &self.place {
             Place::Local(source) => !sys::files::is_public(&source.path, Path::new("/")),
@@ -57,8 +57,8 @@ impl Found {
         }
     }
 
-    /// Downloads it into `area`, unpacks it, and checks it against what its source says. Its files are
-    /// only hashed unless `keep_files` is set.
+    /// Downloads the package into `area`, unpacks it, and checks it against the source's hashes. Without `keep_files`,
+    /// its files are only hashed.
     pub fn unpack(&self, area: &Staging, keep_files: bool, progress: &dyn Progress) -> Result<Candidate, FetchError> {
         let staging: Option<&Staging> = keep_files.then_some(area);
         let mut origin = Origin { is_private: self.is_private(), ..Origin::new("fetch", &self.name) };

@@ -30,13 +30,13 @@ type Release = (Address, Version, Platform);
 pub struct Lack {
     pub address: Address,
     pub hashes: BTreeSet<String>,
-    /// The platforms whose `h1:` is among them.
+    /// The platforms whose `h1:` is in `hashes`.
     pub platforms: Vec<Platform>,
 }
 
 pub struct Survey {
     known: BTreeMap<Release, Hashes>,
-    /// Each with the package that it is about.
+    /// Each error, with the package that it is about.
     pub failures: Vec<(String, FetchError)>,
 }
 
@@ -74,7 +74,7 @@ impl Relock<'_> {
         if let Some(h1) = found.offer().and_then(|offer| self.known_h1(&found, offer, platform, generation)) {
             return Ok(Hashes { h1, checksums });
         }
-        // This machine's own package is kept, since `init` is about to need it. A private one is left to that `init`.
+        // Store this platform's package, since `init` is about to need it. A private one is left to that `init`.
         let is_kept: bool = *platform == Platform::native() && found.offer().is_some() && !found.is_private();
         let candidate: Candidate = found.unpack(staging, is_kept, self.progress)?;
         let package: Arc<Package> = Arc::clone(&candidate.package);
@@ -101,7 +101,7 @@ impl Relock<'_> {
         stored.map(|package| package.h1.clone()).or_else(remembered).or_else(listed)
     }
 
-    /// What each of a file's providers lacks. The error names one that is not the release that was locked.
+    /// The hashes that each provider in `file` lacks. Fails if the registry's checksums match none of the locked ones.
     pub fn lacks(&self, survey: &Survey, file: &LockFile) -> Result<Vec<Lack>, String> {
         let mut lacks: Vec<Lack> = Vec::new();
         for Locked { address, version, hashes: locked, .. } in &file.providers {
@@ -136,12 +136,12 @@ fn zip_digest(hash: &str) -> Option<Digest> {
     hash.strip_prefix("zh:")?.parse().ok()
 }
 
-/// Adds the hashes in one step. A lock file that is a symlink stays one, and its target changes.
+/// Adds the missing hashes to the lock file atomically. A symlink is kept, and its target is rewritten.
 pub fn complete(file: &LockFile, lacks: &[Lack]) -> std::io::Result<()> {
     let path: &Path = &file.path.canonicalize()?;
     let mut text: String = std::fs::read_to_string(path)?;
     let changed = || std::io::Error::other("it changed while the hashes were being found");
-    // Several projects may link to one file. And downloads take a while, so `init -upgrade` may have run.
+    // Read the file again: several projects may link to it, and `init -upgrade` may have run during the downloads.
     let now: Vec<Locked> = lockfile::read(file.path.clone()).map_err(std::io::Error::other)?.providers;
     for Lack { address, hashes, .. } in lacks {
         let entry = |entries: &[Locked]| entries.iter().find(|entry| entry.address == *address).cloned();

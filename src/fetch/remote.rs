@@ -29,9 +29,9 @@ pub use {oci::next_page, signature::read_keys};
 /// A zip that a registry or a mirror offers.
 pub struct Offer {
     pub download: Download,
-    /// What a registry's checksum file or an OCI manifest says. It must match.
+    /// The zip's SHA-256, from a registry's checksum file or an OCI manifest. The download must match.
     pub digest: Option<Digest>,
-    /// What a mirror says. If there are any, one must match.
+    /// The hashes that a mirror lists. If there are any, one must match.
     pub hashes: Vec<String>,
     pub signing_key: Option<String>,
     /// A `zh:` for each line of a registry's checksum file. The clients put all of them in a lock file.
@@ -45,7 +45,7 @@ pub struct Offer {
 }
 
 impl Offer {
-    /// An offer that says nothing about its zip.
+    /// An offer with no hashes and no signature.
     fn of(download: Download) -> Self {
         let (hashes, checksums, listed) = Default::default();
         Self {
@@ -60,7 +60,7 @@ impl Offer {
         }
     }
 
-    /// Whether the offer or its zip is got with credentials.
+    /// Whether the request for the offer or for its zip uses credentials.
     pub fn is_authenticated(&self) -> bool {
         self.has_sent_token || self.download.access.has_credentials()
     }
@@ -70,7 +70,7 @@ impl Offer {
         self.digest.is_some() || !self.hashes.is_empty()
     }
 
-    /// Requires that a mirror which lists hashes lists one that the downloaded zip has.
+    /// Fails if the mirror lists hashes and the downloaded zip matches none of them.
     pub fn check(&self, zip: Digest, has_hash: impl Fn(&str) -> bool) -> Result<(), RemoteError> {
         if self.hashes.is_empty() || self.hashes.iter().any(|hash| has_hash(hash)) {
             return Ok(());

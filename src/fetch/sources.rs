@@ -22,7 +22,7 @@ use crate::terraform::address::{Address, Host, OPENTOFU_HOST, Version};
 use crate::terraform::config::{self, Client, Config, ConfigError, Location, OciRepository};
 use crate::text;
 
-/// Works each answer out once, however many threads ask at the same moment.
+/// Computes each key's value once, however many threads ask at the same moment.
 struct Memo<K, V>(Mutex<HashMap<K, Arc<OnceLock<V>>>>);
 
 impl<K: Hash + Eq, V: Clone> Memo<K, V> {
@@ -49,12 +49,12 @@ enum Site {
 
 struct Stock {
     site: Site,
-    /// `None` if it does not have the provider.
+    /// `None` if the site does not have the provider.
     versions: Option<Arc<Versions>>,
 }
 
 pub struct Sources {
-    /// What the user has chosen, if anything.
+    /// The client that the user has chosen, if any.
     client: Option<Client>,
     /// A source that replaces every configured method.
     only: Option<Location>,
@@ -92,7 +92,7 @@ impl Sources {
         Self { client, only, configs: Memo::new(), endpoints: Memo::new(), versions: Memo::new() }
     }
 
-    /// With a configuration that the caller has loaded, and may have changed. Its warnings are left to the client.
+    /// Uses a configuration that the caller has loaded, and may have changed. Does not log its warnings.
     pub fn configured(client: Client, config: Arc<Config>) -> Self {
         let sources: Self = Self::new(Some(client), None);
         let _stored = sources.configs.get(client, || Ok(config));
@@ -124,7 +124,7 @@ impl Sources {
         })
     }
 
-    /// The places that may have the provider. With no `provider_installation` block, these are the implicit mirrors.
+    /// The places that may have the provider. With no `provider_installation`, its implicit mirrors or its registry.
     fn locations(&self, address: &Address, locks: &[LockEntry]) -> Result<Vec<Location>, FetchError> {
         let config: Arc<Config> = self.config(address)?;
         if let Some(location) = &self.only {
@@ -165,13 +165,13 @@ impl Sources {
         self.locations(address, &[]).is_ok_and(|locations| locations.iter().all(is_remote))
     }
 
-    /// Names the download of a package from this configuration's sources, for a claim. Nobody waits for a download from others.
+    /// The claim name for a download. Includes a hash of the sources, so nobody waits for a download from other ones.
     pub fn job_of(&self, wanted: &Wanted) -> String {
         let sources: Option<Vec<Location>> = self.locations(&wanted.address, &wanted.locks).ok();
         format!("download {} {:016x}", wanted.id.path(), key_of(&sources))
     }
 
-    /// A constraint that names one version needs no source.
+    /// Picks the newest version that the demand allows. An exact constraint needs no request.
     pub fn choose(&self, demand: &Demand) -> Result<Version, FetchError> {
         if let Some(version) = demand.constraint.exact() {
             return Ok(version.clone());
@@ -184,7 +184,7 @@ impl Sources {
             .ok_or_else(|| self.nothing_matches(&demand.address, &stocks))
     }
 
-    /// Asks for the list of versions, as a client does even for a provider that is locked and cached.
+    /// Fails unless a source lists the version. A client checks this even for a provider that is locked and cached.
     pub fn require_listed(&self, address: &Address, version: &Version) -> Result<(), FetchError> {
         let stocks: Vec<Stock> = self.stocks(address, &[])?;
         if all_versions(&stocks).contains(version) { Ok(()) } else { Err(self.nothing_matches(address, &stocks)) }
@@ -212,7 +212,7 @@ impl Sources {
         })
     }
 
-    /// `None` if the site does not list the version.
+    /// Looks for the package at one site. Returns `None` if the site does not list the version.
     fn look_in(&self, Stock { site, versions }: &Stock, wanted: &Wanted) -> Result<Option<Lookup<Place>>, FetchError> {
         let Wanted { id, address, version, .. } = wanted;
         let Some(listed) = versions.as_ref().and_then(|versions| versions.get(version)) else { return Ok(None) };

@@ -29,7 +29,7 @@ impl Invalid {
     }
 }
 
-/// UTS 46 lookup mapping, to the Unicode form that paths and lock files hold.
+/// Normalises a name by UTS 46, to the Unicode form that paths and lock files hold.
 fn fold(name: &str) -> Option<String> {
     let (folded, outcome) = Uts46::new().to_unicode(name.as_bytes(), AsciiDenyList::STD3, Hyphens::Check);
     outcome.ok().map(|()| folded.into_owned())
@@ -67,7 +67,7 @@ impl Host {
         &self.0
     }
 
-    /// In punycode.
+    /// The host name in punycode, with any port.
     pub fn to_ascii(&self) -> String {
         let (name, port): (&str, &str) = self.0.split_at(self.0.find(':').unwrap_or(self.0.len()));
         idna::domain_to_ascii(name).map_or_else(|_| self.0.clone(), |name| name + port)
@@ -80,7 +80,7 @@ impl fmt::Display for Host {
     }
 }
 
-/// Digits only: `str::parse` would take a sign too.
+/// Parses a number of digits only. `str::parse` would accept a sign too.
 fn decimal<T: FromStr>(text: &str) -> Option<T> {
     text.bytes().all(|byte| byte.is_ascii_digit()).then(|| text.parse().ok()).flatten()
 }

@@ -27,9 +27,9 @@ pub const CACHE_VARIABLE: &str = "TF_PLUGIN_CACHE_DIR";
 /// With this set, a client links to a cached provider that its lock file does not name.
 pub const MAY_BREAK_VARIABLE: &str = "TF_PLUGIN_CACHE_MAY_BREAK_DEPENDENCY_LOCK_FILE";
 pub const TFLINT_VARIABLE: &str = "TFLINT_PLUGIN_DIR";
-/// Without that variable, TFLint looks for this in the working directory and then in the home directory.
+/// Without [`TFLINT_VARIABLE`], TFLint looks for this path in the working directory and then in the home directory.
 pub const TFLINT_PLUGINS: &str = ".tflint.d/plugins";
-/// With this set, the wrapper works alone, and `run` and `env` try no mount.
+/// With this set, the wrapper works without a mount, and `run` and `env` do not try to start one.
 pub const NO_MOUNT_VARIABLE: &str = "PROVIDERFS_NO_MOUNT";
 const MAX_SIZE: u64 = 1 << 20;
 
@@ -47,7 +47,7 @@ impl Client {
         if !has(Self::Terraform) && has(Self::OpenTofu) { Self::OpenTofu } else { Self::Terraform }
     }
 
-    /// A guess from the file's name.
+    /// Guesses the client from the program's file name.
     pub fn of_program(path: &Path) -> Self {
         let is_tofu: bool = path.file_name().is_some_and(|name| name.to_string_lossy().contains("tofu"));
         if is_tofu { Self::OpenTofu } else { Self::Terraform }
@@ -76,7 +76,7 @@ pub fn terragrunt_variable(name: &str) -> Option<(String, String)> {
         .find_map(|name| Some((variable(&name)?, name)))
 }
 
-/// As Go reads a switch.
+/// Whether a flag or setting is true, much as Go's `strconv.ParseBool` reads it.
 pub fn is_true(value: &str) -> bool {
     matches!(value.to_lowercase().as_str(), "1" | "t" | "true")
 }
@@ -86,7 +86,7 @@ pub fn wants_no_mount() -> bool {
     variable(NO_MOUNT_VARIABLE).is_some_and(|value| !is_off(&value))
 }
 
-/// It never quotes the file, which may hold tokens.
+/// A fault in a CLI configuration. Never quotes the file, which may hold tokens.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{place}: {cause}; fix that CLI configuration, or set TF_CLI_CONFIG_FILE to another")]
 pub struct ConfigError {
@@ -137,7 +137,7 @@ impl Config {
         };
         let document: Value = match syntax::parse(text) {
             Ok(document) => document,
-            // The clients do without a file that they cannot parse. If it names a source, that would send them to the registry.
+            // The clients ignore an unparsable file. Fail if it names a source, or the registry would be used instead.
             Err((offset, cause))
                 if ["provider_installation", "services"].iter().any(|word| text.to_lowercase().contains(word)) =>
             {
@@ -182,7 +182,7 @@ impl Config {
         Ok(())
     }
 
-    /// A faulty label is an error only if the block is about providers, which would then come from the registry that it was to replace.
+    /// Adds `host` blocks. A bad label fails only if the block sets `providers.v1`, which must not be silently lost.
     fn add_hosts(&mut self, blocks: &Value) -> Result<(), String> {
         for block in blocks.entries() {
             let url: Option<&str> = block.value.get("services").and_then(|all| all.text_at("providers.v1"));
@@ -197,7 +197,7 @@ impl Config {
         Ok(())
     }
 
-    /// A block with a label. Those that fetching has no use for are passed over.
+    /// Adds a labelled block, and ignores the kinds that fetching does not need.
     fn add_block(&mut self, kind: &str, label: &str, body: &Value) -> Result<(), String> {
         let host = || {
             label
@@ -213,7 +213,7 @@ impl Config {
         Ok(())
     }
 
-    /// For each of these, the first file that sets it wins.
+    /// Reads the cache directory, the retry count and the timeout. For each, the first file that sets it wins.
     fn add_settings(&mut self, document: &Value) {
         let cache: Option<PathBuf> = document.text("plugin_cache_dir").map(environment::expand);
         self.plugin_cache_dir = self.plugin_cache_dir.take().or(cache.filter(|path| !path.as_os_str().is_empty()));
@@ -223,7 +223,7 @@ impl Config {
             self.timeout_seconds.or_else(|| number("request_timeout_seconds").filter(|seconds| *seconds > 0));
     }
 
-    /// Every fault that [`Self::load`] has let pass.
+    /// Every fault that did not make [`Self::load`] fail.
     pub fn faults(&self) -> impl Iterator<Item = &ConfigError> {
         let of_methods = self.methods.iter().flatten().filter_map(|method| match &method.location {
             Location::Faulty(fault) => Some(fault),

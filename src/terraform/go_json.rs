@@ -1,5 +1,5 @@
-//! JSON as Go reads it into a struct: a field's name matches in any case, `null` is as good as nothing, and text after the first
-//! value is ignored. A stricter reader could miss a hash that the clients check.
+//! JSON as Go reads it into a struct: a field's name matches in any case, `null` counts as absent, and text after the
+//! first value is ignored. A stricter reader could miss a hash that the clients check.
 
 use serde::de::{Deserialize, DeserializeOwned, Error};
 use serde_json::{Map, Value};
@@ -10,7 +10,7 @@ pub fn parse<T: DeserializeOwned>(bytes: &[u8]) -> serde_json::Result<T> {
     serde_json::from_value(fold_case(Value::deserialize(&mut serde_json::Deserializer::from_str(&text))?)?)
 }
 
-/// Lowercases the names of fields, as Go folds them. Keys that are data, such as versions, have digits or dots, and stay as they are.
+/// Lowercases field names as Go folds them. Keys with digits or dots, such as versions, are data and stay unchanged.
 fn fold_case(value: Value) -> serde_json::Result<Value> {
     let members: Map<String, Value> = match value {
         Value::Object(members) => members,

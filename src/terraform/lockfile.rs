@@ -1,5 +1,4 @@
-//! Terraform's dependency lock files: finding them, reading them as strictly as the clients do, and
-//! writing them.
+//! Terraform's dependency lock files: finding them, reading them as strictly as the clients do, and writing them.
 
 mod editing;
 mod nesting;
@@ -20,7 +19,7 @@ pub use editing::add_hashes;
 pub use writing::{render, replace, sweep};
 
 pub const FILE_NAME: &str = ".terraform.lock.hcl";
-/// Each holds copies of lock files, or of modules whose own lock files count for nothing.
+/// Directories not searched for lock files. They hold only copies, or modules whose lock files the clients ignore.
 const SKIPPED: [&str; 3] = [".terraform", ".terragrunt-cache", ".git"];
 const MAX_SIZE: u64 = 1 << 20;
 
@@ -30,9 +29,9 @@ pub struct Locked {
     pub version: Version,
     /// A note of what the configuration asked for. It plays no part in choosing a version.
     pub constraints: Constraint,
-    /// The `h1:` and `zh:` ones. They carry no platform: a package passes if any one matches.
+    /// The `h1:` and `zh:` hashes. They carry no platform: a package passes if any one matches.
     pub hashes: Vec<String>,
-    /// Those of schemes that the clients do not know, and ignore.
+    /// Hashes with other schemes, which the clients ignore.
     pub unknown_hashes: Vec<String>,
 }
 
@@ -136,7 +135,7 @@ fn providers(body: &Body) -> Result<Vec<Locked>, Problem> {
                 }
                 providers.push(provider(address, block)?);
             }
-            // The clients reserve these, and only warn.
+            // The clients reserve `module` blocks for later use, and only warn of them.
             Structure::Block(block) if block.has_ident("module") && block.labels.len() == 1 => {}
             _ => return problem(structure, "only `provider \"HOST/NAMESPACE/TYPE\" { }` blocks belong here"),
         }
@@ -179,7 +178,7 @@ fn provider(address: Address, block: &Block) -> Result<Locked, Problem> {
     }
 }
 
-/// A string that is in its canonical form already.
+/// Parses a string attribute, and fails unless it is written in canonical form.
 fn normal<T: std::str::FromStr<Err: ToString> + ToString>(value: &Expression, name: &str) -> Result<T, Problem> {
     let Some(text) = value.as_str() else {
         return problem(value, format!("{name} must be a quoted string"));

@@ -1,7 +1,7 @@
 //! A quick look at a Terraform configuration, for the providers that it names and their constraints.
 //!
-//! The result is only a hint. The wrapper uses it to fill a cold store before the client runs, and to renew a lock file's
-//! `constraints`. It never selects a version, and reading it never fails: what cannot be read makes the hint incomplete.
+//! The result is only a hint, which never selects a version. The wrapper uses it to fill a cold store and to update a
+//! lock file's `constraints`. Reading never fails: what cannot be read makes the hint incomplete.
 
 mod module;
 mod scanner;
@@ -15,9 +15,9 @@ use crate::terraform::address::{Address, Constraint};
 use crate::text;
 use module::Module;
 
-/// The most module calls that are followed, and the most names that are kept of one module. This bounds the time and the memory.
+/// The most module calls followed, and the most names kept for one module, to bound time and memory.
 const MAX_NAMES: usize = 10_000;
-/// A module that calls itself would otherwise get ever longer keys.
+/// The longest module key. A module that calls itself would otherwise get ever longer keys.
 const MAX_KEY: usize = 4096;
 const MAX_MANIFEST: u64 = 16 << 20;
 
@@ -45,9 +45,9 @@ pub struct Hint {
     pub providers: BTreeMap<Address, Constraint>,
     /// Whether there is any file of configuration.
     pub has_files: bool,
-    /// Whether every module was there to read, and every constraint was written out.
+    /// Whether every module could be read, and every source and constraint was a literal.
     pub is_complete: bool,
-    /// Whether it calls a module that the client downloads. The installed copy was read, and may be out of date.
+    /// Whether any module is one that the client downloads. Only its installed copy is read, which may be out of date.
     pub has_remote_modules: bool,
     /// Whether a provider keeps the state, and so runs during `init`.
     pub has_state_store: bool,
@@ -63,7 +63,7 @@ struct Manifest {
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
 struct Installed {
-    /// The names of the calls that lead to it, joined by dots.
+    /// The names of the module calls that lead to this module, joined by dots.
     key: String,
     dir: PathBuf,
 }

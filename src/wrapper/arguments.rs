@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use crate::terraform::config;
 
 pub const INIT_VARIABLE: &str = "TF_CLI_ARGS_init";
-/// The clients insert the words of these after the command, in this order.
+/// The variables whose words the clients insert after the subcommand, in this order.
 pub const ARGUMENT_VARIABLES: [&str; 2] = [INIT_VARIABLE, "TF_CLI_ARGS"];
 
 /// The flags that change nothing about providers, but whose value can be the next word.
@@ -22,7 +22,7 @@ pub fn chdir(arguments: &[OsString]) -> Option<&Path> {
         .next()
 }
 
-/// The cache that the variable names. A client reads a relative path after `-chdir`.
+/// The path in `TF_PLUGIN_CACHE_DIR`. A relative one is joined to `-chdir`, as the client does.
 pub fn named_cache(arguments: &[OsString]) -> Option<PathBuf> {
     Some(chdir(arguments).unwrap_or(Path::new("")).join(config::path_variable(config::CACHE_VARIABLE)?))
 }
@@ -33,13 +33,13 @@ pub fn uses_providers(arguments: &[OsString]) -> bool {
     command.is_some_and(|command| !["fmt", "get", "login", "logout", "version"].iter().any(|idle| command == idle))
 }
 
-/// Whether it is `providers lock`, which may be the way to leave a blocked version.
+/// Whether the command is `providers lock`, which a project may need in order to move off a blocked version.
 pub fn is_about_lock_file(arguments: &[OsString]) -> bool {
     let rest: Option<&[OsString]> = command_position(arguments).and_then(|position| arguments.get(position..));
     rest.is_some_and(|rest| rest.starts_with(&["providers".into(), "lock".into()]))
 }
 
-/// The flag that makes `providers lock` install into the cache, as only `init` does otherwise.
+/// Whether `word` is `-enable-plugin-cache`, which makes `providers lock` install into the cache.
 pub fn is_cache_flag(word: &OsString) -> bool {
     word.to_str()
         .is_some_and(|word| word.starts_with('-') && word.trim_start_matches('-').starts_with("enable-plugin-cache"))
@@ -73,7 +73,7 @@ impl Init {
             return None;
         }
         let typed = rest.iter().map(|word| word.to_string_lossy().into_owned());
-        // To the clients, `#` starts no comment.
+        // Mask `#`, which starts a comment for `shlex` but not for the clients.
         let mut words = variables.flat_map(|value| shlex::split(&value.replace('#', "_"))).flatten().chain(typed);
         let mut init = Self::default();
         while let Some(word) = words.next() {

@@ -1,4 +1,4 @@
-//! Keeping blocked releases from a wrapped client, however it has come by them.
+//! Keeps a wrapped client from using a blocked release, wherever the release came from.
 
 use std::path::Path;
 
@@ -34,7 +34,7 @@ pub fn with_stored_rules(mut rules: Rules, mount: Option<&Path>, store: Option<&
     rules
 }
 
-/// A client runs only what the lock file names. One that cannot be read fails the client anyway.
+/// Fails if the lock file names a blocked release. An unreadable lock file passes, since the client will reject it.
 pub fn check_lock_file(rules: &Rules, project: &Path) -> Result<(), Blocked> {
     if rules.rules.is_empty() {
         return Ok(());

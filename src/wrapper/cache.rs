@@ -14,7 +14,7 @@ pub enum Cache {
     Copies(Copies),
 }
 
-/// A package that no collection takes for now, although it does not count as used.
+/// A package that is protected from `gc` for now, without being recorded as used.
 pub struct Reserved {
     pub id: PackageId,
     pub directory: PathBuf,
@@ -22,14 +22,14 @@ pub struct Reserved {
     _record: Option<File>,
 }
 
-/// Whether a live mount of any release is at this resolved path.
+/// Whether a live mount, served by any providerfs release, is at this resolved path.
 pub fn is_mount(path: &Path) -> bool {
     path.join(inbox::FILE_NAME).exists()
         || (sys::filesystem_of(path).is_some_and(|found| found.served_store.is_some()) && path.read_dir().is_ok())
 }
 
 impl Cache {
-    /// Where working directories link to.
+    /// The package's directory in this cache, which working directories link to.
     pub fn path_of(&self, id: &PackageId) -> PathBuf {
         match self {
             Self::Mount(mount) => mount.join(id.path()),
@@ -45,7 +45,7 @@ impl Cache {
         }
     }
 
-    /// A missing shared copy is made only if its size can be taken from the budget.
+    /// Protects a stored package from `gc`. Makes a missing shared copy only if its size fits in `budget`.
     pub fn reserve(&self, id: PackageId, budget: &mut u64) -> Option<Reserved> {
         let (record, _record): (Record, Option<File>) = match self {
             Self::Mount(mount) => inbox::open_record(mount, &id).ok()?.map(|(record, file)| (record, Some(file)))?,
@@ -69,7 +69,7 @@ impl Cache {
         }
     }
 
-    /// Waits until this process is the one to do a job for a package, or until another has changed its record from `known`.
+    /// Waits for the claim on `job`. Returns `None` if the package's record changes from `known` first.
     pub fn claim(&self, id: &PackageId, job: String, known: Option<&Record>) -> Result<Option<Heartbeat>, InboxError> {
         let is_done = || self.record(id).is_ok_and(|record| record.is_some() && record.as_ref() != known);
         store::wait_for(
@@ -79,8 +79,8 @@ impl Cache {
         )
     }
 
-    /// Has the package appear at [`Self::path_of`], and keeps it from collection. On a mount, that lasts for as
-    /// long as the returned file is open.
+    /// Makes the package available at [`Self::path_of`], and protects it from `gc`. On a mount, the protection lasts
+    /// while the returned file is open.
     pub fn hold(&self, id: &PackageId, record: &Record) -> Result<Option<File>, InboxError> {
         match self {
             Self::Mount(mount) => Ok(Some(File::open(mount.join(id.path()).join(&record.executable))?)),
@@ -89,14 +89,14 @@ impl Cache {
         }
     }
 
-    /// Lets the command that this process becomes go on holding the shared copies that are held now.
+    /// Keeps the leases on shared copies across the exec of the client.
     pub fn pass_on_leases(&self) {
         if let Self::Copies(copies) = self {
             copies.pass_on_leases();
         }
     }
 
-    /// Only a mount keeps these counts, and not for a uid that may not install.
+    /// Reports cache hits to the mount, which ignores a uid that may not install. Does nothing without a mount.
     pub fn count_hits(&self, ids: Vec<PackageId>) {
         if matches!(self, Self::Mount(_)) && !ids.is_empty() {
             let _ = self.connect().and_then(|connection| connection.ask(&Request::Reused { ids }));

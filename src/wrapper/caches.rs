@@ -1,4 +1,4 @@
-//! The cache that the settings name and, where other users can read that, the user's private store beside it.
+//! The configured cache and, if other users can read that cache, the user's private store beside it.
 
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
@@ -26,7 +26,7 @@ impl Caches {
         caches
     }
 
-    /// Where a package belongs. The private store is made when it is first needed.
+    /// The cache that a package belongs in. Creates the private store when it is first needed.
     pub fn home(&self, is_private: bool) -> Result<&Cache, InboxError> {
         let Some(private) = self.private.as_ref().filter(|_| is_private) else { return Ok(&self.main) };
         let open = || Copies::open(Some(&scratch::private_store()?), &self.project).map(Cache::Copies);
@@ -44,12 +44,12 @@ impl Caches {
         self.all().find_map(|cache| Some((cache, cache.record(id).ok()?.filter(&is_wanted)?)))
     }
 
-    /// Hashes a shared copy that a client has found wrong. Returns whether it was damaged, and is sound now.
+    /// Rehashes a shared copy that the client may have found corrupt. Returns whether it was damaged and is repaired.
     pub fn repair(&self, id: &PackageId) -> bool {
         self.all().any(|cache| matches!(cache, Cache::Copies(copies) if copies.repair(id)))
     }
 
-    /// No mount and no timer looks after the private store, so it loses what is stale whenever it has grown.
+    /// Collects stale packages from the private store, if it is open. No mount or timer runs `gc` on that store.
     pub fn bound_private_store(&self) {
         if let Some(Ok(Cache::Copies(copies))) = self.private.as_ref().and_then(OnceLock::get) {
             let limits = Limits { max_size: None, older_than: Some(Limits::STALE), ..Limits::of_size(0, None) };

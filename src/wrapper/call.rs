@@ -21,7 +21,7 @@ use crate::text::progress::Progress;
 /// What the client's settings say about its cache.
 pub enum Setting {
     Mount(PathBuf),
-    /// The wrapper has been asked to work alone.
+    /// `PROVIDERFS_NO_MOUNT` is set.
     NoMount,
     /// A directory that no mount serves, and that parallel clients cannot share.
     Plain(PathBuf),
@@ -34,7 +34,7 @@ pub struct Call<'a> {
     pub arguments: &'a [OsString],
     pub workdir: Workdir,
     pub setting: Setting,
-    /// It is used only where there is no mount.
+    /// The user's own store, used only when there is no mount.
     pub store: Option<&'a Path>,
     pub progress: &'a dyn Progress,
     file_rules: Rules,
@@ -106,12 +106,12 @@ impl<'a> Call<'a> {
             return Err(Reason::Stream(path));
         }
         let mut config: Config = Config::load(client).map_err(|fault| Reason::UnreadableConfig(fault.to_string()))?;
-        // One retry is what the clients allow themselves.
+        // The clients retry once by default.
         config.retries.get_or_insert(1);
-        // The client sends its token there too.
+        // Like the client, send a registry's token to whichever host its discovery document names.
         config.trusts_discovery = true;
         for method in config.methods.iter_mut().flatten() {
-            // The clients read a mirror after `-chdir`.
+            // The clients resolve a mirror's relative path after `-chdir`.
             if let Location::Directory(path) = &mut method.location {
                 *path = self.workdir.project.join(&path);
             }

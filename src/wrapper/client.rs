@@ -1,8 +1,8 @@
 //! Finding the real client behind the wrapper.
 //!
-//! What comes next on `PATH` may be a version manager's shim, which may look the name up again and so reach
-//! the wrapper a second time. Each wrapper therefore notes in the environment what it has started, and a
-//! later one passes over a program that is in the middle of the same call.
+//! The next program on `PATH` may be a version manager's shim, which may look the name up again and so reach the
+//! wrapper a second time. Each wrapper therefore records in the environment what it has started, and a nested one skips
+//! a program that is already running the same call.
 
 use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
@@ -17,9 +17,9 @@ use crate::terraform::programs::is_client_name;
 
 /// A word `PROGRAM:CALL` for each client that a wrapper has started above this process. Both are hashes.
 const CALLS_VARIABLE: &str = "PROVIDERFS_CALLS";
-/// The hash of the project whose `init` a wrapper above this process has taken on.
+/// Holds the hash of the project whose `init` an outer wrapper is handling.
 const PROJECT_VARIABLE: &str = "PROVIDERFS_INIT";
-/// A shim that changes its arguments never repeats a call, so this ends its loop.
+/// How often one program may be nested. Stops the loop of a shim that changes its arguments, so never repeats a call.
 const MAX_NESTING: usize = 8;
 
 /// The client was not found, or could not be started.
@@ -40,7 +40,7 @@ pub fn names_on_path() -> BTreeSet<OsString> {
     clients.map(|entry| entry.file_name()).collect()
 }
 
-/// Whether this is providerfs, of any release, under another name.
+/// Whether `path` is providerfs, of any release, under another name.
 pub fn is_wrapper(path: &Path) -> bool {
     let identity = |path: &Path| path.metadata().ok().map(|file| (file.dev(), file.ino()));
     let this_program = std::env::current_exe().ok().and_then(|path| identity(&path));
@@ -52,7 +52,7 @@ fn is_real(path: &Path) -> bool {
     config::is_program(path) && !is_wrapper(path)
 }
 
-/// Beside a wrapper that stands for one client in particular, this link leads to that client.
+/// The path of the `.client` symlink that ties a wrapper to one particular client.
 pub fn pointer_of(wrapper: &Path) -> PathBuf {
     wrapper.with_added_extension("client")
 }
@@ -90,7 +90,7 @@ impl Program {
         Ok(Self { path, project: None })
     }
 
-    /// Takes this project's `init` on. Returns `false` if a wrapper further up has done so already.
+    /// Marks this project's `init` as handled by this process. Returns `false` if an outer wrapper already handles it.
     pub fn take_on(&mut self, directory: &Path) -> bool {
         self.project = Some(fingerprint(directory.canonicalize().ok()));
         config::variable(PROJECT_VARIABLE) != self.project
@@ -100,7 +100,7 @@ impl Program {
         self.path.file_name().unwrap_or_default().display()
     }
 
-    /// Returns only if the client cannot be started.
+    /// Execs `command`. Returns only if the exec fails.
     pub fn become_it(&self, mut command: Command) -> anyhow::Result<ExitStatus> {
         Err(self.cannot_run(sys::child::become_command(&mut command)).into())
     }
@@ -113,7 +113,7 @@ impl Program {
         self.name().to_string().starts_with("tflint")
     }
 
-    /// A guess that runs nothing.
+    /// Guesses the client from the file name, without running it.
     pub fn client_by_name(&self) -> Client {
         Client::of_program(&self.path)
     }

@@ -1,4 +1,4 @@
-//! The wrapper's use of the store where there is no mount. It does here what a mount's server would do for it.
+//! The wrapper's direct use of the store when there is no mount, doing the work of a mount's server.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -15,7 +15,7 @@ use crate::sys;
 pub struct Copies {
     store: Store,
     user: User,
-    /// The latest generation that has been read, from which the next is cheap to load.
+    /// The latest generation read so far, which makes loading the next one cheap.
     known: Mutex<Arc<Generation>>,
     leases: Arc<Leases>,
     held: Mutex<Vec<Lease>>,
@@ -63,19 +63,19 @@ impl Copies {
 
     /// [Reserves](Self::reserve) a provider, and notes its use.
     pub fn hold(&self, id: &PackageId) -> Result<Option<Record>, StoreError> {
-        // A store on a full or read-only disk can still be used.
+        // Ignore a failure to record the use, so that a store on a full or read-only disk still works.
         Ok(self.reserve(id, &mut { u64::MAX })?.inspect(|_| _ = self.store.record_use(id, Some(&self.user))))
     }
 
-    /// Gives a provider a sound copy, and keeps it from collection until this is dropped. Returns `None` if the store does not
-    /// have it, or if a new copy would be larger than the budget.
+    /// Ensures that a provider has an intact shared copy, and protects it from `gc` until `self` is dropped. Returns
+    /// `None` if the store lacks the provider, or if a new copy would exceed `budget`.
     pub fn reserve(&self, id: &PackageId, budget: &mut u64) -> Result<Option<Record>, StoreError> {
         let Some(package) = self.package(id)? else { return Ok(None) };
         let cost: u64 = if self.store.copy_of(id).is_some() { 0 } else { package.size() };
         let Some(rest) = budget.checked_sub(cost) else { return Ok(None) };
         *budget = rest;
         let lease: Option<Lease> = self.leases.hold_package(&package)?;
-        // A collection looks for leases after it has withdrawn a package, so one of the two sees the other.
+        // Recheck after leasing: `gc` withdraws first and then looks for leases, so one side sees the other.
         if lease.is_none() || self.package(id)?.is_none_or(|current| current.h1 != package.h1) {
             return Ok(None);
         }
@@ -85,7 +85,7 @@ impl Copies {
         Ok(self.store.copy_of(id).map(|_| Record::of(&package)))
     }
 
-    /// Returns whether there was damage.
+    /// Creates or repairs the package's shared copy. Returns whether it was damaged.
     fn ensure_copy(&self, package: &Package, check: Check) -> Result<bool, StoreError> {
         let damage: Option<String> = self.store.ensure_copy(&self.current()?, package, check)?;
         if let Some(damage) = &damage {
@@ -99,7 +99,7 @@ impl Copies {
         self.ensure_copy(&package, Check::Thorough).inspect_err(|error| tracing::warn!("{error}")).unwrap_or(false)
     }
 
-    /// Lets the command that this process becomes go on holding what is held now.
+    /// Keeps the current leases across the exec of the client.
     pub fn pass_on_leases(&self) {
         if let Err(error) = self.leases.keep_across_exec() {
             tracing::warn!("{error}");

@@ -1,4 +1,4 @@
-//! What the wrapper does about an `init`, and which packages it looks for. Everything here is a pure function of the inputs.
+//! Pure functions that decide what the wrapper does about an `init`, and which packages it looks for.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -10,7 +10,7 @@ use crate::terraform::config::{CACHE_VARIABLE, Client, Config, NO_MOUNT_VARIABLE
 use crate::terraform::lockfile::Locked;
 use crate::terraform::project::Hint;
 
-/// Why the wrapper asks no source during an `init`. The client then gets only the stored packages that its lock file vouches for.
+/// Why the wrapper asks no source in an `init`, and offers only stored packages that the lock file vouches for.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub enum Reason {
     #[error("{CACHE_VARIABLE} is not set; set it to the mount, or set {NO_MOUNT_VARIABLE}=1")]
@@ -31,7 +31,7 @@ pub enum Reason {
     PluginDir,
     #[error("with -from-module, the configuration is not there yet")]
     FromModule,
-    /// Such a provider runs before the wrapper could check it, and the client asks the user only about one that it has downloaded.
+    /// Such a provider runs before the wrapper can check it, and the client prompts only for one that it downloaded.
     #[error("a state_store provider runs during init")]
     StateStore,
     #[error("the wrapper does not follow trust_all_hashes")]
@@ -49,7 +49,7 @@ pub struct Inputs {
     pub hint: Hint,
     /// The providers in `TF_REATTACH_PROVIDERS`, which are running already.
     pub unmanaged: Vec<Address>,
-    /// What could not be opened or read. The field for it has a default in its place.
+    /// Failures to open or read an input. The field for that input holds its default.
     pub faults: Vec<Reason>,
 }
 
@@ -76,14 +76,14 @@ pub fn decide(Inputs { init, has_directory, release, config, hint, faults, .. }:
     reasons.next().map_or(Decision::Assist, Decision::StandAside)
 }
 
-/// How sure it is that the client will install a provider.
+/// How likely the client is to install a provider.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Need {
-    /// The configuration names it.
+    /// The configuration names the provider.
     Named,
-    /// The lock file names it, and a module that has not been read may do so too.
+    /// The lock file names the provider, and a module that has not been read may need it.
     Likely,
-    /// The client will drop it from the lock file, unless the state needs it. That is worth no download.
+    /// The client will drop the provider from the lock file unless the state needs it, so it is not worth a download.
     Unlikely,
 }
 
@@ -116,7 +116,7 @@ impl Inputs {
         self.entry(address).or_else(inherited).filter(|_| !self.init.upgrade).map(|entry| &entry.version)
     }
 
-    /// Whether the hint has all that the configuration will name.
+    /// Whether the hint already has every provider and constraint that the client will see.
     pub fn is_hint_final(&self) -> bool {
         self.hint.is_complete && !self.hint.has_remote_modules
     }
@@ -143,7 +143,7 @@ pub fn wants(inputs: &Inputs, decision: &Decision) -> Vec<Want> {
             _ => {}
         }
     }
-    // A cached package would win over the one in that directory.
+    // Offer nothing with `-plugin-dir`: a cached package would win over the one in that directory.
     for Locked { address, version, .. } in inputs.locked.iter().filter(|_| !init.has_plugin_dir) {
         let is_terraforms: bool = inputs.release.client == Client::OpenTofu && address.host.as_str() == DEFAULT_HOST;
         let is_unlikely: bool = init.upgrade || inputs.is_hint_final() || is_terraforms;
@@ -152,7 +152,7 @@ pub fn wants(inputs: &Inputs, decision: &Decision) -> Vec<Want> {
         }
     }
     let is_overridden = |address: &Address| inputs.release.skips_overridden && config.overridden.contains(address);
-    // With no file, the client succeeds at once and touches nothing.
+    // With no configuration files, the client succeeds at once and touches nothing.
     wants.retain(|want| hint.has_files && !is_overridden(&want.address) && !inputs.unmanaged.contains(&want.address));
     wants
 }

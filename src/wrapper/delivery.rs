@@ -1,4 +1,4 @@
-//! Carrying a package's bytes: from its source to a temporary file, and from there or from a directory to a store.
+//! Moves a package's bytes from its source to a temporary file, and from there into a store.
 
 use std::fs::File;
 use std::io::{self, BufWriter, Seek, Write};
@@ -18,7 +18,7 @@ fn failed(cause: impl ToString) -> InboxError {
     InboxError::Failed(cause.to_string())
 }
 
-/// The start of a zip id that holds an `ETag`, which means something only to the server that gave it.
+/// The prefix of a zip id that holds an `ETag`. Identifies the source, since an `ETag` means nothing to other servers.
 pub fn etag_prefix(found: &Found) -> String {
     format!("etag:{:016x}:", found.key)
 }
@@ -26,7 +26,7 @@ pub fn etag_prefix(found: &Found) -> String {
 pub struct Zip {
     file: File,
     pub digest: Digest,
-    /// For a source that gives no hash. It is empty if the server gives no `ETag` either.
+    /// The `ETag`, set only if the source gives no hash. Empty if the server gives no `ETag` either.
     etag: Option<String>,
 }
 
@@ -57,7 +57,7 @@ impl Zip {
         Ok(File::open(path).and_then(hash).map_err(unreadable)?)
     }
 
-    /// Downloads it, or opens it in a filesystem mirror.
+    /// Downloads the zip, or opens it in a filesystem mirror.
     pub fn get(found: &Found, progress: &dyn Progress) -> Result<Self, FetchError> {
         let (http, offer) = match &found.place {
             Place::Local(source) => return Self::open(&source.path),
@@ -69,7 +69,7 @@ impl Zip {
         Ok(Self { file, digest, etag: (!offer.has_hash()).then(|| etag.unwrap_or_default()) })
     }
 
-    /// Has the store unpack it, and returns its hashes.
+    /// Sends the zip to the store to be unpacked, and returns its hashes.
     pub fn send(&self, id: &PackageId, connection: &mut Connection) -> Result<Record, InboxError> {
         let mut writer: BufWriter<&mut Connection> = BufWriter::with_capacity(1 << 20, connection);
         (&self.file).rewind().and_then(|()| io::copy(&mut &self.file, &mut writer)).and_then(|_| writer.flush())?;
@@ -89,7 +89,7 @@ impl Zip {
     }
 }
 
-/// Unpacks a package under `parent`, by way of a temporary store that `send` delivers it to. So it meets the same checks.
+/// Unpacks a package under `parent`. `send` delivers it to a temporary store, so that the usual checks apply.
 pub fn unpack_privately<E: From<InboxError>>(
     id: &PackageId,
     parent: &Path,

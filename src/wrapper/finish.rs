@@ -26,7 +26,7 @@ pub struct Finisher<'a> {
 
 /// Leaves the project as a failed `init` does.
 pub fn undo(Session { workdir, journal, .. }: &Session) {
-    // The client may have got as far as installing its providers, and other commands can then use those that are locked.
+    // The client may have installed providers before it failed. Keep the links that the old lock file vouches for.
     let locked: Vec<Locked> = journal.lock.original_entries();
     let is_locked =
         |id: &PackageId| locked.iter().any(|entry| journal.offered.get(id).is_some_and(|h1| entry.hashes.contains(h1)));
@@ -41,7 +41,7 @@ impl Finisher<'_> {
         Wanted::new(&entry.address, &entry.version, &self.session.journal.release.platform).ok()
     }
 
-    /// The entries of the lock file now. If a newer client's file cannot be read, its links tell what it has taken from the cache.
+    /// The lock file's current entries, and whether it was readable. If not, the client's links give the entries.
     fn entries(&self) -> (Vec<Locked>, bool) {
         let of_link = |id: PackageId| {
             let hashes: Vec<String> = vec![self.session.journal.offered.get(&id)?.clone()];
@@ -54,8 +54,8 @@ impl Finisher<'_> {
         }
     }
 
-    /// Makes the lock file and the links what the bare client would have left. `checked` holds the packages that have been checked
-    /// in this `init`, and then those that the client took. With an error, the bare client would have failed, and all is undone.
+    /// Leaves the lock file and links as the bare client would. `checked` holds the packages checked so far, and on
+    /// return those that the client took. An error means that the bare client would have failed, and undoes everything.
     pub fn finish(&self, checked: &mut Vec<Supplied>, is_recovery: bool) -> Result<()> {
         self.try_finish(checked, is_recovery).inspect_err(|_| undo(self.session))
     }
@@ -85,7 +85,7 @@ impl Finisher<'_> {
             else {
                 continue;
             };
-            // Since the kill, somebody may have put another lock file there.
+            // Skip an entry that the killed client did not write: the lock file may have been replaced since.
             if is_recovery && entry.hashes != [h1.clone()] {
                 continue;
             }
@@ -116,7 +116,7 @@ impl Finisher<'_> {
         Ok(())
     }
 
-    /// Checks a package that the client took on trust, and links to the source's own bytes if those are others.
+    /// Checks a package that the client took on trust, and relinks to the source's bytes if they differ.
     fn check<'c>(
         &self,
         entry: &Locked,
@@ -125,7 +125,7 @@ impl Finisher<'_> {
         checked: &'c mut Vec<Supplied>,
     ) -> Result<&'c Supplied> {
         let (id, supplier) = (&wanted.id, self.supplier.as_ref().context("there is no store to check it by")?);
-        // The client has locked the hash of what a disk has damaged.
+        // If the client locked another `h1:` than the one offered, it hashed a corrupt copy. Try to repair the copy.
         let is_damaged: bool = !entry.hashes.contains(h1) && !supplier.caches.repair(id);
         let known: Option<usize> = checked.iter().position(|supplied| supplied.wanted.id == *id);
         if let Some(supplied) = known.map(|index| checked.swap_remove(index)).filter(|_| !is_damaged) {

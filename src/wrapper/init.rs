@@ -29,15 +29,15 @@ use crate::terraform::address::Address;
 use crate::terraform::config::{self, Config};
 use crate::terraform::lockfile::{self, Locked};
 
-/// `init`s that share a lock file or a data directory take turns. The other may be waiting at a prompt, so after this long they
-/// overlap, as bare clients do.
+/// How long to wait for another `init` with the same lock file or data directory. The other may be stuck at a prompt,
+/// so after the timeout both run at once, as bare clients do.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub fn lock_workdir(workdir: &Workdir) -> Option<File> {
     scratch::lock_directories(&[&workdir.project, &workdir.data], LOCK_TIMEOUT, "init in this directory")
 }
 
-/// Returns the client's status, or `None` if this process is to become the client. An error fails the `init`.
+/// Returns the client's status, or `None` if the caller should exec the client. An error fails the `init`.
 pub fn run(call: &Call<'_>, init: Init) -> Result<Option<ExitStatus>> {
     let workdir: &Workdir = &call.workdir;
     let workdir_lock: Option<File> = lock_workdir(workdir);
@@ -56,10 +56,10 @@ pub fn run(call: &Call<'_>, init: Init) -> Result<Option<ExitStatus>> {
         Decision::StandAside(reason) => tracing::warn!("leaving this init to {}: {reason}", call.program.name()),
         Decision::Assist => {}
     }
-    // `-from-module` needs an empty project, and overlooks a data directory only under its usual name.
+    // `-from-module` needs an empty project, and ignores a data directory only if it is named `.terraform`.
     let home: PathBuf =
         if inputs.init.copies_a_module { workdir.project.join(USUAL_NAME) } else { workdir.data.clone() };
-    // The client can install nothing where the wrapper cannot write.
+    // If the wrapper cannot write there, the client cannot install there either, so just exec it.
     let Ok(mut session) = Session::begin(workdir, &home) else { return Ok(None) };
     let config: Option<&Arc<Config>> = (decision == Decision::Assist).then_some(&inputs.config);
     let run = Run { call, inputs: &inputs, cache: cache.as_ref().ok(), config };
@@ -83,8 +83,8 @@ fn read_inputs(call: &Call<'_>, init: Init, cache_fault: Option<&Reason>) -> Inp
     Inputs { has_directory: call.workdir.project.is_dir(), unmanaged, init, release, config, locked, hint, faults }
 }
 
-/// Finishes each `init` of this project whose wrapper was killed. What it downloaded is not shared, because a checkout can hold a
-/// forged session. Hashes that were added ahead of the client are taken back if another `init` follows, which may fail.
+/// Finishes each `init` here whose wrapper was killed. Its downloads are not shared: a checkout can hold a forged
+/// session. With `is_init`, hashes that only the wrapper added are undone, since the new `init` may fail.
 pub fn recover(call: &Call<'_>, is_init: bool) {
     for session in Session::abandoned(&call.workdir) {
         let release: &Release = &session.journal.release;
@@ -113,7 +113,7 @@ struct Run<'a> {
     call: &'a Call<'a>,
     inputs: &'a Inputs,
     cache: Option<&'a Caches>,
-    /// `None` when the wrapper stands aside.
+    /// `None` when the wrapper leaves this `init` to the client, and asks no source.
     config: Option<&'a Arc<Config>>,
 }
 
@@ -143,11 +143,11 @@ impl Run<'_> {
         if has_failed {
             finish::undo(session);
         }
-        // What follows can take long.
+        // Let signals end this process again, since the checks below can take long.
         forwarder.release();
         let status: ExitStatus = status.map_err(|error| self.call.program.cannot_run(error))?;
         if has_failed {
-            // The client may have failed on a shared copy that a disk has damaged, which only a hash shows.
+            // The client may have failed on a corrupt shared copy, which only rehashing detects.
             let repair = |supplied: &&Supplied| self.cache.is_some_and(|caches| caches.repair(&supplied.wanted.id));
             if status.code().is_some() && offer.checked.iter().filter(repair).count() > 0 {
                 tracing::warn!("run init again");
@@ -160,7 +160,7 @@ impl Run<'_> {
         Ok(status)
     }
 
-    /// Has the store take over what the client downloaded, and tells of each package that is not shared.
+    /// Moves what the client downloaded into the store, and warns of each package that is not shared.
     fn share(&self, supplier: &Supplier<'_>, offer: &Offer) {
         for Supplied { wanted, warnings, .. } in &offer.checked {
             warnings.iter().for_each(|warning| tracing::warn!("{}: {warning}", wanted.id));
@@ -168,7 +168,7 @@ impl Run<'_> {
         let program: String = self.call.program.name().to_string();
         let installs: Vec<(PackageId, PathBuf)> = supplier.session.installs();
         let has_installs: bool = !installs.is_empty();
-        // What `-plugin-dir` names may be a local build under a release's name.
+        // Share nothing from `-plugin-dir`, which may hold a local build under a release's name.
         for (id, directory) in installs.into_iter().filter(|_| !self.inputs.init.has_plugin_dir) {
             match offer.left.iter().find(|(address, _)| address.to_string() == id.address()) {
                 None | Some((_, SupplyError::LocalBuild)) => {}

@@ -14,12 +14,12 @@ use crate::terraform::config;
 use crate::terraform::programs::is_client_name;
 
 fn this_program() -> Result<PathBuf> {
-    // macOS gives the path that was typed, which may be a link.
+    // On macOS, `current_exe` returns the path that was typed, which may be a symlink.
     let resolved = |path: PathBuf| path.canonicalize().unwrap_or(path);
     std::env::current_exe().map(resolved).context("cannot find the path of providerfs itself")
 }
 
-/// `PATH`, with a directory of wrappers in front. Returns `None` if there is no client on it.
+/// Returns `PATH` with a directory of wrappers in front, or `None` if `PATH` has no client.
 ///
 /// The directory has only the names that `PATH` has, since tools choose a client by which names exist.
 pub fn path_with_wrappers() -> Result<Option<OsString>> {
@@ -37,7 +37,7 @@ pub fn path_with_wrappers() -> Result<Option<OsString>> {
     path.map(Some).with_context(|| format!("{} has a colon in it; set XDG_CACHE_HOME to another", scratch.display()))
 }
 
-/// A wrapper for a client that is named by its path. Returns `None` if that needs none, or is no program.
+/// Makes a wrapper for a client named by its path. Returns `None` for a bare name, a wrapper or a non-executable.
 pub fn for_named_client(client: &Path) -> Result<Option<PathBuf>> {
     let Some(name) = client.file_name().filter(|name| *name != client) else { return Ok(None) };
     if !config::is_program(client) || is_wrapper(client) {
@@ -54,7 +54,7 @@ pub fn for_named_client(client: &Path) -> Result<Option<PathBuf>> {
     Ok(Some(wrapper))
 }
 
-/// Puts wrappers with these names into a directory. With `copy`, they lead to a copy of providerfs beside them.
+/// Creates wrappers with these names in `directory`. With `copy`, they link to a copy of providerfs beside them.
 pub fn install(directory: &Path, names: &BTreeSet<OsString>, copy: bool) -> Result<()> {
     for link in names.iter().map(|name| directory.join(name)) {
         if link.exists() && !is_wrapper(&link) {

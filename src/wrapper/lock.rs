@@ -1,4 +1,4 @@
-//! The project's lock file as it was found, the hashes that the wrapper adds to it before the client runs, and putting it back.
+//! Backs up the project's lock file, adds hashes to it before the client runs, and restores it.
 //!
 //! Every write is one rename, and adds only hashes that the bare client would add. So wherever the wrapper
 //! is killed, the file is whole and trusts no more than the client's own would.
@@ -15,9 +15,9 @@ use crate::sys;
 use crate::terraform::config;
 use crate::terraform::lockfile::{self, FILE_NAME, LockError, Locked};
 
-/// A second name for the original file, while the amended one stands in its place.
+/// The backup of the original lock file, kept while the amended file is in place. [`lockfile::sweep`] deletes it too.
 ///
-/// An `init` that overlaps with this one relies on the added hashes. It deletes this name, and they then stay.
+/// An overlapping `init` relies on the added hashes, so it deletes the backup to keep them from being undone.
 const BACKUP_NAME: &str = ".providerfs-lock-original";
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -32,7 +32,7 @@ struct Original {
     text: String,
     mode: u32,
     owner: (u32, u32),
-    /// Where it led, if it was a symlink.
+    /// The symlink's target, if the lock file was a symlink.
     target: Option<PathBuf>,
 }
 
@@ -41,7 +41,7 @@ fn text_in(project: &Path) -> Option<String> {
     (!config::is_stream(&path)).then(|| std::fs::read_to_string(path).ok())?
 }
 
-/// A missing file has no entries.
+/// Reads the entries of the project's lock file. A missing file has none.
 pub fn entries_in(project: &Path) -> Result<Vec<Locked>, LockError> {
     let path: PathBuf = project.join(FILE_NAME);
     if config::is_stream(&path) {
@@ -91,7 +91,7 @@ impl LockBackup {
         }
     }
 
-    /// Puts back what was found, if the wrapper or the client has changed it.
+    /// Restores the original lock file, if the wrapper or the client has changed it.
     pub fn restore(&self, project: &Path) -> io::Result<()> {
         let path: PathBuf = project.join(FILE_NAME);
         match (self.writer(project), &self.original) {

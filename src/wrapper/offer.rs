@@ -1,8 +1,8 @@
 //! Which packages the client finds in its private cache. Nothing here changes the project.
 //!
-//! The packages that the lock file or the hint names are checked first, and downloaded if need be. Some other stored ones are
-//! offered unchecked, because the state or a remote module can name any provider. Whichever of those the client takes is
-//! checked after it has run, and no provider runs before that.
+//! The packages that the lock file or the hint names are checked first, and downloaded if need be. Some other stored
+//! ones are offered unchecked, because the state or a remote module can name any provider. Whichever of those the
+//! client takes is checked after it has run, and no provider runs before that.
 
 use std::collections::HashSet;
 
@@ -19,8 +19,8 @@ use crate::terraform::config::{Location, Method};
 
 /// The most packages that are offered unchecked. Each costs the wrapper and the client a fraction of a millisecond.
 const MOST_UNCHECKED: usize = 64;
-/// With no mount, a package can be offered only once it has a shared copy. An `init` makes at most so many bytes of copies that
-/// it may not need.
+/// The most bytes of shared copies that one `init` makes for unchecked packages, which it may not need. Without a
+/// mount, a package can be offered only once it has a shared copy.
 const COPY_BUDGET: u64 = 256 << 20;
 
 /// A package that may be offered unchecked, and where it is.
@@ -49,10 +49,10 @@ pub struct Offerer<'a> {
 }
 
 impl Offerer<'_> {
-    /// Fails if the client is sure to take a blocked release.
+    /// Prepares the packages to offer. Fails if the client is sure to take a blocked release.
     pub fn offer(&self, wants: &[Want]) -> Result<Offer, Blocked> {
         let Inputs { init, release, .. } = self.inputs;
-        // With a read-only lock file, the client would not tell what it has taken.
+        // With a read-only lock file, the client would not record which unchecked packages it took.
         let may_trust: bool = self.supplier.sources.is_some() && !init.readonly;
         let caches = self.supplier.caches.all().filter(|_| may_trust);
         let mut recent: Vec<Recent<'_>> =
@@ -117,7 +117,7 @@ impl Offerer<'_> {
         if self.inputs.hint.is_complete || self.supplier.caches.find(&newest.id, |_| true).is_some() {
             return Ok(Some(newest));
         }
-        // A module that has not been read may want an older version, so the guess is worth a download only in a cold store.
+        // An unread module may need an older version, so prefer a stored one that fits to downloading the newest.
         let name: String = address.to_string();
         let stored: Vec<Version> = recent
             .iter()
@@ -137,11 +137,12 @@ impl Offerer<'_> {
         {
             return Some(Offline::Mirror);
         }
-        // The client's record of `-plugin-dir` would replace the user's.
+        // The client records `-plugin-dir` in `plugin_path`, so use that flag only if the user has no record there.
         (!session.workdir.plugin_path().exists()).then_some(Offline::PluginDir)
     }
 
-    /// A client asks for the list of versions even when everything is locked and cached. It runs only once, so this asks first.
+    /// Whether a source is down and the client should run offline. The client lists versions even when everything is
+    /// locked and cached, and runs only once, so the wrapper makes those requests first.
     fn is_outage(&self, way: Offline, sources: &Sources, wants: &[Want], offer: &Offer) -> bool {
         let is_locked = |wanted: &Wanted| !self.inputs.hashes(&wanted.address, &wanted.version).is_empty();
         let locked: Vec<&Wanted> =
@@ -157,8 +158,8 @@ impl Offerer<'_> {
             locked.iter().copied().zip(parallel::map(&locked, ask)).collect();
         let failures: Vec<(&Wanted, FetchError)> =
             answers.into_iter().filter_map(|(one, answer)| Some((one, answer.err()?))).collect();
-        // An entry that nothing in sight names may be one that the client is about to drop, from a registry that has closed.
-        // `-plugin-dir` would then cut it off from the sources that are up, unless one mirror is its only source.
+        // A locked provider that the hint lacks may be left over from a closed registry. Its failure counts only if all
+        // fail and going offline is harmless: `-plugin-dir` cuts off every source, which is fine for a lone mirror.
         let methods: &[Method] = self.inputs.config.methods.as_deref().unwrap_or_default();
         let is_harmless: bool =
             way == Offline::Mirror || matches!(methods, [Method { location: Location::Network(_), .. }]);
@@ -170,7 +171,7 @@ impl Offerer<'_> {
     fn add_unchecked(&self, sources: &Sources, wants: &[Want], mut recent: Vec<Recent<'_>>, offer: &mut Offer) {
         let guessed: Vec<String> =
             wants.iter().filter(|want| !want.is_locked).map(|want| want.address.to_string()).collect();
-        // A remote module may lower the version of a provider that the hint names.
+        // Put other versions of the guessed providers first, since a remote module may need an older one.
         recent.sort_by_key(|(id, _)| !guessed.iter().any(|address| address == id.address()));
         let mut budget: u64 = if self.inputs.locked.is_empty() || !guessed.is_empty() { COPY_BUDGET } else { 0 };
         let may_offer = |id: &PackageId| {

@@ -1,4 +1,4 @@
-//! The lock file that the bare client would have left, as a pure function of the one that the wrapped client has left.
+//! Pure functions that turn the wrapped client's lock file into the one that the bare client would have left.
 
 use std::collections::BTreeMap;
 
@@ -7,12 +7,12 @@ use serde::{Deserialize, Serialize};
 use crate::terraform::address::{Address, Constraint};
 use crate::terraform::lockfile::Locked;
 
-/// A client that writes a lock file renews the `constraints` of each provider that it installs, but not of one that it finds
-/// installed. These are the addresses of the latter.
+/// The addresses of providers that a client skips as already installed. When it writes the lock file, it updates
+/// `constraints` only for the providers that it installs.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Skipped {
     pub by_bare_client: Vec<String>,
-    /// These include the providers that the wrapper has linked ahead.
+    /// Includes the providers that the wrapper linked before the client ran.
     pub by_wrapped_client: Vec<String>,
 }
 
@@ -20,7 +20,7 @@ pub struct Skipped {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Writer {
     Nobody,
-    /// It added hashes, and the client then saw nothing to change.
+    /// The wrapper added hashes, and the client then saw nothing to change.
     Wrapper,
     Client,
 }
@@ -41,8 +41,8 @@ pub fn add_hashes(entry: &mut Locked, hashes: &[String]) {
     }
 }
 
-/// `answers` has the source's hashes, the `h1:` first, for each provider that the client took from the cache on trust.
-/// `constraints` reads the configuration, and gives `None` if it cannot be sure of them.
+/// Returns the corrected entries. `answers` has the source's hashes, `h1:` first, for each provider that the client
+/// took on trust. `constraints` reads them from the configuration, and returns `None` if it cannot be sure.
 pub fn reconcile(
     after: &[Locked],
     writer: Writer,
@@ -60,7 +60,7 @@ pub fn reconcile(
     let mut entries: Vec<Locked> = after.to_vec();
     for entry in &mut entries {
         if let Some(hashes @ [h1, ..]) = answers.get(&entry.address).map(Vec::as_slice) {
-            // The client has locked other bytes than the source has.
+            // The client locked a package that differs from the source's, so drop its hashes.
             if !entry.hashes.contains(h1) {
                 entry.hashes.clear();
             }
@@ -82,7 +82,7 @@ mod tests {
         let text = "provider \"h.io/n/a\" {\nversion = \"1.0.0\"\nconstraints = \"< 2.0.0\"\nhashes = [\"h1:a\"]\n}\n";
         let after = crate::terraform::lockfile::parse(text).unwrap();
         let address = &after[0].address;
-        // Who wrote, the source's answer, who skips the entry (bare, wrapped), whether the hint is complete, and the result.
+        // Columns: writer, the source's answer, who skips the entry (bare, wrapped), is the hint complete, result.
         let table = [
             (Writer::Client, "", (false, false), true, "< 2.0.0 h1:a"),
             (Writer::Client, "h1:a zh:1 zh:2", (false, false), true, "< 2.0.0 h1:a zh:1 zh:2"),

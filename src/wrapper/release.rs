@@ -17,27 +17,27 @@ use crate::terraform::config::Client;
 use crate::terraform::programs::is_client_name;
 use crate::terraform::project::Dialect;
 
-/// The real clients are larger than this, and the shims that bear their names are smaller.
+/// The size that tells a real client, which is larger, from a shim with the same name.
 const LEAST_CLIENT_SIZE: u64 = 40 << 20;
 
-/// All that differs between the clients' releases. One that is newer than this table is treated as the newest in it.
+/// What differs between client releases. An unknown newer release is treated as the newest known one.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Release {
     pub client: Client,
-    /// The client's own, which under emulation is not this machine's.
+    /// The client's platform, which under emulation is not this machine's.
     pub platform: Platform,
     has_tests: bool,
     has_tofu_files: bool,
-    /// OpenTofu's new installer differs in four ways that matter here:
+    /// Whether the client has OpenTofu 1.10's installer, which differs in four ways that matter here:
     ///
     /// - It hashes a cached package once, where the old one does so three times.
     /// - It renews the `constraints` of a provider that is installed already.
     /// - It locks those of a mirror's hashes that match the zip.
     /// - It keeps the version that a Terraform lock file has for a `hashicorp` provider.
     pub has_new_installer: bool,
-    /// It locks the hashes that its registry lists for other platforms.
+    /// Whether the client locks the hashes that its registry lists for other platforms.
     pub locks_listed_hashes: bool,
-    /// It does not install a provider that is in `dev_overrides`.
+    /// Whether the client skips installing a provider that is in `dev_overrides`.
     pub skips_overridden: bool,
 }
 
@@ -65,7 +65,7 @@ impl Release {
         }
     }
 
-    /// Asks the program. A real client's answer is cached, but a shim's depends on where it runs.
+    /// Runs `version`. Only a real client's answer is cached, because a shim's depends on where it runs.
     pub fn of(program: &Program, chdir: Option<&Path>) -> Option<Self> {
         let cache: Option<PathBuf> = cache_file(program);
         if let Some(release) = cache.as_ref().and_then(|path| serde_json::from_slice(&std::fs::read(path).ok()?).ok()) {
@@ -73,14 +73,14 @@ impl Release {
         }
         let answer: Vec<u8> = version_command(program, chdir).output().ok()?.stdout;
         let release: Self = Self::parse(&String::from_utf8_lossy(&answer))?;
-        // A host where each job brings its own client may never run `gc`.
+        // Sweep old answers here, because a host where each job brings its own client may never run `gc`.
         cache.iter().for_each(|_| scratch::sweep(Limits::MIN_IDLE, None));
-        // A file that is cut short does not parse, and only costs another question.
+        // The write need not be atomic: a truncated file fails to parse, and `version` runs again.
         let _ = cache.map(|path| std::fs::write(path, serde_json::to_vec(&release)?));
         Some(release)
     }
 
-    /// The answer has words such as `Terraform v1.15.5`, and then `on linux_amd64`. A shim may print others before them.
+    /// Parses output such as `Terraform v1.15.5` and then `on linux_amd64`. A shim may print other words first.
     fn parse(answer: &str) -> Option<Self> {
         let words: Vec<&str> = answer.split_whitespace().collect();
         let named = |(index, pair): (usize, &[&str])| match pair {
@@ -103,7 +103,7 @@ impl Release {
     }
 }
 
-/// `version` gets none of the input, the flags and the files that are meant for `init`, since any of those can be a pipe.
+/// Builds the `version` command, without the stdin, flags and files meant for `init`: any of those can be a pipe.
 fn version_command(program: &Program, chdir: Option<&Path>) -> Command {
     let chdir = chdir.into_iter().map(|directory| [OsString::from("-chdir"), directory.into()].join("=".as_ref()));
     let mut command: Command = program.command(&chdir.chain(["version".into()]).collect::<Vec<OsString>>());
@@ -115,7 +115,7 @@ fn version_command(program: &Program, chdir: Option<&Path>) -> Command {
     command
 }
 
-/// Where this very file's answer is kept, if it is a real client.
+/// The file that caches the `version` answer of this exact binary. Returns `None` for a shim.
 fn cache_file(program: &Program) -> Option<PathBuf> {
     let path: PathBuf = program.path.canonicalize().ok().filter(|path| path.file_name().is_some_and(is_client_name))?;
     let file = path.metadata().ok().filter(|file| file.len() >= LEAST_CLIENT_SIZE)?;

@@ -1,7 +1,7 @@
-//! Keeping a working directory in working order for any command but `init`.
+//! Repairs a working directory's provider links before any command but `init`.
 //!
-//! A link stops leading to its provider after a collection, in another job, or under another home. The wrapper then supplies what the
-//! lock file names, and repairs the link. So a saved plan outlives its store. It also checks and holds the shared copies that the
+//! A link can break after `gc`, in another job, or under another home. The wrapper then gets what the lock file names
+//! and repairs the link, so a saved plan outlives its store. It also checks and leases the shared copies that the
 //! project links to, because no mount sees the client use those.
 
 use std::fs::File;
@@ -22,14 +22,14 @@ use crate::package::PackageId;
 use crate::sys;
 use crate::terraform::lockfile::Locked;
 
-/// Returns what must be kept until this process becomes the client. A failure only warns, and leaves the client to say what it lacks.
+/// Repairs broken links, and only warns on failure. Returns the caches whose leases must be kept until the exec.
 pub fn restore(call: &Call<'_>) -> Vec<Caches> {
     let mut held: Vec<Caches> = Vec::new();
     let links = call.workdir.links();
     let entries: Vec<Locked> =
         if links.is_empty() { Vec::new() } else { lock::entries_in(&call.workdir.project).unwrap_or_default() };
     for (id, target) in links {
-        // A project keeps its links to the versions that it has left behind.
+        // Skip leftover links to versions that are no longer locked.
         let Some(entry) = entries.iter().find(|entry| format!("{}@{}", entry.address, entry.version) == id.selector())
         else {
             continue;
@@ -82,7 +82,7 @@ fn supply_again(call: &Call<'_>, id: &PackageId, entry: &Locked, held: &mut Vec<
     let caches: Caches = if let Setting::Mount(_) = call.setting { call.open_caches() } else { call.open_own_store() }?;
     let release: Release = Release::newest(program.client_by_name());
     let wanted: Wanted = Wanted::new(&entry.address, &entry.version, &id.platform().unwrap_or_default().parse()?)?;
-    // A working directory that cannot be written still works once its link's target is back.
+    // Fall back to `TMPDIR`: a read-only working directory works again once its link's target is restored.
     let session: Session =
         Session::begin(workdir, &workdir.data).or_else(|_| Session::begin(workdir, &std::env::temp_dir()))?;
     let relink = || -> Result<()> {
@@ -93,7 +93,7 @@ fn supply_again(call: &Call<'_>, id: &PackageId, entry: &Locked, held: &mut Vec<
         match is_stored {
             true => sys::files::set_link(&workdir.path_of(id), &directory)?,
             false if directory.starts_with(session.path()) => workdir.move_in(id, &directory)?,
-            // Another command has restored it meanwhile.
+            // Another command has restored the package meanwhile.
             false => {}
         }
         Ok(())

@@ -1,4 +1,4 @@
-//! The user's own directory for what the wrapper can make again: its links, the clients' versions, and its locks.
+//! The user's scratch directory, for what can be recreated: wrapper links, cached client versions, and locks.
 
 use std::fs::{DirBuilder, File};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
@@ -15,7 +15,7 @@ use crate::terraform::config;
 pub const VERSION_PREFIX: &str = "version-";
 pub const WRAPPER_PREFIX: &str = "wrapper-";
 
-/// It is in the user's cache directory. A service with no home of its own gets one under `TMPDIR`.
+/// Returns the scratch directory, creating it in the user's cache directory or, failing that, under `TMPDIR`.
 pub fn directory() -> Result<PathBuf> {
     let cache: Option<PathBuf> =
         config::path_variable("XDG_CACHE_HOME").or_else(|| Some(config::home()?.join(".cache")));
@@ -26,13 +26,13 @@ pub fn directory() -> Result<PathBuf> {
         .context("there is no directory of your own for the wrapper; set XDG_CACHE_HOME to one")
 }
 
-/// The store for the packages that a shared mount may not have, and for a user who can have no other store.
+/// The path of the store for packages that a shared mount may not hold, and for a user who can have no other store.
 pub fn private_store() -> Result<PathBuf> {
     Ok(directory()?.join("store"))
 }
 
-/// Deletes the clients' versions that are older than `min_idle`, and the wrappers that lead nowhere. A shell may still use a wrapper
-/// for a named client that exists, so that goes only when it has not been asked for in `older_than`.
+/// Deletes cached client versions and dangling wrappers that are older than `min_idle`. A shell may still use a working
+/// wrapper for a client named by path, so that is deleted only if not requested within `older_than`.
 pub fn sweep(min_idle: Duration, older_than: Option<Duration>) {
     for path in
         directory().into_iter().flat_map(|scratch| scratch.read_dir()).flatten().flatten().map(|entry| entry.path())
@@ -53,9 +53,9 @@ pub fn sweep(min_idle: Duration, older_than: Option<Duration>) {
     }
 }
 
-/// Waits until no other wrapper of this user works in these directories. Returns `None` after the limit, or if there can be no lock.
+/// Locks these directories against this user's other wrappers. Returns `None` on timeout, or if locking fails.
 ///
-/// The lock is on one byte of a file here. A lock on the directory itself would wait for a caller that holds one, as in `flock . CMD`.
+/// Each lock is one byte of a scratch file. Locking the directory itself would wait for a caller's `flock . CMD`.
 pub fn lock_directories(directories: &[&Path], limit: Duration, other: &str) -> Option<File> {
     let file: File = File::options().append(true).create(true).open(directory().ok()?.join("locks")).ok()?;
     for path in directories.iter().flat_map(|path| sys::files::resolve(path)) {
@@ -65,7 +65,7 @@ pub fn lock_directories(directories: &[&Path], limit: Duration, other: &str) -> 
     Some(file)
 }
 
-/// Programs are run from here, so nobody else may be able to change it.
+/// Creates the directory, and returns whether only this user can write to it. Programs are run from there.
 fn make_own(path: &Path) -> bool {
     let _ = DirBuilder::new().recursive(true).mode(0o755).create(path);
     let is_own =

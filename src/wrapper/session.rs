@@ -1,7 +1,7 @@
 //! The directory that one wrapped `init` keeps in the data directory: the client's private cache, and a journal.
 //!
-//! The client links its providers into the private cache, so those links work even if the wrapper is killed. The journal lets the
-//! next wrapped command finish what such a wrapper has left. Several projects can share a data directory, so each `init` has its own.
+//! The client links its providers into the private cache, so the links work even if the wrapper is killed. The journal
+//! lets the next wrapped command finish the job. Each `init` has its own, as projects can share a data directory.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -21,10 +21,10 @@ use crate::terraform::config;
 const PREFIX: &str = ".providerfs-init-";
 const JOURNAL_NAME: &str = "journal.json";
 
-/// It is saved before the wrapper changes anything in the project.
+/// What is needed to finish or undo an `init`. Saved before the wrapper changes anything in the project.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Journal {
-    /// Which project this is about, where `TF_DATA_DIR` may be shared. Without that variable, the project may move.
+    /// The hash of the project's path, if `TF_DATA_DIR` is set and so may be shared. Otherwise the project may move.
     project: Option<String>,
     pub release: Release,
     pub test_directory: Option<PathBuf>,
@@ -42,9 +42,9 @@ pub struct Journal {
 /// How the client is made to take its list of versions from the private cache, in an outage.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub enum Offline {
-    /// As an implied mirror. It still asks the registries for every other provider.
+    /// Pass the cache as an implied mirror. The client still asks the registries for every other provider.
     Mirror,
-    /// As its `-plugin-dir`, where it would ignore such a mirror. It then asks no source at all.
+    /// Pass the cache as `-plugin-dir`, where an implied mirror would not work. The client then asks no source.
     PluginDir,
 }
 
@@ -52,7 +52,7 @@ pub struct Session {
     pub workdir: Workdir,
     pub journal: Journal,
     directory: LockedDirectory,
-    /// How many directories above it were made for it.
+    /// How many parent directories were created for `directory`.
     new_parents: usize,
 }
 
@@ -70,7 +70,7 @@ impl Session {
         std::fs::create_dir(session.cache()).map(|()| session)
     }
 
-    /// The sessions of this project whose wrappers were killed. One with no journal has changed nothing, and is deleted.
+    /// The sessions of this project whose wrappers were killed. Deletes any with no journal, which changed nothing.
     pub fn abandoned(workdir: &Workdir) -> Vec<Self> {
         let mut sessions: Vec<Self> = Vec::new();
         let parents: [PathBuf; 2] = [workdir.data.clone(), workdir.project.join(USUAL_NAME)];

@@ -1,4 +1,4 @@
-//! The changes that the wrapper makes before the client runs: the private cache, the lock file's missing hashes, and links.
+//! What the wrapper changes before the client runs: the private cache, the lock file's missing hashes, and links.
 
 use std::ffi::OsString;
 use std::io;
@@ -17,7 +17,7 @@ use crate::terraform::config::{self, CACHE_VARIABLE, MAY_BREAK_VARIABLE};
 use crate::terraform::lockfile::{self, Locked};
 use crate::{sys, text};
 
-/// Writes down the changes, and then makes them.
+/// Records the changes in the journal, and then makes them.
 pub fn set_up(session: &mut Session, inputs: &Inputs, offer: &Offer) -> io::Result<()> {
     write_journal(session, inputs, offer);
     session.save()?;
@@ -61,8 +61,8 @@ fn write_journal(Session { journal, workdir, .. }: &mut Session, inputs: &Inputs
         if !init.readonly && !was_installed {
             reconcile::add_hashes(entry, hashes);
         }
-        // The old installer hashes a package once if it finds its link made, and otherwise three times. But it drops
-        // unknown hashes only from an entry that it installs.
+        // The old installer hashes a package once if its link exists already, and otherwise three times. But it drops
+        // unknown hashes only from an entry that it installs, so such an entry is not linked ahead.
         let links_ahead: bool = *is_stored && !was_in_workdir && entry.unknown_hashes.is_empty();
         if !release.has_new_installer && (links_ahead || *was_in_workdir) {
             journal.linked.extend(links_ahead.then(|| wanted.id.clone()));
@@ -73,7 +73,7 @@ fn write_journal(Session { journal, workdir, .. }: &mut Session, inputs: &Inputs
     journal.lock.amended = (entries != *locked).then(|| lockfile::render(release.client.program(), &entries));
 }
 
-/// Gives the client its private cache, and tells it to trust that.
+/// Points the client at its private cache and tells it to trust the cache. In an outage, also takes it offline.
 pub fn point_at_cache(command: &mut Command, session: &Session) {
     let cache: PathBuf = session.cache();
     command.env(CACHE_VARIABLE, &cache).env(MAY_BREAK_VARIABLE, "1");

@@ -25,7 +25,7 @@ use crate::sys;
 use crate::terraform::config::Config;
 use crate::text::progress::Progress;
 
-/// A connection ends with the server that had it, and a collection may take a package as soon as it is there.
+/// Attempts to store a package. A server restart drops the connection, and `gc` may take a package as it arrives.
 const TRIES: usize = 3;
 
 #[derive(Debug, thiserror::Error)]
@@ -45,20 +45,20 @@ pub enum SupplyError {
 
 pub struct Supplied {
     pub wanted: Wanted,
-    /// Where its files are.
+    /// The directory with the package's files.
     pub directory: PathBuf,
     pub h1: String,
     /// The hashes that the client would add to the lock file, the `h1:` first. Some may be there already.
     pub hashes: Vec<String>,
-    /// Whether those cover every platform, as a registry's checksum file does.
+    /// Whether `hashes` covers every platform, as a registry's checksum file does.
     pub is_complete: bool,
-    /// Whether its files are in a store.
+    /// Whether the files are in a store.
     pub is_stored: bool,
-    /// Whether it came from the store, with no download.
+    /// Whether the package came from the store, with no download.
     pub is_hit: bool,
-    /// Whether the working directory had something under its name at that time.
+    /// Whether the working directory already had something at the package's path.
     pub was_in_workdir: bool,
-    /// What to tell the user, if the client takes it.
+    /// What to tell the user if the client takes the package.
     pub warnings: Vec<String>,
     /// On a mount, an open file keeps the package from being collected before the client has linked to it.
     _executable: Option<File>,
@@ -70,7 +70,7 @@ pub fn why_private(refusal: &InboxError) -> String {
 
 pub struct Supplier<'a> {
     pub caches: &'a Caches,
-    /// `None` when the wrapper stands aside.
+    /// `None` when the wrapper leaves this `init` to the client, and asks no source.
     pub sources: Option<Sources>,
     pub release: &'a Release,
     pub session: &'a Session,
@@ -78,7 +78,7 @@ pub struct Supplier<'a> {
 }
 
 impl<'a> Supplier<'a> {
-    /// Each supplier asks the sources afresh.
+    /// Starts with no cached answers, so each supplier asks the sources afresh.
     pub fn new(
         call: &Call<'a>,
         caches: &'a Caches,
@@ -90,7 +90,7 @@ impl<'a> Supplier<'a> {
         Self { caches, sources, release, session, progress: call.progress }
     }
 
-    /// A project's own mirror may hold a patched build under a release's name, which no other project should get.
+    /// Whether the provider is in `terraform.d/plugins`, where it may be a patched build that must not be shared.
     pub fn is_vendored(&self, id: &PackageId) -> bool {
         let has_it = |project: &Path| {
             project
@@ -102,8 +102,8 @@ impl<'a> Supplier<'a> {
         has_it(Path::new(".")) || has_it(&self.session.workdir.project)
     }
 
-    /// `locked` holds the lock file's hashes for this version. Returns `None` for a package that only a source could supply, if
-    /// the wrapper stands aside.
+    /// Gets a package ready and checks it. `locked` holds the lock file's hashes for this version. Returns `None` if
+    /// only a source could supply the package and `sources` is `None`.
     pub fn supply(&self, wanted: &Wanted, locked: &[String]) -> Result<Option<Supplied>, SupplyError> {
         let Wanted { id, address, .. } = wanted;
         if self.is_vendored(id) {
@@ -135,8 +135,8 @@ impl<'a> Supplier<'a> {
         }
     }
 
-    /// Supplies a package that the client has taken on trust. It is too late to leave a signature that only the client can check
-    /// to the client, so the registry's own word for the zip must do.
+    /// Supplies a package that the client has taken on trust. If the signing key is unsupported, it is too late to
+    /// leave the check to the client, so the zip hash in the registry's reply is used instead.
     pub fn confirm(&self, wanted: &Wanted) -> Result<Option<Supplied>, SupplyError> {
         let outcome: Result<Option<Supplied>, SupplyError> = self.supply(wanted, &[]);
         let Err(SupplyError::Fetch(FetchError::Remote(RemoteError::UnsupportedKey { key, zip, .. }))) = &outcome else {
@@ -155,7 +155,7 @@ impl<'a> Supplier<'a> {
         }))
     }
 
-    /// Downloads a package that the store has, but damaged.
+    /// Downloads a copy for this project alone, because the stored package is damaged.
     pub fn supply_privately(&self, wanted: &Wanted) -> Result<Option<Supplied>, SupplyError> {
         let Some(found) = self.sources.as_ref().map(|sources| sources.find(wanted)).transpose()? else {
             return Ok(None);
@@ -189,7 +189,7 @@ impl<'a> Supplier<'a> {
         })
     }
 
-    /// Gets what the source has now: from the store if that has it or takes it, and otherwise as a copy for this project alone.
+    /// Gets the source's current package: through the store if possible, and otherwise as a copy for this project.
     fn obtain(&self, wanted: &Wanted, found: &Found, locked: &[String]) -> Result<Supplied, SupplyError> {
         let mut zip: Option<Zip> = match &found.place {
             Place::Local(source) if source.form == Form::Unpacked => return Err(SupplyError::LocalBuild),
@@ -224,7 +224,7 @@ impl<'a> Supplier<'a> {
         Ok(self.with_answer(supplied, found, &record))
     }
 
-    /// Adds what the client would have learnt from the source.
+    /// Adds the hashes and the warning that the client would have got from the source.
     fn with_answer(&self, mut supplied: Supplied, found: &Found, record: &Record) -> Supplied {
         let Some(offer) = found.offer() else { return supplied };
         supplied.hashes.extend(offer.checksums.iter().cloned().chain(offer.digest.map(|digest| digest.zh())));
@@ -238,7 +238,7 @@ impl<'a> Supplier<'a> {
         Supplied { is_complete: !offer.checksums.is_empty(), ..supplied }
     }
 
-    /// Has the store hold what the source has. `zip` keeps a download, so that a refusal does not cost a second one.
+    /// Gets the source's package into the store. `zip` keeps the download for a retry or a private copy.
     fn share(
         &self,
         wanted: &Wanted,
@@ -252,21 +252,21 @@ impl<'a> Supplier<'a> {
             Ok(self.with_answer(self.hold(wanted, cache, &record)?, found, &record))
         };
         let home: Result<&Cache, InboxError> = self.caches.home(found.is_private());
-        // This comes first, so that a package which arrives from now on shows as a change.
+        // Read the record first, so that `claim` notices a package that arrives from now on.
         let before: Option<Record> = home.as_ref().ok().and_then(|cache| cache.record(&found.id).ok()?);
         if let Some((cache, record)) = self.caches.find(&found.id, |record| is_current(record, found, digest)) {
             return accept(cache, record);
         }
         let cache: &Cache = home?;
         let mut connection: Connection = cache.connect()?;
-        // If the store has had a zip already, each `init` that needs another downloads for itself, as the bare clients would.
+        // Only a package's first zip is claimed. After that each `init` downloads for itself, as bare clients do.
         let is_first: bool = before.as_ref().is_none_or(|record| record.zh.is_none());
         let heartbeat: Option<Heartbeat> = match self.sources.as_ref().filter(|_| is_first) {
             Some(sources) => cache.claim(&found.id, sources.job_of(wanted), before.as_ref())?,
             None => Some(Heartbeat::default()),
         };
         if let Some(record) = cache.record(&found.id)?.filter(|_| heartbeat.is_none()) {
-            // `init`s that ask at the same moment share an answer, even where the source gives nothing to check by.
+            // Accept the download that we waited for, even if the source gives no hash to check it by.
             let is_shared = |id: &String| id.starts_with(&delivery::etag_prefix(found));
             if record.origin.zip_ids_for(sys::user::uid()).any(is_shared) || is_current(&record, found, digest) {
                 return accept(cache, record);
@@ -283,7 +283,7 @@ impl<'a> Supplier<'a> {
     }
 }
 
-/// Has the zip published, if it passes the checks of `fetch`.
+/// Sends the zip to the store, and publishes it if it matches the source's hashes and the lock file's.
 fn deliver(found: &Found, zip: &Zip, locked: &[String], connection: &mut Connection) -> Result<Record, SupplyError> {
     let record: Record = zip.send(&found.id, connection)?;
     if let Some(offer) = found.offer() {

@@ -1,4 +1,4 @@
-//! Having the store take over a package that the client has downloaded for itself, so that no later `init` downloads it.
+//! Moves a package that the client downloaded itself into the store, so that no later `init` downloads it.
 
 use std::path::Path;
 
@@ -12,13 +12,13 @@ use crate::store::{Heartbeat, import};
 use crate::sys;
 use crate::terraform::lockfile::Locked;
 
-/// Stores the files in `directory`, and links the working directory to the store instead. With an error, they stay where they are.
+/// Stores the files in `directory`, and links the working directory to the store. On error the files stay in place.
 pub fn take_over(supplier: &Supplier<'_>, id: &PackageId, directory: &Path, program: &str) -> Result<(), InboxError> {
     let Supplier { caches, session, .. } = supplier;
     let Some(h1) = workdir::h1_of(id, directory).filter(|_| !supplier.is_vendored(id)) else { return Ok(()) };
     let answer: Option<(Option<String>, bool)> =
         fetch::contain(|| Ok::<_, FetchError>(ask(supplier, id, &h1))).ok().flatten();
-    // If the wrapper cannot ask the source, the client may have used credentials.
+    // If the wrapper cannot ask the source, treat the package as private: the client may have used credentials.
     let (zip_id, is_private): (Option<String>, bool) = answer.unwrap_or((None, true));
     let has_all = |record: &Record| {
         let is_known = |zip_id: &String| record.origin.zip_ids_for(sys::user::uid()).any(|known| known == zip_id);
@@ -45,11 +45,11 @@ pub fn take_over(supplier: &Supplier<'_>, id: &PackageId, directory: &Path, prog
     Ok(sys::files::set_link(&session.workdir.path_of(id), &cache.path_of(id))?)
 }
 
-/// What the source calls the zip that the client has downloaded, so that a later `init` can check the files with no download, and
-/// whether the package is private.
+/// Returns the source's id for the zip that the client downloaded, and whether the package is private, or `None` if the
+/// source cannot be asked. The id lets a later `init` check the files with no download.
 ///
-/// The source may have changed since, so its hash counts only if it is of these files, or the client has checked the zip by it.
-/// Otherwise the id is empty, and the wrapper downloads the zip when it next needs proof. `None` if the wrapper cannot ask this source.
+/// The source may have changed since, so its hash counts only if it matches these files, or the client checked the zip
+/// by it. Otherwise the id is empty, and the wrapper downloads the zip when it next needs proof.
 fn ask(
     Supplier { sources, session, release, .. }: &Supplier<'_>,
     id: &PackageId,
@@ -66,11 +66,11 @@ fn ask(
         entry.hashes.iter().any(|own| own == hash)
             && !reconcile::hashes_before(&before, entry).iter().any(|old| old == hash)
     };
-    // The client adds an `h1:` to a Mac lock only if the zip has one of its `zh:`.
+    // The client adds an `h1:` to a lock file from another platform only if the zip matches one of its `zh:`.
     let is_all_signed: bool =
         entry.hashes.iter().all(|hash| !hash.starts_with("zh:") || offer.checksums.contains(hash));
     let was_checked = |hash: &String| is_new(hash) || (entry.hashes.contains(hash) && is_new(h1) && is_all_signed);
     let hashes = offer.digest.map(|digest| digest.zh()).into_iter().chain(offer.hashes.iter().cloned());
-    // A `zh:` sorts after an `h1:`, and tells more.
+    // `max` prefers a `zh:`, which identifies the zip itself, to an `h1:`.
     Some((Some(hashes.filter(|hash| hash == h1 || was_checked(hash)).max().unwrap_or_default()), found.is_private()))
 }

@@ -1,7 +1,7 @@
-//! TFLint: which plugin directory it gets, and `--init` on a plain one.
+//! Wraps TFLint: chooses its plugin directory, and makes `--init` safe in a directory that is not a mount.
 //!
-//! TFLint writes a plugin in place, and counts any file with that name as installed. So each `--init` takes its
-//! turn, installs into a directory of its own, and has its plugins renamed into place when it has succeeded.
+//! TFLint writes a plugin in place, and counts any file with that name as installed. So each `--init` takes a lock,
+//! installs into a directory of its own, and has its plugins renamed into place when it has succeeded.
 
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
@@ -41,16 +41,16 @@ fn directory_of(arguments: &[OsString]) -> &Path {
     directory
 }
 
-/// Returns TFLint's status, unless this process becomes TFLint.
+/// Runs TFLint and returns its status, or execs it and does not return.
 pub fn run(mut program: Program, arguments: &[OsString], store: Option<&Path>) -> Result<ExitStatus> {
     let has = |flag: &str| arguments.iter().any(|word| word == flag);
     let (directory, is_recursive): (&Path, bool) = (directory_of(arguments), has("--recursive"));
-    // A wrapper further up may have taken this `--init` on, and set everything for it.
+    // An outer wrapper may already be handling this `--init`, and have set up the environment.
     let is_init: bool = has("--init") && program.take_on(directory);
     let (mut command, mut named): (Command, Option<PathBuf>) =
         (program.command(arguments), config::path_variable(TFLINT_VARIABLE));
     if let Some(mount) = named.as_ref().and_then(|path| path.canonicalize().ok()).filter(|path| cache::is_mount(path)) {
-        // TFLint never checks a plugin again, so it must not find another user's. And the variable would hide a project's own.
+        // Bypass the mount if other users may install (TFLint never rechecks a plugin), or if it hides a project's own.
         let has_guests: bool = live_mount::summary(&mount).is_none_or(|summary| summary.has_guests());
         if !has_guests && !has_own_plugins(directory, is_recursive) {
             return program.become_it(command);
@@ -70,7 +70,7 @@ pub fn run(mut program: Program, arguments: &[OsString], store: Option<&Path>) -
     init(&program, command, root, store)
 }
 
-/// With the variable unset, the directories that have no plugins of their own look in the home directory.
+/// Copies the mount's plugins to `~/.tflint.d/plugins`, where TFLint looks if a directory has none of its own.
 fn copy_home(mount: &Path) -> io::Result<()> {
     let root: PathBuf = config::home().ok_or(io::ErrorKind::NotFound)?.join(TFLINT_PLUGINS);
     plugins(mount)
@@ -80,7 +80,7 @@ fn copy_home(mount: &Path) -> io::Result<()> {
 }
 
 fn init(program: &Program, mut command: Command, root: Option<PathBuf>, store: Option<&Path>) -> Result<ExitStatus> {
-    // Without a turn, the renames still keep each plugin whole.
+    // If the lock times out, the renames still keep each plugin whole.
     let _lock: Option<File> =
         scratch::lock_directories(&[root.as_deref().unwrap_or(Path::new("/"))], LOCK_TIMEOUT, "tflint --init");
     let run = |command: Command| Forwarder::start()?.run(command);
@@ -102,7 +102,7 @@ fn init(program: &Program, mut command: Command, root: Option<PathBuf>, store: O
 }
 
 fn publish_all(private: &Path, root: &Path, store: Option<&Path>) -> Result<()> {
-    // A shared mount holds no plugins, but its rules cover them.
+    // A shared mount holds no plugins, but its block rules apply to them.
     let cache: Option<PathBuf> = config::path_variable(CACHE_VARIABLE).and_then(|path| path.canonicalize().ok());
     let mount: Option<&Path> = cache.as_deref().filter(|path| cache::is_mount(path));
     let rules: Rules = blocked::with_stored_rules(blocked::file_rules(), mount, store);
@@ -116,9 +116,9 @@ fn publish_all(private: &Path, root: &Path, store: Option<&Path>) -> Result<()> 
     Ok(())
 }
 
-/// Follows TFLint's rules. Returns `None` if `--recursive` may install into several.
+/// The directory that TFLint would install into. Returns `None` if `--recursive` may install into several.
 ///
-/// A `plugin_dir` in its configuration overrides all of this. TFLint then still takes its turn.
+/// A `plugin_dir` in TFLint's configuration overrides this choice, but the lock is still taken.
 fn plugin_directory(named: Option<PathBuf>, directory: &Path, is_recursive: bool) -> Option<PathBuf> {
     let home: Option<PathBuf> = config::home();
     if let Some(named) = named {
@@ -144,7 +144,7 @@ fn is_private(name: &OsStr) -> bool {
     name.to_string_lossy().starts_with(PRIVATE_PREFIX)
 }
 
-/// Their paths below the root. TFLint follows links, so this does too.
+/// The paths of the plugins under `root`, relative to it. Follows symlinks, as TFLint does.
 fn plugins(root: &Path) -> Vec<PathBuf> {
     let walk = WalkDir::new(root).follow_links(true).max_depth(PACKAGE_DEPTH).into_iter();
     let entries = walk.filter_entry(|entry| entry.depth() == 0 || !is_private(entry.file_name())).flatten();
@@ -168,7 +168,7 @@ fn publish(plugin: &Path, target: &Path) -> io::Result<()> {
     std::fs::create_dir_all(directory)?;
     File::open(plugin)?.sync_all()?;
     match std::fs::rename(plugin, target) {
-        // It may be on a mount, or a link among the plugins may lead to another filesystem.
+        // The plugin may be on a mount, or a symlink in the plugin directory may lead to another filesystem.
         Err(error) if error.kind() == io::ErrorKind::CrossesDevices => {
             let beside: TempPath = tempfile::NamedTempFile::new_in(directory)?.into_temp_path();
             std::fs::copy(plugin, &beside)?;

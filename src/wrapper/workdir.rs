@@ -17,7 +17,7 @@ pub const DATA_VARIABLE: &str = "TF_DATA_DIR";
 pub const USUAL_NAME: &str = ".terraform";
 const MOVE_PREFIX: &str = ".package-";
 
-/// What is at the depth of packages in a directory that is laid out as a cache.
+/// The entries at package depth in a directory that is laid out as a plugin cache.
 fn entries_in(cache: &Path) -> impl Iterator<Item = DirEntry> + use<> {
     WalkDir::new(cache).min_depth(PACKAGE_DEPTH).max_depth(PACKAGE_DEPTH).into_iter().flatten()
 }
@@ -31,7 +31,7 @@ pub fn h1_of(id: &PackageId, directory: &Path) -> Option<String> {
 #[derive(Clone)]
 pub struct Workdir {
     pub project: PathBuf,
-    /// Without symlinks, as in the links that the client makes.
+    /// The data directory, with symlinks resolved, as in the links that the client makes.
     pub data: PathBuf,
 }
 
@@ -72,7 +72,7 @@ impl Workdir {
         }
     }
 
-    /// Puts a package's directory in place of its link. `providers` may be a volume of its own.
+    /// Replaces a package's link with its directory. Copies if the rename fails, as `providers` may be another volume.
     pub fn move_in(&self, id: &PackageId, package: &Path) -> io::Result<()> {
         let link: PathBuf = self.path_of(id);
         let beside = tempfile::Builder::new().prefix(MOVE_PREFIX).tempdir_in(link.parent().unwrap_or(&link))?;

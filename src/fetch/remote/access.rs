@@ -1,4 +1,4 @@
-//! Who is shown which credentials.
+//! Decides which credentials are sent to which server.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -11,7 +11,7 @@ use super::urls::{authority, basic, bearer, login_in};
 use crate::terraform::address::Host;
 use crate::terraform::config::{Credentials, Secret};
 
-/// Takes a server's `WWW-Authenticate` and the header that it has refused, and gives another header to try, if there is one.
+/// Given a `WWW-Authenticate` challenge and the refused header, returns another `Authorization` header to try, if any.
 pub type Answer = dyn Fn(&str, Option<&Secret>) -> Result<Option<Secret>, RemoteError> + Send + Sync;
 
 /// An `Authorization` header, and the one origin that may see it.
@@ -21,9 +21,9 @@ pub struct Access {
     header: Arc<Mutex<Option<Secret>>>,
     /// An OCI repository's path, and how its challenges are answered.
     repository: Option<(String, Arc<Answer>)>,
-    /// Whether a login of the user's is behind the header. An OCI registry also gives tokens to strangers.
+    /// Whether the header comes from the user's login. An OCI registry also gives out anonymous tokens.
     has_credentials: Arc<AtomicBool>,
-    /// What to do if it is not enough.
+    /// The advice to show if the server denies access.
     pub remedy: String,
 }
 
@@ -38,7 +38,7 @@ impl Access {
         Self::new(url, None, "ask whoever runs it: the clients send no token for this file".to_owned())
     }
 
-    /// It sends nothing until the registry asks. `answer` sets the flag if it uses a login.
+    /// Access to an OCI repository. Sends no header until challenged. `answer` sets `has_credentials` on using a login.
     pub fn to_repository(base: &Url, answer: Arc<Answer>, has_credentials: Arc<AtomicBool>, remedy: String) -> Self {
         Self { repository: Some((base.path().to_owned(), answer)), has_credentials, ..Self::new(base, None, remedy) }
     }
@@ -56,7 +56,7 @@ impl Access {
         Ok(Self::new(url, token.as_ref().map(bearer), remedy))
     }
 
-    /// The token of the URL's own host, if the connection is private.
+    /// The token of the URL's own host, if the URL is HTTPS.
     pub fn own_token(credentials: &Credentials, url: &Url) -> Result<Self, RemoteError> {
         match Host::from_ascii(&authority(url)) {
             Ok(host) if url.scheme() == "https" => Self::token(credentials, &host, url),
@@ -76,26 +76,26 @@ impl Access {
         self.repository.is_some()
     }
 
-    /// A repository's credentials do not go to another repository of the same registry.
+    /// Whether the header may be sent to `url`: the origin must match and, for OCI, so must the repository.
     pub fn covers(&self, url: &Url) -> bool {
         let is_elsewhere = |own: &str| {
-            // A repository's own paths, such as `blobs/DIGEST`, have two parts. A longer one is in a repository below it.
+            // A repository's own paths, such as `blobs/DIGEST`, have two parts. A longer one is in a nested repository.
             let is_own: bool = url.path().strip_prefix(own).is_some_and(|rest| rest.matches('/').count() == 1);
             url.path().starts_with("/v2/") && !is_own
         };
         url.origin() == self.origin && !self.repository.as_ref().is_some_and(|(own, _)| is_elsewhere(own))
     }
 
-    /// A URL that it has no header for may bring a login of its own, as a redirect's can.
+    /// The `Authorization` header for `url`. Falls back to a login in the URL itself, as a redirect can have.
     pub fn header_for(&self, url: &Url) -> Option<Secret> {
         self.covers(url).then(|| self.header.lock().clone()).flatten().or_else(|| Some(basic(&login_in(url)?)))
     }
 
-    /// Returns whether there is another header to try.
+    /// Answers an OCI registry's challenge. Returns whether there is a new header to try.
     pub fn renew(&self, url: &Url, challenge: &str, refused: Option<&Secret>) -> Result<bool, RemoteError> {
         let Some((_, answer)) = self.repository.as_ref().filter(|_| self.covers(url)) else { return Ok(false) };
         let mut header = self.header.lock();
-        // Otherwise another thread has renewed it meanwhile.
+        // If the header is not the refused one, another thread has already renewed it.
         if header.as_ref() == refused {
             *header = answer(challenge, refused)?;
         }

@@ -1,4 +1,4 @@
-//! Downloads a zip, and carries on where a connection was cut.
+//! Downloads a zip, and resumes if the connection is cut.
 
 use std::io::Read;
 use std::time::Duration;
@@ -16,29 +16,28 @@ use crate::terraform::config::{self, Secret};
 use crate::text;
 use crate::text::progress::Progress;
 
-/// An attempt that gets this much further does not count as a failure.
+/// An attempt that gets this many bytes further resets the count of failures.
 const HEADWAY: u64 = 1 << 20;
-/// A mirror that gets a zip only when it is asked sends nothing until it has it all. So after a stall before the first byte, one
-/// attempt waits this many times as long.
+/// The timeout multiplier for one attempt after a stall before the first byte. A pull-through mirror sends nothing
+/// until it has fetched the whole zip.
 const FILLING_FACTOR: u32 = 20;
 
-/// Where the bytes of a zip go. An error is a cause with its remedy.
+/// Where the bytes of a zip go. An error is a message with the cause and the remedy.
 pub trait Sink {
     /// Forgets what has been written.
     fn restart(&mut self) -> Result<(), String>;
     fn write(&mut self, bytes: &[u8]) -> Result<(), String>;
 }
 
-/// Where a zip is.
 pub struct Download {
     pub(super) url: Url,
     pub(super) access: Access,
-    /// What an OCI manifest says. It must match.
+    /// The size from an OCI manifest. The download must match.
     pub(super) size: Option<u64>,
 }
 
 impl Download {
-    /// A registry's or a network mirror's zip gets no token, but the login in its URL or in netrc.
+    /// A download from a registry or network mirror. Sends no token, only the login in the URL or in netrc.
     pub(super) fn at(url: Url) -> Self {
         let login: Option<Secret> = login_in(&url).or_else(|| config::netrc_login(&authority(&url)));
         let remedy: String = format!("a zip gets no token, so give a login for {} in ~/.netrc", authority(&url));
@@ -53,25 +52,25 @@ struct Transfer<'a> {
     sink: &'a mut dyn Sink,
     hasher: Hasher,
     length: u64,
-    /// What tells the server which version of the file the bytes so far belong to.
+    /// The `ETag` or `Last-Modified` of the bytes so far, for `If-Range`.
     validator: Option<String>,
-    /// A reply with no length may have been compressed on the way, and a range would then count other bytes.
+    /// False if the reply had no length: it may have been compressed in transit, so a range would count other bytes.
     can_resume: bool,
 }
 
 pub struct Downloaded {
-    /// The offer's, if the offer names one.
+    /// The zip's SHA-256, already checked against the offer's if that has one.
     pub digest: Digest,
     /// The server's strong `ETag` for these bytes.
     pub etag: Option<String>,
 }
 
-/// A weak `ETag`, like `Last-Modified`, can stay the same when the bytes change.
+/// The `ETag`, if it is strong. A weak one, like `Last-Modified`, can stay the same when the bytes change.
 fn strong_etag(headers: &HeaderMap) -> Option<&str> {
     header(headers, "etag").filter(|tag| tag.starts_with('"'))
 }
 
-/// Asks whether the offered zip still has this `ETag`. A server that ignores the condition has its reply cut short.
+/// Asks whether the offered zip still has this `ETag`. If the server ignores `If-None-Match`, the body is not read.
 pub fn is_unchanged(http: Http, offer: &Offer, etag: &str) -> bool {
     let headers: [(&str, String); 2] = [("Accept-Encoding", "identity".to_owned()), ("If-None-Match", etag.to_owned())];
     match http.for_zips().open(&offer.download.url, &offer.download.access, &headers) {

@@ -9,7 +9,7 @@ pub fn origin(url: &Url) -> String {
     url.origin().ascii_serialization()
 }
 
-/// Any part of a URL after its host may be a secret. This keeps only the last name of the path, if that is one of the protocols'.
+/// Redacts a URL, whose path and query may be secret. Keeps the origin, and the last segment if that looks harmless.
 pub fn shown(url: &Url) -> String {
     let name: &str = url.path().rsplit('/').next().unwrap_or_default();
     let is_plain: bool =
@@ -32,7 +32,7 @@ pub enum RemoteError {
     #[error("cannot trust {url}: {cause}; if a private authority signed its certificate, name that in SSL_CERT_FILE")]
     Certificate { url: String, cause: String },
     #[error("{url} answered {status}; try again later, or ask whoever runs it")]
-    /// `codes` are an OCI registry's.
+    /// `codes` are the error codes in an OCI registry's reply.
     Status { url: String, status: u16, retry_after: Option<u64>, codes: Vec<String> },
     #[error("{url} answered {status}; {remedy}")]
     Denied { url: String, status: u16, remedy: String },
@@ -42,12 +42,12 @@ pub enum RemoteError {
     Unverified(String),
     #[error("{0}; let the client install this one")]
     Unsupported(String),
-    /// `zip` is what the registry's own reply names.
+    /// `zip` is the digest in the registry's reply, which no checked signature backs.
     #[error(
         "the checksum file {url} is signed by the key {key}, whose kind is unsupported; let the client install this one"
     )]
     UnsupportedKey { url: String, key: String, zip: Digest },
-    /// The cause and the remedy.
+    /// A whole message, with the cause and the remedy.
     #[error("{0}")]
     Other(String),
 }

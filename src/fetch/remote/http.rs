@@ -1,4 +1,4 @@
-//! HTTP requests: time limits, retries and redirects.
+//! HTTP requests: timeouts, retries and redirects.
 
 use std::io::{self, Read};
 use std::time::Duration;
@@ -20,7 +20,7 @@ use crate::terraform::go_json;
 use crate::text;
 
 const MAX_REDIRECTS: usize = 10;
-/// An OCI registry may refuse a stored token, and then a new one.
+/// The most challenges answered for one request. An OCI registry may refuse a stored token, and then a new one.
 const MAX_CHALLENGES: usize = 2;
 const MAX_ERROR_BODY: u64 = 8 << 10;
 const LONGEST_PAUSE: u64 = 30;
@@ -34,9 +34,9 @@ pub struct Document {
 }
 
 impl Document {
-    /// The fields of `T` must have their names in small letters.
+    /// Parses the body as Go would. The fields of `T` must have lowercase names.
     pub fn json<T: DeserializeOwned>(&self) -> Result<T, RemoteError> {
-        // The parser's own message can quote the reply, which can echo a token.
+        // Hide the parser's own message, which can quote the reply, and so echo a token.
         go_json::parse(&self.bytes).map_err(|error| match error.is_data() {
             true => RemoteError::reply(&self.url, "it lacks a field or has one of the wrong type"),
             false => RemoteError::reply(
@@ -46,7 +46,7 @@ impl Document {
         })
     }
 
-    /// For the replies whose media type the clients check.
+    /// Like [`Self::json`], but also checks the media type, as the clients do for some replies.
     pub fn declared_json<T: DeserializeOwned>(&self, media_type: &str) -> Result<T, RemoteError> {
         if !self.media_type.eq_ignore_ascii_case(media_type) {
             return Err(RemoteError::reply(&self.url, format!("its type is {:?}, not {media_type}", self.media_type)));
@@ -78,12 +78,12 @@ impl Http {
         Self { retries: config.retries.unwrap_or(3), timeout, silence: timeout, deadline: Some(timeout * 6) }
     }
 
-    /// A proxy that scans or fills its cache is silent for longer than a registry.
+    /// Triples the timeouts and drops the deadline, since a scanning or caching proxy can be slow to send a zip.
     pub(super) fn for_zips(self) -> Self {
         Self { timeout: self.timeout * 3, silence: self.silence * 3, deadline: None, ..self }
     }
 
-    /// 404 gives `None`.
+    /// Like [`Self::require`], but returns `None` for a 404.
     pub(super) fn get(&self, url: &Url, access: &Access, limit: u64) -> Result<Option<Document>, RemoteError> {
         match self.require(url, access, &[], limit) {
             Err(RemoteError::Status { status: 404, .. }) => Ok(None),
@@ -91,7 +91,7 @@ impl Http {
         }
     }
 
-    /// For what must exist.
+    /// Gets a whole document, retrying transient failures. A 404 is an error.
     pub(super) fn require(
         &self,
         url: &Url,
@@ -108,7 +108,7 @@ impl Http {
         }
     }
 
-    /// The form holds a secret, so this follows no redirect. The URL must be one for HTTPS.
+    /// Posts a form. Follows no redirect, because the form holds a secret. `url` must be HTTPS.
     pub(super) fn post(
         &self,
         url: &Url,
@@ -154,7 +154,7 @@ impl Http {
         Ok(())
     }
 
-    /// One attempt, up to the headers of a successful reply.
+    /// Makes one GET attempt, following redirects, and returns once a successful reply's headers have arrived.
     pub(super) fn open(
         &self,
         first: &Url,
@@ -299,7 +299,7 @@ impl Http {
     }
 }
 
-/// Only an OCI registry's body is read, which has its codes for the error.
+/// The error for an unsuccessful reply. Reads the body only from an OCI registry, which puts error codes there.
 fn unsuccessful(url: &Url, response: Response<Body>, is_oci: bool) -> RemoteError {
     #[derive(Default, Deserialize)]
     struct Errors {

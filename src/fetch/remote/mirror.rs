@@ -37,8 +37,8 @@ struct Archive {
     hashes: Option<Vec<String>>,
 }
 
-/// Nothing marks a token in a URL's path, so only a path of ordinary words counts as having none. A word is a few characters, as
-/// in `v1` and `k8s`, or has small letters after its first and perhaps one digit at its end.
+/// Whether a URL path has only ordinary words, and so probably no token. A word has up to three characters, as in `v1`
+/// and `k8s`, or is under 16, with lowercase letters after its first and perhaps one digit at its end.
 fn is_plain(path: &str) -> bool {
     path.split(['/', '-', '_', '.']).all(|word| {
         let letters: &str = word.strip_suffix(|last: char| last.is_ascii_digit()).unwrap_or(word);
@@ -56,7 +56,7 @@ impl Mirror {
         Ok(url)
     }
 
-    /// What may be stored and shown of the URL. A token can be in its path.
+    /// The URL's origin, which is safe to store and show. The path can hold a token.
     pub fn name(url: &str) -> String {
         Self::check_url(url).as_ref().map(origin).unwrap_or_default()
     }
@@ -76,7 +76,7 @@ impl Mirror {
         resolve(&self.base, &format!("./{}/{}/{}/{file}", address.host.to_ascii(), address.namespace, address.name))
     }
 
-    /// `None` if it does not have the provider.
+    /// Lists the provider's versions. Returns `None` if the mirror does not have the provider.
     pub fn versions(&self, address: &Address) -> Result<Option<BTreeSet<Version>>, RemoteError> {
         let Some(document) = self.http.get(&self.url(address, "index.json")?, &self.access, MAX_REPLY)? else {
             return Ok(None);

@@ -1,4 +1,4 @@
-//! OpenTofu's OCI mirrors. A provider is a repository, a version is a tag, and a tag leads through an index and a manifest to a zip.
+//! OpenTofu's OCI mirrors. A provider is a repository, and a version is a tag: an index, then a manifest, then a zip.
 
 mod login;
 
@@ -24,7 +24,7 @@ const PROVIDER: &str = "application/vnd.opentofu.provider";
 const TARGET: &str = "application/vnd.opentofu.provider-target";
 const ZIP: &str = "archive/zip";
 
-/// For an index, a manifest, or one page of tags.
+/// The size limit for an index, a manifest, or one page of tags.
 const MAX_REPLY: u64 = 4 << 20;
 const MAX_PAGES: usize = 1000;
 const MAX_VERSIONS: usize = 100_000;
@@ -79,7 +79,7 @@ impl Repository {
         Ok(Self { http: Http::new(config), access: login::access(config, name, &base), base })
     }
 
-    /// `None` if it does not have the provider.
+    /// Lists the versions among the tags. Returns `None` if the repository does not exist.
     pub fn versions(&self) -> Result<Option<BTreeSet<Version>>, RemoteError> {
         let (mut url, mut versions): (Url, BTreeSet<Version>) = (resolve(&self.base, "tags/list")?, BTreeSet::new());
         for page in 0..MAX_PAGES {
@@ -87,7 +87,7 @@ impl Repository {
                 Err(error) if page == 0 && is_unknown_repository(&error) => return Ok(None),
                 outcome => outcome?,
             };
-            // A tag cannot have a plus sign.
+            // A tag cannot have a `+`, so `_` stands for it.
             let tags = document.json::<Tags>()?.tags.into_iter().map(|tag| tag.replace('_', "+"));
             versions.extend(
                 tags.filter(|tag| tag.starts_with(|first: char| first.is_ascii_digit())).flat_map(|tag| tag.parse()),
@@ -141,7 +141,7 @@ impl Repository {
         Ok(Lookup::Found(Offer { digest: Some(digest), ..Offer::of(download) }))
     }
 
-    /// `expected` is the digest and the size that an index has given. For a tag, only the registry's own header gives a digest.
+    /// Gets and checks an index or manifest. `expected` is the digest and size from the index; a tag has none.
     fn manifest(
         &self,
         reference: &str,
@@ -150,7 +150,7 @@ impl Repository {
         expected: Option<(Digest, u64)>,
     ) -> Result<(Url, Manifest), RemoteError> {
         let url: Url = resolve(&self.base, &format!("manifests/{reference}"))?;
-        // Given only the one type, a registry says of the other that it has no such tag.
+        // Accept both types, or a registry reports a tag of the other type as missing.
         let accept: [(&str, String); 1] = [("Accept", format!("{INDEX}, {MANIFEST}"))];
         let document: Document = self.http.require(&url, &self.access, &accept, MAX_REPLY)?;
         let announced =

@@ -16,11 +16,11 @@ pub enum Route {
     Direct,
     /// Through a SOCKS proxy, or an HTTP proxy's `CONNECT`.
     Tunnel(ureq::Proxy),
-    /// This HTTP proxy is asked for the whole URL. Many allow `CONNECT` only to port 443.
+    /// An HTTP proxy that is sent the whole URL, since many allow `CONNECT` only to port 443.
     Forward(Url),
 }
 
-/// A proxy that is not understood is an error, where Go would pass it over and go direct.
+/// Chooses the route to `url`. An invalid proxy setting is an error, where Go would ignore it and connect directly.
 pub fn route(url: &Url) -> Result<Route, RemoteError> {
     let either_case = |name: &str| -> Option<String> {
         Some(path_variable(name).or_else(|| path_variable(&name.to_lowercase()))?.to_string_lossy().trim().to_owned())
@@ -38,7 +38,7 @@ pub fn route(url: &Url) -> Result<Route, RemoteError> {
     let scheme: &str = match proxy.scheme() {
         "http" | "https" if url.scheme() == "http" => return Ok(Route::Forward(proxy)),
         scheme @ ("http" | "https") => scheme,
-        // Go lets the proxy look the name up under both spellings.
+        // Go has the proxy resolve the host name under both schemes.
         "socks5" | "socks5h" => "socks5h",
         _ => return Err(invalid()),
     };

@@ -19,7 +19,7 @@ use crate::terraform::config::{self, Client, Config};
 /// The AWS provider's list of versions is the largest, at well under a megabyte.
 const MAX_VERSIONS: u64 = 16 << 20;
 const MAX_REPLY: u64 = 1 << 20;
-/// These two are OpenTofu's own warnings, which people search their logs for.
+/// This and `EXPIRED` are OpenTofu's own warnings word for word, because people search their logs for them.
 const NO_KEY: &str = "Signature validation was skipped due to the registry not containing GPG keys for this provider";
 const EXPIRED: &str = "gpg key expired, this will fail in future versions of OpenTofu";
 
@@ -36,7 +36,7 @@ struct Discovery {
     providers: Option<String>,
 }
 
-/// The fields that may have any type are those that the clients do not read here. They only make a message better.
+/// The `Value` fields accept any type, because the clients do not read them here. They only improve error messages.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Versions {
@@ -70,7 +70,7 @@ struct Download {
     shasums_url: String,
     shasums_signature_url: String,
     signing_keys: Option<SigningKeys>,
-    /// Only OpenTofu 1.12 reads this, so no shape of it may fail the reply.
+    /// Only OpenTofu 1.12 reads this field, so any type is accepted.
     #[serde(default)]
     packages: Value,
 }
@@ -112,7 +112,7 @@ impl Registry {
                 resolve(&document.url, &document.declared_json::<Discovery>(JSON)?.providers.ok_or_else(no_registry)?)?
             }
         };
-        // The clients send the token wherever discovery points. For `fetch`, only the user can send it elsewhere.
+        // The clients send the token wherever discovery points. `fetch` needs a `host` block to send it off the domain.
         let access: Access = if config.trusts_discovery || config.hosts.contains_key(host) || is_within(&base, &home) {
             Access::token(&config.credentials, host, &base)?
         } else {
@@ -130,7 +130,7 @@ impl Registry {
         self.http.get(&url, &self.access, MAX_VERSIONS)?.map(|document| document.json()).transpose()
     }
 
-    /// Each with the platforms that the registry lists for it. `None` if it does not have the provider.
+    /// Lists the provider's versions with their platforms. Returns `None` if the registry does not have the provider.
     pub fn versions(&self, address: &Address) -> Result<Option<BTreeMap<Version, BTreeSet<String>>>, RemoteError> {
         let Some(listing) = self.listing(&address.namespace, &address.name)? else { return Ok(None) };
         for warning in &listing.warnings {
@@ -193,7 +193,7 @@ impl Registry {
         }))
     }
 
-    /// OpenTofu takes its own registry's word without a signature, unless it is told not to.
+    /// Whether unsigned data is trusted: OpenTofu trusts its own registry, unless GPG validation is enforced.
     fn believes_unsigned(&self, host: &Host) -> bool {
         self.client == Client::OpenTofu && host.as_str() == OPENTOFU_HOST && !enforces("VALIDATION")
     }
@@ -252,7 +252,7 @@ fn enforces(what: &str) -> bool {
     config::variable(&format!("OPENTOFU_ENFORCE_GPG_{what}")).as_deref() == Some("true")
 }
 
-/// The list counts only if its entry for this platform names the zip that the checksum file names.
+/// The hashes listed for each platform. Empty unless this platform's entry names exactly the zip being offered.
 fn listed_hashes(download: &Download) -> BTreeMap<String, Vec<String>> {
     let packages = BTreeMap::<String, ListedPackage>::deserialize(&download.packages).unwrap_or_default();
     let Some(own) = packages.get(&format!("{}_{}", download.os, download.arch)) else { return BTreeMap::new() };
@@ -264,7 +264,7 @@ fn listed_hashes(download: &Download) -> BTreeMap<String, Vec<String>> {
     packages.into_iter().map(|(platform, package)| (platform, known(package))).collect()
 }
 
-/// Like the clients, this takes nothing from a file in which any line is not a digest and a name.
+/// A `zh:` for each line of a checksum file. As in the clients, one malformed line makes the result empty.
 fn all_checksums(sums: &str) -> Vec<String> {
     let zh = |line: &str| {
         let mut fields = line.split_whitespace();

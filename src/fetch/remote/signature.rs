@@ -12,7 +12,7 @@ const HASHICORP_KEY: &str = "34365D9472D7468F";
 const PARTNERS_KEY: &str = include_str!("hashicorp-partners.asc");
 
 pub enum Fault {
-    /// This completes "the checksum file …".
+    /// The rest of a sentence that starts with "the checksum file …".
     Unverified(String),
     /// The id of a key that the `pgp` crate cannot check with, such as one on a Brainpool curve.
     Unsupported(String),
@@ -21,14 +21,14 @@ pub enum Fault {
 pub struct Signer {
     /// The id of the primary key, as the clients print it.
     pub key: String,
-    /// Which of the listed keys it is.
+    /// The key's position in the list given to [`verify`].
     pub index: usize,
-    /// These two also hold for what is dated in the future, as they do for the clients.
+    /// This and `signature_expired` are also true for a date in the future, as in the clients.
     pub key_expired: bool,
     pub signature_expired: bool,
 }
 
-/// Tries the keys in order.
+/// Checks the signature of `content` against each armoured key in order, and returns the signer.
 pub fn verify(content: &[u8], signatures: &[u8], keys: &[&str]) -> Result<Signer, Fault> {
     let parsed = DetachedSignature::from_bytes_many(signatures).and_then(Iterator::collect);
     let signatures: Vec<DetachedSignature> = parsed.unwrap_or_default();
@@ -56,8 +56,8 @@ impl Signer {
     }
 }
 
-/// Reads the first block of ASCII armour as Go does. Its first line and its headers may be untidy, and its checksum does not count. The
-/// `pgp` crate is stricter, and refuses keys that have been pasted into a registry's form.
+/// Decodes the first block of ASCII armour as Go does, allowing untidy headers and ignoring the checksum. The `pgp`
+/// crate is stricter, and refuses keys that have been pasted into a registry's form.
 fn dearmor(armor: &str, kind: &str) -> Option<Vec<u8>> {
     let block = armor.lines().skip_while(|line| !line.trim().starts_with(&format!("-----BEGIN {kind}")));
     let mut rest = block.skip(1).skip_while(|line| line.contains(':'));
@@ -79,7 +79,7 @@ fn curve_of(key: &impl KeyDetails) -> Option<ECCCurve> {
     if let PublicParams::ECDSA(parameters) = key.public_params() { Some(parameters.curve()) } else { None }
 }
 
-/// `None` if the `pgp` crate cannot tell.
+/// Whether `key` made this signature of `content`. Returns `None` if the `pgp` crate lacks the algorithm.
 fn matches(content: &[u8], signature: &Signature, key: &impl VerifyingKey) -> Option<bool> {
     match signature.verify(key, content) {
         Ok(()) => Some(true),
@@ -91,8 +91,8 @@ fn matches(content: &[u8], signature: &Signature, key: &impl VerifyingKey) -> Op
     }
 }
 
-/// An ECDSA signature (r, s) is as good as (r, n - s). On secp256k1 the `pgp` crate takes only the lower, by Bitcoin's rule, and
-/// GnuPG makes either.
+/// Turns the ECDSA signature (r, s) into the equally valid (r, n - s). On secp256k1 the `pgp` crate accepts only the
+/// lower, by Bitcoin's rule, but GnuPG makes either.
 fn mirrored(signature: &Signature) -> Option<Signature> {
     const ORDER: (u128, u128) = (u128::MAX - 1, 0xbaae_dce6_af48_a03b_bfd2_5e8c_d036_4141);
     let SignatureBytes::Mpis(numbers) = signature.signature()? else { return None };
@@ -120,13 +120,13 @@ fn is_out_of_date(start: Option<Timestamp>, lifetime: Option<u32>) -> bool {
     end.is_some_and(|end| end < now) || start.is_some_and(|start| start.as_secs() > now)
 }
 
-/// By the latest of the signatures that bind it.
+/// Whether the key has expired, according to its latest binding signature.
 fn has_expired<'a>(key: &impl KeyDetails, bindings: impl Iterator<Item = &'a Signature>) -> bool {
     let latest: Option<&Signature> = bindings.max_by_key(|binding| binding.created().map(Timestamp::as_secs));
     is_out_of_date(Some(key.created_at()), latest.and_then(|binding| binding.key_expiration_time()?.as_secs()))
 }
 
-/// `None` if neither this key nor a signing subkey of it is the issuer.
+/// Checks a signature against one key. Returns `None` if neither the key nor a signing subkey of it is the issuer.
 fn check(content: &[u8], signature: &Signature, key: &SignedPublicKey) -> Option<Result<Signer, Fault>> {
     let primary = &key.primary_key;
     let certifications =

@@ -1,4 +1,4 @@
-//! The connections under `ureq`. Its own take no verifier of certificates, and cannot ask a proxy for a plain HTTP URL.
+//! Connectors for `ureq`. Its own take no custom certificate verifier, and cannot send a plain HTTP URL to a proxy.
 
 use std::io::{Read, Write};
 use std::sync::{Arc, LazyLock};
@@ -14,7 +14,7 @@ use ureq::{Agent, Error};
 
 use super::trust;
 
-/// A request whose path is this and a whole URL goes out with that URL alone as its target, which is how a proxy wants it.
+/// Marks a request for a forward proxy. The prefix is stripped on sending, which leaves the whole URL as the target.
 pub const FORWARD_PREFIX: &str = "/.providerfs-forward/";
 
 pub static AGENT: LazyLock<Agent> = LazyLock::new(|| {

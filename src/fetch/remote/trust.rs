@@ -33,7 +33,7 @@ pub fn tls_config() -> Result<Arc<ClientConfig>, Error> {
     Ok(Arc::new(builder.dangerous().with_custom_certificate_verifier(Arc::new(verifier)).with_no_client_auth()))
 }
 
-/// Each variable replaces only its own kind of place. So a company's authority in `SSL_CERT_FILE` adds to the system's directories.
+/// Loads the root certificates. `SSL_CERT_FILE` replaces only the system's file, and `SSL_CERT_DIR` its directories.
 fn roots() -> Vec<CertificateDer<'static>> {
     if cfg!(target_os = "macos") {
         return load_native_certs().certs;
@@ -60,8 +60,8 @@ struct Verifier {
     algorithms: WebPkiSupportedAlgorithms,
 }
 
-/// Whether all that is wrong is who has signed the certificate, or that it may sign others, as one from `openssl req -x509` may.
-/// `webpki` has checked the dates before it finds either.
+/// Whether the error is only an unknown issuer, or a CA certificate used by a server, as from `openssl req -x509`.
+/// `webpki` has checked the dates before it reports either.
 fn is_about_signing(error: &Error) -> bool {
     match error {
         Error::InvalidCertificate(CertificateError::UnknownIssuer) => true,

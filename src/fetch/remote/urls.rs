@@ -7,7 +7,7 @@ use url::Url;
 use super::error::{RemoteError, origin};
 use crate::terraform::config::Secret;
 
-/// `user:password`.
+/// The URL's login as `user:password`, if it has one.
 pub fn login_in(url: &Url) -> Option<Secret> {
     let decode = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
     let login = || Secret::new(&format!("{}:{}", decode(url.username()), decode(url.password().unwrap_or_default())));
@@ -29,8 +29,8 @@ pub fn authority(url: &Url) -> String {
 
 /// Resolves a reference that the document at `base` holds.
 ///
-/// `Url` encodes a `'` in a query, which can break a signed URL. It leaves one in a fragment alone, and no fragment is ever sent, so
-/// the query is kept there as it was written.
+/// `Url` encodes a `'` in a query, which can break a signed URL. It leaves one in a fragment alone, so the original
+/// query is kept in the fragment, for [`as_sent`] to restore.
 pub fn resolve(base: &Url, reference: &str) -> Result<Url, RemoteError> {
     let url: Option<Url> = base.join(reference).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
     let mut url: Url =
@@ -40,7 +40,7 @@ pub fn resolve(base: &Url, reference: &str) -> Result<Url, RemoteError> {
     Ok(url)
 }
 
-/// What is asked for: the URL without its login, and with its query as it was written.
+/// The URL to request: without its login, and with its query as it was written.
 pub fn as_sent(url: &Url) -> String {
     let query: Option<&str> = url.query().map(|query| url.fragment().unwrap_or(query));
     origin(url) + url.path() + &query.map(|query| format!("?{query}")).unwrap_or_default()

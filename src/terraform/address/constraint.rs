@@ -6,7 +6,7 @@ use std::str::FromStr;
 
 use super::{Invalid, Version};
 
-/// In the order that a lock file has for terms of one version.
+/// The variants are in the order in which a lock file lists terms with the same version.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Operator {
     Above,
@@ -21,7 +21,7 @@ enum Operator {
     Not,
 }
 
-/// The longer spellings come first.
+/// Longer spellings come first, so that `>=` is not read as `>`.
 const OPERATORS: [(&str, Operator); 8] = [
     (">=", Operator::AtLeast),
     ("<=", Operator::AtMost),
@@ -49,13 +49,13 @@ impl Constraint {
         self.0.dedup();
     }
 
-    /// The only version that it can allow, if it names one.
+    /// The only version that the constraint allows, if it has an `=` term.
     pub fn exact(&self) -> Option<&Version> {
         let (version, _) = self.0.iter().find(|(_, operator)| *operator == Operator::Exactly)?;
         Some(version).filter(|version| self.allows(version))
     }
 
-    /// Whether a client could choose this version. It takes a prerelease only if a term names it.
+    /// Whether a client could choose this version. A prerelease is allowed only if an `=` term names it.
     pub fn allows(&self, version: &Version) -> bool {
         let is_named = || self.0.iter().any(|(_, operator)| *operator == Operator::Exactly);
         // The clients use 0.0.0 for "no version".
@@ -112,7 +112,7 @@ impl FromStr for Constraint {
     }
 }
 
-/// The form that a lock file must have.
+/// Writes the canonical form that a lock file must have.
 impl fmt::Display for Constraint {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         for (index, (version, operator)) in self.0.iter().enumerate() {

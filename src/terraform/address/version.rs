@@ -29,7 +29,7 @@ fn compare_prereleases(mut ours: &str, mut theirs: &str) -> Ordering {
     loop {
         match (ours.split_once('.'), theirs.split_once('.')) {
             (None, None) => return compare_parts(ours, theirs),
-            // Unlike SemVer, the side that is on its last part is lower whatever that part says.
+            // Unlike SemVer, the prerelease that is on its last part is lower, whatever that part is.
             (None, Some(_)) => return Ordering::Less,
             (Some(_), None) => return Ordering::Greater,
             (Some((our_part, _)), Some((their_part, _))) if our_part != their_part => {

@@ -10,12 +10,12 @@ use super::{Client, environment, helper};
 use crate::terraform::address::{Host, Platform, Version};
 use crate::text;
 
-/// It can be neither displayed nor debugged, so it cannot reach a log by accident.
+/// A token or a password. Implements neither `Display` nor `Debug`, so it cannot reach a log by accident.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Secret(String);
 
 impl Secret {
-    /// A secret from a file often ends with a newline.
+    /// Trims the text, because a secret from a file often ends with a newline.
     pub fn new(text: &str) -> Self {
         Self(text.trim().to_owned())
     }
@@ -87,7 +87,7 @@ impl Credentials {
         Ok(answer.get("token").and_then(|token| token.as_str()).map(Secret::new))
     }
 
-    /// The latest of `NAME` and `NAME_vVERSION`.
+    /// Finds the newest helper program named `NAME` or `NAME_vVERSION`.
     fn find_helper(&self, name: &str) -> Option<PathBuf> {
         let entries = self.helper_directories.iter().flat_map(|directory| directory.read_dir()).flatten().flatten();
         let versioned = entries.filter_map(|entry| {
@@ -108,7 +108,7 @@ pub fn netrc_login(host: &str) -> Option<Secret> {
 
 fn find_login(netrc: &str, host: &str) -> Option<Secret> {
     let mut words = netrc.lines().flat_map(|line| line.split_whitespace().take_while(|word| !word.starts_with('#')));
-    // The machine, which the default entry lacks, with its login and password.
+    // Each entry's machine (`None` for `default`), login and password.
     let mut entries: Vec<(Option<&str>, &str, &str)> = Vec::new();
     while let Some(word) = words.next() {
         match (word, entries.last_mut()) {

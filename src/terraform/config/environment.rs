@@ -8,7 +8,7 @@ use super::Client;
 
 pub const USUAL_DATA_DIRECTORIES: &str = "/usr/local/share:/usr/share";
 
-/// A variable that is set but empty counts as unset, as it does for the clients.
+/// Reads an environment variable as a path. An empty one counts as unset, as it does for the clients.
 pub fn path_variable(name: &str) -> Option<PathBuf> {
     std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
 }
@@ -61,7 +61,7 @@ pub fn named_file() -> Option<PathBuf> {
     path_variable("TF_CLI_CONFIG_FILE").or_else(|| path_variable("TERRAFORM_CONFIG"))
 }
 
-/// In the order of reading. Some may not exist.
+/// The CLI configuration's files, in the order of reading. Some may not exist.
 pub(super) fn files(client: Client) -> Vec<PathBuf> {
     if let Some(only) = named_file() {
         static WARNING: Once = Once::new();
@@ -85,7 +85,7 @@ pub(super) fn files(client: Client) -> Vec<PathBuf> {
     main.into_iter().flatten().find(|path| path.exists()).into_iter().chain(others).collect()
 }
 
-/// Whether a read would use up what the client is to read, as from a pipe or a terminal.
+/// Whether reading `path` would consume input meant for the client, as with a pipe or a terminal.
 pub fn is_stream(path: &Path) -> bool {
     let is_special: bool = path.metadata().is_ok_and(|found| !found.is_file() && !found.is_dir());
     // On macOS, opening `/dev/fd/N` shares the offset of a regular file too.
@@ -97,12 +97,12 @@ pub(super) fn netrc_file() -> Option<PathBuf> {
     path_variable("NETRC").or_else(|| Some(home()?.join(".netrc")))
 }
 
-/// A file of the CLI configuration that [is a stream](is_stream). Whatever runs before a client must not load that configuration.
+/// A CLI configuration file that [is a stream](is_stream), if any. Only the client may then load the configuration.
 pub fn streamed_config(client: Client) -> Option<PathBuf> {
     named_file().map_or_else(|| files(client), |only| vec![only]).into_iter().find(|path| is_stream(path))
 }
 
-/// The same for any file that a request to a source reads. Whatever runs before a client must then make no request.
+/// A CLI configuration, netrc or `SSL_CERT_FILE` that is a stream, if any. Only the client may then make requests.
 pub fn streamed_input(client: Client) -> Option<PathBuf> {
     let others = [netrc_file(), path_variable("SSL_CERT_FILE")].into_iter().flatten();
     streamed_config(client).into_iter().chain(others).find(|path| is_stream(path))
@@ -117,7 +117,7 @@ pub(super) fn user_mirrors(client: Client) -> impl Iterator<Item = PathBuf> {
     plugin_directories(client).chain(data_directories().into_iter().map(|data| data.join("plugins")))
 }
 
-/// The user's, and then the system's. OpenTofu keeps Terraform's names for them.
+/// The user's data directory, and then the system's. OpenTofu keeps Terraform's names for them.
 fn data_directories() -> Vec<PathBuf> {
     if cfg!(target_os = "macos") {
         let bases = home().into_iter().chain(["/".into()]);

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 const TIMEOUT: Duration = Duration::from_secs(60);
 const MAX_OUTPUT: u64 = 1 << 20;
 
-/// `input` must be short enough for a pipe. The output is read meanwhile, or the helper would stop at a full one.
+/// Runs a helper, reading its output on threads so that it cannot block. `input` must fit in a pipe's buffer.
 pub fn run(command: &mut Command, input: &str) -> io::Result<Output> {
     let mut child: Child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
     let _it_need_not_read = child.stdin.take().map(|mut pipe| pipe.write_all(input.as_bytes()));

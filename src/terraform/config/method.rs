@@ -14,8 +14,8 @@ pub enum Location {
     Network(String),
     /// The `repository_template` of OpenTofu's `oci_mirror`.
     Oci(String),
-    /// A method that is not understood. The clients warn and take the next, which may be the very registry that this was to replace.
-    /// So it is an error for each provider that it may cover.
+    /// A method that is not understood, which fails each provider that it may cover. The clients warn and try the next
+    /// method, which may be the very registry that this one was to replace.
     Faulty(ConfigError),
 }
 
@@ -28,7 +28,7 @@ pub struct Method {
     exclude: Vec<Pattern>,
 }
 
-/// The parts that are not `*`, each followed by a slash.
+/// An `include` or `exclude` pattern, kept as a prefix: the parts that are not `*`, each followed by a slash.
 #[derive(Clone, Debug)]
 struct Pattern(String);
 
@@ -60,7 +60,7 @@ impl Method {
     }
 }
 
-/// `at` gives a cause the place of an offset in the file.
+/// Parses the methods of a `provider_installation` block. `at` makes an error from a file offset and a cause.
 pub(super) fn parse_all(client: Client, block: &Value, at: impl Fn(usize, String) -> ConfigError) -> Vec<Method> {
     // `dev_overrides` says what to run, not where to download from.
     let entries = block.entries().filter(|entry| entry.key != "dev_overrides");
@@ -82,7 +82,7 @@ pub(super) fn parse_all(client: Client, block: &Value, at: impl Fn(usize, String
 fn location(client: Client, kind: &str, body: &Value, include: &[Pattern]) -> Result<Location, String> {
     let required =
         |name: &str| body.text(name).filter(|text| !text.is_empty()).ok_or_else(|| format!("{kind} needs a {name}"));
-    // A label reads as a block inside, which would hide the method's own settings.
+    // A label parses as a nested block, which would hide the method's own settings.
     if !matches!(body, Value::Object(_)) || body.entries().any(|entry| matches!(entry.value, Value::Object(_))) {
         return Err(format!("{kind:?} must be a block with no label"));
     }
@@ -95,7 +95,7 @@ fn location(client: Client, kind: &str, body: &Value, include: &[Pattern]) -> Re
         }
         ("oci_mirror", Client::OpenTofu) => {
             let template: &str = required("repository_template")?;
-            // Otherwise two providers would have one repository.
+            // The template must use each part of the address that can vary, or two providers would share a repository.
             for (index, variable) in ["hostname", "namespace", "type"].into_iter().enumerate() {
                 let fixed: BTreeSet<&str> =
                     include.iter().filter_map(|pattern| pattern.0.split_terminator('/').nth(index)).collect();
@@ -105,7 +105,7 @@ fn location(client: Client, kind: &str, body: &Value, include: &[Pattern]) -> Re
                     ));
                 }
             }
-            // OpenTofu tries it on this provider first.
+            // Validate the template with the same sample provider as OpenTofu.
             let example: Address = "example.com/example-namespace/example-type".parse().map_err(|_| String::new())?;
             OciRepository::of(template, &example)?;
             Ok(Location::Oci(template.to_owned()))

@@ -19,7 +19,7 @@ pub struct OciRepository {
 }
 
 impl OciRepository {
-    /// `template` may use the variables `hostname`, `namespace` and `type`. OpenTofu also evaluates other expressions there.
+    /// Expands `template` for a provider. Supports only `hostname`, `namespace` and `type`, not OpenTofu's expressions.
     pub fn of(template: &str, address: &Address) -> Result<Self, String> {
         let mut pieces = template.split("${");
         let mut name: String = pieces.next().unwrap_or_default().to_owned();
@@ -43,7 +43,7 @@ impl OciRepository {
             Some((host, path)) if is_host(host) && path.split('/').all(is_segment) => {
                 Ok(Self { host: host.to_owned(), path: path.to_owned() })
             }
-            // It is not quoted, because it may have a login in it.
+            // Do not quote the name, which may hold a login.
             _ => Err("the repository_template must give HOST[:PORT]/PATH, with no scheme, tag or capitals in the path"
                 .to_owned()),
         }

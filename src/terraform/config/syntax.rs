@@ -25,7 +25,7 @@ pub struct Entry {
 }
 
 impl Value {
-    /// JSON may write a block as a list of objects.
+    /// The bodies of a block: the items of a list, as JSON may write a block, or else the value itself.
     pub fn bodies(&self) -> &[Self] {
         match self {
             Self::List(items) => items,
@@ -40,7 +40,7 @@ impl Value {
         })
     }
 
-    /// The clients match a setting's name in any case, and one may be given more than once.
+    /// Every value of the setting `name`, matched in any case, as the clients do.
     fn all(&self, name: &str) -> impl Iterator<Item = &Self> {
         self.entries().filter(move |entry| entry.key.eq_ignore_ascii_case(name)).map(|entry| &entry.value)
     }
@@ -49,7 +49,7 @@ impl Value {
         self.all(name).last()
     }
 
-    /// For the key of a map, whose case counts.
+    /// The text under a map's key, which is case-sensitive.
     pub fn text_at(&self, key: &str) -> Option<&str> {
         self.entries().filter(|entry| entry.key == key).last()?.value.as_text()
     }
@@ -65,7 +65,7 @@ impl Value {
         self.get(key)?.as_text()
     }
 
-    /// Lists of one name add up.
+    /// The strings of every list named `key`, concatenated.
     pub fn texts(&self, key: &str) -> Result<Vec<String>, String> {
         let items = self.all(key).flat_map(Self::bodies);
         let texts: Option<Vec<String>> = items.map(|item| item.as_text().map(str::to_owned)).collect();
@@ -231,8 +231,8 @@ impl Parser<'_> {
     }
 }
 
-/// Reads the string of HCL 1 that `text` starts with, and also returns what follows it. Within `${…}` everything stays as it is
-/// written, and neither a quote nor a newline ends the string.
+/// Unquotes the HCL 1 string that `text` starts with, and also returns what follows it. Within `${…}` everything stays
+/// as written, and neither a quote nor a newline ends the string.
 fn unquote(text: &str) -> Option<(String, &str)> {
     let (mut rest, mut bytes, mut braces): (Chars<'_>, Vec<u8>, usize) = (text.get(1..)?.chars(), Vec::new(), 0);
     loop {

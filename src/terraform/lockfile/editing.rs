@@ -9,8 +9,7 @@ use hcl_edit::structure::{Block, Body};
 
 use crate::terraform::address::Address;
 
-/// `text` must be a valid lock file that has this provider, and lacks these hashes.
-/// Returns `None` if it is not.
+/// Returns `text` with these hashes added, which it must lack. `None` unless it is a valid lock file with the provider.
 pub fn add_hashes(text: &str, address: &Address, hashes: &BTreeSet<String>) -> Option<String> {
     let (mark, body): (&str, &str) = text.split_at(text.len() - text.trim_start_matches('\u{feff}').len());
     let newline: &str = if body.contains("\r\n") { "\r\n" } else { "\n" };
@@ -23,7 +22,7 @@ pub fn add_hashes(text: &str, address: &Address, hashes: &BTreeSet<String>) -> O
             Some(attribute) => into_list(&edited, attribute.value.as_array()?, hash, newline)?,
             None => new_list(&edited, block, hash, newline)?,
         };
-        // The later places come first, so that the earlier offsets stay right.
+        // Insert from the end, so that the earlier offsets stay valid.
         insertions.reverse();
         for (offset, addition) in insertions {
             edited.insert_str(offset, &addition);
@@ -38,7 +37,7 @@ fn own_line(text: &str, offset: usize) -> Option<usize> {
     before.ends_with('\n').then_some(before.len())
 }
 
-/// The new hash goes where a sorted list has it, and on a line of its own if its neighbour has one.
+/// The insertions that add `hash` to a list in sorted position, on a line of its own if its neighbour has one.
 fn into_list(text: &str, list: &Array, hash: &str, newline: &str) -> Option<Vec<(usize, String)>> {
     let line_like = |item: usize| Some(format!("{}\"{hash}\",{newline}", text.get(own_line(text, item)?..item)?));
     if let Some(next) = list.iter().find(|item| item.as_str().is_some_and(|item| item > hash)) {

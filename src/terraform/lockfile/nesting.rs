@@ -5,7 +5,7 @@ use super::Problem;
 /// A lock file needs two levels.
 const MAX_DEPTH: usize = 6;
 
-/// Templates and heredocs are refused too. They nest in ways of their own, and no value here may be one.
+/// Fails on deep nesting, and on templates and heredocs, which nest in their own ways and are invalid in a lock file.
 pub(super) fn check(text: &str) -> Result<(), Problem> {
     let (mut rest, mut depth, mut is_quoted): (&[u8], usize, bool) = (text.as_bytes(), 0, false);
     loop {

@@ -7,7 +7,7 @@ use std::path::Path;
 
 use super::Locked;
 
-/// `program` is the client's command, which the header names.
+/// Returns the text of a lock file. `program` is the client's command, which the header names.
 pub fn render(program: &str, providers: &[Locked]) -> String {
     let mut text: String = format!(
         "# This file is maintained automatically by \"{program} init\".\n# Manual edits may be lost in future updates.\n"
@@ -30,14 +30,14 @@ pub fn render(program: &str, providers: &[Locked]) -> String {
     text
 }
 
-/// A hash that was read from a file can hold any character.
+/// Quotes and escapes a hash, since one that was read from a file can hold any character.
 fn quoted(hash: &str) -> String {
     hcl_edit::expr::Expression::from(hash).to_string()
 }
 
 const TEMPORARY_PREFIX: &str = ".providerfs-lock-";
 
-/// Deletes what a killed [`replace`] has left in a project. Nobody else may be replacing its lock file.
+/// Deletes the temporary files of a killed [`replace`]. The caller must ensure that no other `replace` is running.
 pub fn sweep(project: &Path) {
     let entries = project.read_dir().into_iter().flatten().flatten();
     for entry in entries.filter(|entry| entry.file_name().to_string_lossy().starts_with(TEMPORARY_PREFIX)) {

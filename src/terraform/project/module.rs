@@ -7,9 +7,9 @@ use super::scanner::{self, Item};
 use super::{Dialect, Hint, MAX_NAMES};
 use crate::terraform::address::{Address, Constraint};
 
-/// A file is read into memory whole. A larger one gives no hint.
+/// The largest file that is scanned, since each is read into memory whole.
 const MAX_FILE_SIZE: u64 = 64 << 20;
-/// Each ending of Terraform's, with OpenTofu's, which hides it.
+/// Each Terraform file extension, paired with the OpenTofu extension that takes precedence over it.
 const CONFIGURATION: [(&str, &str); 2] = [(".tf", ".tofu"), (".tf.json", ".tofu.json")];
 const TESTS: [(&str, &str); 2] = [(".tftest.hcl", ".tofutest.hcl"), (".tftest.json", ".tofutest.json")];
 
@@ -22,7 +22,7 @@ struct Attributes {
     provider: Option<String>,
 }
 
-/// Providers go by their local names here.
+/// What one module's files declare. Providers are keyed by their local names.
 #[derive(Default)]
 pub struct Module {
     /// From `required_providers`: the source and the version of each name.
@@ -53,7 +53,7 @@ fn file_names(directory: &Path, dialect: Dialect, endings: [(&str, &str); 2]) ->
     Some(names.iter().filter(|name| !name.starts_with('.') && is_read(name)).cloned().collect())
 }
 
-/// An override file is applied after the others, and replaces what they say.
+/// Whether `name` is an override file, which is applied after the others and replaces what they say.
 fn is_override(name: &str) -> bool {
     let stem: &str = name.trim_end_matches(".json").rsplit_once('.').map_or("", |(stem, _)| stem);
     stem == "override" || stem.ends_with("_override")
@@ -95,7 +95,7 @@ impl Module {
             let key: String = file.with_extension("").with_extension("").to_string_lossy().replace('/', ".");
             self.scan(&root.join(file), |module, path, item| match path {
                 ["run", run, "module", "source"] => _ = module.calls.insert(format!("test.{key}.{run}"), text(item)),
-                // Some clients count this constraint, and others do not.
+                // Only some clients count a test file's constraint, so the hint is incomplete.
                 ["provider", _, "version"] => module.has_gaps = true,
                 _ => {}
             });
@@ -149,12 +149,12 @@ impl Module {
         }
     }
 
-    /// `path` starts at the resource's type, such as `aws_vpc`, whose first word implies a provider.
+    /// Records a resource's provider. `path` starts at its type, such as `aws_vpc`, whose first word is the default.
     fn add_resource(&mut self, path: &[&str], item: Item<'_>) {
         match (path, item) {
             ([_, _, "provider"], Item::Reference(name)) => self.block.provider = Some(before(name, '.')),
             ([_, _, "provider"], Item::Text(name)) => self.block.provider = Some(before(&name, '.')),
-            // An expression such as `aws.by_region[each.key]` needs a `provider` block, which names it too.
+            // A `provider` block already names `aws` in `aws.x[each.key]`, so record the built-in, which is skipped.
             ([_, _, "provider"], _) => self.block.provider = Some("terraform".to_owned()),
             ([kind, _], Item::End) => {
                 _ = self.used.insert(self.block.provider.take().unwrap_or_else(|| before(kind, '_')));

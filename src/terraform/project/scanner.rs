@@ -1,14 +1,14 @@
 //! A scanner for HCL and JSON that reports blocks and literal attributes, and skips every expression.
 //!
-//! A full parser would refuse syntax that is newer than it is, and would need many times a file's size in memory. This
-//! scanner knows only what hides a bracket: strings, templates, heredocs and comments. It accepts files that the clients
-//! refuse, which does no harm in a hint.
+//! A full parser would refuse newer syntax, and would need many times a file's size in memory. This scanner knows only
+//! what hides a bracket: strings, templates, heredocs and comments. It accepts files that the clients refuse, which
+//! does no harm in a hint.
 
 /// The deepest path of interest is `check.NAME.data.TYPE.NAME.provider`.
 const MAX_PATH: usize = 6;
 /// Blocks, lists and templates are read by recursion, up to this depth.
 const MAX_NESTING: usize = 200;
-/// No name, address or constraint is longer.
+/// The longest literal that is reported. No name, address or constraint is longer.
 const MAX_LITERAL: usize = 4096;
 
 /// What the scanner finds at a path of block types, labels and keys.

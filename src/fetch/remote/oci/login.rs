@@ -1,4 +1,4 @@
-//! Answering an OCI registry's challenge: with a login, or with a token that its *realm*, a server that it names, gives for one.
+//! Answers an OCI registry's challenge, with a login or with a token from its *realm*, the auth server that it names.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -51,7 +51,7 @@ fn parameter(challenge: &ChallengeRef<'_>, name: &str) -> Option<String> {
     challenge.params.iter().find(|(key, _)| key.eq_ignore_ascii_case(name)).map(|(_, value)| value.to_unescaped())
 }
 
-/// Whether the realm is on the registry's host, or in the domain that holds that host, as `auth.docker.io` is for `registry-1.docker.io`.
+/// Whether the realm is in the registry's domain or its parent, as `auth.docker.io` is for `registry-1.docker.io`.
 fn is_related(realm: &Url, registry: &Url) -> bool {
     let Some(host) = registry.domain() else { return realm.host() == registry.host() };
     let domain: &str =
@@ -79,7 +79,7 @@ impl Asker {
         let realm: Option<Url> = parameter(challenge, "realm").and_then(|realm| realm.parse().ok());
         let mut realm: Url = (realm.filter(|realm| realm.scheme() == "https"))
             .ok_or_else(|| RemoteError::reply(&self.base, "it names no HTTPS server to ask for a token"))?;
-        // The scope is not the registry's choice, so that the token is good for nothing else.
+        // Drop any scope that the registry chose, so that the token can only pull this repository.
         let own: Vec<(String, String)> = realm.query_pairs().into_owned().filter(|(name, _)| name != "scope").collect();
         realm.query_pairs_mut().clear().extend_pairs(own);
         realm.set_fragment(None);

@@ -38,7 +38,7 @@ type Rule = (Option<String>, Source);
 pub struct OciCredentials {
     blocks: Vec<Rule>,
     has_defaults: bool,
-    /// What replaces the usual files.
+    /// The Docker-style files to read in place of the usual ones, if configured.
     files: Option<Vec<PathBuf>>,
 }
 
@@ -71,7 +71,7 @@ fn helper_named(name: &str) -> Result<Source, String> {
 }
 
 impl OciCredentials {
-    /// An `oci_credentials` block.
+    /// Adds an `oci_credentials` block.
     pub fn add_block(&mut self, prefix: &str, body: &Value) -> Result<(), String> {
         let names = ["username", "password", "access_token", "refresh_token", "docker_credentials_helper"];
         let source: Source = match names.map(|name| body.text(name)) {
@@ -97,7 +97,7 @@ impl OciCredentials {
         Ok(())
     }
 
-    /// An `oci_default_credentials` block in `file`.
+    /// Applies an `oci_default_credentials` block, whose paths are relative to `file`.
     pub fn set_defaults(&mut self, body: &Value, file: &Path) -> Result<(), String> {
         if std::mem::replace(&mut self.has_defaults, true) {
             return Err("only one oci_default_credentials block is allowed".to_owned());
@@ -119,7 +119,7 @@ impl OciCredentials {
         self.blocks.iter().any(|(prefix, _)| prefix.as_deref() == Some(host))
     }
 
-    /// The rule with the longest prefix wins, and of equals the first.
+    /// Finds the repository's login. The rule with the longest prefix wins, and the first one wins a tie.
     pub fn login(&self, repository: &OciRepository) -> Result<Option<OciLogin>, String> {
         let mut rules: Vec<Rule> = self.blocks.clone();
         for path in self.files.clone().unwrap_or_else(usual_files) {
@@ -152,7 +152,7 @@ fn usual_files() -> Vec<PathBuf> {
     podman.chain(in_home(".docker/config.json")).chain(in_home(".dockercfg")).collect()
 }
 
-/// The errors never quote the file.
+/// Reads the logins and helpers in a Docker-style file. Errors never quote a login.
 fn read_docker_file(path: &Path) -> io::Result<Vec<Rule>> {
     if crate::terraform::config::is_stream(path) {
         return Err(io::Error::other("it is a pipe or a device, which is left for the client to read"));
@@ -181,7 +181,7 @@ fn ask_helper(name: &str, host: &str) -> Result<Option<OciLogin>, String> {
     let output: Output = helper::run(Command::new(&program).arg("get"), &format!("https://{host}"))
         .map_err(|error| failed(&error.to_string()))?;
     if !output.status.success() {
-        // A helper reports on standard output, where it may also have begun to print the login. So that is not quoted.
+        // A helper reports errors on stdout. Do not quote that output, which may hold part of the login.
         let has_none: bool = String::from_utf8_lossy(&output.stdout).contains("credentials not found");
         return if has_none { Ok(None) } else { Err(failed(&output.status.to_string())) };
     }
