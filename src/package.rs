@@ -1,4 +1,4 @@
-//! Packages: what names one, what it holds, and what makes one fit to publish, and the rules that block one.
+//! Packages: their names and contents, the checks before one is published, and the rules that block one.
 
 pub mod blocks;
 pub mod digest;
@@ -49,7 +49,7 @@ pub struct Package {
     pub zip_h1: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub zip_size: Option<u64>,
-    /// Every `zh:` in the checksum file that vouched for it, if the store's owner read that file.
+    /// Every `zh:` in the checksum file that vouched for the package, if the store's owner read that file.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub checksums: Vec<String>,
     pub origin: Origin,
@@ -75,7 +75,7 @@ impl Package {
         Self { h1: package.computed_h1(), ..package }
     }
 
-    /// For one that was read from a manifest: nothing else may rely on its paths and sizes before this.
+    /// Checks that the paths stay inside the package and the size is within the limit. Call it on any read from disk.
     pub fn check_shape(&self) -> Result<(), Flaw> {
         let paths = self.files.iter().map(|file| &file.path).chain(&self.directories);
         let is_clean = |path: &String| match self.id.is_provider() {
@@ -96,7 +96,7 @@ impl Package {
         self.files.iter().map(|file| file.size).sum()
     }
 
-    /// Whether this is its `h1:`, or a hash of the zip that it came from.
+    /// Whether `hash` is the package's `h1:`, or a hash of the zip that the package came from.
     pub fn has_hash(&self, hash: &str) -> bool {
         self.h1 == hash || [&self.zh, &self.zip_h1].into_iter().flatten().any(|own| own == hash)
     }
@@ -116,7 +116,7 @@ impl Package {
         found.ok_or_else(|| Flaw::NoExecutable(self.id.executable_name()))
     }
 
-    /// The executable can always be run, even if its zip or its cache had lost the mode.
+    /// Whether a file gets execute permission. The package's executable always does, even if its source lost the mode.
     pub fn is_runnable(&self, file: &FileEntry) -> bool {
         file.executable || self.id.is_executable(&file.path)
     }
@@ -127,7 +127,7 @@ impl Package {
             Ok(file) => file,
             Err(flaw) => return Ok(Err(flaw)),
         };
-        // TFLint creates the file before it writes, and counts an empty one as installed for good.
+        // An empty plugin is truncated: TFLint creates the file before it writes, and would count it as installed.
         let least: u64 = u64::from(!self.id.is_provider());
         let declared: u64 = executable::declared_length(read_at, file.size)?.max(least);
         let name: String = self.id.file_name(&file.path).to_owned();
@@ -141,7 +141,7 @@ impl Package {
         self.files.iter().find(differs).map(|file| format!("{:?} has another mode", file.path))
     }
 
-    /// The first way in which `other` has different contents. Like `h1:`, it ignores modes.
+    /// Describes the first difference between the contents of the two packages. Like `h1:`, it ignores modes.
     pub fn difference(&self, other: &Self) -> Option<String> {
         let changed = other.files.iter().find_map(|theirs| {
             let name: &str = self.id.file_name(&theirs.path);

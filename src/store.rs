@@ -80,7 +80,7 @@ struct StoreLock {
 }
 
 impl Store {
-    /// Opens the store, and makes it if there is none.
+    /// Opens the store, creating it if there is none.
     pub fn open(path: &Path) -> Result<Self, StoreError> {
         let root: PathBuf = sys::files::resolve(path).context("resolve", path)?;
         let format: PathBuf = root.join("format");
@@ -103,7 +103,7 @@ impl Store {
         }
     }
 
-    /// Some ways of keeping a store between CI jobs drop empty directories and files. If this fails, whoever needs one reports it.
+    /// Recreates the empty directories and `leases`, which some CI caches drop. A failure shows when one is needed.
     fn restore_empty_names(&self) {
         for path in DIRECTORIES.map(|name| self.root.join(name)) {
             if !path.exists() && self.require_owner().is_ok() {
@@ -116,7 +116,7 @@ impl Store {
         }
     }
 
-    /// Safe to race and to interrupt: `format` is written last.
+    /// Creates the store. This is safe to race and to interrupt, because `format` is written last.
     fn create(&self) -> Result<(), StoreError> {
         if let Some(parent) = self.root.parent() {
             std::fs::create_dir_all(parent).context("create", parent)?;
@@ -129,7 +129,7 @@ impl Store {
                 return Err(StoreError::NotAStore { root: self.root.clone(), entry: name });
             }
         }
-        // The root of a volume may belong to someone else. What is inside is private either way.
+        // This may fail, since the root of a volume can belong to someone else. What is inside is private anyway.
         let _ = std::fs::set_permissions(&self.root, Permissions::from_mode(0o700));
         let lock: StoreLock = self.lock()?;
         if self.root.join("format").exists() {
@@ -144,7 +144,7 @@ impl Store {
             replace_file(&lock, &self.root.join("current"), b"0\n")?;
         }
         replace_file(&lock, &self.root.join("format"), format!("{FORMAT_PREFIX}{FORMAT}\n").as_bytes())?;
-        // A parent that cannot be read cannot be synced, and was not made here.
+        // Ignore a failure: a parent that cannot be read cannot be synced, and was not created here.
         let _ = self.root.parent().map(sys::files::sync_directory);
         Ok(())
     }
@@ -153,7 +153,7 @@ impl Store {
         &self.root
     }
 
-    /// Files that another user wrote, root included, would be unreadable to the owner's mounts.
+    /// Fails unless this user owns the store. The owner's mounts could not read files written by another, even root.
     pub fn require_owner(&self) -> Result<(), StoreError> {
         let uid: u32 = sys::user::uid();
         if uid == self.owner {
@@ -188,7 +188,7 @@ impl Store {
         Ok(self.blobs()?.values().chain(self.copies().values()).sum())
     }
 
-    /// A warning, if its executable was not built for the platform that it is filed under.
+    /// Returns a warning if the package's executable was not built for the platform that it is filed under.
     pub fn misfit(&self, package: &Package) -> Option<String> {
         let file = package.executable().ok()?;
         let platform: Platform = package.id.platform().map_or_else(|| Ok(Platform::native()), str::parse).ok()?;
@@ -217,12 +217,12 @@ impl Store {
         Ok(file)
     }
 
-    /// Any regular file on the store's filesystem, for probing what the kernel can do with one.
+    /// Opens some regular file on the store's filesystem, for probing what the kernel can do with one.
     pub fn sample_file(&self) -> io::Result<File> {
         File::open(self.root.join("format"))
     }
 
-    /// Only Linux has mounts to tell.
+    /// Does nothing, because only Linux has mounts to notify.
     #[cfg(not(target_os = "linux"))]
     pub fn notify_mounts(&self) {}
 
@@ -232,7 +232,7 @@ impl Store {
     }
 }
 
-/// A file name that people can match to the mount point, and that no other mount point has.
+/// Returns a file name that is unique to the mount point, and that people can recognise.
 fn mount_key(mountpoint: &Path) -> String {
     let name = mountpoint.file_name().unwrap_or_default().to_string_lossy();
     let name: String = name.chars().filter(|c| c.is_ascii_alphanumeric() || *c == '-').take(40).collect();

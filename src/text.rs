@@ -32,7 +32,7 @@ pub fn is_unprintable(character: char) -> bool {
         )
 }
 
-/// One word of a POSIX shell command.
+/// Quotes `word` as one word of a POSIX shell command.
 pub fn shell_word(word: &str) -> String {
     // Quoting fails only on NUL, which no path or argument can hold.
     shlex::try_quote(word).map_or_else(|_| "''".to_owned(), Cow::into_owned)
@@ -46,7 +46,7 @@ pub fn size(bytes: u64) -> String {
     bytesize::ByteSize(bytes).display().iec().to_string()
 }
 
-/// A span of time in its largest whole unit.
+/// Formats a span of time in its largest whole unit.
 pub fn span(seconds: u64) -> String {
     match seconds {
         0..60 => format!("{seconds}s"),
@@ -56,8 +56,8 @@ pub fn span(seconds: u64) -> String {
     }
 }
 
-/// A file that a person may have edited, without its byte order mark. What is too large or is not
-/// UTF-8 gives `InvalidData`.
+/// Reads a file that a person may have edited, and strips its byte order mark. Fails with `InvalidData` if the file is
+/// larger than `limit` or is not UTF-8.
 pub fn read_file(path: &Path, limit: u64) -> io::Result<String> {
     let invalid = |cause: String| io::Error::new(io::ErrorKind::InvalidData, cause);
     let mut bytes: Vec<u8> = Vec::new();
@@ -83,7 +83,7 @@ pub fn some_of(items: impl IntoIterator<Item = impl ToString>, most: usize) -> S
     }
 }
 
-/// The kernel keeps only 15 bytes of a program's name. This gives the whole name, if the path has it.
+/// Returns a program's whole name. The kernel keeps only 15 bytes of it, so a name of that length is taken from `path`.
 pub fn uncut_name(name: String, path: impl FnOnce() -> Option<PathBuf>) -> String {
     let whole = || Some(path()?.file_name()?.to_str()?.to_owned()).filter(|whole| whole.starts_with(&name));
     (name.len() == 15).then(whole).flatten().unwrap_or(name)

@@ -1,4 +1,4 @@
-//! What `import` and `fetch` say of each package.
+//! Reports each package that `import` or `fetch` has handled.
 
 use serde_json::Value;
 
@@ -7,7 +7,7 @@ use crate::package::Package;
 use crate::store::{Outcome, Store};
 use crate::text;
 
-/// Says what became of a package, and returns the same as JSON.
+/// Logs the outcome for a package, and returns the package and its outcome as JSON.
 pub fn announce(store: &Store, package: &Package, outcome: &Outcome) -> Value {
     let word: &str = match outcome {
         Outcome::Added => "added",

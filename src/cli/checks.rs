@@ -1,4 +1,4 @@
-//! Looks for the usual causes of trouble, and gives the remedy for each. It changes nothing.
+//! The checks behind `doctor`. Each looks for a usual cause of trouble and gives the remedy, but fixes nothing.
 
 mod clients;
 #[cfg(target_os = "linux")]
@@ -19,7 +19,7 @@ use no_mounting as mounting;
 #[serde(rename_all = "lowercase")]
 pub enum Level {
     Ok,
-    /// It works, but could work better.
+    /// The setup works, but could work better.
     Warning,
     Problem,
 }
@@ -28,7 +28,7 @@ pub enum Level {
 pub struct Finding {
     pub check: &'static str,
     pub level: Level,
-    /// Unless all is well, the cause and then the remedy.
+    /// What the check found. For a warning or a problem, this is the cause and then the remedy.
     pub message: String,
 }
 
@@ -44,7 +44,7 @@ fn fine(message: impl Into<String>) -> Verdict {
     (Level::Ok, message.into())
 }
 
-/// Both paths must be resolved.
+/// Runs every check on a store and a mount point. Both paths must already be resolved.
 pub fn examine(store: &Path, point: &Path) -> anyhow::Result<Vec<Finding>> {
     let Mounting { is_alone, mut checks } = mounting::examine(point)?;
     if is_alone {
@@ -67,7 +67,7 @@ pub fn examine(store: &Path, point: &Path) -> anyhow::Result<Vec<Finding>> {
     Ok(findings.collect())
 }
 
-/// The faults, or else one verdict that all is well.
+/// Returns the faults, or one `Ok` verdict with `message` if there are none.
 fn or_fine(faults: impl IntoIterator<Item = Verdict>, message: &str) -> Vec<Verdict> {
     Some(faults.into_iter().collect::<Vec<Verdict>>())
         .filter(|faults| !faults.is_empty())

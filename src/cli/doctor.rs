@@ -1,5 +1,3 @@
-//! `doctor`.
-
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};

@@ -57,7 +57,7 @@ impl Run {
         let in_checkout: Option<PathBuf> = new_mount_in_checkout(dir.clone()).filter(|_| {
             !self.settings.needs_mount() && !self.options.is_read_only() && !self.settings.wants_no_mount()
         });
-        // Such a cache is usually kept between jobs, so a user with no store yet gets one inside it.
+        // A cache inside a checkout is usually kept between CI jobs, so a user with no store yet gets one inside it.
         let is_storeless: bool = !store.is_explicit() && !store.own_path().is_ok_and(|path| path.exists());
         let inside =
             in_checkout.as_ref().filter(|_| is_storeless).map(|point| StorePlace::new(Some(point.join(".providerfs"))));
@@ -73,7 +73,7 @@ impl Run {
         };
         let cache: Cache = self.settings.choose(store, self.options.is_read_only(), mount)?;
         let mut variables: Vec<(&str, OsString)> = self.settings.variables(&cache);
-        // A project's own plugins come first for TFLint, unless the variable is set.
+        // TFLint prefers a project's own plugin directory, but only if `TFLINT_PLUGIN_DIR` is not set.
         if Path::new(TFLINT_PLUGINS).is_dir() && std::env::current_dir().ok() != config::home() {
             variables.retain(|(name, _)| *name != TFLINT_VARIABLE);
         }
@@ -105,12 +105,12 @@ impl Run {
     }
 }
 
-/// The mount point, if it is inside a git checkout and the user has not mounted there.
+/// Returns the mount point if it is inside a git checkout, and has neither a live mount nor a remembered one.
 fn new_mount_in_checkout(dir: Option<PathBuf>) -> Option<PathBuf> {
     let point: PathBuf = sys::files::resolve(&places::mount_point(dir).ok()?).ok()?;
     let checkout_of = |path: &Path| path.ancestors().find(|above| above.join(".git").exists()).map(Path::to_owned);
     let checkout: PathBuf = checkout_of(point.parent()?)?;
-    // People keep their home in git without ever cleaning it.
+    // A home directory in git does not count as a checkout, because nobody runs `git clean` there.
     let is_dotfiles: bool =
         Some(&checkout) == config::home().as_ref() && checkout_of(&std::env::current_dir().ok()?) != Some(checkout);
     let is_mounted: bool = sys::filesystem_of(&point).is_some_and(|found| found.served_store.is_some());
@@ -118,7 +118,7 @@ fn new_mount_in_checkout(dir: Option<PathBuf>) -> Option<PathBuf> {
 }
 
 fn uses_provider_cache_server(command: &[OsString]) -> bool {
-    // The words of `sh -c '…'` count too.
+    // Split on whitespace, to find the flag inside `sh -c '…'` too.
     let words: Vec<&str> = command.iter().filter_map(|word| word.to_str()).flat_map(str::split_whitespace).collect();
     let is_flag = |word: &&str| {
         let (name, value): (&str, &str) = word.split_once('=').unwrap_or((word, "true"));
@@ -128,7 +128,7 @@ fn uses_provider_cache_server(command: &[OsString]) -> bool {
         || config::terragrunt_variable("PROVIDER_CACHE").is_some_and(|(value, _)| config::is_true(&value))
 }
 
-/// With no server to keep the store within its size, each `run` does so before it starts.
+/// Collects garbage if the store is above `max_size`. With no mount there is no server to do so, so each `run` does.
 fn keep_within(store: &Path, max_size: u64, min_idle: Option<Duration>) -> Result<()> {
     let store: Store = Store::open(store)?;
     if store.size()? > max_size {

@@ -1,5 +1,3 @@
-//! `export`.
-
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -46,7 +44,7 @@ pub struct Export {
 
 impl Export {
     pub fn run(mut self, store: &StorePlace) -> Result<()> {
-        // `--lock` takes every word that follows, and so also the directory.
+        // `--lock` swallows every argument that follows it, so its last value may be the directory.
         let Some(dir) = self.dir.take().or_else(|| (self.lock.len() > 1).then(|| self.lock.pop()).flatten()) else {
             let message: &str = "<DIR> is missing; write `providerfs export --lock PATH DIR`\n";
             clap::Error::raw(clap::error::ErrorKind::MissingRequiredArgument, message).exit();
@@ -100,7 +98,7 @@ impl Export {
                     let remedy: String = format!("run `providerfs fetch --lock {}`", text::shell_path(&file.path));
                     fail(name.clone(), format!("the store lacks {name} for a wanted platform; {remedy}"));
                 }
-                // A directory has no `zh:` to check, so a client lets it pass if the entry has nothing else.
+                // A client cannot check a directory against `zh:` hashes, and accepts it if the entry has no `h1:`.
                 let has_h1: bool = hashes.iter().any(|hash| hash.starts_with("h1:"));
                 unmatched.extend(builds.iter().filter(|package| has_h1 && !hashes.contains(&package.h1)));
                 chosen.extend(builds.into_iter().map(|package| (&package.id, package)));

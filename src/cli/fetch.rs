@@ -1,4 +1,4 @@
-//! `fetch`, and the same for `run --prefetch`.
+//! `fetch` and `run --prefetch`.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -18,7 +18,7 @@ use crate::terraform::config::{self, Client, Location};
 use crate::terraform::lockfile::{self, LockFile};
 use crate::text;
 
-/// `[HOST/]NAMESPACE/TYPE[@CONSTRAINT]`. The host that is left out depends on the client.
+/// `[HOST/]NAMESPACE/TYPE[@CONSTRAINT]`. The address stays a string, because the default host depends on the client.
 #[derive(Clone)]
 struct Requirement {
     address: String,
@@ -73,7 +73,7 @@ pub struct Fetch {
     json: bool,
 }
 
-/// What could not be fetched, with the message.
+/// Each package or lock file that failed, with its error message.
 pub type Failures = Vec<(String, String)>;
 
 impl Fetch {
@@ -138,9 +138,9 @@ impl Fetch {
         let platforms: BTreeSet<&str> = incomplete.iter().filter_map(|one| one.package.id.platform()).collect();
         let platforms: String = Vec::from_iter(platforms).join(",");
         let mut command: String = format!("providerfs lock --platform {platforms}");
-        // Like `terraform providers lock`, that command ignores the CLI configuration's mirrors.
+        // Like `terraform providers lock`, `providerfs lock` ignores configured mirrors, so name the mirror.
         if first.origin.is_fetch() && first.origin.source.contains('/') && !first.origin.source.starts_with("oci://") {
-            // Only a directory's whole name is known here, since a URL can hold a token.
+            // A mirror's URL can hold a token and is not recorded in full, so show a placeholder for it.
             let mirror: &str =
                 if first.origin.source.starts_with("https://") { "MIRROR_URL" } else { &first.origin.source };
             command += &format!(" --mirror {}", text::shell_word(mirror));
@@ -155,7 +155,7 @@ impl Fetch {
     }
 }
 
-/// The lock files at and under these paths, and those that cannot be read.
+/// Reads the lock files at and under `paths`. Returns them, and a failure for each that cannot be read.
 pub fn read_lock_files(paths: &[PathBuf]) -> (Vec<LockFile>, Failures) {
     let (files, errors) = lockfile::read_all(paths);
     if !paths.is_empty() && files.is_empty() && errors.is_empty() {
@@ -167,7 +167,7 @@ pub fn read_lock_files(paths: &[PathBuf]) -> (Vec<LockFile>, Failures) {
     (files, errors.iter().map(|error| (error.path().display().to_string(), error.to_string())).collect())
 }
 
-/// Fetches for the lock files under the working directory. The client can still install what fails here.
+/// Fetches what the lock files under the working directory name. Failures only warn, as the client can still install.
 pub fn prefetch(store: Result<Store>, program: &Path) {
     let is_tofu: bool = Client::of_program(program) == Client::OpenTofu;
     if let Some(path) = [Client::Terraform, Client::OpenTofu].into_iter().find_map(config::streamed_input) {

@@ -1,5 +1,3 @@
-//! `gc`.
-
 use std::path::PathBuf;
 use std::time::Duration;
 

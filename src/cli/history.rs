@@ -65,7 +65,7 @@ pub struct Diff {
     json: bool,
 }
 
-/// Each package whose presence or contents differ, with the word for it.
+/// Returns each package that differs between two generations, labelled `added`, `removed` or `replaced`.
 fn differences<'a>(from: &'a Generation, to: &'a Generation) -> Vec<(&'static str, &'a Arc<Package>)> {
     let removed = from.packages.values().filter(|package| !to.packages.contains_key(&package.id));
     let arrived = to.packages.values().filter_map(|package| match from.packages.get(&package.id) {

@@ -9,14 +9,14 @@ use crate::package::{PackageId, split_path};
 use crate::sys::mounts::MountEntry;
 use crate::sys::process::Process;
 
-/// Every client sets this for the plugins that it starts.
+/// Every client sets this variable for the plugins that it starts.
 const HANDSHAKE_VARIABLE: &str = "PLUGIN_PROTOCOL_VERSIONS";
 const GRACE: Duration = Duration::from_secs(5);
 
 pub struct PluginUser {
     pub process: Process,
     pub package: PackageId,
-    /// If not, it only has a file open.
+    /// Whether the process is running the package. If false, it only has one of the package's files open.
     pub runs: bool,
     pub is_orphan: bool,
 }
@@ -25,19 +25,19 @@ fn package_at(path: &Path) -> Option<PackageId> {
     split_path(path.to_str()?.trim_start_matches('/'))?.0.parse().ok()
 }
 
-/// The package of a shared copy in this store, or in any.
+/// Returns the package whose shared copy holds `path`. With no `store`, a copy in any store counts.
 fn copied_package(path: &Path, store: Option<&Path>) -> Option<PackageId> {
     let is_store = |root: &Path| store.map_or_else(|| root.join("leases").exists(), |store| store == root);
     let copies: &Path = path.ancestors().find(|one| one.ends_with("copies") && one.parent().is_some_and(is_store))?;
     package_at(path.strip_prefix(copies).ok()?)
 }
 
-/// Those on the mounts and shared copies of this store, or of any.
+/// Finds the processes that use a plugin from a mount or a shared copy of `store`, or of any store if that is `None`.
 pub fn find(store: Option<&Path>) -> Vec<PluginUser> {
     let mut holders: Vec<PluginUser> = Vec::new();
     for process in Process::all() {
         let mut held: Vec<PathBuf> = process.holds();
-        // Reading the mounts of every process would be slow on a busy node.
+        // Skip paths that cannot be a plugin's, since reading every process's mounts would be slow on a busy node.
         held.retain(|path| path.components().count() > 5 || path.to_string_lossy().contains("tflint-ruleset-"));
         if held.is_empty() {
             continue;
@@ -63,21 +63,21 @@ pub fn find(store: Option<&Path>) -> Vec<PluginUser> {
     holders
 }
 
-/// A client reads its plugin's standard output through a pipe. A parent that does not hold that pipe
-/// has only adopted the plugin, whatever either is called. When in doubt, it is no orphan.
+/// Whether the process is a plugin whose client has exited; false when in doubt. A client reads its plugin's standard
+/// output through a pipe, so a parent that does not hold that pipe has only inherited the plugin.
 fn is_orphan(process: &Process) -> bool {
     let pipe: Option<PathBuf> =
         process.standard_output().filter(|output| output.to_string_lossy().starts_with("pipe:"));
     let (Some(pipe), Some(parent)) = (pipe, process.parent()) else { return false };
     let is_adopted: bool = match parent.descriptors() {
         Some(descriptors) if !descriptors.is_empty() => !descriptors.contains(&pipe),
-        // A client runs its plugins under its own uid.
+        // The parent's descriptors cannot be read, so compare uids: a client runs its plugins under its own.
         _ => parent.uid().zip(process.uid()).is_some_and(|(theirs, ours)| theirs != ours),
     };
     is_adopted && process.was_started_with(HANDSHAKE_VARIABLE)
 }
 
-/// Sends SIGTERM, and SIGKILL to those that are still there a little later. Returns an outcome for each.
+/// Sends SIGTERM, then SIGKILL to the processes that outlast `GRACE`. Returns an outcome for each process.
 pub fn end(processes: &[&Process]) -> Vec<io::Result<()>> {
     let send = |process: &Process, signal: i32| {
         process.signal(signal).or_else(|error| if process.is_alive() { Err(error) } else { Ok(()) })

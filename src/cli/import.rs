@@ -1,5 +1,3 @@
-//! `import`.
-
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
@@ -64,7 +62,7 @@ impl Import {
         for (source, result) in sources.iter().zip(report.results) {
             match result {
                 Ok((package, outcome)) => packages.push(arrival::announce(&store, &package, &outcome)),
-                // Caches are full of links to mirrors that have gone.
+                // Only warn: plain caches are full of links to mirrors that no longer exist.
                 Err(error @ ImportError::Dangling(_)) => tracing::warn!("skipping {}: {error}", source.id),
                 Err(error) => fail(&source.path, error),
             }
@@ -72,7 +70,7 @@ impl Import {
         if self.json {
             output::json(&json!({ "generation": report.generation.number, "packages": packages, "errors": errors }))?;
         }
-        // The process is about to exit, which frees a large generation faster.
+        // Skip the drop: the process is about to exit, which frees a large generation faster.
         std::mem::forget(report.generation);
         if errors.is_empty() { Ok(()) } else { Err(Reported.into()) }
     }

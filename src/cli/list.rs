@@ -1,5 +1,3 @@
-//! `list`.
-
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
@@ -42,7 +40,7 @@ struct Row<'a> {
     last_used: Option<Timestamp>,
     open: bool,
     pinned: bool,
-    /// The path of its shared copy.
+    /// The path of the package's shared copy, if it has one.
     copy: Option<String>,
 }
 
@@ -61,7 +59,7 @@ impl<'a> Row<'a> {
             origin: &package.origin,
             rank: store.rank(package),
             added: package.added,
-            // A mount records a use just after the open.
+            // A mount records a use just after the open, so an open package may have no record yet.
             last_used: store.last_use(package).or_else(|| open.then(Timestamp::now)),
             open,
             pinned,

@@ -1,5 +1,3 @@
-//! `lock`.
-
 use std::path::PathBuf;
 
 use anyhow::Result;
@@ -62,7 +60,7 @@ fn mirror(text: &str) -> Result<Location, String> {
 
 impl Lock {
     pub fn run(mut self, store: &StorePlace) -> Result<()> {
-        // Any store will do to remember the hashes in.
+        // The store only caches hashes here, so fall back to the user's own if the mount's is out of reach.
         let store: Store = store.open_at(&store.path().or_else(|_| store.own_path())?)?;
         if self.platform.is_empty() {
             self.platform.push(Platform::native());
@@ -100,7 +98,7 @@ impl Lock {
         if has_failed { Err(Reported.into()) } else { Ok(()) }
     }
 
-    /// Completes one file unless this is a check, and says what it lacked.
+    /// Adds the missing hashes to one lock file, unless `--check` is given, and logs what was missing.
     fn settle(&self, file: &LockFile, lacks: &[Lack]) -> Result<(), String> {
         if lacks.is_empty() {
             return Ok(());

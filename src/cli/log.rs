@@ -19,15 +19,15 @@ use super::progress;
 use crate::text;
 use crate::text::log_queue::LogQueue;
 
-/// A log that passes this size becomes `NAME.log.1`, in place of the one before.
+/// A log above this size is renamed to `NAME.log.1`, replacing any earlier one.
 const ROTATE_AT: u64 = 4 << 20;
 
 #[derive(Clone)]
 pub enum Style {
     Command,
-    /// Among a client's own output, so each line names providerfs.
+    /// The wrapper's lines mix with a client's own output, so each starts with `providerfs:`.
     Wrapper,
-    /// A mount's supervisor or server: with times, to a file or else to standard error.
+    /// A mount's supervisor or server. Lines have timestamps, and go to this file or else to standard error.
     Mount(Option<PathBuf>),
 }
 
@@ -43,7 +43,7 @@ struct Lines(Format, Style);
 pub fn start(format: Format, style: Style) {
     let setting: Option<String> = std::env::var("PROVIDERFS_LOG").ok().filter(|level| !level.is_empty());
     let level: Option<LevelFilter> = setting.as_deref().map_or(Some(LevelFilter::INFO), |level| level.parse().ok());
-    // A command's own error is always shown.
+    // Never filter out errors, even with `PROVIDERFS_LOG=off`.
     let limit: LevelFilter = level.unwrap_or(LevelFilter::INFO).max(LevelFilter::ERROR);
     let sink: Style = style.clone();
     let subscriber = tracing_subscriber::fmt().log_internal_errors(false).with_max_level(limit);
@@ -56,7 +56,7 @@ pub fn start(format: Format, style: Style) {
 #[derive(Default)]
 struct Message {
     text: String,
-    /// The module of a library that logs through the `log` crate.
+    /// The module that logged the message, if it came from a library through the `log` crate.
     library: String,
     fields: serde_json::Map<String, serde_json::Value>,
 }
@@ -102,15 +102,15 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>, N: for<'a> FormatFields<'a> + 'stat
         let level: Level = *event.metadata().level();
         let mut message: Message = Message::default();
         event.record(&mut message);
-        // Libraries warn of what is normal here, such as an operation that is left unimplemented.
+        // Drop libraries' messages: they warn of what is normal here, such as an unimplemented FUSE operation.
         let is_ours: bool = event.metadata().target().starts_with(env!("CARGO_CRATE_NAME"));
-        // Those for the network trace what they send, tokens included, so they are never heard.
+        // Only `fuser` gets through. The network libraries never do, since they log what they send, tokens included.
         let is_fuse: bool = message.library.starts_with("fuser");
         if !(is_ours || (is_fuse && (level == Level::ERROR || LevelFilter::current() >= LevelFilter::DEBUG))) {
             return Ok(());
         }
-        // The client itself tells of retries, a registry's warnings and its own configuration. The inbox's
-        // lines are for a server's log.
+        // The wrapper hides these below debug level. The client itself reports retries, registry warnings and faults in
+        // its configuration, and the inbox's lines are meant for a server's log.
         let is_for_client: bool =
             ["::remote", "::config", "::inbox"].iter().any(|module| event.metadata().target().contains(module));
         if matches!(self.1, Style::Wrapper) && is_for_client && LevelFilter::current() < LevelFilter::DEBUG {
@@ -142,8 +142,8 @@ impl Style {
         }
     }
 
-    /// A mount's lines go through a queue. Its thread starts with the first line, because a supervisor
-    /// must have no other thread while it closes the descriptors that it has inherited.
+    /// Returns the log queue, which only a mount's processes use. Its thread starts with the first line, because a
+    /// supervisor must have no other thread while it closes the descriptors that it has inherited.
     fn queue(&self) -> Option<&LogQueue> {
         static QUEUE: OnceLock<Option<Arc<LogQueue>>> = OnceLock::new();
         let Self::Mount(_) = self else { return None };
@@ -166,7 +166,7 @@ impl Write for Style {
     }
 }
 
-/// Opens the file for each line, so that the supervisor and the server both follow a rotation.
+/// Appends a line, rotating first if need be. Opening the file each time lets supervisor and server follow a rotation.
 fn append(path: &Path, line: &[u8]) -> io::Result<()> {
     if path.metadata().is_ok_and(|metadata| metadata.len() > ROTATE_AT) {
         std::fs::rename(path, path.with_added_extension("1"))?;

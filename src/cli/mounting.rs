@@ -77,13 +77,13 @@ impl Command {
             Self::Ps(command) => command.run(store),
             Self::Daemon(command) => command.run(store),
             Self::ReadMirror { pid, uid, package } => Ok(crate::sys::mirror_reader::send(pid, uid, &package)?),
-            // Only a check of the options is left as this command.
+            // `translate` has turned every other call into `mount`. What is left is `-f`, which only checks options.
             Self::Fstab(_) => Ok(()),
         }
     }
 }
 
-/// Gives the command line of `mount` in place of mount(8)'s. Any other stays as it is.
+/// Turns the arguments from mount(8) into a `mount` command. Returns any other command unchanged.
 pub(super) fn translate(arguments: Arguments) -> Result<Arguments, clap::Error> {
     let super::Command::Mounting(Command::Fstab(fstab)) = &arguments.command else { return Ok(arguments) };
     let mut definition: clap::Command = <Arguments as clap::CommandFactory>::command();
@@ -96,7 +96,7 @@ pub(super) fn translate(arguments: Arguments) -> Result<Arguments, clap::Error> 
     Ok(if fstab.fake { arguments } else { translated })
 }
 
-/// The flags that a command line would give its server, if it mounts.
+/// Returns the flags that a `mount` command line would give its server, or `None` for any other command line.
 #[cfg(any(test, fuzzing))]
 pub fn mount_flags(words: impl IntoIterator<Item = String>) -> Option<Vec<String>> {
     match clap::Parser::try_parse_from(words).and_then(translate).ok()?.command {
@@ -105,7 +105,7 @@ pub fn mount_flags(words: impl IntoIterator<Item = String>) -> Option<Vec<String
     }
 }
 
-/// The supervisor and the server that this process starts log in the same format.
+/// Sets the log format of any supervisor and server that this process starts.
 pub fn pass_on(format: log::Format) {
     let _ = crate::mount::LOG_FORMAT.set(if format == log::Format::Json { "json" } else { "text" });
 }
@@ -113,7 +113,7 @@ pub fn pass_on(format: log::Format) {
 /// Mounts if need be. Returns the mount point, and the store that is served there. The error may be [`Impossible`].
 pub fn provide(store: &StorePlace, dir: Option<PathBuf>, options: &MountOptions) -> Result<(PathBuf, PathBuf)> {
     let point: MountPoint = point(dir)?;
-    // With no flags of its own, it makes the mount that was there before a reboot.
+    // If no mount flags are given and nothing is mounted, reuse the flags of the mount from before a reboot.
     let before = Remembered::at(point.path()).filter(|_| options.arguments().is_empty() && !is_live(point.path()));
     let earlier = match before.and_then(|before| MountOptions::from_arguments(&before.options).ok()) {
         Some(options) => mount::ensure(store, &point, &options, Mode::Again)?,
@@ -128,7 +128,7 @@ fn is_live(point: &Path) -> bool {
     point.join(STATUS_FILE).exists()
 }
 
-/// Makes a mount again that this user had until a reboot or a crash. The clients work without one, so a failure only warns.
+/// Restores a mount that this user had until a reboot or a crash. The clients work without one, so failure only warns.
 pub fn mount_again(dir: Option<PathBuf>) {
     let Ok(point) = point(dir) else { return };
     let Some(Remembered { store, options, .. }) = Remembered::at(point.path()).filter(|_| !is_live(point.path()))
@@ -143,7 +143,7 @@ pub fn mount_again(dir: Option<PathBuf>) {
     }
 }
 
-/// Imports TFLint's own plugins into the store that is mounted here, if that is this user's.
+/// Imports the plugins in TFLint's default directory into the store mounted at `point`, if this user owns that store.
 pub fn adopt_plugins(point: &Path) {
     let Some(plugins) = config::home().map(|home| home.join(TFLINT_PLUGINS)).filter(|path| path.is_dir()) else {
         return;
@@ -161,7 +161,7 @@ pub fn adopt_plugins(point: &Path) {
     }
 }
 
-/// The mount point, and why it does not serve now. The error is [`Impossible`] if it never could.
+/// Returns the mount point and, if it does not serve, why. Fails with [`Impossible`] if nothing can be mounted here.
 pub fn find(dir: Option<PathBuf>) -> Result<(PathBuf, Option<String>)> {
     let point: MountPoint = point(dir)?;
     let state: State = point.state()?;
@@ -172,7 +172,7 @@ pub fn find(dir: Option<PathBuf>) -> Result<(PathBuf, Option<String>)> {
     Ok((point.path().to_owned(), point.problem(&state)))
 }
 
-/// A service with no home has no default mount point, which does not matter if it cannot mount anyway.
+/// Works out the mount point. With no home there is no default one; if FUSE is unusable too, the error says that.
 fn point(dir: Option<PathBuf>) -> Result<MountPoint> {
     let impossible = || crate::mount::check_device().err().map(|error: Impossible| error.into());
     MountPoint::new(&places::mount_point(dir).map_err(|error| impossible().unwrap_or(error))?)

@@ -1,4 +1,4 @@
-//! What takes the place of `mounting.rs` where there is no mount to be had: on every system but Linux.
+//! Replaces `mounting.rs` on every system but Linux.
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};

@@ -15,7 +15,7 @@ const GAP: &str = "  ";
 /// The last column is not wrapped to less than this.
 const NARROWEST: usize = 16;
 
-/// A reader that has left, such as `head`, is no failure.
+/// Writes to standard output. A closed pipe, as after `head` has exited, is not an error.
 pub fn print(bytes: impl AsRef<[u8]>) -> Result<()> {
     let mut stdout = io::stdout().lock();
     match stdout.write_all(bytes.as_ref()).and_then(|()| stdout.flush()) {
@@ -28,7 +28,7 @@ pub fn json(value: &impl Serialize) -> Result<()> {
     print(serde_json::to_string_pretty(value)? + "\n")
 }
 
-/// The fields that every report has for a package.
+/// Returns the JSON fields that every report has for a package.
 pub fn package(package: &Package) -> Value {
     let Package { id, h1, .. } = package;
     json!({ "address": id.address(), "version": id.version(), "platform": id.platform(), "h1": h1, "size": package.size() })
@@ -51,8 +51,8 @@ pub fn ago(time: Timestamp) -> String {
     }
 }
 
-/// Aligned columns. A heading that starts with `>` marks a column that is aligned to the right, and one that ends with `?` a
-/// column that a narrow terminal does without.
+/// Prints aligned columns. A heading that starts with `>` is aligned to the right, and one that ends with `?` marks an
+/// optional column, which is dropped if the terminal is too narrow.
 pub fn table<const N: usize>(headings: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> Result<()> {
     let titles: [String; N] = headings.map(|heading| heading.trim_matches(['>', '?']).to_owned());
     let lines: Vec<String> = lay_out(headings, std::iter::once(titles).chain(rows));
@@ -63,13 +63,13 @@ pub fn table<const N: usize>(headings: [&str; N], rows: impl IntoIterator<Item =
     print(lines.iter().enumerate().map(style).collect::<String>())
 }
 
-/// One name and value to a line.
+/// Prints one name and value on each line.
 pub fn fields(rows: impl IntoIterator<Item = (&'static str, String)>) -> Result<()> {
     let lines: Vec<String> = lay_out([""; 2], rows.into_iter().map(|(name, value)| [name.to_owned(), value]));
     print(lines.join("\n") + "\n")
 }
 
-/// On a terminal, optional columns go from the right until the rest fits, and then the last one is wrapped between words.
+/// Aligns the rows. To fit a terminal, it drops optional columns from the right, and then word-wraps the last column.
 fn lay_out<const N: usize>(headings: [&str; N], rows: impl Iterator<Item = [String; N]>) -> Vec<String> {
     let rows: Vec<[String; N]> = rows.map(|row| row.map(|cell| text::printable(&cell).into_owned())).collect();
     let width_of = |index: usize| rows.iter().filter_map(|row| row.get(index)).map(|cell| cell.width()).max();

@@ -24,7 +24,7 @@ impl StorePlace {
         Self { chosen: flag.or_else(|| path_variable(STORE_VARIABLE)), opened: OnceCell::new() }
     }
 
-    /// Whether the user has chosen it.
+    /// Whether the user has chosen the store, as with `--store` or `PROVIDERFS_STORE`.
     pub fn is_explicit(&self) -> bool {
         self.chosen.is_some()
     }
@@ -69,12 +69,13 @@ impl StorePlace {
         self.open_at(&self.path()?)
     }
 
-    /// If the store is new or restored, its mounts must move their leases to it before anything is collected.
+    /// Opens a store with the block rules of the environment and of its mounts. Asking the mounts also makes them move
+    /// their leases to a new or restored store, which must happen before anything is collected.
     pub fn open_at(&self, path: &Path) -> Result<Store> {
         let store: Store = Store::open(path)?;
         let _ = self.opened.set(store.root().to_owned());
         let mut rules: Rules = Rules::of_environment();
-        // A mount's block file holds for its store.
+        // A mount's block file applies to every command on its store.
         for summary in self.mounts().filter_map(|mount| live_mount::fresh_summary(&mount)) {
             rules.add(summary.blocks.into_iter().filter(|rule| rule.file.is_some()));
             rules.holds.extend(
@@ -86,7 +87,7 @@ impl StorePlace {
         Ok(store)
     }
 
-    /// Has each mount of the store that was opened show what it holds now.
+    /// Makes each mount of the opened store, if any, catch up with the current generation.
     pub fn refresh_mounts(&self) {
         self.mounts().for_each(|mount| live_mount::refresh(&mount));
     }
@@ -116,7 +117,7 @@ impl Directory {
 pub fn mount_point(given: Option<PathBuf>) -> Result<PathBuf> {
     let usual: Option<PathBuf> = home().map(|home| home.join(".terraform.d/plugin-cache"));
     let configured = || {
-        // Most commands need nothing else from that file, so they do not warn of its absence.
+        // Skip a missing CLI configuration, to avoid a warning, and one on a pipe, which only the client may read.
         if config::named_file().is_some_and(|file| !file.exists())
             || config::streamed_config(Client::installed()).is_some()
         {

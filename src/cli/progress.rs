@@ -10,12 +10,12 @@ use crate::text;
 use crate::text::progress::{Progress, Task};
 
 const BETWEEN_LINES: Duration = Duration::from_secs(10);
-/// Of all that the template draws after the label.
+/// The width of everything that the template draws after the label.
 const BAR_WIDTH: usize = 47;
 
 static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
 
-/// Keeps a message from being drawn over.
+/// Runs `print` with the bars hidden, so that they do not draw over its output.
 pub fn around_bars<T>(print: impl FnOnce() -> T) -> T {
     BARS.suspend(print)
 }
@@ -24,7 +24,7 @@ pub struct Bars;
 
 struct Bar(ProgressBar);
 
-/// A label ends with the version and the platform, so it is its start that gives way to the bar.
+/// Shortens a label to fit beside the bar. It cuts the start, because the end has the version and the platform.
 fn fit(label: &str) -> String {
     let label: Vec<char> = text::printable(label).chars().collect();
     let width: usize = terminal_size::terminal_size_of(std::io::stderr()).map_or(80, |(width, _)| width.0.into());

@@ -1,5 +1,3 @@
-//! `remove`.
-
 use std::sync::Arc;
 
 use anyhow::Result;

@@ -1,5 +1,3 @@
-//! `users`.
-
 use anyhow::Result;
 use serde_json::{Value, json};
 

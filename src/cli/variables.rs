@@ -14,9 +14,9 @@ use crate::terraform::config::{self, CACHE_VARIABLE, MAY_BREAK_VARIABLE, NO_MOUN
 use crate::terraform::programs;
 use crate::wrapper;
 
-/// Terragrunt takes its client from either of these.
+/// The variables that tell Terragrunt which client to run.
 const TERRAGRUNT_VARIABLES: [&str; 2] = ["TG_TF_PATH", "TERRAGRUNT_TFPATH"];
-/// Or from one of these flags.
+/// The flags that tell Terragrunt which client to run.
 const TERRAGRUNT_FLAGS: [&str; 2] = ["--tf-path", "--terragrunt-tfpath"];
 
 pub fn leads_to_wrapper(variable: &str) -> bool {
@@ -30,7 +30,8 @@ pub enum Cache {
     Store(PathBuf),
 }
 
-/// A container's user often has no home to write in, and then gets a store that lasts as long as `TMPDIR`.
+/// Returns the store to use with no mount. If the default one is unusable, as it often is in a container, this falls
+/// back to the user's private store, which may last only as long as `TMPDIR`.
 fn own_store(place: &StorePlace) -> Result<PathBuf> {
     let open = |path: Result<PathBuf>| -> Result<PathBuf> {
         let store: Store = Store::open(&path?)?;
@@ -41,7 +42,7 @@ fn own_store(place: &StorePlace) -> Result<PathBuf> {
         Err(cause) if !place.is_explicit() => cause,
         outcome => return outcome,
     };
-    // Another store would lack the block rules that this one may hold. The wrapper says what it cannot do with this one.
+    // Keep an unusable store that may hold block rules, since another would lack them. The wrapper reports its faults.
     let may_have_rules = |path: &PathBuf| path.exists() && !Store::rules_at(path).is_ok_and(|rules| rules.is_empty());
     if let Some(path) = place.own_path().ok().filter(may_have_rules) {
         return Ok(path);
@@ -51,9 +52,9 @@ fn own_store(place: &StorePlace) -> Result<PathBuf> {
     Ok(path)
 }
 
-/// Where TFLint is to keep its plugins, if not in its own directory. Those that it has there are adopted first.
+/// Returns the value for `TFLINT_PLUGIN_DIR`, if any. If that is the mount, TFLint's own plugins are imported first.
 fn plugin_directory(point: &Path) -> Option<PathBuf> {
-    // A directory that the user chose may hold plugins that were installed by hand.
+    // Keep a directory that the user chose: it may hold plugins that were installed by hand.
     let chosen: Option<PathBuf> = config::path_variable(TFLINT_VARIABLE);
     // TFLint never checks a plugin again, so users must not share what they install.
     let suits: bool = live_mount::summary(point).is_some_and(|summary| !summary.shares_installs());
@@ -97,13 +98,13 @@ impl Settings {
         self.no_mount || config::wants_no_mount()
     }
 
-    /// Whether something has been asked for that only a mount can promise.
+    /// Whether a flag rules out falling back to the wrapper alone.
     pub fn needs_mount(&self) -> bool {
         self.require_mount || self.no_wrapper
     }
 
-    /// Takes the mount point that `mount` gives, unless there is to be none or can be none. With `is_needed`,
-    /// something has been asked for that only a mount can promise.
+    /// Chooses the mount point that `mount` returns, or the store alone if a mount is unwanted or impossible. With
+    /// `is_needed`, the caller's flags require a mount, so there is no fallback.
     pub fn choose(
         &self,
         store: &StorePlace,
@@ -122,7 +123,7 @@ impl Settings {
         own_store(store).map(Cache::Store)
     }
 
-    /// The clients take an empty variable for one that is not set.
+    /// Returns the variables to set for the clients. An empty value unsets one, as far as the clients are concerned.
     pub fn variables(&self, cache: &Cache) -> Vec<(&'static str, OsString)> {
         let mut variables: Vec<(&'static str, OsString)> = Vec::new();
         match cache {
@@ -135,7 +136,7 @@ impl Settings {
             Cache::Store(store) => variables.extend([
                 (NO_MOUNT_VARIABLE, "1".into()),
                 (STORE_VARIABLE, store.into()),
-                // A client that misses the wrapper then shares nothing with the others.
+                // Turn the cache off, so that a client that bypasses the wrapper shares nothing with the others.
                 (CACHE_VARIABLE, OsString::new()),
             ]),
         }
@@ -150,7 +151,7 @@ impl Settings {
         variables
     }
 
-    /// The clients work without the wrapper, so a failure only warns.
+    /// Runs `wrap`, unless `--no-wrapper` is given. The clients work without the wrapper, so a failure only warns.
     fn try_wrapping<T>(&self, wrap: impl FnOnce() -> Result<Option<T>>) -> Option<T> {
         if self.no_wrapper {
             return None;

@@ -1,5 +1,3 @@
-//! `verify`.
-
 use std::sync::Arc;
 
 use anyhow::{Result, bail};

@@ -10,10 +10,10 @@ use crate::package::{Package, PackageId, Selector};
 use crate::store::Store;
 use crate::text;
 
-/// A saved plan is seldom applied later than this.
+/// Withdrawing a package that was used this recently gives a warning. A saved plan is seldom applied any later.
 const RECENT: Duration = Duration::from_secs(7 * 24 * 3600);
 
-/// Those of `ids` that a selector matches. Every selector must match one.
+/// Returns the `ids` that any selector matches. Fails if a selector matches none.
 pub fn select<'a>(
     selectors: &[Selector],
     ids: impl Iterator<Item = &'a PackageId> + Clone,

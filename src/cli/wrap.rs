@@ -15,7 +15,7 @@ use crate::terraform::config;
 use crate::terraform::programs;
 use crate::{sys, text, wrapper};
 
-/// What a shell answers for a command that it cannot find.
+/// The exit status that a shell gives for a command that it cannot find.
 const NOT_FOUND: u8 = 127;
 
 /// Install the wrapper into a directory, for a host that `run` cannot start

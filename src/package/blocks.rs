@@ -16,7 +16,7 @@ const MAX_FILE_SIZE: u64 = 1 << 20;
 pub struct Rule {
     pub package: Selector,
     pub reason: String,
-    /// `PATH:LINE` for a rule from a file. Any other is in the store.
+    /// `PATH:LINE` for a rule from a block file, or `None` for one of the store's own.
     pub file: Option<String>,
 }
 
@@ -27,8 +27,8 @@ pub struct Blocked(String);
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Rules {
     pub rules: Vec<Rule>,
-    /// One for each rule or file that cannot be read, with all that it may cover. Its reason names the fault and the remedy. A
-    /// mistake must neither let a bad release in nor stop what runs, so a hold only keeps releases from being newly installed.
+    /// A stand-in for each rule or file that cannot be read, matching all that it may cover. A hold stops only new
+    /// installs: a typo must neither let a bad release in nor stop what runs. Its reason gives the fault and remedy.
     pub holds: Vec<Rule>,
 }
 
@@ -51,8 +51,8 @@ fn split_rule(text: &str) -> (String, String) {
     (address.to_owned(), versions.trim().to_owned())
 }
 
-/// Reads the spellings that people type, such as `acme/demo v1.0.0`. A rule that could never match would protect nobody, so its
-/// version must be one that a release can have.
+/// Parses a rule's package, in any spelling that people type, such as `acme/demo v1.0.0`. Rejects a version that no
+/// release can have, because a rule that never matches would protect nobody.
 pub fn parse_selector(text: &str) -> Result<Selector, Invalid> {
     let (address, versions): (String, String) = split_rule(text);
     let term = |term: &str| {
@@ -75,7 +75,7 @@ pub fn parse_selector(text: &str) -> Result<Selector, Invalid> {
 }
 
 impl Rule {
-    /// How to lift it.
+    /// Tells the user how to remove the rule.
     pub fn remedy(&self) -> String {
         match &self.file {
             Some(place) => format!("delete the rule at {place}"),
@@ -85,7 +85,7 @@ impl Rule {
 }
 
 impl Rules {
-    /// Each line is `PACKAGE[@CONSTRAINT] # REASON`. A line with nothing before its `#` is a comment.
+    /// Reads a block file, whose lines are `PACKAGE[@CONSTRAINT] # REASON`, or comments that start with `#` or `//`.
     pub fn of_file(path: &Path) -> Self {
         let text: String = match text::read_file(path, MAX_FILE_SIZE) {
             Ok(text) => text,
@@ -105,7 +105,7 @@ impl Rules {
                 _ if package.trim().is_empty() || package.trim_start().starts_with("//") => {}
                 Ok(package) => all.rules.push(Rule { package, reason: reason.to_owned(), file: Some(place) }),
                 Err(invalid) => {
-                    // The line may cover anything, unless it starts with the only address in it.
+                    // The bad line may cover any package, unless it starts with an address and names no other.
                     let (address, rest): (String, String) = split_rule(package);
                     let named = parse_selector(&address).ok().filter(|_| address.contains('/') && !rest.contains('/'));
                     let reason: String = format!("{place} cannot be read: {invalid}");
@@ -116,7 +116,7 @@ impl Rules {
         all
     }
 
-    /// In place of the rules at this path, which cannot be read at all.
+    /// Returns a hold on every package, to stand in for rules at `path` that cannot be read at all.
     pub fn unknown(path: &Path, reason: String) -> Self {
         Self {
             rules: Vec::new(),
@@ -128,7 +128,7 @@ impl Rules {
         self.holds.iter().for_each(|hold| tracing::warn!("{}", hold.reason));
     }
 
-    /// Those of the file that the variable names.
+    /// Reads the block file that `PROVIDERFS_BLOCK_FILE` names, if any.
     pub fn of_environment() -> Self {
         file_of_environment().map(|path| Self::of_file(&path)).unwrap_or_default()
     }
@@ -157,7 +157,7 @@ impl Rules {
         )))
     }
 
-    /// For a package that would be newly installed, which a hold stops too.
+    /// Fails if a rule or a hold matches the package. Only a new install is subject to holds.
     pub fn check_install(&self, id: &PackageId) -> Result<(), Blocked> {
         self.check(id)?;
         let hold: Option<&Rule> = self.holds.iter().find(|hold| hold.package.matches(id));

@@ -21,7 +21,7 @@ impl Digest {
         Self(Sha256::digest(bytes).into())
     }
 
-    /// `advance` hears the length of each piece that is read.
+    /// Hashes a reader to its end, calling `advance` with the length of each piece that is read.
     pub fn of_reader(reader: impl Read, advance: impl Fn(u64)) -> io::Result<Self> {
         Self::of_pieces(reader, |piece| {
             advance(piece.len() as u64);
@@ -29,10 +29,10 @@ impl Digest {
         })
     }
 
-    /// `take` gets each piece that is read.
+    /// Hashes a reader to its end, passing each piece that is read to `take`.
     pub fn of_pieces(reader: impl Read, mut take: impl FnMut(&[u8]) -> io::Result<()>) -> io::Result<Self> {
         let mut hasher: Hasher = Hasher::default();
-        // This does not clear its buffer for a file, which would cost more than hashing a small one.
+        // For a file, `BufReader` does not zero its buffer, which would cost more than hashing a small file.
         let mut reader = BufReader::with_capacity(256 << 10, reader);
         while let piece @ [_, ..] = reader.fill_buf()? {
             hasher.update(piece);
@@ -109,7 +109,7 @@ pub fn h1<'a>(files: impl IntoIterator<Item = (&'a str, Digest)>) -> String {
     format!("h1:{}", base64::engine::general_purpose::STANDARD.encode(summary.digest().0))
 }
 
-/// Whether this is a well-formed `h1:` or `zh:`, and so is safe to write into a lock file.
+/// Whether `text` is a well-formed `h1:` or `zh:`, and so is safe to write into a lock file.
 pub fn is_hash(text: &str) -> bool {
     match text.split_once(':') {
         Some(("zh", digest)) => digest.parse::<Digest>().is_ok(),

@@ -13,7 +13,7 @@ use object::{BigEndian as BE, Endianness, LittleEndian as LE, U32, elf, macho, p
 
 pub use target::Target;
 
-/// Headers with more entries than this are no real program's, and are left unjudged.
+/// No real program has a header table with more entries than this, so such a file counts as an unknown format.
 const MAX_ENTRIES: u64 = 4096;
 
 /// Fills the buffer from the given offset.
@@ -52,7 +52,7 @@ struct Reader<'a> {
 }
 
 impl Reader<'_> {
-    /// Notes that the file must hold this range. Once it passes, offsets within it cannot overflow.
+    /// Notes that the file must hold this range, and fails if not. After success, offsets in the range cannot overflow.
     fn require(&mut self, offset: impl Into<u64>, size: impl Into<u64>) -> Result<(), Stop> {
         let size: u64 = size.into();
         if size > 0 {
@@ -100,7 +100,7 @@ fn identify(reader: &mut Reader<'_>) -> Result<Format, Stop> {
         macho::MH_CIGAM => Ok(Format::MachO { commands_at: size::<macho::MachHeader32<LE>>() }),
         macho::MH_CIGAM_64 => Ok(Format::MachO { commands_at: size::<macho::MachHeader64<LE>>() }),
         macho::FAT_MAGIC => Ok(Format::Universal),
-        // Two letters are too weak a signature to call a short file cut off.
+        // `MZ` alone is too weak a signature, so a file that ends before the PE signature is foreign, not truncated.
         _ if magic.starts_with(b"MZ") => identify_pe(reader).map_err(|_| Stop::Foreign),
         _ => Err(Stop::Foreign),
     }
@@ -139,7 +139,7 @@ fn require_elf<H: FileHeader>(reader: &mut Reader<'_>, endian: H::Endian) -> Res
     if sections.first().is_none_or(|first| first.sh_type(endian) != elf::SHT_NULL) {
         return Ok(());
     }
-    // Go puts the section table first and symbols last, outside every segment.
+    // Check the sections too: Go puts the section table first and the symbols last, outside every segment.
     for section in sections {
         if !matches!(section.sh_type(endian), elf::SHT_NULL | elf::SHT_NOBITS) {
             reader.require(section.sh_offset(endian), section.sh_size(endian))?;

@@ -25,8 +25,8 @@ pub const PACKAGE_DEPTH: usize = 5;
 #[serde(try_from = "String")]
 pub struct PackageId(Arc<str>);
 
-/// Splits a path under the cache root into a package's position and the path inside it.
-/// The directories above packages give `None`.
+/// Splits a path under the cache root into the package's own path and the path inside the package. Returns `None` for a
+/// directory above the packages.
 pub fn split_path(path: &str) -> Option<(&str, &str)> {
     let depth: usize = if path.starts_with(RULESET_PREFIX) { 1 } else { PACKAGE_DEPTH };
     let mut slashes = path.match_indices('/').map(|(index, _)| index).chain([path.len()]);
@@ -60,17 +60,17 @@ impl PackageId {
         self.0.split('/').nth(3)
     }
 
-    /// TFLint's layout does not record one.
+    /// Returns a provider's `OS_ARCH`, or `None` for a TFLint plugin, whose layout does not record one.
     pub fn platform(&self) -> Option<&str> {
         self.is_provider().then(|| self.last())
     }
 
-    /// What selects this version on the command line.
+    /// Returns `ADDRESS@VERSION`, or the address if there is no version, as the command line selects this package.
     pub fn selector(&self) -> String {
         self.version().map_or_else(|| self.address().to_owned(), |version| format!("{}@{version}", self.address()))
     }
 
-    /// How to show a path inside the package.
+    /// Returns the name of a file in the package: its path, or the plugin's file name if the path is empty.
     pub fn file_name<'a>(&'a self, path: &'a str) -> &'a str {
         if path.is_empty() { self.last() } else { path }
     }
@@ -91,7 +91,7 @@ impl PackageId {
         !path.contains('/') && suffix.is_some_and(|suffix| suffix.is_empty() || suffix.starts_with(['_', '.']))
     }
 
-    /// The order of tables: by address, then by version as a number.
+    /// The key by which tables sort packages: the address, then the version as a number.
     pub fn sort_key(&self) -> (String, Option<Version>, Self) {
         (self.address().to_owned(), self.version().and_then(|version| version.parse().ok()), self.clone())
     }

@@ -1,4 +1,4 @@
-//! Where a package came from, and so who vouches for it. A better-vouched package may take the place of a worse one.
+//! Where a package came from, and so who vouches for it. A more trusted package may replace a less trusted one.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
@@ -8,19 +8,19 @@ use serde::{Deserialize, Serialize};
 /// The key of the store's owner in [`Origin::zip_ids`]. A mount can distrust a guest that has the owner's uid.
 pub const OWNER: &str = "owner";
 
-/// From the least vouched for to the most. `docs/semantics.md` has them in a table.
+/// How far a package is trusted, from the least to the most. `docs/semantics.md` has a table of the ranks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Rank {
-    /// It was found in a plain cache, and nobody knows that it is whole.
+    /// Found in a plain cache, so possibly incomplete.
     Adopted,
-    /// The store's owner imported it from a directory.
+    /// Imported from a directory by the store's owner.
     Imported,
-    /// It is a copy of an unpacked mirror, such as a local build.
+    /// Copied from an unpacked mirror, such as a local build.
     Copied,
-    /// A client or another user's wrapper unzipped it.
+    /// Unzipped by a client or by another user's wrapper.
     Installed,
-    /// The store's owner fetched or imported its zip.
+    /// Unzipped from a zip that the store's owner fetched or imported.
     Verified,
 }
 
@@ -32,36 +32,36 @@ impl fmt::Display for Rank {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Origin {
-    /// How it arrived: `install`, `import`, `fetch`, or `upload` for a zip that another user's wrapper sent.
+    /// How the package arrived: `install`, `import`, `fetch`, or `upload` for a zip that another user's wrapper sent.
     pub kind: String,
     /// The installing program, the imported path, or the registry or mirror.
     pub source: String,
-    /// The id of the OpenPGP key that signed its checksum.
+    /// The id of the OpenPGP key that signed the package's checksum file.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub signing_key: Option<String>,
-    /// Each user who has sent an upload's zip and named that source, which is only their word.
+    /// The users who have uploaded this zip and claimed that it came from `source`. Nothing checks that claim.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub uids: BTreeSet<u32>,
-    /// Each user from whom a shared mount hid it, and whose client has then installed the same files.
+    /// The users from whom a shared mount hid the package, and whose clients have then installed the same files.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub installers: BTreeSet<u32>,
-    /// What each user's source called the zip that these files came from, where the store cannot work that out: a hash of a
-    /// zip that it never had, or an `ETag`. The key is a uid or [`OWNER`]. Only the owner's word counts for other users.
+    /// How each user's source identified the zip of these files, where the store cannot compute that: by the hash of a
+    /// zip that the store never had, or by an `ETag`. Keyed by uid or [`OWNER`]; others trust only the owner's entry.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub zip_ids: BTreeMap<String, String>,
-    /// It was got with credentials, or its files were not readable for everybody. A shared mount hides it from other users.
+    /// Whether the package needed credentials, or was not world-readable. A shared mount hides it from other users.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_private: bool,
-    /// Who installed or sent it. Without this, it is the store's owner.
+    /// Who installed or uploaded the package. `None` means the store's owner.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub uid: Option<u32>,
-    /// Without this, the rank follows from `kind` and from whether there was a zip.
+    /// If `None`, the rank follows from `kind` and from whether there was a zip.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub rank: Option<Rank>,
-    /// A fetch has matched it to a hash from its source or from a lock file. Only the next publication needs this.
+    /// Whether a fetch matched the zip to a hash from its source or a lock file. Used only to publish; never stored.
     #[serde(skip)]
     pub is_checked: bool,
-    /// Whoever sent it does not speak for the store's owner, even with that uid. Only the next publication needs this too.
+    /// Whether the sender must not count as the store's owner, even with that uid. Used only to publish; never stored.
     #[serde(skip)]
     pub is_from_guest: bool,
 }
@@ -84,7 +84,7 @@ impl Origin {
         }
     }
 
-    /// Whether the store's owner got it from its source.
+    /// Whether the store's owner fetched the package from its source.
     pub fn is_fetch(&self) -> bool {
         self.kind == "fetch"
     }
@@ -98,12 +98,12 @@ impl Origin {
         self.uid == Some(uid) || self.uids.contains(&uid) || self.installers.contains(&uid)
     }
 
-    /// The [zip ids](Self::zip_ids) that this uid can believe.
+    /// Returns the [zip ids](Self::zip_ids) that `uid` can trust: the owner's and its own.
     pub fn zip_ids_for(&self, uid: u32) -> impl Iterator<Item = &String> {
         [self.zip_ids.get(OWNER), self.zip_ids.get(&uid.to_string())].into_iter().flatten()
     }
 
-    /// Whether the store's owner or this uid got it from a source, in a way that a source's answer can confirm.
+    /// Whether `uid` can trust the package to be from its source: the owner or `uid` supplied its zip, or a zip id.
     pub fn is_trusted_by(&self, uid: u32, has_zip: bool) -> bool {
         let sent_the_zip: bool = self.is_fetch() || self.is_import() || self.uids.contains(&uid);
         (has_zip && sent_the_zip) || self.zip_ids_for(uid).next().is_some()
@@ -127,12 +127,12 @@ pub struct Voucher<'a> {
 }
 
 impl Voucher<'_> {
-    /// Whether a package with this voucher gives way to one with other contents. `owner` is the store's.
+    /// Whether a package with other contents, vouched for by `new`, may replace this one. `owner` is the store's uid.
     pub fn gives_way_to(self, new: Self, owner: u32) -> bool {
         let uid = |voucher: Self| voucher.origin.uid.unwrap_or(owner);
         let is_verified_fetch: bool = new.rank == Rank::Verified && new.origin.is_fetch() && new.origin.is_checked;
         match self.rank {
-            // The same place is adopted again when a client has changed it while nothing was mounted.
+            // A path is adopted again if a client changed it while nothing was mounted. The later contents win.
             Rank::Adopted if new.rank == Rank::Adopted => new.origin.source == self.origin.source,
             Rank::Adopted => new.rank > Rank::Imported,
             Rank::Imported => !new.origin.is_import() && uid(new) == owner && !new.origin.is_from_guest,

@@ -9,12 +9,12 @@ use serde::{Deserialize, Serialize};
 use super::PackageId;
 use crate::terraform::address::{Address, Constraint, Invalid};
 
-/// With no host it matches every host, and with no constraint every version. A `*` stands for any run of characters.
+/// A pattern for packages. With no host it matches every host, and with no constraint every version. `*` is a wildcard.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Selector {
     typed: String,
-    /// The last parts of the address, in lower case.
+    /// The parts of the address that were given, in lowercase. They match the end of a package's address.
     parts: Vec<Pattern>,
     versions: Versions,
 }
@@ -29,7 +29,7 @@ enum Pattern {
 enum Versions {
     Any,
     Constraint(Constraint),
-    /// Such as `1.*`, or a TFLint plugin's version that is no number.
+    /// A version that is matched as text, such as `1.*` or a TFLint plugin's version that is not a number.
     Text(Pattern),
 }
 
@@ -87,7 +87,7 @@ impl Selector {
             }
     }
 
-    /// Fails if it has a version such as `latest`, which no provider has.
+    /// Fails if the selector names a version that no provider can have, such as `latest`.
     pub fn require_possible(&self) -> Result<(), Invalid> {
         match &self.versions {
             Versions::Text(Pattern::Exact(text)) => text.parse::<Constraint>().map(drop),

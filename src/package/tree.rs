@@ -5,10 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use crate::text;
 
-/// The AWS provider, the largest known, unpacks to 1.3 GB in two files.
+/// The limit on a package's unpacked size. The largest known, the AWS provider, is 1.3 GB in two files.
 pub const MAX_SIZE: u64 = 8 << 30;
 pub const MAX_ZIP_SIZE: u64 = 4 << 30;
-/// Providers unpack to about five times their size.
+/// The limit on the ratio of unpacked to packed size. Real providers have about 5.
 const MAX_RATIO: u64 = 100;
 pub const MAX_ENTRIES: usize = 10_000;
 pub const MAX_DEPTH: usize = 16;
@@ -44,12 +44,12 @@ pub fn check_size(bytes: u64) -> Result<(), Flaw> {
     if bytes > MAX_SIZE { Err(Flaw::TooLarge) } else { Ok(()) }
 }
 
-/// Small archives are let be: they can do no harm.
+/// Rejects a zip bomb. An archive that unpacks to 256 MiB or less is harmless, and passes at any ratio.
 pub fn check_ratio(packed: u64, unpacked: u64) -> Result<(), Flaw> {
     if unpacked > (256 << 20) && unpacked / MAX_RATIO > packed { Err(Flaw::Bomb) } else { Ok(()) }
 }
 
-/// Where the clients would extract a zip entry.
+/// Returns the path at which the clients would extract a zip entry. Fails if a component is `..`.
 pub fn clean_archive_name(name: &str) -> Result<String, Flaw> {
     if name.split(['/', '\\']).any(|part| part == "..") {
         return Err(Flaw::Escapes(name.to_owned()));
@@ -61,7 +61,7 @@ pub fn join(directory: &str, name: &str) -> String {
     if directory.is_empty() || name.is_empty() { format!("{directory}{name}") } else { format!("{directory}/{name}") }
 }
 
-/// The root, which is the empty path, has none.
+/// Returns a path's directory, or `None` for the root, which is the empty path.
 pub fn parent(path: &str) -> Option<&str> {
     (!path.is_empty()).then(|| path.rsplit_once('/').map_or("", |(parent, _)| parent))
 }

@@ -12,7 +12,7 @@ use crate::package::PackageId;
 
 /// For each package, a fingerprint of the original's names, sizes and times.
 pub type Adoptions = BTreeMap<PackageId, String>;
-/// The installs that an unmount has cut short, each with the files that it had written to the mount and their sizes.
+/// The installs that an unmount has interrupted, each with the paths and sizes of the files that it had written.
 pub type CutInstalls = BTreeMap<PackageId, Vec<(String, u64)>>;
 
 impl Store {
@@ -24,7 +24,7 @@ impl Store {
         serde_json::from_slice(&std::fs::read(self.cut_path(mountpoint)).unwrap_or_default()).unwrap_or_default()
     }
 
-    /// This takes no lock, because a server that is stopping must not wait for one.
+    /// Saves the interrupted installs, or deletes the record if there are none. Takes no lock: shutdown must not wait.
     pub fn record_cut_installs(&self, mountpoint: &Path, installs: &CutInstalls) -> Result<(), StoreError> {
         let path: PathBuf = self.cut_path(mountpoint);
         let write = || -> io::Result<()> {
@@ -39,7 +39,7 @@ impl Store {
         self.root.join(format!("adopted/{}.json", mount_key(mountpoint)))
     }
 
-    /// A record that cannot be read counts as empty, which only costs another import.
+    /// Returns what was adopted from a mount point. An unreadable record counts as empty, which only costs an import.
     pub fn adoptions(&self, mountpoint: &Path) -> Adoptions {
         let bytes: Vec<u8> = std::fs::read(self.adoptions_path(mountpoint)).unwrap_or_default();
         serde_json::from_slice(&bytes).unwrap_or_default()

@@ -1,5 +1,5 @@
-//! The releases that may not be in the store. Like pins, the rules are no part of a generation, so a rollback keeps them.
-//! A copy of them lies beside the store, so that deleting the store does not let a blocked release back in.
+//! The store's block rules. Like pins, they are not part of a generation, so a rollback keeps them. A copy lies beside
+//! the store, so that deleting the store does not let a blocked release back in.
 
 use std::io::{self, Write};
 use std::os::unix::fs::MetadataExt;
@@ -13,7 +13,7 @@ use crate::sys;
 
 const FILE: &str = "blocks.json";
 
-/// Where the copy of a store's rules is.
+/// The path of the copy of a store's rules: `STORE.blocks.json`.
 fn copy_path(root: &Path) -> PathBuf {
     sys::files::resolve(root).unwrap_or_else(|_| root.to_owned()).with_added_extension(FILE)
 }
@@ -25,10 +25,10 @@ fn write_copy(path: &Path, bytes: &[u8]) -> io::Result<()> {
 }
 
 impl Store {
-    /// The rules that the store at this path holds, or held when it was deleted. This makes no store.
+    /// Returns the rules that the store at `root` holds, or held when it was deleted. Never creates a store.
     pub fn rules_at(root: &Path) -> Result<Vec<Rule>, StoreError> {
         let mut path: PathBuf = root.join(FILE);
-        // The store's parent may be open to other users, as /var/tmp is.
+        // Trust only a copy that this user owns: the store's parent may be writable by others, as /var/tmp is.
         let is_own = |copy: &PathBuf| copy.symlink_metadata().is_ok_and(|file| file.uid() == sys::user::uid());
         if path.try_exists().is_ok_and(|exists| !exists) {
             path = Some(copy_path(root)).filter(is_own).unwrap_or(path);
@@ -41,7 +41,7 @@ impl Store {
         }
     }
 
-    /// The store's own rules, and those from outside.
+    /// Returns the store's own rules, together with the block files' rules that were passed to [`Self::obey`].
     pub fn blocks(&self) -> Result<Rules, StoreError> {
         let mut all: Rules = self.outside_rules();
         all.add(Self::rules_at(&self.root)?);
@@ -52,7 +52,7 @@ impl Store {
         self.outside_rules.lock().clone()
     }
 
-    /// Has this process, through every clone of this value, obey a block file too.
+    /// Sets the block files' rules that this value and all its clones apply, on top of the store's own.
     pub fn obey(&self, rules: Rules) {
         *self.outside_rules.lock() = rules;
     }
@@ -77,7 +77,7 @@ impl Store {
         Ok(outcome)
     }
 
-    /// Withdraws every blocked package, pinned or not. This takes the lock only if there is one.
+    /// Withdraws and returns every blocked package, pinned or not. Takes the store's lock only if one is blocked.
     pub fn withdraw_blocked(&self) -> Result<Vec<Arc<Package>>, StoreError> {
         let rules: Rules = self.blocks()?;
         if rules.rules.is_empty() {

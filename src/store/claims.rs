@@ -1,8 +1,8 @@
 //! Doing a slow job once, such as a download, without letting one process's trouble hold up the others.
 //!
-//! One process takes the job's *claim*, and the others wait for its result. They wait only while it shows a *heartbeat*, which
-//! it gives for progress. So a holder that is stopped, stalled or retrying costs the others a few seconds, and they then do the
-//! job themselves. A claim is a lock on one byte of `leases`, and a beat flips the lock on the next byte.
+//! One process takes the job's *claim*, and the others wait for its result, but only while its *heartbeat* shows
+//! progress. So a holder that is stopped, stalled or retrying costs the others a few seconds, and they then do the job
+//! themselves. A claim is a lock on one byte of `leases`, and a beat flips the lock on the next byte.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
@@ -19,21 +19,21 @@ const BEAT_EVERY: Duration = Duration::from_secs(1);
 const BYTES_FOR_A_BEAT: u64 = 1 << 20;
 const LONGEST_SILENCE: Duration = Duration::from_secs(7);
 const LONGEST_POLL: Duration = Duration::from_millis(200);
-/// Even a heartbeat is not waited for longer, in case the holder's disk has stalled.
+/// The timeout for a holder that keeps beating, as one whose disk has stalled can.
 const LONGEST_WAIT: Duration = Duration::from_secs(900);
 
-/// A stopped process can hold many claims, so this one gives up only once, and then waits for none.
+/// Set once a wait has timed out. This process then waits for no other claim, since one stopped process can hold many.
 static HAS_GIVEN_UP: AtomicBool = AtomicBool::new(false);
 
 pub enum Attempt {
     Taken,
-    /// Another process has the claim. The pulse flips at each of its beats.
+    /// Another process has the claim. `pulse` flips at each of that process's beats.
     Busy {
         pulse: bool,
     },
 }
 
-/// A way to one job's claim: in the store itself, or through a mount. Dropping it gives the claim up.
+/// A handle on one job's claim, either directly in the store or through a mount. Dropping it releases the claim.
 pub trait Claim: Send + 'static {
     type Error;
     fn try_take(&self) -> Result<Attempt, Self::Error>;
@@ -47,7 +47,7 @@ pub struct StoreClaim {
 }
 
 impl Store {
-    /// `job` names what is to be done.
+    /// Returns a handle on the claim of the job with this name, without taking the claim.
     pub fn claim(&self, job: &str) -> Result<StoreClaim, StoreError> {
         Ok(StoreClaim { locks: self.exclusive()?, offset: claim_offset(job) & !1, pulse: AtomicBool::new(false) })
     }
@@ -72,8 +72,8 @@ impl Claim for StoreClaim {
     }
 }
 
-/// Waits until `is_done` says that another process has done the job, or until this one should do it. In the second case it keeps
-/// the returned value meanwhile.
+/// Waits for a job's claim. Returns `None` once `is_done` says that another process has done the job. Otherwise returns
+/// a heartbeat, which the caller keeps while it does the job itself.
 pub fn wait_for<C: Claim>(
     claim: C,
     what: &str,
@@ -86,7 +86,7 @@ pub fn wait_for<C: Claim>(
         match attempt {
             _ if is_done() => return Ok(None),
             Attempt::Taken if last.is_none() => return Ok(Some(Heartbeat::start(vec![claim]))),
-            // The last holder has failed. This one gives no beat, or a row of waiters could fail one after another.
+            // The last holder failed. Send no beats, or the waiters could each wait for another's failure in turn.
             Attempt::Taken => return Ok(Some(Heartbeat::silent(claim))),
             Attempt::Busy { pulse } if last.replace(pulse) != Some(pulse) => silence = Duration::ZERO,
             Attempt::Busy { .. } => {}
@@ -99,7 +99,7 @@ pub fn wait_for<C: Claim>(
             tracing::info!("waiting for another process that is {what}");
             has_told = true;
         }
-        // Only the pauses count as silence, because a busy mount can be slow to answer the holder too.
+        // Count only the sleeps as silence, because a busy mount can be slow to answer the holder too.
         let pause: Duration = (start.elapsed() / 8).clamp(Duration::from_millis(10), LONGEST_POLL);
         std::thread::sleep(pause);
         silence += pause;
@@ -109,7 +109,7 @@ pub fn wait_for<C: Claim>(
 #[derive(Default)]
 struct Activity {
     bytes: AtomicU64,
-    /// How many threads are at work on this machine, where there is no progress to count.
+    /// How many threads are inside [`Heartbeat::during`], doing local work that reports no bytes.
     local: AtomicUsize,
 }
 
@@ -133,7 +133,7 @@ impl Heartbeat {
                 }
             }
         };
-        // With no thread the claims are given up, which only costs a second download.
+        // If the thread cannot start, the claims are released, which only costs a second download.
         Self {
             activity,
             thread: std::thread::Builder::new().spawn(beat).ok().map(|thread| (stop, thread)),
@@ -145,7 +145,7 @@ impl Heartbeat {
         Self { activity: Arc::default(), thread: None, _silent: Some(Box::new(claim)) }
     }
 
-    /// Beats for as long as work that needs no network goes on.
+    /// Runs `work` and beats throughout. Use it for local work, which has no download to measure.
     pub fn during<T>(&self, work: impl FnOnce() -> T) -> T {
         self.activity.local.fetch_add(1, Relaxed);
         let outcome: T = work();
@@ -153,7 +153,7 @@ impl Heartbeat {
         outcome
     }
 
-    /// Beats for the bytes that are reported to the result.
+    /// Wraps `progress`, so that the bytes reported to it also drive the heartbeat.
     pub fn watching<'a>(&self, progress: &'a dyn Progress) -> impl Progress + use<'a> {
         Watched(progress, Arc::clone(&self.activity))
     }

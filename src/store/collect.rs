@@ -17,11 +17,11 @@ use plan::{CollectionPlan, Hold};
 
 #[derive(Clone, Debug)]
 pub struct Limits {
-    /// For the blobs and the shared copies, which are nearly all of a store.
+    /// The limit on the blobs and the shared copies together, which are nearly all of a store.
     pub max_size: Option<u64>,
     pub older_than: Option<Duration>,
     pub min_idle: Duration,
-    /// `ADDRESS@VERSION` of what lock files need.
+    /// The `ADDRESS@VERSION` of each release that a `--keep-lock` file needs.
     pub locked: BTreeSet<String>,
     pub generations: u64,
 }
@@ -31,7 +31,7 @@ impl Limits {
     pub const GENERATIONS: u64 = 100;
 
     pub const MIN_IDLE: Duration = Duration::from_secs(24 * 3600);
-    /// What has not been used for this long goes from the places that no flag bounds.
+    /// The default age at which unused logs, scratch directories and the like are deleted.
     pub const STALE: Duration = Duration::from_secs(30 * 24 * 3600);
 
     /// The limits of `--max-size`, with or without `--min-idle`, on `mount` and `run`.
@@ -57,12 +57,12 @@ pub struct Collection {
     pub freed: u64,
     /// The bytes of the blobs and copies that are left.
     pub size: u64,
-    /// What may not be taken. A blob of no current package has no name.
+    /// What had to stay: the reason, the package and its size. A blob of no current package has no package id.
     pub held: Vec<(Hold, Option<PackageId>, u64)>,
 }
 
 impl Collection {
-    /// What holds the space, if the store is still above this size.
+    /// Returns a message that says what holds the space, if the store is still above `max_size`.
     pub fn shortfall(&self, max_size: u64) -> Option<String> {
         let describe = |(hold, what): (Hold, &str)| {
             let mut held: Vec<&(Hold, Option<PackageId>, u64)> =
@@ -105,7 +105,7 @@ impl Store {
                 deleted.extend(self.delete_idle_blob(&lock, *blob)?.then_some(*blob));
             }
             plan.blobs = deleted;
-            // This writes a manifest, for which there may still be no room.
+            // `forget_before` writes a manifest, and the disk may still be full. If so, keep the old generations.
             match (plan.forgotten > 0).then(|| self.forget_before(&lock, plan.oldest)) {
                 Some(Err(error)) if error.lack_of_space().is_some() => plan.forgotten = 0,
                 outcome => outcome.unwrap_or(Ok(()))?,
@@ -125,7 +125,7 @@ impl Store {
         })
     }
 
-    /// A client may open a package between the plan and the swap. That package comes back at once.
+    /// Withdraws the plan's packages, and at once puts back any that came into use between the plan and the swap.
     fn withdraw_idle(
         &self,
         lock: &StoreLock,
@@ -141,7 +141,7 @@ impl Store {
         let ids: Vec<PackageId> = plan.withdrawn.iter().map(|package| package.id.clone()).collect();
         let commit = || self.commit_keeping_copies(lock, &base, Vec::new(), ids.clone(), cause.clone());
         let base: Arc<Generation> = match commit() {
-            // An earlier removal may have used up the reserve. What only history needs can make room instead.
+            // An earlier removal may have used up the reserve. Make room by deleting blobs that only history needs.
             Err(error) if error.lack_of_space().is_some() && self.current_number()? == base.number => {
                 let needed: HashSet<Digest> = base.blobs().collect();
                 for blob in plan.blobs.iter().filter(|blob| !needed.contains(blob)) {
@@ -166,7 +166,7 @@ impl Store {
         self.commit(lock, &base, wanted, Vec::new(), Cause { reason, ..cause }).inspect(|_| self.notify_mounts())
     }
 
-    /// What killed publishers left, stale logs, and the records of the use of packages that have gone.
+    /// Deletes what killed publishers left, stale logs and departed packages' usage records, and restores the reserve.
     fn clear_leftovers(&self, lock: &StoreLock, base: &Generation) -> Result<(), StoreError> {
         self.forget_old_use(base)?;
         let unfinished: PathBuf = self.manifest_path(base.number + 1);

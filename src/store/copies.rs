@@ -25,9 +25,9 @@ use crate::sys;
 /// How closely a copy is examined.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Check {
-    /// Names, sizes, modes and times, which show whatever a program has done to it.
+    /// Compare names, sizes, modes and times, which shows any change that a program has made.
     Quick,
-    /// Its bytes too, which shows what a disk has done.
+    /// Hash the contents too, which also shows corruption by the disk.
     Thorough,
 }
 
@@ -37,7 +37,7 @@ struct Faults<'a> {
     /// The files that are missing or changed.
     files: Vec<&'a FileEntry>,
     strays: Vec<PathBuf>,
-    /// The sound files that have other modes, as after Kubernetes has applied an `fsGroup`.
+    /// The intact files whose modes have changed, as after Kubernetes has applied an `fsGroup`.
     loosened: Vec<&'a FileEntry>,
 }
 
@@ -48,7 +48,7 @@ impl Faults<'_> {
     }
 }
 
-/// Seconds since 1970. They are even and after 1980, so that a zip of the store can keep them too.
+/// The mtime for a file of a copy, in seconds since 1970. It is even and after 1980, so a zip of the store keeps it.
 fn modification_time(file: &FileEntry) -> u64 {
     (1 << 29) + 2 * (file.blob.prefix() % (1 << 28))
 }
@@ -77,7 +77,7 @@ fn delete(path: &Path) -> io::Result<()> {
 }
 
 impl Store {
-    /// It is laid out as a plugin cache.
+    /// The directory of the shared copies, which is laid out as a plugin cache.
     pub fn copies_directory(&self) -> PathBuf {
         self.root.join("copies")
     }
@@ -91,7 +91,7 @@ impl Store {
         Some(self.copy_path(id)).filter(|path| path.symlink_metadata().is_ok_and(|found| found.is_dir()))
     }
 
-    /// The package whose copy is or holds this path.
+    /// Returns the package whose copy is at `path` or contains it.
     pub fn copied_package(&self, path: &Path) -> Option<PackageId> {
         split_path(path.strip_prefix(self.copies_directory()).ok()?.to_str()?)?.0.parse().ok()
     }
@@ -108,8 +108,8 @@ impl Store {
         sizes
     }
 
-    /// The packages whose copies some process runs. This finds the providers of a client that was started
-    /// without the wrapper, and so holds no lease.
+    /// Returns the packages whose copies some process is running. Leases alone would miss the providers of a client
+    /// that was started without the wrapper.
     pub fn running_copies(&self) -> BTreeSet<PackageId> {
         if !self.copies_directory().exists() {
             return BTreeSet::new();
@@ -139,14 +139,14 @@ impl Store {
         faults
     }
 
-    /// What is wrong with the package's copy, if it has one.
+    /// Describes the damage to the package's copy. Returns `None` if the copy is intact or there is none.
     pub fn copy_damage(&self, package: &Package, check: Check) -> Option<String> {
         let damage: String = self.copy_of(&package.id).and_then(|_| self.faults(package, check).describe())?;
-        // A copy that was being deleted is not damaged.
+        // Look again: a copy that was being deleted meanwhile is not damaged.
         self.copy_of(&package.id).map(|_| damage)
     }
 
-    /// Makes the copy of a provider in `known`, or replaces what is damaged in it. Returns that damage.
+    /// Creates or repairs the shared copy of a provider in `known`. Returns the damage that it repaired, if any.
     ///
     /// A new copy appears in one rename. A damaged one gets each new file in one rename, so that whoever
     /// runs the old file keeps it, and no link ever dangles.
@@ -159,7 +159,7 @@ impl Store {
         let found: Faults<'_> = self.faults(package, check);
         for file in &found.loosened {
             let path: PathBuf = self.copy_path(&package.id).join(&file.path);
-            // A read-only volume protects it anyway.
+            // Ignore a failure: a read-only volume protects the file anyway.
             let _ = std::fs::set_permissions(path, Permissions::from_mode(mode(package, file)));
         }
         if found.describe().is_none() {
@@ -190,7 +190,7 @@ impl Store {
             .iter()
             .try_for_each(|file| self.write_read_only(package, file, &staged.path().join(&file.path)))?;
         let lock: StoreLock = self.lock()?;
-        // Nothing would delete the copy of a package that has just been withdrawn.
+        // Place the copy only if its package is still current: a withdrawal has already deleted its copies.
         if self.advance(known)?.packages.get(&package.id).is_some_and(|current| current.h1 == package.h1) {
             let target: PathBuf = self.copy_path(&package.id);
             self.place(&lock, package, &faults, staged.path()).context("write", &target)?;
@@ -208,7 +208,7 @@ impl Store {
         Ok(())
     }
 
-    /// Copies a blob to a new file, and checks the result. It is a reflink where the filesystem has them.
+    /// Copies a blob to a new file, by reflink where the filesystem can, and checks the copy's hash.
     pub fn copy_blob(&self, file: &FileEntry, to: &Path, advance: impl Fn(u64)) -> Result<File, StoreError> {
         let blob: PathBuf = self.blob_path(file.blob);
         self.open_blob(file.blob, file.size)?;
@@ -227,7 +227,7 @@ impl Store {
             .context("write", to)
     }
 
-    /// No directory is synced: a name that a crash loses is found missing, and made again.
+    /// Renames staged files into the copy. No directory is synced: a name that a crash loses is noticed and made again.
     fn place(&self, _lock: &StoreLock, package: &Package, faults: &Faults<'_>, staged: &Path) -> io::Result<()> {
         let target: PathBuf = self.copy_path(&package.id);
         if self.copy_of(&package.id).is_none() && faults.files.len() == package.files.len() {
@@ -240,7 +240,7 @@ impl Store {
         faults.files.iter().try_for_each(|file| std::fs::rename(staged.join(&file.path), target.join(&file.path)))
     }
 
-    /// Each copy vanishes in one rename, unless the disk is too full for that. What is running keeps its bytes.
+    /// Deletes copies, each in one rename unless the disk is too full for that. What is running keeps its bytes.
     pub(super) fn delete_copies(&self, lock: &StoreLock, ids: &[PackageId]) {
         for path in ids.iter().filter_map(|id| self.copy_of(id)) {
             let _ = self.staging().staged_directory().map(|staged| std::fs::rename(&path, staged.path()));
@@ -253,7 +253,7 @@ impl Store {
         }
     }
 
-    /// Deletes the directories above packages that hold nothing, and whatever has taken the place of a copy.
+    /// Deletes the empty directories under `copies/` down to a package's own, and any file or link at those levels.
     pub(super) fn tidy_copies(&self, _lock: &StoreLock) {
         let walk = WalkDir::new(self.copies_directory()).min_depth(1).max_depth(PACKAGE_DEPTH).contents_first(true);
         for entry in walk.into_iter().flatten() {

@@ -104,7 +104,7 @@ impl StoreError {
         matches!(self, Self::Io { error, .. } if error.kind() == io::ErrorKind::NotFound)
     }
 
-    /// Whether another try would find the same, unlike after a failed read.
+    /// Whether a file is corrupt or missing, so that a retry would fail too. Other I/O errors may be transient.
     pub(super) fn is_damage(&self) -> bool {
         matches!(self, Self::Damaged { .. }) || self.is_not_found()
     }

@@ -19,9 +19,9 @@ const WORKSHOP_PREFIX: &str = ".providerfs-export-";
 pub struct Export<'a> {
     store: &'a Store,
     root: PathBuf,
-    /// It is the cache that a mount has hidden, so the store knows better than what is there.
+    /// Whether `root` is the cache that a mount hides or hid. Packages that differ there are then overwritten.
     is_hidden_cache: bool,
-    /// Where packages are put together, with the lock that says that it is in use.
+    /// The temporary directory in which packages are assembled, and the lock that marks it as in use.
     workshop: Option<(TempDir, File)>,
 }
 
@@ -41,14 +41,15 @@ impl<'a> Export<'a> {
         Ok(Self { store, root, is_hidden_cache: false, workshop: None })
     }
 
-    /// For a directory that a mount hides or has hidden. Its path is used as it is given.
+    /// Starts an export into the cache that a mount hides or has hidden. `root` is used as given, and not resolved.
     pub fn over_cache(store: &'a Store, root: &Path) -> Result<Self> {
         std::fs::create_dir_all(root).with_context(|| format!("cannot make {}", root.display()))?;
         sweep(root);
         Ok(Self { store, root: root.to_owned(), is_hidden_cache: true, workshop: None })
     }
 
-    /// Beside the target if possible: a name that vanishes inside it would void a client's scan.
+    /// Returns the temporary directory, creating it if need be. It goes beside the target if possible, because a name
+    /// that vanishes inside the target would make a client's scan fail.
     fn workshop(&mut self) -> io::Result<PathBuf> {
         if let Some((workshop, _)) = &self.workshop {
             return Ok(workshop.path().to_owned());
@@ -60,14 +61,14 @@ impl<'a> Export<'a> {
             self.root.parent().filter(|parent| !is_mount_point && device(parent) == device(&self.root));
         let workshop: TempDir = beside.and_then(|parent| make(parent).ok()).map_or_else(|| make(&self.root), Ok)?;
         let lock: io::Result<File> = File::open(workshop.path()).and_then(|lock| lock.lock().map(|()| lock));
-        // Until it was locked, another export could take it for a dead one.
+        // Before it was locked, another export may have deleted it as abandoned. If so, try again.
         if workshop.path().try_exists()? {
             self.workshop = Some((workshop, lock?));
         }
         self.workshop()
     }
 
-    /// Returns whether it had to be copied.
+    /// Exports one package. Returns true if it was copied, and false if it was there already.
     pub fn add(&mut self, package: &Package, progress: &dyn Progress) -> Result<bool> {
         self.store.blocks()?.check(&package.id)?;
         let target: PathBuf = self.root.join(package.id.path());
@@ -137,7 +138,7 @@ impl<'a> Export<'a> {
         for entry in &package.files {
             let path: PathBuf = if entry.path.is_empty() { draft.to_owned() } else { draft.join(&entry.path) };
             let file: File = match self.store.copy_blob(entry, &path, |bytes| task.advance(bytes)) {
-                // The store's own remedy for a failed write would name the wrong disk.
+                // Return the bare I/O error: `StoreError`'s remedy would name the store's disk, not the target's.
                 Err(StoreError::Io { error, path: failed, .. }) if failed == path => Err(error)?,
                 outcome => outcome?,
             };

@@ -1,7 +1,7 @@
 //! Generations: numbered, immutable sets of packages.
 //!
-//! A manifest records one change. Now and then it also lists everything else, so that loading reads
-//! a bounded chain while the history as a whole grows only linearly with the number of packages.
+//! A manifest records one change. Now and then it also lists all the unchanged packages, so that loading reads a
+//! bounded chain while the history as a whole grows only linearly with the number of packages.
 
 use std::collections::BTreeMap;
 use std::hash::{BuildHasher, RandomState};
@@ -30,7 +30,7 @@ pub struct Cause {
 }
 
 impl Cause {
-    /// A change that this process decided on.
+    /// Returns a cause that names this process, and not a client, as the author of the change.
     pub fn command(reason: impl Into<String>) -> Self {
         Self { reason: reason.into(), program: "providerfs".to_owned(), uid: sys::user::uid(), pid: std::process::id() }
     }
@@ -44,28 +44,28 @@ pub(super) struct Manifest {
     pub cause: Cause,
     pub added: Vec<Arc<Package>>,
     pub removed: Vec<PackageId>,
-    /// The packages that this change left alone. Without it, they come from the manifest before.
+    /// The packages that this change left alone. If `None`, they come from the previous manifest.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub kept: Option<Vec<Arc<Package>>>,
-    /// A random name, and that of the manifest before. They keep the manifests of two stores from being read as one history.
+    /// A random id. `parent` is the previous manifest's, so that two stores' manifests are never read as one history.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub id: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub parent: Option<String>,
-    /// Of the file that it was read from.
+    /// The stamp of the file that this manifest was read from.
     #[serde(skip)]
     pub stamp: Option<Stamp>,
 }
 
 impl Manifest {
-    /// One that changes nothing.
+    /// Returns a manifest with a new random id and no changes.
     pub fn new(number: u64, cause: Cause) -> Self {
         let id: Option<String> = Some(format!("{:016x}", RandomState::new().hash_one(number)));
         let (added, removed, kept, parent, stamp) = Default::default();
         Self { number, created: Timestamp::now(), cause, added, removed, kept, id, parent, stamp }
     }
 
-    /// Makes it stand alone, given the generation before or after it.
+    /// Fills in `kept`, so that the manifest loads alone. `neighbour` is the generation before or after the change.
     pub fn list_the_rest(&mut self, neighbour: &Generation) {
         let mut kept: BTreeMap<PackageId, Arc<Package>> = neighbour.packages.clone();
         for id in self.added.iter().map(|package| &package.id).chain(&self.removed) {
@@ -75,7 +75,7 @@ impl Manifest {
     }
 }
 
-/// Generation 0 is the empty store, and has no manifest.
+/// The packages that the store held after one change. Generation 0 is the empty store, and has no manifest.
 #[derive(Clone, Debug, Default)]
 pub struct Generation {
     pub number: u64,
@@ -83,10 +83,10 @@ pub struct Generation {
     pub packages: BTreeMap<PackageId, Arc<Package>>,
     /// Manifests since the last one with `kept`.
     chain: usize,
-    /// These two are its manifest's.
+    /// The id and, below, the stamp of this generation's manifest.
     id: Option<String>,
     pub(super) stamp: Option<Stamp>,
-    /// Every probe asks for it.
+    /// Caches [`Self::size`], which every status probe asks for.
     size: OnceLock<u64>,
 }
 
@@ -114,7 +114,7 @@ impl Generation {
 
     /// The packages that `other` lacks, or has in another form.
     pub fn not_in<'a>(&'a self, other: &'a Self) -> impl Iterator<Item = &'a PackageId> {
-        // Both maps are in order, and neighbouring generations share nearly all their packages, so this seldom reads one.
+        // Both maps are sorted, and neighbouring generations share most `Arc`s, so this seldom compares contents.
         let mut others = other.packages.iter().peekable();
         self.packages.iter().filter_map(move |(id, package)| {
             while others.next_if(|(other_id, same)| !Arc::ptr_eq(same, package) && *other_id < id).is_some() {}
@@ -122,12 +122,12 @@ impl Generation {
         })
     }
 
-    /// A blob comes once for each file that has it.
+    /// Returns the blob of every file, so a blob that several files share is repeated.
     pub fn blobs(&self) -> impl Iterator<Item = Digest> {
         self.packages.values().flat_map(|package| &package.files).map(|file| file.blob)
     }
 
-    /// The bytes of its blobs, each counted once.
+    /// The total size of the generation's blobs, each counted once.
     pub fn size(&self) -> u64 {
         *self.size.get_or_init(|| {
             // The first 64 bits tell blobs apart well enough for a sum.
@@ -139,7 +139,7 @@ impl Generation {
         })
     }
 
-    /// `directory` is above the packages.
+    /// Returns the packages at any depth under `directory`, which must be above the level of packages.
     pub fn packages_under(&self, directory: &str) -> impl Iterator<Item = &Arc<Package>> {
         // '0' follows '/', so these two enclose exactly what lies under the directory.
         let (first, end): (String, String) = (format!("{directory}/"), format!("{directory}0"));
@@ -186,10 +186,10 @@ impl Store {
 
     pub(super) fn manifest(&self, number: u64) -> Result<Manifest, StoreError> {
         let path: PathBuf = self.manifest_path(number);
-        // The stamp comes first, so that a change during the read shows later.
+        // Take the stamp before reading, so that a change during the read is noticed later.
         let stamp: Option<Stamp> = path.metadata().ok().map(Stamp::from);
         let bytes: Vec<u8> = std::fs::read(&path).context("read", &path)?;
-        // Checking the whole text at once is faster than leaving that to the parser.
+        // Validating the UTF-8 all at once is faster than leaving that to the parser.
         let parsed =
             str::from_utf8(&bytes).map_err(serde::de::Error::custom).and_then(serde_json::from_str::<Manifest>);
         let cause: String = match parsed {
@@ -212,8 +212,8 @@ impl Store {
 
     /// Builds generation `number` from `base`, an earlier one, reading no more manifests than it must.
     fn load(&self, base: &Generation, number: u64) -> Result<Generation, StoreError> {
-        // A collection makes the oldest manifest that it keeps stand alone, and then deletes those
-        // before it. A reader that it overtakes finds the new form at its next try.
+        // Retry on a missing manifest. A collection may have deleted it meanwhile, but only after adding `kept` to the
+        // oldest one that stays, so the next attempt stops there.
         for _ in 0..3 {
             match self.load_once(base, number) {
                 Err(error) if error.is_not_found() => {}
@@ -251,7 +251,7 @@ impl Store {
     pub fn advance(&self, known: &Arc<Generation>) -> Result<Arc<Generation>, StoreError> {
         loop {
             let number: u64 = self.current_number()?;
-            // A store that has been restored or made anew owes nothing to what was known of it.
+            // If the store has been restored or recreated, `known` is no ancestor, so load from scratch.
             let is_descendant: bool = number >= known.number && !self.has_rewritten(known);
             if is_descendant && number == known.number {
                 return Ok(Arc::clone(known));
@@ -279,12 +279,12 @@ impl Store {
         }
     }
 
-    /// For a generation that is known to have been current. This works even if `current` is damaged.
+    /// Loads a generation that the caller knows was once current. This works even if the file `current` is damaged.
     pub fn generation_once_current(&self, number: u64) -> Result<Arc<Generation>, StoreError> {
         self.load(&Generation::default(), number).map(Arc::new)
     }
 
-    /// Whether this generation may have withdrawn a package.
+    /// Whether generation `number` withdrew a package. Also true if its manifest cannot be read.
     pub fn may_have_withdrawn(&self, number: u64) -> bool {
         !self.manifest(number).is_ok_and(|manifest| manifest.removed.is_empty())
     }
@@ -334,7 +334,7 @@ impl Store {
     ) -> Result<Arc<Generation>, StoreError> {
         let mut manifest: Manifest =
             Manifest { added, removed, parent: base.id.clone(), ..Manifest::new(base.number + 1, cause) };
-        // A removal stays small, because it must fit on a full disk.
+        // A removal never lists `kept`, because its manifest must fit on a full disk.
         if manifest.added.is_empty() {
             self.with_reserve(lock, || self.make_current(lock, &manifest))?;
         } else {

@@ -10,7 +10,7 @@ impl Store {
         self.root.join("hashes")
     }
 
-    /// A record that cannot be read counts as missing, which only costs a download.
+    /// Returns the recorded `h1:` of a zip. An unreadable record counts as missing, which only costs a download.
     pub fn h1_of(&self, zip: Digest) -> Option<String> {
         let text: String = std::fs::read_to_string(self.hashes_directory().join(zip.to_string())).ok()?;
         Some(text).filter(|text| text.starts_with("h1:") && digest::is_hash(text))

@@ -10,7 +10,7 @@ use super::{Cause, Context, Generation, Store, StoreError, StoreLock};
 use crate::package::{Package, PackageId};
 use crate::text;
 
-/// What made one generation out of the one before.
+/// The change that one generation made to the one before.
 pub struct Change {
     pub number: u64,
     pub created: Timestamp,
@@ -90,19 +90,19 @@ impl Store {
         allowed.map_err(|blocked| StoreError::Blocked { number, blocked })?;
         let is_replacement = |new: &&Arc<Package>| base.packages.get(&new.id).is_some_and(|old| old.files != new.files);
         self.require_unpinned(removed.iter().chain(added.iter().filter(is_replacement).map(|package| &package.id)))?;
-        // What was asked back must not be the first to be collected.
+        // Record a use, so that the restored packages are not the first to be collected.
         added.iter().for_each(|package| drop(self.record_use(&package.id, None)));
         self.commit(lock, base, added, removed, Cause::command(format!("rollback to {}", target.number)))
     }
 
-    /// Deletes the manifests before `oldest`, which first comes to stand alone.
+    /// Deletes the manifests before `oldest`, after rewriting `oldest` with `kept` so that it loads without them.
     pub(super) fn forget_before(&self, lock: &StoreLock, oldest: u64) -> Result<(), StoreError> {
         let mut manifest: Manifest = self.manifest(oldest)?;
         if manifest.kept.is_none() {
             manifest.list_the_rest(&*self.generation(oldest)?);
             self.begin_manifest(lock, &manifest)?.finish()?;
         }
-        // The latest go first, so that whatever a crash leaves can still be loaded.
+        // Delete the latest first, so that whatever a crash leaves can still be loaded.
         for number in self.manifest_numbers()?.into_iter().rev().filter(|number| *number < oldest) {
             let path: PathBuf = self.manifest_path(number);
             std::fs::remove_file(&path).context("delete", &path)?;

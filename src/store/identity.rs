@@ -1,7 +1,7 @@
 //! Telling whether the store at a path is still the one that a process has read.
 //!
-//! It can be deleted, moved or restored from a backup at any time. Two things show that: `leases` is another file, or a
-//! generation's manifest is. A copy of a store has the same generations, but is another store.
+//! A store can be deleted, moved or restored from a backup at any time. Then `leases`, or a generation's manifest, is a
+//! different file. A copy of a store has the same generations, but counts as another store.
 
 use std::fs::Metadata;
 use std::os::unix::fs::MetadataExt;
@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use super::{Context, Generation, Store, StoreError};
 use crate::package::FileEntry;
 
-/// Any change to a file, and any other file in its place, has another stamp.
+/// A file's device, inode and ctime, which differ once the file has been changed or replaced.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Stamp(u64, u64, i64, i64);
 
@@ -20,29 +20,29 @@ impl From<Metadata> for Stamp {
     }
 }
 
-/// It is the same from every container, for as long as some process has the file open.
+/// Returns `DEVICE:INODE`. This id is the same in every container, for as long as some process has the file open.
 pub(super) fn id_of(file: &Metadata) -> String {
     format!("{}:{}", file.dev(), file.ino())
 }
 
 impl Store {
-    /// `None` if there is no store at this path, or none that this process may look at.
+    /// Returns the id of the store at `root`, or `None` if there is no store that this process may look at.
     pub fn id_at(root: &Path) -> Option<String> {
         root.join("leases").metadata().ok().as_ref().map(id_of)
     }
 
-    /// Whether the store has another sound manifest in place of the one that this generation was read from.
+    /// Whether the manifest that `known` was read from has been replaced by another valid one.
     pub(super) fn has_rewritten(&self, known: &Generation) -> bool {
         let stamp: Option<Stamp> = self.manifest_path(known.number).metadata().ok().map(Stamp::from);
         stamp.is_some() && stamp != known.stamp && self.manifest(known.number).is_ok()
     }
 
-    /// Whether the current generation may not have grown out of this one.
+    /// Whether the current generation may not descend from `known`, as after the store has been restored.
     pub fn has_left(&self, known: &Generation) -> bool {
         self.current_number().is_ok_and(|number| number < known.number) || self.has_rewritten(known)
     }
 
-    /// Checks that a store which has taken this one's place can be used. Unlike `open`, it never makes one.
+    /// Checks that the store which is now at this path exists and has the same owner. Unlike `open`, it creates none.
     pub fn reopen(&self) -> Result<(), StoreError> {
         let format: PathBuf = self.root.join("format");
         if !format.try_exists().context("read", &format)? || Self::id_at(&self.root).is_none() {
@@ -54,7 +54,7 @@ impl Store {
         }
     }
 
-    /// Fails unless every blob of the generation is there, which is not so in the middle of a restore.
+    /// Fails if a blob of the generation is missing or has the wrong size, as in the middle of a restore.
     pub fn require_blobs(&self, generation: &Generation) -> Result<(), StoreError> {
         for package in generation.packages.values() {
             let is_there =

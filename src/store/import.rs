@@ -27,7 +27,7 @@ pub use zip_record::ZipRecord;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Form {
-    /// With its digest, if that is known already.
+    /// A zip, with its digest if that is known already.
     Zip(Option<Digest>),
     /// A provider's directory, or a TFLint plugin's file.
     Unpacked,
@@ -42,7 +42,7 @@ pub struct Source {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Mode<'a> {
-    /// Nobody has asked for these packages, so they get the lowest rank. Those that other users could not reach from `top` are private.
+    /// Import a plain cache's packages at the lowest rank. Those that others cannot read by way of `top` are private.
     Adopt {
         top: &'a Path,
     },
@@ -80,7 +80,7 @@ pub fn import(
     store.sweep_staging()?;
     let stage_all: bool = mode == Mode::Replace;
     match attempt(store, sources, mode, stage_all, cause.clone(), progress) {
-        // A package that was only hashed supersedes the stored one, or that has been collected meanwhile.
+        // Blobs are missing: a package that was only hashed supersedes the stored one, or that one was collected.
         Err(error) if error.is_not_found() && !stage_all => attempt(store, sources, mode, true, cause, progress),
         outcome => outcome,
     }
@@ -99,7 +99,7 @@ fn attempt(
     let mut candidates: Vec<Candidate> = Vec::new();
     let mut unpacked: Vec<Result<Arc<Package>, ImportError>> = Vec::new();
     for source in sources {
-        // What the store has already is nearly always the same or is refused, and needs no space either way.
+        // Only hash a package that the store has already: nearly always it is identical or refused, and needs no space.
         let staging: Option<&Staging> = (stage_all || !known.packages.contains_key(&source.id)).then_some(&staging);
         let path: PathBuf = std::path::absolute(&source.path).unwrap_or_else(|_| source.path.clone());
         let rank: Rank = match (mode, source.form) {

@@ -1,4 +1,4 @@
-//! What becomes of a package that arrives under a name that the store has already.
+//! Decides what happens to an arriving package, above all when the store has one of that name already.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -11,9 +11,9 @@ use crate::package::{Origin, Package, PackageId, Rank, Voucher};
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Outcome {
     Added,
-    /// The owner asked for that.
+    /// The package has replaced the stored one, because the owner asked for that with `--replace`.
     Replaced,
-    /// A package of a lower rank has given way. The text says what that was, and how it differed.
+    /// The stored package has given way, by the rules of rank. The text gives its rank, and how it differed.
     Superseded(String),
     /// The store has the same contents already.
     Present,
@@ -25,13 +25,13 @@ pub enum Outcome {
 /// What to do when the store has a package of the same name.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Existing {
-    /// Keep it, unless its rank makes it give way.
+    /// Keep the stored package, unless its rank makes it give way to the new one.
     Keep,
     Replace,
 }
 
 impl Store {
-    /// The first release recorded an adopted package as a plain import, so its path must tell.
+    /// Returns a package's rank. An import with no recorded rank is `Adopted` if it came from under a mount point.
     pub fn rank(&self, package: &Package) -> Rank {
         let was_adopted = || {
             let mountpoint: Option<&str> = package.origin.source.strip_suffix(package.id.path());
@@ -43,7 +43,7 @@ impl Store {
         }
     }
 
-    /// Whether other contents from this origin would take the package's place. A pinned package never gives way.
+    /// Whether a package with other contents, from the origin `new`, would replace `old`. A pinned one never gives way.
     pub fn gives_way(&self, old: &Package, new: &Origin, has_zip: bool) -> Result<bool, StoreError> {
         Ok(self.is_outranked(old, new, has_zip) && !self.pins()?.contains(&old.id))
     }
@@ -53,7 +53,7 @@ impl Store {
         Voucher { origin: &old.origin, rank: self.rank(old) }.gives_way_to(new, self.owner)
     }
 
-    /// Judges each candidate, and picks those that change something. Of two with one name, the first wins.
+    /// Returns each candidate's outcome, and those that change the store. Of two with one name, the first wins.
     pub(super) fn sift(
         &self,
         base: &Generation,
@@ -66,7 +66,7 @@ impl Store {
         for candidate in candidates {
             let new: &Package = &candidate.package;
             let old: Option<&Arc<Package>> = base.packages.get(&new.id);
-            // An adopted package has been installed before.
+            // An adopted package is not a new install, so holds do not apply to it.
             if let Err(blocked) =
                 if new.origin.rank == Some(Rank::Adopted) { rules.check(&new.id) } else { rules.check_install(&new.id) }
             {
@@ -97,7 +97,7 @@ impl Store {
 
     fn judge(&self, old: &Package, new: &Package) -> Result<Outcome, StoreError> {
         let difference: Option<String> = old.difference(new);
-        // Other modes are no reason to refuse a package, but they are worth fixing.
+        // A difference in modes alone is never a conflict, but a more trusted package may fix it.
         let Some(change) = difference.clone().or_else(|| old.difference_in_modes(new)) else {
             return Ok(Outcome::Present);
         };
@@ -107,14 +107,15 @@ impl Store {
         Ok(difference.map_or(Outcome::Present, Outcome::Conflict))
     }
 
-    /// `old` with what `new`, which has the same files, adds to it: a higher rank, a zip, a zip id or an installer. `None` if there is nothing.
+    /// Returns `old` updated with the rank, zip, zip ids and installers of `new`, whose files are the same, or `None`
+    /// if that changes nothing.
     fn annotated(&self, old: &Package, new: &Package) -> Option<Package> {
         let mut package: Package = self.with_better_origin(old, new).unwrap_or_else(|| old.clone());
         package.origin.zip_ids = old.origin.zip_ids.clone().into_iter().chain(new.origin.zip_ids.clone()).collect();
         package.origin.installers = &old.origin.installers | &new.origin.installers;
-        // A zip that anybody can have shows that the files are no secret.
+        // The package stops being private once the same files arrive in a public zip.
         package.origin.is_private = old.origin.is_private && (new.origin.is_private || new.zh.is_none());
-        // Whoever could read a private package still can, even if it now has another's origin.
+        // If a private package now has another user's origin, its earlier user keeps access as an installer.
         if package.origin.is_private && package.origin.uid != old.origin.uid {
             package.origin.installers.insert(old.origin.uid.unwrap_or(self.owner));
         }
@@ -141,8 +142,8 @@ impl Store {
     }
 }
 
-/// Whether to record the zip and the origin of `new` for `old`, which has the same files. Another
-/// user's word never replaces what the owner has checked.
+/// Whether to record the zip and the origin of `new` for `old`, which has the same files. Another user's claim never
+/// replaces what the owner has checked.
 fn tells_more(new: &Package, old: &Package) -> bool {
     if new.zh.is_none() || old.zh.is_none() {
         return new.zh.is_some();

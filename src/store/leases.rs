@@ -1,8 +1,8 @@
 //! The record of which blobs are open, which generations are mounted and what is being downloaded.
 //!
-//! A lease is a shared lock on one byte of the empty file `leases`. It needs one descriptor however
-//! many blobs are open, writes nothing, works on a full disk, and ends when its holder dies. A mount's leases are on an open file
-//! that its supervisor has too, so they outlast the server.
+//! A lease is a shared lock on one byte of the empty file `leases`. It needs one descriptor however many blobs are
+//! open, writes nothing, works on a full disk, and ends when its holder dies. A mount's leases are on an open file that
+//! its supervisor has too, so they outlast the server.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -61,20 +61,20 @@ fn generation_offset(number: u64) -> i64 {
 }
 
 impl Store {
-    /// Keeps a generation from collection. One that has begun without seeing the lease is waited for.
+    /// Leases a generation against collection, and waits for any collection that began too early to see the lease.
     pub fn keep_generation(&self, number: u64) -> Result<Lease, StoreError> {
         let lease: Lease = self.leases()?.hold_generation(number)?;
-        // Nobody collects a store that cannot be locked.
+        // Ignore a failure: nobody collects a store that cannot be locked.
         drop(self.lock());
         Ok(lease)
     }
 
-    /// An open file on which one server after another can hold its leases.
+    /// Opens `leases`, so that a mount's successive servers can hold their leases on one open file.
     pub fn open_leases(&self) -> Result<File, StoreError> {
         State::open(&self.root.join("leases")).map(|state| state.file)
     }
 
-    /// Whether such a file is still this store's.
+    /// Whether `file`, from [`Self::open_leases`], is still this store's `leases`.
     pub fn has_leases(&self, file: &File) -> bool {
         file.metadata().ok().as_ref().map(id_of) == Self::id_at(&self.root)
     }
@@ -86,12 +86,12 @@ impl Store {
 }
 
 impl Leases {
-    /// Of the store that they are in. This never waits for the disk.
+    /// Returns the id of the store that holds these leases. This never waits for the disk.
     pub fn store_id(&self) -> String {
         self.state.lock().store_id.clone()
     }
 
-    /// Whether that store is still at its path.
+    /// Whether the store that holds these leases is still at its path.
     pub fn is_in_place(&self) -> bool {
         self.path.metadata().is_ok_and(|file| id_of(&file) == self.store_id())
     }
@@ -101,8 +101,8 @@ impl Leases {
         self.move_to(State::open(&self.path)?)
     }
 
-    /// Moves every lease to an open file from [`Store::open_leases`], and ends whatever others its last user has left there.
-    /// The file is passed over if it is another store's.
+    /// Moves every lease to an open file from [`Store::open_leases`], and releases those that its last user left there.
+    /// Does nothing if the file is another store's.
     pub fn take_over(&self, file: File) -> Result<(), StoreError> {
         let shared: State = State::of(file, &self.path)?;
         if shared.store_id == self.store_id() { self.move_to(shared) } else { Ok(()) }
@@ -110,13 +110,13 @@ impl Leases {
 
     fn move_to(&self, mut new: State) -> Result<(), StoreError> {
         let mut state = self.state.lock();
-        // The old file holds the leases meanwhile.
+        // Clear the new file's stale locks. The old file still holds our leases meanwhile.
         sys::files::unlock_all_bytes(&new.file).context("unlock", &self.path)?;
         for offset in state.counts.keys() {
             lock_byte(&new.file, *offset, ByteLock::Shared).context("lock", &self.path)?;
         }
         new.counts = std::mem::take(&mut state.counts);
-        // Closing a deleted file frees it, so that happens after the lock is released.
+        // Close the old file only after the mutex is released, because closing a deleted file can wait for the disk.
         std::mem::swap(&mut *state, &mut new);
         drop(state);
         Ok(())
@@ -126,7 +126,7 @@ impl Leases {
         self.hold(blob_offset(blob))
     }
 
-    /// Holds its executable. Returns `None` if a collection is deleting that at this moment.
+    /// Leases the package's executable. Returns `None` if there is none, or a collection is deleting it right now.
     pub fn hold_package(self: &Arc<Self>, package: &Package) -> Result<Option<Lease>, StoreError> {
         let Ok(executable) = package.executable() else { return Ok(None) };
         match self.hold_blob(executable.blob) {
@@ -135,7 +135,7 @@ impl Leases {
         }
     }
 
-    /// The leases then end with the command that this process becomes, and with whatever that has started.
+    /// Lets the leases survive `exec`. They then last until the new program and all its children have exited.
     pub fn keep_across_exec(&self) -> Result<(), StoreError> {
         sys::files::keep_across_exec(&self.state.lock().file).context("pass on the locks on", &self.path)
     }
@@ -144,7 +144,7 @@ impl Leases {
         self.hold(generation_offset(number))
     }
 
-    /// Every blob counts as open meanwhile.
+    /// Takes a lease that makes every blob count as open.
     pub fn hold_everything(self: &Arc<Self>) -> Result<Lease, StoreError> {
         self.hold(HANDOVER)
     }
@@ -166,7 +166,7 @@ impl Leases {
         byte_is_locked(&self.state.lock().file, offset).context("read the locks on", &self.path)
     }
 
-    /// Whether its executable is open. Packages share small files such as a licence, which tell nothing.
+    /// Whether the package's executable is leased. Other files prove nothing: packages share some, such as a licence.
     pub fn runs(&self, package: &Package) -> Result<bool, StoreError> {
         package.executable().map_or(Ok(false), |file| self.blob_is_held(file.blob))
     }
@@ -190,7 +190,7 @@ impl Drop for Lease {
     }
 }
 
-/// Exclusive locks on bytes of `leases`, which last until this is dropped.
+/// An open `leases` file for taking exclusive byte locks, which last until it is dropped.
 pub(super) struct Exclusive {
     path: PathBuf,
     file: File,
@@ -201,7 +201,7 @@ pub(super) fn claim_offset(job: &str) -> i64 {
 }
 
 impl Store {
-    /// Deletes a blob unless it is open. Nobody can open it between the test and the deletion.
+    /// Deletes a blob unless it is leased, and returns false if it is. A lock keeps anybody from leasing it meanwhile.
     pub(super) fn delete_idle_blob(&self, _lock: &StoreLock, blob: Digest) -> Result<bool, StoreError> {
         let (locks, path): (Exclusive, PathBuf) = (self.exclusive()?, self.blob_path(blob));
         let is_idle: bool = !self.leases()?.blob_is_held(blob)? && locks.try_lock(blob_offset(blob))?;
@@ -219,7 +219,7 @@ impl Store {
 }
 
 impl Exclusive {
-    /// Returns false if another open file has a lock there.
+    /// Locks the byte at `offset`. Returns false if another open file has a lock there.
     pub fn try_lock(&self, offset: i64) -> Result<bool, StoreError> {
         match lock_byte(&self.file, offset, ByteLock::Exclusive) {
             Err(error) if error.kind() == std::io::ErrorKind::WouldBlock => Ok(false),

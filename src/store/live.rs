@@ -1,7 +1,7 @@
 //! The sockets in `mounts/`, on which the processes of live mounts listen.
 //!
-//! Each server has a *notify socket*. A connection to it carries no request: the mount catches up with `current` and hangs up.
-//! Mounts also poll, for the publisher that dies before it rings.
+//! Each server has a *notify socket*. A connection to it carries no request: the mount catches up with `current` and
+//! hangs up. Mounts also poll, in case a publisher dies before it connects.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -19,11 +19,11 @@ use crate::sys::daemon::short_path;
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// A kind of socket in one store. Any number of processes may listen on one each.
+/// All of a store's sockets of one kind. Each listening process has a socket of its own.
 #[derive(Clone)]
 pub struct Sockets {
     directory: PathBuf,
-    /// What their names end with.
+    /// The end of the file name of each socket of this kind.
     suffix: String,
 }
 
@@ -39,7 +39,7 @@ impl Sockets {
         Self { directory: store.join("mounts"), suffix: ".sock".to_owned() }
     }
 
-    /// Those of the processes that have this role for one mount point.
+    /// The sockets of the processes that have `role` for one mount point.
     pub fn of_mount(store: &Path, mountpoint: &Path, role: &str) -> Self {
         // A socket's whole address must fit in 108 bytes, so only the key's hash is used.
         let key: String = mount_key(mountpoint);
@@ -52,7 +52,7 @@ impl Sockets {
     pub fn listen(&self) -> Result<Socket, StoreError> {
         let bind = || -> io::Result<Socket> {
             let directory: File = File::open(&self.directory)?;
-            // A socket that is bound but not listening looks dead, so it gets its real name after.
+            // Bind under a temporary name: until it listens, a socket looks dead and `connect` would delete it.
             let name: String = format!("{}-{}", std::process::id(), jiff::Timestamp::now().as_nanosecond());
             let listener: UnixListener = UnixListener::bind(short_path(&directory, &name))?;
             let path: PathBuf = self.directory.join(format!("{name}{}", self.suffix));
@@ -62,7 +62,7 @@ impl Sockets {
         bind().context("listen in", &self.directory)
     }
 
-    /// Connects to each in turn, and deletes those whose processes have died.
+    /// Connects to each socket in turn, and deletes those whose processes have died.
     pub fn connect(&self) -> impl Iterator<Item = UnixStream> {
         let entries = self.directory.read_dir().into_iter().flatten().flatten();
         entries.filter(|entry| entry.file_name().to_string_lossy().ends_with(&self.suffix)).filter_map(|entry| {
@@ -88,12 +88,12 @@ impl Socket {
         }
     }
 
-    /// It is not once the store has been replaced, or somebody has deleted the socket.
+    /// Whether the socket is still at its path. False once the store has been replaced or the socket deleted.
     pub fn is_in_place(&self) -> bool {
         self.path.metadata().is_ok_and(|socket| id_of(&socket) == self.id)
     }
 
-    /// Also ends [`Self::accept`].
+    /// Deletes the socket, and makes [`Self::accept`] return.
     pub fn remove(&self) {
         self.is_removed.store(true, Ordering::Relaxed);
         let _ = self
@@ -105,14 +105,14 @@ impl Socket {
 }
 
 impl Store {
-    /// Waits until no other process is mounting this store. The lock lasts as long as the file.
+    /// Takes the lock that lets one process at a time mount this store. Dropping the returned file releases it.
     pub fn lock_mounts(&self, timeout: Duration, announce: impl FnOnce()) -> Result<File, StoreError> {
         let path: PathBuf = self.root.join("mounts");
         let directory: File = File::open(&path).context("open", &path)?;
         sys::files::lock_within(&directory, timeout, announce).context("lock", &path).map(|()| directory)
     }
 
-    /// Returns once every live mount shows the current generation, or has had time to.
+    /// Notifies each live mount, and waits until it shows the current generation or `ANSWER_TIMEOUT` has passed.
     pub fn notify_mounts(&self) {
         for mut connection in Sockets::notify_sockets(&self.root).connect() {
             if connection.read(&mut [0]).is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock) {

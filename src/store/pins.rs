@@ -19,7 +19,7 @@ impl Store {
         }
     }
 
-    /// No collection can come between what `change` sees and the new pins.
+    /// Lets `change` edit the pins, and saves them. The store's lock is held throughout, so no collection interferes.
     pub fn change_pins<T, E: From<StoreError>>(
         &self,
         change: impl FnOnce(&Generation, &mut BTreeSet<PackageId>) -> Result<T, E>,

@@ -31,7 +31,7 @@ impl Store {
         existing: Existing,
         cause: Cause,
     ) -> Result<(Arc<Generation>, Vec<Outcome>), StoreError> {
-        // Syncing a gigabyte takes seconds, so it happens before the lock. A rewrite needs neither.
+        // Sync before taking the lock, since a gigabyte takes seconds. If nothing is new, skip both.
         let base: Arc<Generation> = self.advance(known)?;
         let (outcomes, fresh) = self.sift(&base, candidates, existing)?;
         if fresh.is_empty() {
@@ -51,7 +51,7 @@ impl Store {
         let added: Vec<Arc<Package>> = fresh.iter().map(|candidate| as_stored(&candidate.package)).collect();
         let next =
             self.add_blobs(&fresh, &mut created).and_then(|()| self.commit(&lock, &base, added, Vec::new(), cause));
-        // A failure after the rename has published the generation all the same.
+        // Delete the new blobs only if `current` is unchanged: a failure after its rename has still published them.
         if next.is_err() && self.current_number().is_ok_and(|number| number == base.number) {
             created.iter().for_each(|path| drop(std::fs::remove_file(path)));
         }
@@ -63,7 +63,7 @@ impl Store {
         staged.filter(|blob| !self.has_small_and_intact(blob.digest)).map(|blob| (blob.digest, blob)).collect()
     }
 
-    /// Packages share small files, such as a licence. Hashing the store's copy costs less than syncing another.
+    /// Whether the store has this blob, small and intact. Hashing a shared licence costs less than syncing another.
     fn has_small_and_intact(&self, blob: Digest) -> bool {
         self.blob_path(blob).symlink_metadata().is_ok_and(|file| file.is_file() && file.len() <= SMALL_BLOB)
             && self.examine(blob, |_| {}).is_none()
@@ -76,7 +76,7 @@ impl Store {
             if !path.exists() {
                 created.push(path.clone());
             }
-            // Bytes that were just hashed replace any older copy, which may have rotted since.
+            // Bytes that were just hashed replace any older copy, which may have been corrupted since.
             blob.sync()?;
             blob.place_at(&path)?;
         }
@@ -108,7 +108,7 @@ impl Store {
     }
 }
 
-/// Without what a manifest does not hold, so that it equals what a later reader loads.
+/// Clears `is_checked`, which a manifest does not record, so that the package equals what a later reader loads.
 fn as_stored(package: &Arc<Package>) -> Arc<Package> {
     let mut package: Arc<Package> = Arc::clone(package);
     if package.origin.is_checked {

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use super::{Context, StoreError, StoreLock, private_file};
 use crate::sys;
 
-/// A file's next contents, under a temporary name. The store's lock makes one such name enough.
+/// A file's next contents, under a temporary name. The name can be fixed, because the store's lock is held.
 pub(super) struct Replacement<'a> {
     _lock: &'a StoreLock,
     path: PathBuf,
@@ -17,7 +17,7 @@ pub(super) struct Replacement<'a> {
 }
 
 impl<'a> Replacement<'a> {
-    /// Sends the contents on their way to the disk. Replacements that begin together share most of the wait for it.
+    /// Writes the temporary file and starts write-back, so that replacements begun together share the wait to sync.
     pub fn begin(lock: &'a StoreLock, path: PathBuf, contents: &[u8]) -> Result<Self, StoreError> {
         let temporary: PathBuf = path.with_extension("new");
         let file: File = private_file().truncate(true).open(&temporary).context("write", &path)?;

@@ -1,4 +1,4 @@
-//! Room that is set aside for a removal, which a disk with no free blocks or inodes could otherwise never make.
+//! Disk space that is set aside so that a removal can write its manifest even with no free blocks or inodes.
 
 use std::hash::{BuildHasher, RandomState};
 use std::io::Write;
@@ -11,11 +11,11 @@ const SIZE: usize = 256 << 10;
 const FILES: [&str; 2] = ["reserve", "reserve-inode"];
 
 impl Store {
-    /// Best effort, and only ever a whole one.
+    /// Creates the reserve if it is missing. Failures are ignored, and a partly written reserve is deleted.
     pub(super) fn set_reserve_aside(&self, _lock: &StoreLock) {
         let [blocks, inode]: [PathBuf; 2] = FILES.map(|name| self.root.join(name));
         if !blocks.metadata().is_ok_and(|reserve| reserve.len() == SIZE as u64) {
-            // A compressing filesystem would set nothing aside for zeros.
+            // Write random bytes, because a compressing filesystem would set nothing aside for zeros.
             let noise = (0..SIZE / 8).flat_map(|index| RandomState::new().hash_one(index).to_ne_bytes());
             let written = private_file().open(&blocks).and_then(|mut file| file.write_all(&noise.collect::<Vec<u8>>()));
             let _ = written.inspect_err(|_| drop(std::fs::remove_file(&blocks)));
@@ -25,7 +25,7 @@ impl Store {
         }
     }
 
-    /// Runs a small write again with the reserve's room, if the disk is full.
+    /// Runs a small write. If the disk is full, deletes the reserve and tries once more.
     pub(super) fn with_reserve<T>(
         &self,
         _lock: &StoreLock,
@@ -34,7 +34,7 @@ impl Store {
         let give_up_reserve = || FILES.map(|name| std::fs::remove_file(self.root.join(name)).is_ok()).contains(&true);
         match write() {
             Err(error) if error.lack_of_space().is_some() && give_up_reserve() => {
-                // The file that was replaced has freed an inode, which the next removal will need.
+                // Replacing a file has freed an inode. Reserve it for the next removal.
                 write().inspect(|_| drop(private_file().open(self.root.join(FILES[1]))))
             }
             outcome => outcome,

@@ -1,7 +1,7 @@
 //! Bytes on their way into the store, hashed as they arrive.
 //!
-//! Each process stages in a directory of its own and holds a `flock` on it, so that the next one can
-//! tell a dead process's leftovers from a live one's work. A mount's directory has a lease too, which outlasts its server.
+//! Each process stages in a directory of its own, its *area*, and holds a `flock` on it, so that others can tell a dead
+//! process's leftovers from a live one's work. A mount's area has a lease too, which outlasts its server.
 
 mod area;
 mod salvage;
@@ -27,7 +27,7 @@ pub use spool::{BlobWriter, Spooled, StagedBlob};
 pub struct Staging {
     store: Store,
     leases: Option<Arc<Leases>>,
-    /// Exists only while something is staged, so that an idle mount needs no room on the disk.
+    /// The area exists only while something is staged, so that an idle mount needs no room on the disk.
     area: Mutex<Weak<Area>>,
     shared: Mutex<HashMap<String, Weak<Spool>>>,
 }
@@ -37,7 +37,7 @@ impl Store {
         Staging { store: self.clone(), leases: None, area: Mutex::default(), shared: Mutex::default() }
     }
 
-    /// What is staged here is kept for as long as those leases are, even if this process dies.
+    /// Returns staging whose files are kept for as long as `leases` are, even if this process dies.
     pub fn leased_staging(&self, leases: Arc<Leases>) -> Staging {
         Staging { leases: Some(leases), ..self.staging() }
     }
@@ -47,7 +47,7 @@ impl Store {
         self.clear_staging(false).map(drop)
     }
 
-    /// The same, or only its sum, and returns the bytes.
+    /// Deletes the areas of dead processes, unless `dry_run` is set, and returns their size in bytes.
     pub(super) fn clear_staging(&self, dry_run: bool) -> Result<u64, StoreError> {
         self.require_owner()?;
         let staging: PathBuf = self.root.join("staging");
@@ -68,7 +68,7 @@ impl Store {
     }
 }
 
-/// An area is leased as if it were the blob with this hash.
+/// Returns the digest under which an area is leased, as if it were a blob.
 fn area_key(path: &Path) -> Digest {
     Digest::of(format!("staging/{}", path.file_name().unwrap_or_default().display()).as_bytes())
 }
@@ -83,7 +83,7 @@ impl Staging {
         if let Some(area) = slot.upgrade().filter(|area| area.is_in_place()) {
             return Ok(area);
         }
-        // A cleaner of empty directories may have taken it. If the whole store has gone, this fails too.
+        // Recreate `staging`, in case a cleaner of empty directories took it. This fails if the whole store has gone.
         let _ = std::fs::DirBuilder::new().mode(0o700).create(self.store.root.join("staging"));
         self.store.sweep_staging()?;
         let staging: PathBuf = self.store.root.join("staging");
@@ -103,7 +103,7 @@ impl Staging {
         Ok(StagedDirectory { path: area.new_path(), _area: area })
     }
 
-    /// A writer that shares its space with the others of this `key` for as long as their bytes agree.
+    /// Returns a writer that shares one file with the other writers of `key`, for as long as their bytes agree.
     pub fn shared_writer(&self, key: &str) -> Result<BlobWriter, StoreError> {
         let area: Arc<Area> = self.area()?;
         let mut shared = self.shared.lock();
@@ -119,7 +119,7 @@ impl Staging {
         Ok(Spooled(spool).writer_at(0))
     }
 
-    /// The same, with the first `length` bytes of a published file written already.
+    /// Like [`Self::shared_writer`], but with the first `length` bytes of a published file written already.
     pub fn shared_writer_after(&self, key: &str, file: &FileEntry, length: u64) -> Result<BlobWriter, StoreError> {
         let mut writer: BlobWriter = self.shared_writer(key)?;
         writer.copy(&self.store.blob_path(file.blob), length)?;
@@ -127,7 +127,7 @@ impl Staging {
     }
 }
 
-/// A free name at which to put a directory together. What is left there goes with its area.
+/// An unused path in staging at which to assemble a directory. Whatever is left there is deleted with the area.
 pub(super) struct StagedDirectory {
     path: PathBuf,
     _area: Arc<Area>,

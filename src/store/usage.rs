@@ -1,6 +1,6 @@
 //! When each package was last used, and by whom.
 //!
-//! A package's record is one file in `used`. Its time is the last use, so a later use can be noted on a full disk.
+//! A package's record is one file in `used`. Its mtime is the last use, so a use can be noted even on a full disk.
 
 use std::cmp::Reverse;
 use std::collections::HashSet;
@@ -23,9 +23,9 @@ const MAX_USERS: usize = 128;
 const MAX_DIRECTORY: usize = 1024;
 /// How long a package's users are remembered after it has left the store.
 const KEPT_FOR: Duration = Duration::from_secs(30 * 24 * 3600);
-/// In a store, a time before 2001 means never. It is not 1970, because a zip of the store cannot keep a time before 1980.
+/// An mtime before this, 2001, means never used. The epoch would not do: a zip cannot keep a time before 1980.
 const NEVER: Duration = Duration::from_secs(978_307_200);
-/// A writer that holds a record for longer is taken to be stopped.
+/// How long to wait for a record's lock. A process that holds it for longer is assumed to be stopped.
 const TIMEOUT: Duration = Duration::from_millis(200);
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -45,11 +45,11 @@ impl User {
 #[derive(Serialize, Deserialize)]
 pub struct Usage {
     pub package: PackageId,
-    /// Each with its last use, the latest first.
+    /// Each user with the time of its last use, the latest first.
     pub users: Vec<(Timestamp, User)>,
 }
 
-/// Leaves the file locked. One that cannot be read counts as empty.
+/// Locks and reads a usage record, and leaves it locked. Returns `None` if the record is empty or is not valid.
 fn read_usage(mut file: &File) -> io::Result<Option<Usage>> {
     let mut bytes: Vec<u8> = Vec::new();
     sys::files::lock_within(file, TIMEOUT, || {})?;
@@ -85,7 +85,7 @@ impl Store {
         Timestamp::try_from(time).ok().filter(|_| time > SystemTime::UNIX_EPOCH + NEVER)
     }
 
-    /// The providers that are [trusted by](crate::package::Origin::is_trusted_by) a uid, the last used or added first.
+    /// Returns the providers that `uid` [trusts](crate::package::Origin::is_trusted_by), the last used or added first.
     pub fn recent_providers(&self, generation: &Generation, uid: u32) -> Vec<PackageId> {
         let is_listed =
             |package: &Package| package.id.is_provider() && package.origin.is_trusted_by(uid, package.zh.is_some());
@@ -106,7 +106,7 @@ impl Store {
         Ok(all.filter(|usage| is_wanted(&usage.package)).collect())
     }
 
-    /// Deletes the records of the packages that have gone, unless those name recent users.
+    /// Deletes the records of packages that are not in `generation`, unless they name users within `KEPT_FOR`.
     pub(super) fn forget_old_use(&self, generation: &Generation) -> Result<(), StoreError> {
         let current: HashSet<PathBuf> = generation.packages.keys().map(|id| self.use_path(id)).collect();
         for path in self.use_records()?.filter(|path| !current.contains(path)) {

@@ -15,18 +15,18 @@ pub struct Verdict {
     pub generation: Arc<Generation>,
     /// The number and the bytes of the blobs that were hashed.
     pub checked: (usize, u64),
-    /// Each with what is wrong with it.
+    /// The damaged blobs, each with a description of the damage.
     pub blobs: BTreeMap<Digest, String>,
-    /// The current packages that are damaged, each with how.
+    /// The current packages that are damaged, each with a description.
     pub packages: Vec<(Arc<Package>, String)>,
-    /// The sound packages whose shared copies are damaged, each with how.
+    /// The intact packages whose shared copies are damaged, each with a description.
     pub copies: Vec<(Arc<Package>, String)>,
-    /// Manifests that cannot be read, which only a rollback would miss.
+    /// The errors from manifests that cannot be read. Only a rollback would need those manifests.
     pub history: Vec<StoreError>,
 }
 
 impl Store {
-    /// What is wrong with a blob, if anything.
+    /// Hashes a blob, and returns what is wrong with it, if anything.
     pub(super) fn examine(&self, blob: Digest, advance: impl Fn(u64)) -> Option<String> {
         match File::open(self.blob_path(blob)).and_then(|file| Digest::of_reader(file, advance)) {
             Ok(found) => (found != blob).then(|| "has other bytes than its hash says".to_owned()),
@@ -48,7 +48,7 @@ impl Store {
         let mut blobs: BTreeMap<Digest, String> =
             all.into_iter().filter_map(|blob| Some((blob, self.examine(blob, |bytes| task.advance(bytes))?))).collect();
 
-        // A collection may have taken a blob meanwhile, and an install may have brought it back.
+        // Check the faulty blobs again: a collection may have deleted one meanwhile, or an install restored it.
         let generation: Arc<Generation> = self.advance(&known)?;
         let needed: BTreeSet<Digest> = generation.blobs().collect();
         blobs.retain(|blob, _| {
@@ -81,8 +81,8 @@ impl Store {
         in_file.or_else(|| (package.h1 != package.computed_h1()).then(|| "its h1: is not that of its files".to_owned()))
     }
 
-    /// If the current generation is damaged, makes a new one out of the manifests that can be read, and returns
-    /// whether it has. It is numbered above all others, so that none is overwritten.
+    /// If the current generation is damaged, rebuilds it from the readable manifests and returns true. The new
+    /// generation is numbered above all others, so that no manifest is overwritten.
     pub fn repair_current(&self) -> Result<bool, StoreError> {
         let lock: StoreLock = self.lock()?;
         match self.current() {
@@ -110,7 +110,7 @@ impl Store {
         let lock: StoreLock = self.lock()?;
         let mut base: Arc<Generation> = self.advance(&verdict.generation)?;
         let mut blobs: BTreeMap<Digest, String> = verdict.blobs.clone();
-        // Only an install since then can have replaced a blob.
+        // Hash again only if there is a new generation, since nothing else can have replaced a damaged blob.
         if base.number != verdict.generation.number {
             blobs.retain(|blob, _| self.examine(*blob, |_| {}).is_some());
         }

@@ -1,10 +1,10 @@
-//! How slow work reports on itself, without knowing how that is shown.
+//! Traits through which slow work reports its progress, without knowing how that is shown.
 
 pub trait Progress: Sync {
     /// Starts a task of so many bytes, which ends when the result is dropped.
     fn begin(&self, label: &str, bytes: u64) -> Box<dyn Task>;
 
-    /// The same for a download, whose size may be unknown.
+    /// Like [`Self::begin`], but for a download, whose size may be unknown.
     fn download(&self, label: &str, bytes: Option<u64>) -> Box<dyn Task>;
 }
 
@@ -12,7 +12,7 @@ pub trait Task {
     fn advance(&self, bytes: u64);
 }
 
-/// For work that nobody watches.
+/// Discards all progress reports.
 pub struct Silent;
 
 impl Progress for Silent {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use jiff::{Span, SpanRelativeTo};
 
-/// `30`, `500ms`, `10s`, `1h 30m`, `30d`, `2 weeks`. A bare number is seconds.
+/// Parses a duration such as `500ms`, `10s`, `1h 30m`, `30d` or `2 weeks`. A bare number is seconds.
 pub fn duration(text: &str) -> Result<Duration, String> {
     let text: &str = text.trim();
     let with_unit = || -> Option<Duration> {
@@ -15,13 +15,13 @@ pub fn duration(text: &str) -> Result<Duration, String> {
     seconds.or_else(with_unit).ok_or_else(|| "write a duration such as 30s, 5m, 24h or 30d".to_owned())
 }
 
-/// `5G` is 5 × 10⁹ bytes and `5Gi` or `5 GiB` is 5 × 2³⁰, as in Kubernetes. A bare number is bytes.
+/// Parses a size. `5G` is 5 × 10⁹ bytes and `5Gi` or `5 GiB` is 5 × 2³⁰, as in Kubernetes. A bare number is bytes.
 pub fn size(text: &str) -> Result<u64, String> {
     let size: Option<u64> = text.trim().parse::<bytesize::ByteSize>().ok().map(|size| size.as_u64());
     size.filter(|size| *size < u64::MAX).ok_or_else(|| "write a size such as 500M, 5G, 5Gi or 5 GiB".to_owned())
 }
 
-/// The shortest text that [`size`] reads as this.
+/// Formats `bytes` in the largest unit that divides it exactly, so that [`size`] reads the same number back.
 pub fn write_size(bytes: u64) -> String {
     let decimal = ["k", "M", "G", "T"].into_iter().zip(1..).map(|(unit, power)| (unit, 1000u64.pow(power)));
     let binary = ["Ki", "Mi", "Gi", "Ti"].into_iter().zip(1..).map(|(unit, power)| (unit, 1024u64.pow(power)));

@@ -21,13 +21,13 @@ fn resolved(path: &Path) -> PathBuf {
     sys::files::resolve(path).unwrap_or_else(|_| path.to_owned())
 }
 
-/// Where the client keeps its cache, and the setting that says so.
+/// Returns the client's plugin cache directory, and the name of the setting that chose it.
 pub fn cache(config: Option<&Config>) -> Option<(PathBuf, &'static str)> {
     let variable = config::path_variable("TF_PLUGIN_CACHE_DIR").map(|path| (resolved(&path), "TF_PLUGIN_CACHE_DIR"));
     variable.or_else(|| Some((resolved(config?.plugin_cache_dir.as_ref()?), "plugin_cache_dir")))
 }
 
-/// With no mount, a plain cache is shared by every client that misses the wrapper.
+/// Warns if a plugin cache is configured with no mount: clients that bypass the wrapper would share it unsafely.
 pub fn plain_cache() -> Verdict {
     match cache(Config::load(Client::installed()).ok().as_ref()) {
         None => fine("no plain cache is set"),
@@ -64,7 +64,8 @@ fn filesystem_mirrors(client: Client, config: &Config) -> Vec<PathBuf> {
     paths.collect()
 }
 
-/// A plain cache links to an unpacked mirror, while the store has a copy. So a client that trusts its cache misses a rebuild.
+/// Warns of each provider whose build in an unpacked mirror differs from the store's. A plain cache links to the
+/// mirror, but the store has a copy, so a client that trusts its cache would run the old build.
 pub fn rebuilt_providers(store: &Path) -> Vec<Verdict> {
     let Some(generation) = Store::id_at(store).and_then(|_| Store::open(store).ok()?.current().ok()) else {
         return Vec::new();
@@ -123,7 +124,7 @@ pub fn mirrors(point: &Path) -> Vec<Verdict> {
     )
 }
 
-/// On a mount that others can read, each user downloads for itself whatever needs credentials.
+/// Warns if this user has providers that need credentials, which a shared mount leaves each user to download.
 pub fn credentials(point: &Path) -> Option<Verdict> {
     live_mount::summary(point).filter(live_mount::Summary::keeps_private_out)?;
     let has_login = |config: Config| {

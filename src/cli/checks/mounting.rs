@@ -15,7 +15,7 @@ use crate::sys::mounts::MountEntry;
 use crate::terraform::config::{self, Client, Config, NO_MOUNT_VARIABLE, TFLINT_PLUGINS, TFLINT_VARIABLE};
 use crate::{sys, text};
 
-/// The store that is mounted at this point.
+/// Returns the store that is mounted at `point`, unless `PROVIDERFS_NO_MOUNT` is set.
 pub fn store_at(point: &Path) -> Result<Option<PathBuf>> {
     Ok(MountPoint::new(point)?.entry()?.filter(|_| !config::wants_no_mount()).map(|entry| entry.source))
 }
@@ -56,7 +56,7 @@ pub(super) fn examine(point: &Path) -> Result<Mounting> {
     Ok(Mounting { is_alone, checks })
 }
 
-/// It is no problem: a container can use a mount that another has made, and the wrapper needs none.
+/// Being unable to mount is only a warning: a container can use another's mount, and the wrapper needs none.
 fn cannot_mount(cause: Impossible) -> Verdict {
     (Level::Warning, cause.0)
 }
@@ -85,7 +85,7 @@ fn passthrough(state: &State) -> Verdict {
     )
 }
 
-/// Only the store's owner can have TFLint's own plugins adopted.
+/// Warns of hand-installed TFLint plugins that the mount lacks. They are adopted only for the store's owner.
 fn missing_plugins(point: &MountPoint) -> Option<Verdict> {
     let own: PathBuf = config::home()?.join(TFLINT_PLUGINS);
     config::path_variable(TFLINT_VARIABLE).filter(|directory| directory == point.path())?;
@@ -103,7 +103,7 @@ fn cache_directory(point: &MountPoint) -> Verdict {
     let mounts: Vec<MountEntry> =
         sys::mounts::table().unwrap_or_default().into_iter().filter(MountEntry::is_providerfs).collect();
     let is_mounted = |path: &Path| mounts.iter().any(|mount| mount.point == path);
-    // By default the point is wherever the variable says, so the mount may be another.
+    // The point defaults to `TF_PLUGIN_CACHE_DIR`, which may be wrong. If it is not mounted, suggest a mount that is.
     let meant: &Path = mounts.first().filter(|_| !is_mounted(point.path())).map_or(point.path(), |mount| &mount.point);
     let remedy: String =
         format!("run `eval \"$(providerfs env {})\"`, or start clients with `providerfs run`", text::shell_path(meant));

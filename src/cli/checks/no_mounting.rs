@@ -1,4 +1,4 @@
-//! What takes the place of `mounting.rs` on every system but Linux.
+//! Replaces `mounting.rs` on every system but Linux.
 
 use std::path::{Path, PathBuf};
 

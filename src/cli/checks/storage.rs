@@ -25,7 +25,7 @@ const NETWORK_FILESYSTEMS: [&str; 17] = [
     "sshfs",
     "webdav",
 ];
-/// The AWS provider and its zip.
+/// Enough free space for the AWS provider and its zip.
 const ENOUGH_SPACE: u64 = 2 << 30;
 
 pub fn store_filesystem(store: &Path) -> Verdict {

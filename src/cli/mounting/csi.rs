@@ -1,5 +1,3 @@
-//! `csi`.
-
 use std::path::PathBuf;
 use std::time::Duration;
 

@@ -34,7 +34,7 @@ impl Daemon {
         if matches!(self.role, Role::Supervisor) {
             sys::daemon::detach();
         }
-        // A server that has lost a thread would hang some requests. One that has died is replaced.
+        // Abort on a panic: a server that has lost a thread would hang some requests, but a dead one is replaced.
         std::panic::set_hook(Box::new(|panic| {
             tracing::error!("{panic}");
             std::process::abort();

@@ -1,9 +1,9 @@
-//! The hidden command behind `mount.providerfs`: mount(8)'s arguments, as those of `mount`.
+//! The hidden command behind `mount.providerfs`, which turns mount(8)'s arguments into those of `providerfs mount`.
 
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-/// Meant for mount(8) or systemd, or true of every providerfs mount.
+/// Options to ignore: they are meant for mount(8) or systemd, or are true of every providerfs mount.
 const PASSED_OVER: [&str; 17] = [
     "defaults", "rw", "auto", "noauto", "nofail", "_netdev", "user", "users", "nouser", "owner", "group", "nosuid",
     "nodev", "exec", "noatime", "relatime", "async",
@@ -30,7 +30,7 @@ pub struct Fstab {
 }
 
 impl Fstab {
-    /// `is_flag` knows the long flags of `mount`.
+    /// Returns the equivalent `providerfs mount` command line. `is_flag` says whether `mount` has a given long flag.
     pub fn arguments(&self, is_flag: impl Fn(&str) -> bool) -> Result<Vec<OsString>, String> {
         let mut arguments: Vec<OsString> =
             vec!["providerfs".into(), "--store".into(), self.source.clone().into(), "mount".into()];
@@ -50,7 +50,7 @@ impl Fstab {
                         ));
                     }
                 }
-                // A comma would end the option.
+                // In fstab the uids are separated by colons, because a comma would end the option.
                 Some(uids) if flag == "allow-install" => {
                     arguments.push(format!("--{flag}={}", uids.replace(':', ",")).into())
                 }

@@ -1,5 +1,3 @@
-//! `hold`.
-
 use std::time::Duration;
 
 use anyhow::Result;

@@ -1,4 +1,4 @@
-//! `mount` and `unmount`.
+//! `mount`, `unmount` and `reload`.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -63,7 +63,7 @@ impl Mount {
     }
 }
 
-/// Mounts if need be. Returns the status of a mount that was there before and is what was asked for.
+/// Mounts if need be. Returns a status only if a matching mount was there already, and fails if one does not match.
 pub fn ensure(
     store: &StorePlace,
     point: &MountPoint,
@@ -86,7 +86,7 @@ pub fn ensure(
     }
 }
 
-/// A mount that is there will do, unless it lacks something that was asked for in so many words.
+/// Fails if the existing mount has another store than one that the user chose, or lacks a flag that the user gave.
 fn check_match(store: &StorePlace, point: &MountPoint, options: &MountOptions, mount: &MountInfo) -> Result<()> {
     let remedy: String = format!("to change it, run `providerfs unmount {}` first", text::shell_path(point.path()));
     let wanted: PathBuf = sys::files::resolve(&store.own_path()?)?;

@@ -1,5 +1,3 @@
-//! `originals`.
-
 use std::sync::Arc;
 
 use anyhow::{Context, Result};

@@ -1,5 +1,3 @@
-//! `ps`.
-
 use std::path::PathBuf;
 
 use anyhow::Result;

@@ -1,5 +1,3 @@
-//! `status`.
-
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail};
@@ -39,7 +37,7 @@ impl Status {
     pub fn run(self) -> Result<()> {
         let point: MountPoint = MountPoint::new(&self.directory.path()?)?;
         let state: State = match point.state_within(self.timeout) {
-            // Such a mount answers. Otherwise any container with the probe's uid could have the server restarted.
+            // The server did answer, so pass. Otherwise any container with the probe's uid could force a restart.
             Err(error) if self.check && error.is::<TooManyReaders>() => return Ok(()),
             outcome => outcome?,
         };

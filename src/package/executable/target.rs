@@ -18,7 +18,7 @@ pub struct Target {
 const UNKNOWN: &str = "an unknown processor";
 
 impl Target {
-    /// `None` for a script, or anything else that names no machine.
+    /// Reads the target from a file's headers. Returns `None` for a script, or anything else that names no machine.
     pub fn read(read_at: ReadAt<'_>, length: u64) -> Option<Self> {
         read_target(&mut Reader { read_at, length, needed: 0 }).ok()
     }
@@ -27,7 +27,7 @@ impl Target {
         Self::read(&|buffer, offset| file.read_exact_at(buffer, offset), file.metadata().ok()?.len())
     }
 
-    /// Whether it runs there without emulation.
+    /// Whether the executable runs on this platform without emulation.
     pub fn suits(&self, os: &str, arch: &str) -> bool {
         let format: &str = match os {
             "darwin" | "ios" => "Mach-O",
@@ -35,7 +35,7 @@ impl Target {
             _ => "ELF",
         };
         let runs = |own: &&str| *own == arch || matches!((*own, arch), ("386", "amd64") | ("arm", "armv6" | "armv7"));
-        // A processor that has no name here may well be the right one, unless that has a name.
+        // Give an unrecognised processor the benefit of the doubt, unless `arch` is one that is always recognised.
         let is_named: bool = ["386", "amd64", "arm", "arm64"].contains(&arch);
         format == self.format && (self.architectures.iter().any(runs) || (self.architectures == [UNKNOWN] && !is_named))
     }

@@ -1,4 +1,4 @@
-//! What a collection will take. It changes nothing.
+//! Plans what a collection will delete, without changing anything.
 //!
 //! Blobs that only history needs go before any current package, and both go least recently used first.
 
@@ -13,7 +13,7 @@ use crate::package::digest::Digest;
 use crate::package::{Package, PackageId};
 use crate::store::{Generation, Leases, Store, StoreError};
 
-/// Why something stays.
+/// Why a package or a blob may not be collected.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Hold {
@@ -32,7 +32,7 @@ pub struct CollectionPlan {
     pub withdrawn: Vec<Arc<Package>>,
     pub blobs: Vec<Digest>,
     pub doomed_copies: Vec<PackageId>,
-    /// The oldest generation to keep, and how many come before it.
+    /// The oldest generation to keep. `forgotten` counts those before it.
     pub oldest: u64,
     pub forgotten: usize,
     pub held: Vec<(Hold, Option<PackageId>, u64)>,
@@ -61,9 +61,9 @@ impl CollectionPlan {
 }
 
 impl Store {
-    /// Since it was added or last used.
+    /// Returns the time since the package was added or last used, whichever is later.
     pub fn idle_time(&self, package: &Package) -> Duration {
-        // A record that cannot be read may say "just now".
+        // If the usage record cannot be read, assume that the package has just been used.
         if self.use_path(&package.id).try_exists().is_err() {
             return Duration::ZERO;
         }
@@ -97,7 +97,7 @@ impl Store {
             }
         }
         let first_wanted: u64 = (base.number + 1).saturating_sub(limits.generations.max(1));
-        // A killed collection leaves a gap, and everything before that goes.
+        // A killed collection can leave a gap in the manifests. Forget every generation before that gap.
         let unbroken = numbers.iter().rev().zip((1..=base.number).rev()).take_while(|(have, want)| **have == *want);
         plan.oldest = unbroken.last().map_or(0, |(number, _)| *number).max(first_wanted);
         plan.oldest = mounted.iter().map(|generation| generation.number).fold(plan.oldest, u64::min);
@@ -157,11 +157,11 @@ impl Store {
         Ok(plan)
     }
 
-    /// Each blob with the time since a generation last had it, the longest first. One that no
-    /// generation from `oldest` on has gets `Duration::MAX`.
+    /// Returns each blob with the time since a generation last had it, the longest first. A blob that is in no
+    /// generation from `oldest` on gets `Duration::MAX`.
     fn by_age(&self, blobs: Vec<Digest>, oldest: u64, current: u64) -> Vec<(Duration, Digest)> {
         let mut left_at: HashMap<Digest, Timestamp> = HashMap::new();
-        // History that cannot be read cannot be gone back to.
+        // Unreadable history cannot be rolled back to, so its blobs need not be kept.
         let first: Option<Arc<Generation>> = (!blobs.is_empty()).then(|| self.generation(oldest).ok()).flatten();
         if let Some(mut packages) = first.map(|generation| generation.packages.clone()) {
             for manifest in (oldest + 1..=current).filter_map(|number| self.manifest(number).ok()) {

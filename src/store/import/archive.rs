@@ -22,7 +22,7 @@ use crate::text::progress::Progress;
 const KIND_BITS: u32 = 0o170_000;
 const DIRECTORY_KIND: u32 = 0o040_000;
 
-/// One line of the central directory.
+/// One entry of the zip's central directory.
 struct Entry {
     name: String,
     path: String,
@@ -57,8 +57,8 @@ pub fn unpack(
 ) -> Result<Candidate, ImportError> {
     let open = || File::open(path).map_err(ImportError::reading(path));
     let not_a_zip = |error: ZipError| ImportError::NotAZip(error.to_string());
-    // Unlike `ZipArchive`, this neither loads a million entries before they can be counted, nor
-    // hides an entry whose name comes again.
+    // Unlike `ZipArchive`, `ZipIterable` neither loads a million entries before they can be counted, nor hides an entry
+    // whose name is repeated.
     let mut index = ZipIterable::try_new(BufReader::new(open()?), Config::default()).map_err(not_a_zip)?;
     if index.len() > MAX_ENTRIES {
         return Err(Flaw::TooManyEntries.into());
@@ -92,7 +92,7 @@ pub fn unpack(
                 ZipError::Io(_) | ZipError::InvalidArchive(_) => damaged(&error),
                 _ => ImportError::UnsupportedEntry { name: name.clone(), cause: error.to_string() },
             })?;
-            // The limits were checked against what the entry says of itself.
+            // The limits were checked against the declared size, so read just enough to catch an entry that exceeds it.
             let mut reader = reader.take(size + 1);
             let digest: Digest = assembly.add_file(&path, executable, &mut reader, &*task, |error| damaged(&error))?;
             if reader.limit() == 0 {

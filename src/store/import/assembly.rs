@@ -16,7 +16,7 @@ use crate::text::progress::Task;
 
 const CHUNK: u64 = 1 << 20;
 
-/// Reads on this thread while another hashes and writes. Each takes about half of the time.
+/// Calls `next` to read on this thread, while another calls `store` to hash and write. Each takes about half the time.
 fn pipeline(
     mut next: impl FnMut(&mut Vec<u8>) -> Result<bool, ImportError>,
     mut store: impl FnMut(&[u8]) -> Result<(), StoreError> + Send,
@@ -62,7 +62,7 @@ impl<'a> Assembly<'a> {
         self.tree.add_file(path, None)
     }
 
-    /// A later file of the same path replaces an earlier one.
+    /// Reads and hashes a file, and stages it if there is staging. A later file of the same path replaces it.
     pub fn add_file(
         &mut self,
         path: &str,
@@ -102,7 +102,7 @@ impl<'a> Assembly<'a> {
         Ok(blob)
     }
 
-    /// `zip` is the archive's `zh:`, its own `h1:` and its size.
+    /// Builds the package and checks its executable. `zip` is the archive's `zh:`, its own `h1:` and its size.
     pub fn finish(self, zip: Option<(String, String, u64)>) -> Result<Candidate, ImportError> {
         let (files, blobs): (Vec<FileEntry>, Vec<Option<StagedBlob>>) = self.tree.files.into_values().flatten().unzip();
         let blobs: BTreeMap<Digest, StagedBlob> = blobs.into_iter().flatten().map(|blob| (blob.digest, blob)).collect();

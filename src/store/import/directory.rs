@@ -12,7 +12,7 @@ use crate::package::{self, Flaw, Tree};
 use crate::store::Candidate;
 use crate::text::progress::Progress;
 
-/// What is at `root`, which may be a single file, before any contents are read.
+/// Lists the files and directories at `root`, which may be a single file, without reading any contents.
 fn survey(root: &Path) -> Result<Tree<(PathBuf, Metadata)>, ImportError> {
     let mut tree: Tree<(PathBuf, Metadata)> = Tree::default();
     visit(&mut tree, root.to_owned(), "")?;
@@ -55,7 +55,7 @@ pub fn unpack(root: &Path, mut assembly: Assembly<'_>, progress: &dyn Progress) 
     assembly.finish(None)
 }
 
-/// Changes whenever a file at or under `root` is written. It reads no contents.
+/// Hashes the names, sizes and mtimes of the files at or under `root`, so that a write shows without reading them.
 pub fn fingerprint(root: &Path) -> Result<String, ImportError> {
     let mut hasher: Hasher = Hasher::default();
     for (path, (_, metadata)) in survey(root)?.files {

@@ -14,7 +14,7 @@ const PROVIDER_PREFIX: &str = "terraform-provider-";
 /// `[HOST/]NAMESPACE/TYPE[@VERSION]`, as a name to import under.
 #[derive(Clone, Debug)]
 pub struct Given {
-    /// TFLint uses a plugin's source exactly as it is written.
+    /// The name as the user typed it, because TFLint uses a plugin's source exactly as it is written.
     typed: String,
     address: Address,
     version: Option<Version>,
@@ -29,7 +29,7 @@ impl FromStr for Given {
     }
 }
 
-/// What the user has said about the packages. It overrides what their paths say.
+/// The `--as` and `--platform` flags, which override what the packages' paths say.
 #[derive(Default)]
 pub struct Naming {
     pub given: Option<Given>,
@@ -45,7 +45,7 @@ fn parse_zip_name(name: &str) -> Option<(String, Version, Platform)> {
     Some(((*name).to_owned(), version.parse().ok()?, format!("{os}_{arch}").parse().ok()?))
 }
 
-/// The package at this place in a mirror or cache, if the layout has one there.
+/// Returns the package that a mirror or cache would hold at the path with these components, if any.
 fn classify(trail: &[String]) -> Option<(PackageId, Form)> {
     let provider = |host: &str, namespace: &str, name: &str, version: &Version, platform: &Platform| {
         PackageId::provider(&Address::new(host, namespace, name).ok()?, version, platform).ok()
@@ -66,7 +66,7 @@ fn classify(trail: &[String]) -> Option<(PackageId, Form)> {
 fn walk(path: &Path, trail: &mut Vec<String>, found: &mut BTreeMap<PackageId, Source>) -> Result<(), ImportError> {
     if let Some((id, form)) = classify(trail) {
         let wants_directory: bool = id.is_provider() && form == Form::Unpacked;
-        // A dangling link is kept, so that it gets its warning.
+        // Keep a dangling link, so that the import can warn of it.
         let fits: bool = !path.exists() || path.is_dir() == wants_directory;
         // As for the clients, the unpacked form wins over a zip.
         if fits
@@ -108,12 +108,12 @@ fn scan(path: &Path, mut trail: Vec<String>) -> Result<Vec<Source>, ImportError>
     Ok(found.into_values().collect())
 }
 
-/// The packages in a cache, mirror or TFLint plugin directory whose root this is.
+/// Returns the packages in the cache, mirror or TFLint plugin directory at `root`. A missing directory has none.
 pub fn scan_cache(root: &Path) -> Result<Vec<Source>, ImportError> {
     scan(root, Vec::new())
 }
 
-/// The same for a directory that must exist.
+/// Like [`scan_cache`], but fails if `root` is not a readable directory.
 pub fn scan_mirror(root: &Path) -> Result<Vec<Source>, ImportError> {
     root.read_dir().map_err(ImportError::reading(root))?;
     scan_cache(root)
@@ -121,7 +121,7 @@ pub fn scan_mirror(root: &Path) -> Result<Vec<Source>, ImportError> {
 
 /// The packages at `path`, which is the root of a layout or lies somewhere inside one.
 fn scan_anywhere(path: &Path) -> Result<Vec<Source>, ImportError> {
-    // The last name is kept as it is: in a working directory, it is a link to elsewhere.
+    // Do not resolve the last component: in a working directory, it is a link to elsewhere.
     let absolute: PathBuf = match (path.parent(), path.file_name()) {
         (Some(parent), Some(name)) => sys::files::resolve(&parent.join(".")).map(|parent| parent.join(name)),
         _ => sys::files::resolve(path),
@@ -130,7 +130,7 @@ fn scan_anywhere(path: &Path) -> Result<Vec<Source>, ImportError> {
     let names: Vec<String> = absolute.iter().skip(1).map(|name| name.to_string_lossy().into_owned()).collect();
     for depth in 0..=names.len().min(5) {
         let trail: Vec<String> = names.iter().skip(names.len() - depth).cloned().collect();
-        // Any directory's name is a valid host name, so here it must also look like one.
+        // Almost any directory name is a valid host name, so insist on one that looks like a host.
         if trail.first().is_none_or(|host| host.contains(['.', ':']) || host == "localhost") {
             let sources: Vec<Source> = scan(path, trail)?;
             if !sources.is_empty() {
@@ -173,7 +173,7 @@ pub fn discover(path: &Path, naming: &Naming) -> Result<Vec<Source>, ImportError
     }
 }
 
-/// Names a single package. `placed` is what its place in a layout calls it.
+/// Names a single package. `placed` is the id that its path inside a mirror or cache gives it, if any.
 fn name_one(path: &Path, is_file: bool, placed: Option<&PackageId>, naming: &Naming) -> Result<Source, ImportError> {
     let file_name: String = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
     let given: Option<&Given> = naming.given.as_ref();

@@ -9,7 +9,7 @@ use walkdir::WalkDir;
 use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, ZipWriter};
 
-/// The files are stored, not compressed.
+/// Writes `directory` to `output` as an uncompressed zip.
 pub fn pack(directory: &Path, output: impl Write) -> io::Result<()> {
     let mut zip = ZipWriter::new_stream(BufWriter::with_capacity(1 << 20, output));
     for entry in WalkDir::new(directory).min_depth(1) {

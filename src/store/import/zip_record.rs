@@ -1,8 +1,8 @@
-//! What an export says of the zip that a package came from, so that the store which imports it can serve lock files that
-//! know the package only by its `zh:`.
+//! A file in an export that describes the zip that a package came from. With it, the store that imports the package can
+//! serve lock files that know the package only by its `zh:`.
 //!
-//! The zip is gone, so nothing can check this record. Whoever could write it could pass any package off as a locked one. It is
-//! therefore believed only when the store's owner imports it by name, and only from a file of that user's or of root's.
+//! The zip is gone, so nothing can check the record, and a forged one could pass any package off as a locked one. So it
+//! is trusted only in an explicit `import` by the store's owner, and only if that user or root owns the file.
 
 use std::fs::{File, Metadata};
 use std::io::{self, Read};
@@ -28,12 +28,12 @@ pub struct ZipRecord {
 }
 
 impl ZipRecord {
-    /// It lies beside the package's directory, where the clients pass over it.
+    /// Returns the record's path, which is beside the package's directory, where the clients ignore it.
     pub fn path(package: &Path) -> PathBuf {
         package.with_added_extension("providerfs-zip")
     }
 
-    /// `None` if the store knows no zip of it.
+    /// Returns the record for a package, or `None` if the package has no `zh:`.
     pub fn of(package: &Package, rank: Rank) -> Option<Self> {
         let Package { h1, zh, zip_h1, zip_size, checksums, origin, .. } = package.clone();
         Some(Self { h1, zh: zh?, zip_h1, zip_size, checksums, signing_key: origin.signing_key, rank })

@@ -20,14 +20,14 @@ impl Area {
         loop {
             let path: PathBuf = tempfile::Builder::new().prefix("area-").tempdir_in(staging)?.keep();
             let lock: io::Result<File> = File::open(&path).and_then(|lock| lock.lock().map(|()| lock));
-            // Until it was locked, a sweep could take it for a dead one.
+            // Before it was locked, a sweep may have deleted it as abandoned. If so, try again.
             if path.try_exists()? {
                 return Ok(Self { path, lock: lock?, _lease: None, names: AtomicU64::new(0) });
             }
         }
     }
 
-    /// It is not once the store has been deleted, moved or restored.
+    /// Whether the area is still at its path. False once the store has been deleted, moved or restored.
     pub fn is_in_place(&self) -> bool {
         let (named, open) = (self.path.metadata().ok(), self.lock.metadata().ok());
         named.as_ref().map(id_of) == open.as_ref().map(id_of)

@@ -13,19 +13,18 @@ use crate::store::{Context, StoreError};
 pub struct Salvage<'a> {
     staging: &'a Staging,
     areas: HashMap<String, Arc<Area>>,
-    /// By path.
     spools: HashMap<PathBuf, Arc<Spool>>,
 }
 
 impl Staging {
-    /// Nothing may be staged here until the salvage is finished.
+    /// Begins taking over an earlier server's spools. Stage nothing new until [`Salvage::finish`] has run.
     pub fn salvage(&self) -> Salvage<'_> {
         Salvage { staging: self, areas: HashMap::new(), spools: HashMap::new() }
     }
 }
 
 impl Salvage<'_> {
-    /// The spool with this [`Spooled::name`]. Later writers of `key` share it.
+    /// Takes over the spool with this [`Spooled::name`]. Later writers of `key` share it.
     pub fn take(&mut self, name: &str, key: &str) -> Result<Spooled, StoreError> {
         let path: PathBuf = self.staging.store.root.join("staging").join(name);
         if let Some(spool) = self.spools.get(&path) {
@@ -57,7 +56,7 @@ impl Salvage<'_> {
         Ok(area)
     }
 
-    /// Deletes whatever else is in those areas.
+    /// Deletes the files that were not taken over from the reopened areas.
     pub fn finish(self) {
         let entries = self.areas.values().flat_map(|area| area.path.read_dir()).flatten().flatten();
         for path in entries.map(|entry| entry.path()).filter(|path| !self.spools.contains_key(path)) {

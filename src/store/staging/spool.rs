@@ -18,7 +18,7 @@ use crate::package::digest::{Digest, Hasher};
 use crate::store::{Context, StoreError, private_file};
 use crate::sys;
 
-/// So that the sync at the end has little left to wait for.
+/// Write-back starts after every so many bytes, so that the final sync has little left to wait for.
 const WRITE_BACK_EVERY: u64 = 2 << 20;
 const CHUNK: u64 = 256 << 10;
 
@@ -29,7 +29,7 @@ pub struct Spool {
     /// A copy of the length in `contents`, which can be read while a write is under way.
     length: AtomicU64,
     synced: AtomicBool,
-    /// Held across the sync, which may take seconds and must not stall the other writers.
+    /// Whether a sync has failed. It has its own mutex, since a sync may take seconds and must not stall the writers.
     sync_failed: Mutex<bool>,
 }
 
@@ -37,9 +37,9 @@ pub struct Spool {
 struct Contents {
     length: u64,
     hasher: Hasher,
-    /// This is less than `length` only in a spool that an earlier server began.
+    /// How many bytes `hasher` has seen. This is less than `length` only in a spool that an earlier server began.
     hashed: u64,
-    /// Some writer has finished at this length, so it never grows again.
+    /// Whether some writer has finished at this length, after which the spool never grows.
     sealed: bool,
 }
 
@@ -62,14 +62,14 @@ impl Spool {
         Ok(Self::new(path, area, Contents::default()))
     }
 
-    /// One that an earlier server has left.
+    /// Reopens a spool that an earlier server has left.
     pub fn reopen(path: &Path, area: Arc<Area>) -> io::Result<Arc<Self>> {
         let file: Metadata = path.metadata()?;
         let contents = Contents { length: file.len(), sealed: file.permissions().readonly(), ..Contents::default() };
         Ok(Self::new(path.to_owned(), area, contents))
     }
 
-    /// Adds `data` at `offset`, unless the spool has other bytes there or has ended before.
+    /// Adds `data` at `offset`. Returns false if the spool has other bytes there, or is sealed and would have to grow.
     fn accept(&self, file: &mut Option<File>, offset: u64, data: &[u8]) -> io::Result<bool> {
         let mut contents = self.contents.lock();
         if offset > contents.length {
@@ -87,7 +87,7 @@ impl Spool {
         if theirs != known || (contents.sealed && !new.is_empty()) {
             return Ok(false);
         }
-        // Part of a failed write may have landed, and the other writers go on from `length`.
+        // Truncate after a failed write: part of it may have landed, and the other writers go on from `length`.
         file.write_all_at(new, contents.length).inspect_err(|_| drop(file.set_len(contents.length)))?;
         if contents.hashed == contents.length {
             contents.hash(new);
@@ -101,7 +101,7 @@ impl Spool {
         Ok(true)
     }
 
-    /// Ends the spool if it has exactly this length.
+    /// Seals the spool and returns its digest, or returns `None` if its length is not exactly `length`.
     fn seal(&self, length: u64) -> io::Result<Option<Digest>> {
         let mut contents = self.contents.lock();
         if contents.length != length {
@@ -139,12 +139,12 @@ impl Drop for Spool {
     }
 }
 
-/// Keeps a spool on the disk.
+/// A handle that keeps a spool on the disk.
 #[derive(Clone)]
 pub struct Spooled(pub(super) Arc<Spool>);
 
 impl Spooled {
-    /// Its path under `staging`.
+    /// Returns the spool's path relative to `staging/`.
     pub fn name(&self) -> String {
         let names =
             [&self.0.area.path, &self.0.path].map(|path| path.file_name().unwrap_or_default().to_string_lossy());
@@ -155,7 +155,7 @@ impl Spooled {
         File::open(&self.0.path).context("open", &self.0.path)
     }
 
-    /// A writer that has written the spool's first `length` bytes.
+    /// Returns a writer that continues after the spool's first `length` bytes, as if it had written them.
     pub fn writer_at(self, length: u64) -> BlobWriter {
         BlobWriter { spool: self.0, file: None, length }
     }
@@ -169,12 +169,12 @@ pub struct BlobWriter {
 }
 
 impl BlobWriter {
-    /// Where its bytes are now. A write or [`Self::finish`] may move them.
+    /// Returns the spool that holds this writer's bytes now. A write or [`Self::finish`] may move them to another.
     pub fn spooled(&self) -> Spooled {
         Spooled(Arc::clone(&self.spool))
     }
 
-    /// Goes on from this offset. The bytes before it must be ones that it has written, or has found in [`Self::file_up_to`].
+    /// Moves to `offset`. The caller must have written the bytes before it, or compared them by [`Self::file_up_to`].
     pub fn seek(&mut self, offset: u64) {
         self.length = offset;
     }
@@ -192,7 +192,7 @@ impl BlobWriter {
         Ok(())
     }
 
-    /// Moves to a spool of its own, with the bytes so far.
+    /// Moves this writer to a spool of its own, copying the bytes that it has written so far.
     fn diverge(&mut self) -> Result<(), StoreError> {
         let mut own: Self = Self { spool: Spool::create(Arc::clone(&self.spool.area))?, file: None, length: 0 };
         own.copy(&self.spool.path, self.length)?;
@@ -200,7 +200,7 @@ impl BlobWriter {
         Ok(())
     }
 
-    /// Starts with the first `length` bytes of another file.
+    /// Writes the first `length` bytes of the file at `path` to this writer, which must be new.
     pub(super) fn copy(&mut self, path: &Path, length: u64) -> Result<(), StoreError> {
         let mut source: File = File::open(path).context("open", path)?;
         let mut buffer: Vec<u8> = Vec::new();
@@ -212,12 +212,12 @@ impl BlobWriter {
         Ok(())
     }
 
-    /// Lets go of the descriptor until the next write.
+    /// Closes the descriptor until the next write.
     pub fn pause(&mut self) {
         self.file = None;
     }
 
-    /// The bytes so far, which later writes do not change.
+    /// Returns the bytes written so far as a staged blob, which later writes do not change.
     pub fn finish(&mut self) -> Result<StagedBlob, StoreError> {
         loop {
             self.pause();
@@ -249,7 +249,7 @@ impl StagedBlob {
         self.spooled().open()
     }
 
-    /// Blobs that are all on their way to the disk before the first is synced share most of the wait for it.
+    /// Starts writing the blob to disk. Starting all blobs before syncing the first lets them share the wait.
     pub(in crate::store) fn start_write_back(&self) {
         let _the_sync_reports_it = self.open().map(|file| sys::start_write_back(&file));
     }
@@ -267,12 +267,12 @@ impl StagedBlob {
         Ok(())
     }
 
-    /// Gives the bytes a second name, atomically. The first stays, for the spool's other users.
+    /// Hard-links the blob at `path`, atomically replacing any file there. The spool stays for its other users.
     pub(in crate::store) fn place_at(&self, path: &Path) -> Result<(), StoreError> {
         let link: PathBuf = self.spool.area.new_path();
         std::fs::hard_link(&self.spool.path, &link).context("make the hard link", &link)?;
         let outcome: io::Result<()> = std::fs::rename(&link, path);
-        // It is still there if the rename failed, or if both names were one file already.
+        // `link` still exists if the rename failed, or if `path` was a link to the same file already.
         let _ = std::fs::remove_file(&link);
         outcome.context("write", path)
     }
