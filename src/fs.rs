@@ -24,17 +24,17 @@
 //!
 //! A thread that holds one of these takes only locks from further down the list.
 //!
-//! 1. One install's `sinks`, or one inbox session. It is held while the disk is written and the package is published.
-//! 2. The store's lock, and then the locks inside `store`, apart from the leases' and the block rules'. All are released
+//! 1. One install's `sinks`, or one inbox session: held while the disk is written and the package is published.
+//! 2. The store's lock, then the locks inside `store` other than the leases' and the block rules'. All are released
 //!    before `swapping` is taken.
 //! 3. The view's `swapping`, which is held while the next generation is read and the kernel is told of it.
-//! 4. **One** of the other locks: a client's, a draft's, a table's, the inbox's tables', the leases', the block rules' or the
-//!    worker pool's. None of these is held while the disk or the log is waited for.
+//! 4. **One** of the other locks: a client's, a draft's, a table's, the inbox's tables', the leases', the block rules'
+//!    or the worker pool's. None is held while waiting for the disk or the log.
 //! 5. The journal's, which writes to a file in memory.
 //!
-//! Request threads wait only for 4 and 5, and send no reply under either. A write also takes its install's `sinks` if nobody
-//! has it, to compare bytes in memory. Any operation, even a lookup, may move to a worker and take the others there. The
-//! probe moves only when its uid is at its limit of open probes, and never takes 1 to 3.
+//! Request threads wait only for 4 and 5, and send no reply under either. A write also try-locks its install's `sinks`,
+//! to compare bytes in memory. Any operation, even a lookup, may move to a worker and take the others there. A read of
+//! the status file moves only when its uid has too many of them open, and never takes 1 to 3.
 
 mod blobs;
 mod choice;
@@ -79,8 +79,8 @@ pub use locks::{LockHolder, LockRequest};
 pub use parts::Setup;
 pub use request::Request;
 
-/// The generation that a server starts from. That is the last server's, so that the kernel hears of every change since.
-/// This may be called while that server still runs.
+/// The generation that a server starts from: `fixed`, else the previous server's, else the current one. Starting from
+/// the previous server's lets the kernel be told of every change since. May be called while that server still runs.
 pub fn first_generation(store: &Store, fixed: Option<u64>, journal: &File) -> Result<Arc<Generation>, StoreError> {
     let shown = || store.generation_once_current(last_server(journal)?.generation).ok();
     fixed.map_or_else(|| shown().map_or_else(|| store.current(), Ok), |number| store.generation(number))
@@ -116,7 +116,7 @@ impl Fs {
         self.dispatcher.run(caller, operation, work, reply);
     }
 
-    /// The same, with an argument that is copied only if the operation moves to a worker.
+    /// Like [`Self::run`], with a borrowed argument that is copied only if the operation moves to a worker.
     pub fn run_on<A: ToOwned<Owned: Send + 'static> + ?Sized, T: 'static>(
         &self,
         caller: Caller,
@@ -142,7 +142,7 @@ impl Fs {
         });
     }
 
-    /// Returns whether the request has been answered. If not, call this again later.
+    /// Handles `FUSE_INTERRUPT`. Returns whether the request has been answered; if not, call this again later.
     pub fn interrupt(&self, request: RequestId) -> bool {
         self.dispatcher.interrupt(request)
     }
@@ -151,24 +151,24 @@ impl Fs {
         self.parts().inodes().forget(inode, lookups);
     }
 
-    /// Catches up with the store.
+    /// Switches the mount to the store's current generation.
     pub fn refresh(&self, blocking: Blocking) {
         let parts = self.parts();
         parts.catch_up(blocking, &parts.view().current());
     }
 
-    /// Call this a few times a second.
+    /// Cleans up after installers that have exited, and wakes lock waiters. Call this a few times a second.
     pub fn watch_processes(&self, blocking: Blocking) {
         upkeep::watch_processes(self.parts(), blocking);
     }
 
-    /// Call this every few seconds.
+    /// Drops expired state and frees its memory. Call this every few seconds.
     pub fn sweep(&self, blocking: Blocking) {
         upkeep::sweep(self.parts(), blocking);
         self.journal.trim();
     }
 
-    /// Gives back the space of unfinished installs, once the mount has gone.
+    /// Fails the unfinished installs and frees their staged files. Call this once the mount has gone.
     pub fn abandon_installs(&self, blocking: Blocking) {
         for install in self.parts().installs() {
             install.draft().abandon();
@@ -180,7 +180,7 @@ impl Fs {
         self.parts().installs().iter().any(|install| install.draft().is_pending())
     }
 
-    /// Whether a wrapper is handing in a zip. It would have to download that again for the next server.
+    /// Whether a wrapper is uploading a zip to the inbox. A restart would make it download the zip again.
     pub fn is_downloading(&self) -> bool {
         self.parts().storage().inbox().is_busy()
     }
@@ -189,12 +189,12 @@ impl Fs {
         !self.parts().locks().waiters().is_empty()
     }
 
-    /// For a server that is making way on a kernel that cannot send their requests again.
+    /// Grants OpenTofu's locks to all waiters. Call this before a handover if the kernel cannot resend their requests.
     pub fn let_installers_through(&self) {
         self.parts().locks().let_installers_through();
     }
 
-    /// Whether a request that has been taken is still being worked on. A wait for a lock does not count.
+    /// Whether any request is still with a worker. Requests that wait for an `fcntl` lock do not count.
     pub fn is_working(&self) -> bool {
         self.dispatcher.is_working()
     }

@@ -27,14 +27,14 @@ const USE_PRECISION: Duration = Duration::from_secs(1);
 pub struct OpenBlob {
     pub file: PublishedFile,
     lease: Arc<Lease>,
-    /// Whoever has opened it is using the package, and not only copying it.
+    /// Whether this open counts as a use of the package, for `gc`. A mere copy does not.
     is_use: bool,
-    /// For an executable. It lets a running provider outlive even the deletion of the whole store.
+    /// An executable's descriptor, kept so that a running provider survives even the deletion of the whole store.
     spare: Option<Arc<File>>,
 }
 
 impl OpenBlob {
-    /// Ends the lease. Returns the descriptor if nothing else has it, because closing a deleted blob frees its space.
+    /// Ends the lease. Returns the spare descriptor if this was its last user, because closing it may be slow.
     pub fn close(self) -> Option<File> {
         self.spare.and_then(Arc::into_inner)
     }
@@ -43,7 +43,7 @@ impl OpenBlob {
 #[derive(Clone)]
 struct Descriptor {
     file: Arc<File>,
-    /// How many names the blob had when it was opened. `None` if it had lost them all by then.
+    /// The blob's link count when it was opened. `None` if that was zero or unknown.
     links: Option<u32>,
 }
 
@@ -58,7 +58,7 @@ pub struct Blobs {
     reads: Mutex<HashMap<Digest, (u64, bool)>>,
 }
 
-/// How many of these bytes come before the file's end.
+/// Clamps a read of `size` bytes at `offset` to the end of the file.
 fn length_within(entry: &FileEntry, offset: u64, size: usize) -> usize {
     entry.size.saturating_sub(offset).min(size as u64) as usize
 }
@@ -74,12 +74,12 @@ impl Blobs {
         Ok(self.opened(file, lease, self.open_descriptor(blocking, file)?))
     }
 
-    /// The same as [`Self::open`] if the blob has a descriptor, which spares a request its move to a worker. A lease is
-    /// only a lock in the kernel's memory.
+    /// Like [`Self::open`], but only if the blob's descriptor is cached. Safe on a request thread, because taking a
+    /// lease needs no disk.
     pub fn open_from_memory(&self, file: &PublishedFile) -> Option<(OpenBlob, Arc<File>)> {
         let Descriptor { file: descriptor, links } = self.descriptors.lock().get(&file.entry.blob).cloned()?;
         let lease: Lease = self.leases.hold_blob(file.entry.blob).ok()?;
-        // The blob may have been deleted or replaced before the lease was taken, and it would then have lost a name.
+        // A changed link count means that the blob was deleted or replaced before we got the lease.
         let is_unchanged: bool = sys::daemon::links_and_size(&descriptor)? == (links?, file.entry.size);
         is_unchanged.then(|| self.opened(file, lease, descriptor))
     }
@@ -89,7 +89,7 @@ impl Blobs {
         (OpenBlob { file: file.clone(), lease: Arc::new(lease), is_use: false, spare }, descriptor)
     }
 
-    /// All opens of one executable share a descriptor, and only so many executables get one.
+    /// The descriptor that all opens of an executable share. `None` for other files, or if too many are held already.
     fn spare_for(&self, PublishedFile { package, entry }: &PublishedFile, descriptor: &Arc<File>) -> Option<Arc<File>> {
         if !package.id.is_executable(&entry.path) {
             return None;
@@ -108,7 +108,7 @@ impl Blobs {
         blobs.into_iter().filter_map(|blob| self.leases.hold_blob(blob).ok()).collect()
     }
 
-    /// Keeps a package from collection without opening it.
+    /// Leases a package's executable without opening it, so that `gc` keeps the package.
     pub fn lease_executable(&self, package: &Package) -> Option<Lease> {
         self.leases.hold_package(package).ok()?
     }
@@ -147,7 +147,7 @@ impl Blobs {
         Ok(bytes)
     }
 
-    /// The same as [`Self::read`] if the bytes are in memory, which spares a request its move to a worker.
+    /// Like [`Self::read`], but only if the descriptor and the pages are cached. Safe on a request thread.
     pub fn read_from_memory(&self, entry: &FileEntry, offset: u64, size: usize) -> Option<Vec<u8>> {
         let file: Arc<File> = self.cached_descriptor(entry.blob)?;
         let bytes: Vec<u8> = sys::daemon::read_from_page_cache(&file, offset, length_within(entry, offset, size))?;
@@ -160,14 +160,14 @@ impl Blobs {
         self.record_use(blob, user);
     }
 
-    /// A provider that has run for a day was in use until now.
+    /// Records the use again at close, so that a provider that ran for a day does not look a day idle.
     pub fn end_use(&self, blob: &OpenBlob) {
         if blob.is_use {
             self.record_use(blob, None);
         }
     }
 
-    /// The record is written in the background, and the lease stands in for it until then.
+    /// Records the package's last use in the background. The lease keeps `gc` away until the record is written.
     fn record_use(&self, blob: &OpenBlob, user: Option<User>) {
         let (key, now) = ((blob.file.package.id.clone(), user), self.host.now());
         let mut uses = self.uses.lock();
@@ -189,8 +189,8 @@ impl Blobs {
         self.host.spawn(Queue::Background, 0, Box::new(record));
     }
 
-    /// Without passthrough the mount's own inode caches a file's pages, so those of its blob are a second copy.
-    /// They are dropped once the server has stopped reading the blob.
+    /// Evicts from the page cache the blobs that have not been read since the last sweep, if `are_copies`. Without
+    /// passthrough the mount's own inode caches the same bytes.
     pub fn sweep_pages(&self, _: Blocking, are_copies: bool) {
         let idle: Vec<_> = self.reads.lock().extract_if(|_, (_, is_recent)| !std::mem::take(is_recent)).collect();
         let copies = idle.into_iter().filter(|_| are_copies);
@@ -199,7 +199,7 @@ impl Blobs {
         }
     }
 
-    /// An idle descriptor would keep a deleted blob's space.
+    /// Empties the descriptor cache, because an open descriptor keeps a deleted blob's disk space in use.
     pub fn close_descriptors(&self, _: Blocking) {
         let _closed_after_unlocking = std::mem::replace(&mut *self.descriptors.lock(), LruCache::new(DESCRIPTORS));
     }

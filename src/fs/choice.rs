@@ -9,11 +9,11 @@
 //! 1. A thread that has used its retry is not answered `ESTALE` again, and its lookups get no inode that would need it.
 //! 2. No lookup gives a writer an inode that can be running.
 //!
-//! The first cannot hold across a restart for a caller with no path, such as one that reopens a descriptor: its retry comes back
-//! to the same inode, which the next server may not know.
+//! Rule 1 cannot hold across a restart for a caller with no path, such as one that reopens a descriptor: its retry
+//! comes back to the same inode, which the next server may not know.
 //!
-//! The second has one exception. If a retry leaves the mount before it comes back to the file, as when a symlink on its path
-//! has just changed, the server cannot tell. For 5 seconds, that thread's next lookup of the file then gets the shared inode.
+//! Rule 2 has one exception. The server cannot tell if a retry never comes back to the file, as when a symlink on its
+//! path has just changed. For 5 seconds, that thread's next lookup of the file then gets the shared inode.
 
 #[cfg(test)]
 mod tests;
@@ -25,26 +25,25 @@ pub enum Kind {
     Private,
     /// A private inode that has been opened to read or run. Only a descriptor leads to it again.
     InUse,
-    /// The file's one inode with a lasting page cache. It is given only to the retry of a read or a start, or on a
-    /// read-only mount.
+    /// The file's one inode with a lasting page cache. Given only to the retry of a read or an exec, or on a read-only
+    /// mount.
     Shared,
     /// The file's one inode for scans, and for threads that keep invalidating each other's private dentries. It may be
     /// read, but whoever would write or run it is sent to another.
     Contended,
-    /// A contended inode that may be running. It was started by a caller with no path to look up again, or it is open and a
-    /// journal before version 3 does not say for what. No lookup gets it any more.
+    /// A contended inode that may be running, because a caller with no path to retry has exec'd it. No lookup gets it.
     Retired,
 }
 
-/// What has become of the one retry of a thread's system call.
+/// The state of the one retry that the kernel allows a system call after `ESTALE`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Retry {
     Unused,
-    /// It is under way, and its lookup of this file is to get the shared inode.
+    /// The retry is under way, and its lookup of this file gets the shared inode.
     ToShared,
-    /// It is under way, and its lookups get private inodes.
+    /// The retry is under way, and its lookups get private inodes.
     ToPrivate,
-    /// An earlier server may or may not have used it.
+    /// An earlier server may or may not have used up the retry.
     Unknown,
 }
 
@@ -73,9 +72,9 @@ impl Stale {
 pub struct Lookup {
     pub retry: Retry,
     pub is_read_only: bool,
-    /// This thread keeps looking the file up without getting as far as an open.
+    /// The thread keeps looking the file up without getting as far as an open.
     pub is_contended: bool,
-    /// This is probably a client's `lstat` in a scan. An inode that stays the same from scan to scan spares it a second lookup.
+    /// The lookup is probably a client's `lstat` in a scan. A stable inode saves the kernel a second lookup.
     pub is_scan: bool,
     pub has_retired_inode: bool,
 }
@@ -105,7 +104,7 @@ pub enum Action {
     Serve,
     /// Retire the inode, wait until no other thread can be about to write it, and then serve it.
     RetireAndServe,
-    /// Let the inode stand for a file of the caller's install.
+    /// Turn the inode into a file of the caller's install.
     Rewrite,
     Redirect(Stale),
     NotFound,
@@ -120,7 +119,7 @@ pub fn on_open(open: Open) -> Action {
     let Open { kind, access, retry, has_passthrough, is_withdrawn } = open;
     match (kind, access, retry) {
         (Private, Write, _) => Action::Rewrite,
-        // A client that listed the package just before its removal then installs it again, instead of linking to nothing.
+        // `ENOENT` makes a client that listed the package just before its removal reinstall it, not link to nothing.
         (Private, Read | Run, _) if is_withdrawn => Action::NotFound,
         // Without passthrough each inode has its own page cache, so all readers should use one.
         (Private, Read | Run, Unused) if !has_passthrough => Action::Redirect(Stale(ToShared)),
@@ -134,8 +133,8 @@ pub fn on_open(open: Open) -> Action {
         (Shared, Write, ToShared | Unknown) => Action::Redirect(Stale(ToPrivate)),
         (Shared, Write, Unused | ToPrivate) => Action::Refuse,
 
-        // The lookup of a retry never gets a contended inode. So a caller with a path has not used its retry, even
-        // if that is unknown, and a caller that has used it has come by a descriptor or a bind mount.
+        // A retry's lookup never gets a contended inode. So a caller with a path still has its retry, even in state
+        // `Unknown`, and a caller that has used its retry came through a descriptor or a bind mount.
         (Contended | Retired, Write, Unused | Unknown) => Action::Redirect(Stale(ToPrivate)),
         (Contended | Retired, Write, ToShared | ToPrivate) => Action::Refuse,
         (Contended | Retired, Run, Unused | Unknown) => Action::Redirect(Stale(ToShared)),
@@ -145,8 +144,8 @@ pub fn on_open(open: Open) -> Action {
     }
 }
 
-/// The kernel has named an inode that only an earlier server knew. For a caller with a path this cannot be a second
-/// `ESTALE`, because the inode that a retry finds is in the journal.
+/// The answer to a request for an inode that only an earlier server knew. For a caller with a path this cannot be a
+/// second `ESTALE`, because the inode that a retry finds is in the journal.
 pub fn on_unknown_inode() -> Stale {
     Stale(Retry::ToPrivate)
 }

@@ -32,12 +32,12 @@ const RECORDED_MISSES: usize = 4;
 
 pub struct Client {
     pub pid: ProcessId,
-    /// Counted from the machine's start.
+    /// The process's start time, since boot.
     pub started: Duration,
-    /// Whether it is a Terraform before 1.4, once that has been needed.
+    /// Whether the process is a Terraform older than 1.4. Computed on first use.
     pub trusts_any_cache: OnceLock<bool>,
     journal: Arc<Journal>,
-    /// It may have written the first files of a package somewhere else: under the mount, or to an earlier one.
+    /// The process is older than the mount, so it may have written a package's first files somewhere else.
     predates_mount: bool,
     state: Mutex<State>,
 }
@@ -45,26 +45,26 @@ pub struct Client {
 #[derive(Default)]
 struct State {
     details: Arc<Details>,
-    /// It has listed the root or taken a package's lock, as the clients do before each install.
+    /// The process has listed the root or taken a package's lock, as the clients do before each install.
     has_started_afresh: bool,
     installs: BTreeMap<PackageId, Arc<Install>>,
-    /// Terraform lists every directory of the cache and then calls `lstat` on each entry, and one `ENOENT` voids the
-    /// whole scan. So a name that it has listed must still resolve. A scan goes depth first, which means that only the
-    /// directories from the root to the latest listing can still be in use. Each has the generation that it showed.
+    /// The directories from the root to the latest listing, each with the generation that it showed. Terraform calls
+    /// `lstat` on each entry that it lists, and one `ENOENT` voids its whole scan, so a listed name must still resolve.
+    /// A scan goes depth first, so no other directory can still be in use.
     listings: Vec<(Arc<str>, Arc<Generation>)>,
     last_listed: Option<Instant>,
-    /// The packages that it has just found missing, which stay missing for it. With an unpacked mirror a client deletes
-    /// a package and takes `EEXIST` from its `mkdir` as fatal, and another installer may publish in between.
+    /// Packages that the process just found missing, which stay missing for it. With an unpacked mirror a client
+    /// deletes a package and treats `EEXIST` from its `mkdir` as fatal, and another process may publish in between.
     misses: Vec<(String, Instant)>,
 }
 
 impl Client {
-    /// As they were when the process was last identified.
+    /// The process's name, executable and working directory, as last read from `/proc`.
     pub fn details(&self) -> Arc<Details> {
         Arc::clone(&self.state.lock().details)
     }
 
-    /// Its name for people to read, which the kernel may have cut short.
+    /// The program's name for display, completed from its executable if the kernel has truncated it.
     pub fn full_name(&self) -> String {
         let details: Arc<Details> = self.details();
         text::uncut_name(details.name.clone(), || details.executable.clone())
@@ -83,7 +83,7 @@ impl Client {
         self.state.lock().installs.values().cloned().collect()
     }
 
-    /// Returns the install that the process then has, which is another if one of its threads has been quicker.
+    /// Registers an install and returns it, or returns the existing one if another thread of the process won the race.
     pub fn add_install(&self, _: Blocking, install: Install) -> Arc<Install> {
         let install: Arc<Install> =
             Arc::clone(self.state.lock().installs.entry(install.id.clone()).or_insert_with(|| Arc::new(install)));
@@ -91,7 +91,7 @@ impl Client {
         install
     }
 
-    /// Takes it out of the journal too. Returns whether it was still there.
+    /// Removes an install from the process and from the journal. Returns whether it was still registered.
     pub fn remove_install(&self, install: &Arc<Install>) -> bool {
         let is_there = |state: &State| state.installs.get(&install.id).is_some_and(|own| Arc::ptr_eq(own, install));
         // The journal comes first, because the process's next install of this package has the same key there.
@@ -102,7 +102,7 @@ impl Client {
         is_there(&state) && state.installs.remove(&install.id).is_some()
     }
 
-    /// Writes all but the installs to the journal.
+    /// Writes the client's state to the journal. Installs have records of their own.
     fn record(&self, state: &State) {
         if !self.is_worth_keeping(state) {
             return self.journal.remove(&Key::Client(self.pid, self.started));
@@ -130,12 +130,12 @@ impl Client {
         self.record(&state);
     }
 
-    /// Whether this is in the directory that it has listed last.
+    /// Whether `path` is directly inside the directory that the process listed last.
     pub fn has_just_listed(&self, path: &str) -> bool {
         self.state.lock().listings.last().is_some_and(|(listed, _)| package::parent(path) == Some(listed))
     }
 
-    /// An earlier generation in which it has just seen this path.
+    /// The generation of the process's nearest listing above `path`, if that generation has the path.
     pub fn generation_listed(&self, path: &str) -> Option<Arc<Generation>> {
         let state = self.state.lock();
         let (_, generation) = state.listings.iter().rfind(|(listed, _)| is_above(listed, path))?;
@@ -161,7 +161,7 @@ impl Client {
         self.state.lock().misses.iter().any(|(missed, when)| missed == package && now - *when < MISS_LASTS)
     }
 
-    /// The process has taken a fresh look at this package, or at all packages in this directory.
+    /// Forgets the miss of the package at `path`, or the misses of all packages directly inside that directory.
     pub fn forget_misses(&self, path: &str) {
         let mut state = self.state.lock();
         let is_seen = |(missed, _): &mut (String, Instant)| missed == path || package::parent(missed) == Some(path);
@@ -170,7 +170,7 @@ impl Client {
         }
     }
 
-    /// Drops what has expired. Returns whether anything is left that only matters while the process lives.
+    /// Drops expired misses and listings. Returns whether any state is left that must be kept while the process lives.
     fn expire(&self, now: Instant) -> bool {
         let mut state = self.state.lock();
         state.misses.retain(|(_, when)| now - *when < MISS_LASTS);

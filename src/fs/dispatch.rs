@@ -1,9 +1,9 @@
 //! Runs an operation on the right thread, and answers it exactly once.
 //!
-//! A request that has moved to a worker can be interrupted. It is answered `EINTR` only if its caller is being killed,
-//! and the work then finishes behind it. Programs do not expect `EINTR` from a file, and Go's threads get signals all the time.
-//! Whether an outsider is being killed cannot be seen, so any signal ends its wait for the store's lock. Only the wrapper
-//! can wait for that as an outsider, and it then leaves the install to the client.
+//! A request on a worker can be interrupted, but gets `EINTR` only if its caller is being killed; the work still runs
+//! to its end. Programs do not expect `EINTR` from a file, and Go's threads get signals all the time. The server cannot
+//! see an outsider's signals, so any signal ends an outsider's wait for the store's lock. The only such outsider is the
+//! wrapper, which then leaves the install to the client.
 
 use std::borrow::Borrow;
 use std::collections::HashMap;
@@ -19,20 +19,20 @@ use super::parts::Parts;
 use super::request::Request;
 use crate::control::status::Refusal;
 
-/// A request's place in its system call, and where it runs. The names are for the log.
+/// How a request relates to its caller's path walk, and where it runs. The strings name it in the log.
 #[derive(Clone, Copy, Debug)]
 pub enum Operation {
     /// A step of a path walk.
     Lookup,
-    /// This may end a walk, or come just before its open.
+    /// Either ends a walk (`stat`) or comes just before its open (exec).
     Getattr,
-    /// This uses the inode that a walk has found, and so ends it.
+    /// Uses the inode that a walk has found, and so ends the walk.
     ByPath(&'static str),
     /// Like `ByPath`, but it may go on to read the store.
     Open,
     /// Like `ByPath`, but it changes a name or an attribute, so it goes straight to a worker.
     Change(&'static str),
-    /// This has no walk. The kernel may send it while its thread is in another call.
+    /// Acts on an open handle, with no walk. The kernel may send it while the thread is in another call.
     ByHandle(&'static str),
 }
 
@@ -51,7 +51,7 @@ impl Operation {
     }
 }
 
-/// An operation with its arguments. It may be attempted twice.
+/// An operation with its arguments. It may be attempted twice: on a request thread, and then on a worker.
 pub trait Work<T>: Fn(&Request) -> Result<T, FsError> + Send + 'static {}
 impl<T, F: Fn(&Request) -> Result<T, FsError> + Send + 'static> Work<T> for F {}
 
@@ -69,7 +69,7 @@ pub struct Dispatcher {
     pub parts: Parts,
     /// The requests that are with workers, each with its queue.
     waiting: Mutex<HashMap<RequestId, (Caller, Queue, AnswerEintr)>>,
-    /// Each request that is with a worker has a clone of this.
+    /// Cloned by each request that is with a worker, so the reference count tells how many there are.
     calls: Arc<()>,
 }
 
@@ -83,7 +83,7 @@ impl Dispatcher {
         Arc::strong_count(&self.calls) > 1
     }
 
-    /// Never waits: the reply comes from this thread if the answer is in memory, and otherwise from a worker.
+    /// Runs an operation without blocking. This thread replies if the answer is in memory, and otherwise a worker does.
     pub fn run<T: 'static>(
         self: &Arc<Self>,
         caller: Caller,
@@ -94,7 +94,7 @@ impl Dispatcher {
         self.run_on(caller, operation, &(), move |request: &Request, (): &()| work(request), reply);
     }
 
-    /// The same, with an argument that is still in the kernel's request. It is copied only if a worker needs it.
+    /// Like [`Self::run`], with an argument borrowed from the kernel's request and copied only if a worker needs it.
     pub fn run_on<A: ToOwned<Owned: Send + 'static> + ?Sized, T: 'static>(
         self: &Arc<Self>,
         caller: Caller,
@@ -158,7 +158,7 @@ impl Dispatcher {
         self.parts.host().spawn(queue, caller.uid, Box::new(attempt));
     }
 
-    /// The kernel will never forget or release what it has not been told of.
+    /// Undoes the lookup and the open of an attempt whose reply is not sent, since the kernel will never release them.
     fn take_back(self: &Arc<Self>, request: &Request) {
         if let Some(inode) = request.new_inode.get() {
             self.parts.inodes().forget(inode, 1);
@@ -173,8 +173,8 @@ impl Dispatcher {
         self.run(caller, Operation::ByHandle("release"), release, |_| ());
     }
 
-    /// The caller of this request has got a signal. Returns whether the request has been answered. If not, this must be
-    /// called again later, because the kernel reports only the first signal and a fatal one may follow.
+    /// Handles a signal to a request's caller. Returns whether the request has been answered. If not, call this again
+    /// later, because the kernel reports only the first signal and a fatal one may follow.
     pub fn interrupt(self: &Arc<Self>, request: RequestId) -> bool {
         if self.parts.locks().end_wait(request, libc::EINTR) {
             return true;
@@ -204,7 +204,7 @@ fn conclude<T>(request: &Request, operation: Operation, outcome: Result<T, FsErr
         Err(FsError::Errno(errno)) => Err(errno),
         Err(FsError::Stale(stale)) => return Ok(Err(stale.errno())),
         Err(FsError::WouldBlock(queue)) => return Err(queue),
-        // Logging is slow work. Whatever an attempt on a request thread does before it refuses can be repeated.
+        // Logging may block, so a refusal on a request thread is repeated on a worker and logged there.
         Err(FsError::Refused(refused)) => match request.block_in(Queue::Process) {
             Ok(blocking) => Err(report(request, blocking, operation, *refused)),
             Err(_) => return Err(Queue::Process),

@@ -24,7 +24,7 @@ pub enum FsError {
 pub struct Refused {
     pub path: String,
     pub reason: Reason,
-    /// What failed was the publication that the request set off, and not the request itself.
+    /// The request itself was valid, but the publication that it triggered failed.
     pub is_publication: bool,
 }
 
@@ -144,7 +144,7 @@ impl Reason {
         }
     }
 
-    /// For a file above the packages.
+    /// The reason for refusing a file that is not inside any package.
     pub fn misplaced(path: &str) -> Self {
         match path.split_once('/') {
             Some((platform, name)) if platform.parse::<Platform>().is_ok() && !name.contains('/') => Self::FlatLayout,

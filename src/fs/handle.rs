@@ -25,12 +25,12 @@ const MAX_STATUS_FILES_FOR_EACH_UID: usize = 256;
 
 pub enum Handle {
     Directory(Listing),
-    /// With passthrough, the kernel reads it through the backing.
+    /// A published file. With passthrough, the kernel reads it through the backing.
     Blob {
         blob: OpenBlob,
         _backing: Option<Arc<Backing>>,
     },
-    /// An earlier server opened it, and its blob has gone since. With passthrough the kernel can still read it.
+    /// A file that an earlier server opened, whose blob has gone since. With passthrough the kernel can still read it.
     Lost {
         _backing: Option<Arc<Backing>>,
     },
@@ -38,9 +38,9 @@ pub enum Handle {
     Staged(Spooled),
     Writer(Arc<Install>, Writer),
     Lock(String),
-    /// The mount's status or its list of recent providers, as it was when it was opened.
+    /// A snapshot, taken at open, of the mount's status or its list of recent providers.
     Bytes(Vec<u8>),
-    /// A provider's record, which keeps that provider from collection.
+    /// The file that describes a provider to the wrapper. While it is open, `gc` keeps that provider.
     Record {
         bytes: Vec<u8>,
         _lease: Option<Lease>,
@@ -48,17 +48,17 @@ pub enum Handle {
     Inbox(Session),
 }
 
-/// A handle that comes from an earlier server may have no permit.
+/// A handle and its quota permit. A handle restored from an earlier server may have no permit.
 type Counted = (Arc<Handle>, Option<Permit>);
 
-/// While this lives, a handle that has been removed still counts as open.
+/// A guard that keeps a removed handle counted as open until its background cleanup is done.
 pub struct Closing {
     _count: Arc<()>,
 }
 
 pub struct Handles {
     pub quota: Quota,
-    /// The status file is counted apart, so that the probe passes for a uid that has reached its limit.
+    /// A separate quota for the status file, so that a health probe passes even for a uid at its limit of open files.
     pub status_quota: Quota,
     pub backings: Backings,
     pub listings: Listings,
@@ -66,7 +66,7 @@ pub struct Handles {
     table: Mutex<HashMap<HandleId, Counted>>,
     /// The handles that come from an earlier server, by the requests that opened them.
     restored: Mutex<HashMap<RequestId, HandleId>>,
-    /// Each [`Closing`] has a clone of this.
+    /// Cloned by each [`Closing`], so the reference count tells how many there are.
     closing: Arc<()>,
     next_id: AtomicU64,
 }
@@ -94,7 +94,7 @@ impl Handles {
         self.table.lock().insert(id, (Arc::new(handle), permit));
     }
 
-    /// Writes a handle's record, which [`Self::remove`] erases. Returns whether it fitted.
+    /// Writes a handle's journal record, which [`Self::remove`] erases. Returns whether it was written.
     pub fn record(&self, record: &Record) -> bool {
         self.journal.put(record)
     }
@@ -104,7 +104,7 @@ impl Handles {
         self.restored.lock().extend(opened_by.map(|request| (request, id)));
     }
 
-    /// The handle that an earlier server made for this request, and died before it could give to the kernel.
+    /// Takes the handle that an earlier server opened for this request, if that server died before replying.
     pub fn take_undelivered(&self, request: RequestId) -> Option<HandleId> {
         self.restored.lock().remove(&request)
     }
@@ -113,7 +113,7 @@ impl Handles {
         self.table.lock().get(&id).map(|(handle, _)| Arc::clone(handle))
     }
 
-    /// The record goes first, or the next server could close the handle's backing a second time.
+    /// Removes a handle. Its journal record goes first, or the next server could close its backing a second time.
     pub fn remove(&self, id: HandleId) -> Closing {
         self.journal.remove(&Key::Handle(id));
         let closing = Closing { _count: Arc::clone(&self.closing) };

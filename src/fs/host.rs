@@ -43,7 +43,7 @@ pub type Job = Box<dyn FnOnce(Blocking) + Send>;
 
 pub struct Process {
     pub id: ProcessId,
-    /// Counted from the machine's start. It tells a process from an earlier one with the same id.
+    /// The start time, since boot. It distinguishes the process from an earlier one with the same id.
     pub started: Duration,
     pub details: Details,
 }
@@ -51,32 +51,32 @@ pub struct Process {
 /// What can change while a process lives.
 #[derive(Default)]
 pub struct Details {
-    /// The kernel's name for it.
+    /// The process's `comm`, which the kernel truncates to 15 bytes.
     pub name: String,
-    /// These two are `None` if the server may not read them.
+    /// This and `working_directory` are `None` if the server may not read them.
     pub executable: Option<PathBuf>,
     pub working_directory: Option<PathBuf>,
 }
 
 /// The clocks, the worker threads and `/proc`.
 pub trait Host: Send + Sync {
-    /// For every age and timer.
+    /// The monotonic clock, for all ages and timeouts.
     fn now(&self) -> Instant;
-    /// Only for times that are shown.
+    /// The wall clock, only for times that are displayed.
     fn wall_clock(&self) -> Timestamp;
     fn spawn(&self, queue: Queue, uid: u32, job: Job);
     fn sleep(&self, blocking: Blocking, duration: Duration);
-    /// `None` if the thread has gone or is hidden. This must not be asked about a thread that is closing a
-    /// file: during an exec, the kernel would make it wait for the answer to that close.
+    /// Reads a thread's process from `/proc`; `None` if it has gone or is hidden. Never call this for a thread that is
+    /// closing a file: during an exec, the read would block until that close is answered.
     fn identify(&self, blocking: Blocking, thread: ThreadId) -> io::Result<Option<Process>>;
-    /// Unlike `identify`, this never waits for the thread.
+    /// The id of a thread's process. Unlike `identify`, this never blocks on the thread.
     fn process_of(&self, blocking: Blocking, thread: ThreadId) -> io::Result<Option<ProcessId>>;
-    /// Reads an unpacked mirror's package with this process's view and rights.
+    /// Reads a package of an unpacked mirror with this process's view of the filesystem and its permissions.
     fn read_mirror(&self, blocking: Blocking, process: ProcessId, uid: u32, package: &Path) -> io::Result<Reader>;
-    /// Whether the process is a client that takes any cached package without a hash, as Terraform does before 1.4. In doubt it is.
+    /// Whether the process uses cached packages without checking a hash, as Terraform does before 1.4. True if unsure.
     fn trusts_any_cache(&self, blocking: Blocking, process: ProcessId) -> bool;
     fn is_alive(&self, blocking: Blocking, process: ProcessId) -> bool;
-    /// Whether the thread is running, or in a wait that no signal ends.
+    /// Whether the thread is running, or in an uninterruptible sleep.
     fn is_busy(&self, blocking: Blocking, thread: ThreadId) -> bool;
     fn is_exiting(&self, blocking: Blocking, thread: ThreadId) -> bool;
     fn has_pending_signal(&self, blocking: Blocking, thread: ThreadId, signal: i32) -> bool;
@@ -86,12 +86,12 @@ pub trait Host: Send + Sync {
 pub trait Kernel: Send + Sync {
     /// Makes the kernel ask for an inode's attributes again.
     fn invalidate_attributes(&self, inode: InodeNo);
-    /// Has this name in the root looked up, so that its dentry keeps an inode cached.
+    /// Asks the supervisor to look up this name in the root, so that its dentry keeps an inode cached.
     fn pin_inode(&self, blocking: Blocking, name: String);
     fn open_backing(&self, blob: &File) -> io::Result<BackingId>;
     fn close_backing(&self, backing: BackingId);
-    /// Why there is no passthrough.
+    /// Why passthrough is unavailable, or `None` if it is in use.
     fn fallback_reason(&self) -> Option<&str>;
-    /// Before Linux 5.11, `mkdir` trusts a cached dentry, and would fail on a directory that is hidden from its caller.
+    /// False before Linux 5.11, where `mkdir` trusts a cached dentry and so fails on a directory that we hide.
     fn may_cache_dentries(&self) -> bool;
 }

@@ -18,11 +18,11 @@ pub struct BackingId(pub u32);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct LockOwner(pub u64);
 
-/// An install, in the journal.
+/// Identifies an install in the journal.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct InstallNo(pub u64);
 
-/// A request keeps this when the kernel sends it again.
+/// A request's unique id, which stays the same when the kernel resends the request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct RequestId(pub u64);
 
@@ -45,7 +45,7 @@ pub struct Caller {
     pub uid: u32,
 }
 
-/// Where the server with this many predecessors starts to count inodes and handles, so that it repeats none of theirs.
+/// The first inode and handle number of the server of this epoch, chosen so that no earlier server's is reused.
 pub fn first_id(epoch: u64) -> u64 {
     (epoch << 44) % (1 << 62)
 }

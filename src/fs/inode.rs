@@ -41,7 +41,7 @@ pub enum Target {
 #[derive(Clone)]
 pub struct Inode {
     pub target: Target,
-    /// This matters only for a published file. Anything else counts as private.
+    /// Meaningful only for a published file. Anything else counts as private.
     pub kind: Kind,
 }
 
@@ -58,9 +58,9 @@ pub struct Inodes {
     has_predecessor: bool,
 }
 
-/// One lock covers both, so that a contended inode is never retired between being chosen and being noted as given.
+/// One lock covers the table and the walks, so that no contended inode is retired between its choice and `note_given`.
 struct State {
-    /// Each with its count of lookups, which FUSE calls `nlookup`.
+    /// Each inode with its lookup count, which FUSE calls `nlookup`.
     table: HashMap<InodeNo, (Inode, u64)>,
     walks: Walks,
     /// The shared inodes whose alias is about to be looked up. Each has one lookup more than the kernel has made.
@@ -93,7 +93,7 @@ impl Inodes {
         self.state.lock().table.get(&number).map(|(inode, _)| inode.clone())
     }
 
-    /// Changes what an inode stands for. One that is unknown counts as looked up once.
+    /// Changes what an inode stands for. An unknown inode is added with a lookup count of one.
     pub fn set(&self, number: InodeNo, inode: Inode) {
         let table = &mut self.state.lock().table;
         let nlookup: u64 = table.get(&number).map_or(1, |(_, nlookup)| *nlookup);
@@ -140,8 +140,8 @@ impl Inodes {
         (number, kind, state.count_lookup(number, Inode { target: Target::File(file.clone()), kind }))
     }
 
-    /// Keeps an inode until [`Self::end_wait_for_pin`] or the next sweep. On a busy machine the kernel forgets it before the pin
-    /// arrives, and each open would otherwise ask for another pin that comes too late.
+    /// Holds an extra lookup on an inode until [`Self::end_wait_for_pin`] or the next sweep. On a busy machine the
+    /// kernel forgets the inode before the pin arrives, and each open would then ask for another pin that is too late.
     pub fn await_pin(&self, number: InodeNo) {
         let State { table, awaiting_pins, .. } = &mut *self.state.lock();
         if let Some((_, nlookup)) = table.get_mut(&number) {
@@ -160,15 +160,15 @@ impl Inodes {
         let table = &mut self.state.lock().table;
         let Some((_, nlookup)) = table.get_mut(&number).filter(|_| number != ROOT) else { return };
         *nlookup = nlookup.saturating_sub(forgotten);
-        // Part of `forgotten` may be an earlier server's lookups, while one of this server's still counts. So the sweep
-        // decides about an inode that several lookups share.
+        // `forgotten` may include an earlier server's lookups, so the count can reach zero while the kernel still has
+        // the inode. An inode that several lookups share is therefore left for the sweep.
         if *nlookup == 0 && !(self.has_predecessor && numbers::is_hashed(number)) {
             table.remove(&number);
         }
     }
 
-    /// Drops the inodes that seem forgotten. If the kernel does still know one, its next user is sent round again. That is
-    /// not possible for a walk that is under way or for an open file, so their inodes stay.
+    /// Drops the inodes whose lookup count is zero. If the kernel does still know one, its next user gets `ESTALE` and
+    /// retries. A walk in progress or an open file cannot retry, so their inodes stay.
     pub fn sweep(&self, generation: &Generation) {
         let unpinned: HashSet<InodeNo> = std::mem::take(&mut self.state.lock().awaiting_pins);
         unpinned.into_iter().for_each(|number| self.forget(number, 1));
@@ -181,7 +181,7 @@ impl Inodes {
         table.shrink_to_fit();
     }
 
-    /// Not counting the root.
+    /// The number of inodes, not counting the root.
     pub fn len(&self) -> usize {
         self.state.lock().table.len() - 1
     }

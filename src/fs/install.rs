@@ -35,7 +35,7 @@ pub struct Identity {
     pub pid: ProcessId,
     pub process_started: Duration,
     pub uid: u32,
-    /// The installer does not speak for the store's owner.
+    /// The installer's uid lacks the authority of the store's owner.
     pub is_guest: bool,
     pub program: String,
     pub started: Timestamp,
@@ -51,7 +51,7 @@ pub struct Install {
 #[derive(Default)]
 struct Sinks {
     files: HashMap<String, Sink>,
-    /// These keep the blobs once the package is published.
+    /// Leases that keep the blobs in the store once the package is published.
     _leases: Vec<Lease>,
     _permit: Option<Permit>,
 }
@@ -75,8 +75,8 @@ impl Install {
         self.draft.lock()
     }
 
-    /// Takes a write whose bytes its sink has in memory, and returns whether it did. This never waits. It serves a rewrite,
-    /// and a first install that another is ahead of.
+    /// Accepts a write if the sink already has those bytes in the page cache, and returns whether it did. Never blocks.
+    /// This is the fast path for a rewrite, and for a first install that trails another of the same package.
     pub fn write_known(&self, blobs: &Blobs, writer: &Writer, offset: u64, data: &[u8]) -> bool {
         let Some(sinks) = self.sinks.try_lock() else { return false };
         let Some(sink) = sinks.files.get(&writer.path).filter(|sink| sink.has_in_memory(blobs, offset, data)) else {
@@ -94,7 +94,7 @@ impl Install {
         package::join(self.id.path(), path)
     }
 
-    /// Gives its space and leases back, unless a change that is under way takes longer than `timeout`.
+    /// Frees the staged files, the leases and the permit, unless a change in progress holds `sinks` beyond `timeout`.
     pub fn free(&self, _: Blocking, timeout: Duration) {
         if let Some(mut sinks) = self.sinks.try_lock_for(timeout) {
             *sinks = Sinks::default();

@@ -1,4 +1,4 @@
-//! What the next server must know if this one dies. It is a file in memory, which the supervisor holds.
+//! The state that the next server needs if this one dies. The journal is an in-memory file, which the supervisor holds.
 //!
 //! A record is written before the reply that depends on it. Each has a page to itself and is written in one call,
 //! which a kill cannot tear.
@@ -24,22 +24,22 @@ pub use records::{
 
 const PAGE: u64 = 4096;
 
-/// The records that are there now. A server may still be writing.
+/// Reads the journal's current records. A server may still be writing.
 fn read(file: &File) -> Vec<Record> {
     file.try_clone().map(|file| Journal::open(&Arc::new(file)).1).unwrap_or_default()
 }
 
-/// What the latest server has said of itself.
+/// The latest server's record of its version, epoch and generation.
 pub fn last_server(file: &File) -> Option<ServerRecord> {
     read(file).into_iter().find_map(|record| if let Record::Server(server) = record { Some(server) } else { None })
 }
 
-/// The journal of a new mount is empty, and suits this build.
+/// The journal's format version. An empty journal, as on a new mount, counts as this build's version.
 pub fn journal_version(file: &File) -> u32 {
     last_server(file).map_or(VERSION, |server| server.version)
 }
 
-/// The providers of which a client has written some files to the mount, and could write the rest underneath it.
+/// The providers that are partly written, with their files. If the mount goes, the rest could be written underneath it.
 pub fn unfinished_installs(file: &File) -> CutInstalls {
     let (mut packages, mut files) = (Vec::new(), HashMap::<InstallNo, Vec<(String, u64)>>::new());
     for record in read(file) {
@@ -73,7 +73,7 @@ struct Pages {
 }
 
 impl Journal {
-    /// Also returns the records that are there.
+    /// Opens the journal, and returns the records that it holds.
     pub fn open(file: &Arc<File>) -> (Self, Vec<Record>) {
         let (mut pages, mut records) = (Pages::default(), Vec::new());
         let mut page = [0; PAGE as usize];
@@ -97,7 +97,7 @@ impl Journal {
         (Self { file: Arc::clone(file), pages: Mutex::new(pages) }, records)
     }
 
-    /// Returns whether the record was written. Only a lack of memory, or a path of several KiB, prevents that.
+    /// Writes a record, and returns whether that succeeded. It fails only for lack of memory, or if it exceeds a page.
     pub fn put(&self, record: &Record) -> bool {
         let Ok(mut bytes) = serde_json::to_vec(record) else { return false };
         bytes.push(0);
@@ -111,7 +111,7 @@ impl Journal {
         tail.read(&self.file)
     }
 
-    /// The record's page is likely to be used again, so only [`Self::trim`] frees its memory.
+    /// Erases a record. Its page is likely to be reused, so only [`Self::trim`] frees the memory.
     pub fn remove(&self, key: &Key) {
         let mut pages = self.pages.lock();
         if let Some(page) = pages.used.remove(key) {

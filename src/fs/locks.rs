@@ -1,5 +1,5 @@
-//! The empty files beside the packages, such as OpenTofu's `OS_ARCH.lock`, and the `fcntl` locks on them. The kernel keeps
-//! any `flock` by itself.
+//! The empty files beside the packages, such as OpenTofu's `OS_ARCH.lock`, and the `fcntl` locks on them. The kernel
+//! keeps any `flock` by itself.
 //!
 //! OpenTofu unlocks after it has unzipped, but before the read-back that publishes the package. With the kernel's own
 //! locks, the next waiter would find nothing and download it again. So the server keeps these locks itself, and holds
@@ -35,17 +35,17 @@ pub struct LockRequest {
     pub may_wait: bool,
 }
 
-/// Takes the outcome of a request for a lock, perhaps much later.
+/// The callback that answers a lock request, perhaps much later.
 pub type Reply = Box<dyn FnOnce(Result<(), i32>) + Send>;
 
 #[derive(Default)]
 struct LockFile {
     handles: usize,
-    /// With this it stays when nobody has it open.
+    /// The creator's quota permit. A file that has one stays when nobody has it open.
     permit: Option<Permit>,
     is_unlinked: bool,
     holder: Option<LockHolder>,
-    /// The holder has unlocked at this time, and this is its install.
+    /// Set while the lock is held back: when the holder unlocked, and the install that it waits for.
     held_back: Option<(Instant, Arc<Install>)>,
     waiters: VecDeque<(Caller, LockHolder, Reply)>,
 }
@@ -65,7 +65,7 @@ impl Locks {
         self.files.lock().get(path).is_some_and(|file| !file.is_unlinked)
     }
 
-    /// Gives a file its name. Without a uid's permit, that lasts for as long as somebody has it open or locked.
+    /// Makes a lock file exist at `path`. Without an `owner`, it lasts only while somebody has it open or locked.
     pub fn link(&self, path: &str, owner: Option<(u32, Permit)>) {
         let mut files = self.files.lock();
         let (file, (uid, permit)) = (files.entry(path.to_owned()).or_default(), owner.unzip());
@@ -82,7 +82,7 @@ impl Locks {
         }
     }
 
-    /// Only a handle that comes from the last server's journal has a holder already.
+    /// Counts and journals an open handle. `holder` is set only for a handle restored from the journal.
     pub fn open(&self, path: &str, handle: HandleId, holder: Option<LockHolder>, request: Option<RequestId>) {
         let mut files = self.files.lock();
         let file: &mut LockFile = files.entry(path.to_owned()).or_default();
@@ -92,7 +92,7 @@ impl Locks {
         self.journal.put(&Record::Lock { handle, path: path.to_owned(), holder, request });
     }
 
-    /// For an install for which the last server was holding its package's lock back.
+    /// Holds a package's lock back again after a restart, for an install whose process had already unlocked it.
     pub fn hold_back(&self, install: Arc<Install>, now: Instant) {
         let mut files = self.files.lock();
         let file: &mut LockFile = files.entry(format!("{}.lock", install.id.path())).or_default();
@@ -125,7 +125,7 @@ impl Locks {
         reply(if is_granted { Ok(()) } else { Err(libc::EAGAIN) });
     }
 
-    /// If the owner has an install that is pending, the lock is held back for it.
+    /// Releases `owner`'s lock. With a `pending` install, the lock is held back from the waiters until that ends.
     pub fn unlock(&self, path: &str, owner: LockOwner, pending: Option<Arc<Install>>, now: Instant) {
         let mut files = self.files.lock();
         let Some(file) = files.get_mut(path) else { return };
@@ -141,7 +141,7 @@ impl Locks {
         }
     }
 
-    /// Passes on the locks that need not be held back any longer, and forgets the files that nobody uses.
+    /// Hands each lock that need no longer be held back to its next waiter, and forgets the files that nobody uses.
     pub fn pass_on(&self, now: Instant) {
         let held_back = self.files.lock().values().filter_map(|file| file.held_back.clone()).collect::<Vec<_>>();
         let is_over =
@@ -164,8 +164,8 @@ impl Locks {
         self.files.lock().values().flat_map(|file| &file.waiters).map(|(caller, ..)| *caller).collect()
     }
 
-    /// Tells everybody who waits for one of OpenTofu's locks that they have it. That costs only repeat downloads, because
-    /// installs here need no lock.
+    /// Reports success to every waiter for one of OpenTofu's locks. That costs only repeat downloads, because installs
+    /// on the mount need no lock.
     pub fn let_installers_through(&self) {
         let mut files = self.files.lock();
         let of_packages = files.iter_mut().filter(|(path, _)| locked_package(path).is_some());
@@ -175,7 +175,7 @@ impl Locks {
         replies.into_iter().for_each(|reply| reply(Ok(())));
     }
 
-    /// Returns whether that request was waiting for a lock.
+    /// Fails a waiting lock request with `errno`. Returns whether the request was waiting.
     pub fn end_wait(&self, request: RequestId, errno: i32) -> bool {
         let waiter = self.files.lock().values_mut().find_map(|file| {
             let index: usize = file.waiters.iter().position(|(caller, ..)| caller.request == request)?;
@@ -186,7 +186,7 @@ impl Locks {
         true
     }
 
-    /// Returns the reply that the new holder is waiting for, to be sent after unlocking.
+    /// Grants the lock to the next waiter, if any, and returns its reply. Send that after releasing the `files` mutex.
     fn grant_next(&self, path: &str, file: &mut LockFile) -> Option<Reply> {
         let (holder, reply) = file.waiters.pop_front().map(|(_, holder, reply)| (holder, reply)).unzip();
         self.grant(path, file, holder);

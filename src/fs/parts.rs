@@ -1,6 +1,6 @@
 //! The parts of the core, each of which owns its state, and the few steps that need several of them outside a request.
 //!
-//! No operation can reach the journal or the store from here. Each part writes its own records, and `Storage` guards the disk.
+//! No operation can reach the journal or the store directly: each part writes its records, and `Storage` does the I/O.
 
 use std::fs::File;
 use std::sync::Arc;
@@ -36,7 +36,7 @@ pub struct Setup {
     pub seed: u64,
     /// How many servers the mount has had before this one.
     pub epoch: u64,
-    /// When it was mounted, counted from the machine's start.
+    /// When the mount was made, since boot.
     pub mounted: Duration,
     pub journal: Arc<File>,
     /// The open file on which the mount's servers hold their leases.
@@ -122,7 +122,7 @@ impl Parts {
         self.kernel.fallback_reason().is_none()
     }
 
-    /// Shows the store's current generation, and has the kernel ask again about what differs. `known` may spare reading it.
+    /// Switches to the store's current generation, and invalidates changed directories. `known` may save reading it.
     pub fn catch_up(&self, blocking: Blocking, known: &Arc<Generation>) {
         let invalidate = |directory: &str| {
             let inode = self.inodes.numbers.of_path(directory);
@@ -135,7 +135,7 @@ impl Parts {
         }
     }
 
-    /// It is in the journal only once its process has it.
+    /// Makes an install, which is not journalled until it is passed to [`Client::add_install`].
     pub fn new_install(&self, id: PackageId, client: &Client, uid: u32) -> Result<Install, Reason> {
         let identity = Identity {
             number: InstallNo(self.handles.next_id().0),
@@ -159,8 +159,8 @@ impl Parts {
         Ok(self.view.follower.rules().check_install(id)?)
     }
 
-    /// A blocked package is still shown by a fixed generation, or until the store has withdrawn it. Another user's private package
-    /// can be reached through a descriptor.
+    /// Fails if the package is blocked, or private to another user. A blocked one is still shown by a fixed generation
+    /// or until the store withdraws it, and a private one can be reached through a descriptor.
     pub fn require_readable(&self, package: &Package, uid: u32) -> Result<(), Reason> {
         if !self.policy().may_read(uid, &package.origin) {
             return Err(Reason::Private);
@@ -168,12 +168,12 @@ impl Parts {
         Ok(self.view.follower.rules().check(&package.id)?)
     }
 
-    /// Logs from any thread.
+    /// Logs a warning on a background worker, so that a request thread can call this.
     pub fn warn(&self, message: String) {
         self.host.spawn(Queue::Background, 0, Box::new(move |_| tracing::warn!("{message}")));
     }
 
-    /// Takes an install from its process. It may be in a write or a publication, so its space is freed in the background.
+    /// Removes an install from its process. Frees its space in the background, since a write may be in progress.
     pub fn discard(&self, _: Blocking, client: &Client, install: Arc<Install>) {
         if !client.remove_install(&install) {
             return;
@@ -191,7 +191,7 @@ impl Parts {
         self.clients.all().iter().flat_map(|client| client.installs()).collect()
     }
 
-    /// This is the probe, so it takes no lock that is ever held across I/O.
+    /// The mount's status. Health probes read it, so this takes no lock that is ever held across I/O.
     pub fn status(&self) -> Status {
         let generation: Arc<Generation> = self.view.current();
         let pending = self.installs().into_iter().filter(|install| install.draft().is_pending());

@@ -13,7 +13,7 @@ pub struct InPackage<'a> {
     pub inner: &'a str,
 }
 
-/// `None` for the directories above packages.
+/// Splits a path into its package and the rest. `None` for the directories above packages.
 pub fn in_package(path: &str) -> Option<InPackage<'_>> {
     package::split_path(path).map(|(package, inner)| InPackage { package, inner })
 }
@@ -27,7 +27,7 @@ pub fn locked_package(path: &str) -> Option<PackageId> {
     path.strip_suffix(".lock")?.parse().ok().filter(PackageId::is_provider)
 }
 
-/// Whether an empty file may be made here: beside the packages or above them, and under no plugin's name or name of ours.
+/// Whether an empty file may be made here: not inside a package, and not named like a plugin or a providerfs file.
 pub fn may_be_lock_file(path: &str) -> bool {
     let name: &str = path.rsplit('/').next().unwrap_or_default();
     let is_taken: bool = ["terraform-provider-", package::RULESET_PREFIX].iter().any(|prefix| name.starts_with(prefix))
@@ -64,7 +64,7 @@ impl PublishedFile {
         Some(Self { entry: package.file(inner)?.clone(), package: Arc::clone(package) })
     }
 
-    /// Whether this generation has it, and not another file or a later copy under its name.
+    /// Whether the generation has this very file, and not another file or a later copy under its name.
     pub fn is_in(&self, generation: &Generation) -> bool {
         let package: Option<&Arc<Package>> = generation.packages.get(&self.package.id);
         package.is_some_and(|now| now.added == self.package.added && now.file(&self.entry.path) == Some(&self.entry))

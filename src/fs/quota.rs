@@ -14,7 +14,7 @@ pub struct Quota {
     uids: Mutex<HashMap<u32, Arc<()>>>,
 }
 
-/// Counts as one thing until it is dropped.
+/// One unit of a uid's quota, given back when it is dropped.
 pub struct Permit {
     _count: Arc<()>,
 }

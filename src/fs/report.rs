@@ -9,7 +9,7 @@ use crate::control::status::{Counters, MountInfo, Refusal};
 use crate::text::log_queue;
 
 const KEPT_REFUSALS: usize = 10;
-/// The most that are logged between two sweeps. One `rm -rf` is refused once for each file.
+/// The most refusals that are logged between two sweeps. One `rm -rf` is refused once for each file.
 const LOGGED_REFUSALS: u64 = 200;
 
 pub struct Report {

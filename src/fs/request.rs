@@ -1,9 +1,9 @@
 //! One attempt at one request: its caller, one snapshot of the generation, and one reading of the clock.
 //!
-//! A request has at most two attempts. The first may run on a request thread, where nothing may wait. If it needs the disk or
-//! `/proc`, [`Request::block_in`] fails with [`FsError::WouldBlock`], and the operation starts again on a worker. There
-//! `block_in` always gives a [`Blocking`] token. Every function that begins an install or changes its files or the store takes that
-//! token, so an attempt that has done any of that is never repeated. The dispatcher takes back the inodes and handles of one that is.
+//! A request has at most two attempts. The first may run on a request thread, where nothing may block. If it needs the
+//! disk or `/proc`, [`Request::block_in`] fails with [`FsError::WouldBlock`], and the dispatcher undoes its inode and
+//! handle and repeats it on a worker. There `block_in` always returns a [`Blocking`] token, so a worker's attempt is
+//! final. Beginning an install, staging its files and changing the store need that token, and so are never repeated.
 
 use std::cell::{Cell, OnceCell};
 use std::sync::Arc;
@@ -30,7 +30,7 @@ pub struct Request<'a> {
     pub(super) caller: Caller,
     pub(super) generation: Arc<Generation>,
     pub(super) now: Instant,
-    /// What the reply gives the kernel. It must be taken back if the caller has been killed meanwhile.
+    /// The inode and the handle that the reply gives the kernel. The dispatcher undoes them if the reply is not sent.
     pub(super) new_inode: Cell<Option<InodeNo>>,
     pub(super) new_handle: Cell<Option<HandleId>>,
     worker: Option<Blocking>,
@@ -50,7 +50,7 @@ impl<'a> Request<'a> {
         self.parts.host().spawn(Queue::Background, 0, Box::new(move |blocking| storage.notify_mounts(blocking)));
     }
 
-    /// Permission to do slow work. A request that is not on a worker yet moves to this queue.
+    /// Returns the token for slow work. On a request thread, fails so that the operation moves to a worker of `queue`.
     pub(super) fn block_in(&self, queue: Queue) -> Result<Blocking, FsError> {
         self.worker.ok_or(FsError::WouldBlock(queue))
     }
@@ -70,7 +70,7 @@ impl<'a> Request<'a> {
         Ok(self.client.get_or_init(|| client).as_ref())
     }
 
-    /// The same, except that what is published is served even if `/proc` cannot be read.
+    /// Like [`Self::client`], but `None` if `/proc` cannot be read and `path` is published, so that it is still served.
     pub(super) fn client_at(&self, path: &str) -> Result<Option<&Arc<Client>>, FsError> {
         match self.client() {
             Err(FsError::Refused(_)) if is_published(&self.generation, path) => Ok(None),
@@ -83,12 +83,12 @@ impl<'a> Request<'a> {
         Ok(self.is_known_to_be_from(process) || self.client()?.is_some_and(|client| client.pid == process))
     }
 
-    /// The same from memory alone, so `false` proves nothing.
+    /// Like [`Self::is_from`], but never reads `/proc`, so `false` proves nothing.
     pub(super) fn is_known_to_be_from(&self, process: ProcessId) -> bool {
         self.parts.clients().recall(self.caller, self.now).flatten().is_some_and(|client| client.pid == process)
     }
 
-    /// The calling process, or why it may not install. That is decided on a fresh reading of `/proc`.
+    /// The calling process, or why it may not install. Moves to a worker, to decide on a fresh reading of `/proc`.
     pub(super) fn installer(&self) -> Result<Result<&Arc<Client>, Reason>, FsError> {
         self.block_in(Queue::Process)?;
         let Some(client) = self.client()? else { return Ok(Err(Reason::Invisible)) };
@@ -107,7 +107,7 @@ impl<'a> Request<'a> {
         }
     }
 
-    /// Uses up the caller's one retry. `file` is the one that the caller is opening.
+    /// Returns `ESTALE`, and notes that the caller has used its one retry. `file` is the file that it is opening.
     pub(super) fn redirect(&self, stale: Stale, file: Option<&PublishedFile>) -> FsError {
         let (inodes, path) = (self.parts.inodes(), file.map(PublishedFile::path).unwrap_or_default());
         let (shared, directory) = (file.map(|file| inodes.numbers.of_file(file)), package::parent(&path).unwrap_or(""));
@@ -119,8 +119,8 @@ impl<'a> Request<'a> {
         self.parts.handles().get(id).ok_or(BAD_HANDLE)
     }
 
-    /// Permission for the caller's uid to hold one more handle. The kernel reports closes late, so at the limit this first waits
-    /// for those that may be on their way.
+    /// Takes a permit for one more handle from the caller's quota. The kernel reports closes late, so at the limit this
+    /// first waits for releases that may be on their way.
     pub(super) fn permit(&self, quota: &Quota, path: &str) -> Result<Permit, FsError> {
         loop {
             let reason: Reason = match quota.take(self.caller.uid) {

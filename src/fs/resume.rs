@@ -1,8 +1,7 @@
-//! Carrying on from a server that has died or made way.
+//! Restores the state of a previous server, which has died or handed over.
 //!
-//! The kernel still knows the last server's inodes and open files. The numbers of directories are worked out again.
-//! Open files, installs, locks and retries are in the journal. Any other inode is unknown, and its caller is sent to look its
-//! path up again.
+//! The kernel still knows that server's inodes and open files. Directories' numbers are recomputed. Open files,
+//! installs, locks and retries are in the journal. Any other inode answers `ESTALE`, and is looked up again.
 
 mod generations;
 mod installs;
@@ -30,13 +29,13 @@ struct Resumption<'a> {
     blocking: Blocking,
     generations: Generations<'a>,
     installs: Installs<'a>,
-    /// Those that the kernel may know.
+    /// The directories whose inodes the kernel may know.
     directories: HashSet<String>,
 }
 
-/// The view must show what the last server did, or an earlier generation.
+/// Restores `records` into `parts`. The view must start at the previous server's generation, or an earlier one.
 pub fn resume(parts: &Parts, store: &Store, journal: &Journal, blocking: Blocking, mut records: Vec<Record>) {
-    // The kernel hears of a change only for the directories that the server knows.
+    // `catch_up` invalidates only directories that are in the inode table, so add them first.
     let shown: Arc<Generation> = parts.view().current();
     restore_directories(parts, directories_of(&shown));
     parts.catch_up(blocking, &shown);
@@ -59,8 +58,8 @@ pub fn resume(parts: &Parts, store: &Store, journal: &Journal, blocking: Blockin
     restore_directories(parts, resumption.directories);
 }
 
-/// An install comes before its entries, and those before whatever names them. An inode may have been found by a retry and then
-/// opened. The record of the open is the later, so it must win.
+/// The order for restoring records: installs, their entries, then whatever refers to those. A retry may have found an
+/// inode that was then opened, so opens come after retries and overwrite them.
 fn order(record: &Record) -> u8 {
     match record {
         Record::Install { .. } => 0,
@@ -85,7 +84,7 @@ fn add_package<'a>(directories: &mut HashSet<String>, id: &PackageId, inner: imp
     directories.extend(inner.into_iter().map(|inner| package::join(path, inner)));
 }
 
-/// Each counts as looked up once, and stays until the kernel forgets it, if the kernel ever knew it.
+/// Adds directories to the inode table with one lookup each. One that the kernel never knew is never forgotten.
 fn restore_directories(parts: &Parts, paths: HashSet<String>) {
     for path in paths {
         parts.inodes().set(parts.inodes().numbers.of_path(&path), Target::Directory(path.into()).into());
@@ -93,7 +92,7 @@ fn restore_directories(parts: &Parts, paths: HashSet<String>) {
 }
 
 impl Resumption<'_> {
-    /// Returns `None` if the record is of no more use.
+    /// Restores one record. Returns `None` if it is obsolete and should be erased.
     fn restore(&mut self, record: Record) -> Option<()> {
         let (parts, now) = (self.parts, self.parts.host().now());
         match record {
@@ -175,7 +174,7 @@ impl Resumption<'_> {
         self.add_directory(directory);
     }
 
-    /// A contended inode is retired if any of its records says that it may be running.
+    /// Restores a published file's inode. A contended one is retired if any of its records says that it may be running.
     fn restore_inode(&self, number: InodeNo, file: PublishedFile, is_open: bool, may_be_running: bool) {
         let is_retired: bool = self.parts.inodes().get(number).is_some_and(|inode| inode.kind == Kind::Retired);
         let kind: Kind = match self.parts.inodes().numbers.kind_of(number, &file, is_open) {

@@ -68,7 +68,7 @@ pub fn blocking() -> Blocking {
     Blocking::not_a_request_thread()
 }
 
-/// Lets every other task, worker and command have a turn.
+/// Yields once, so that other tasks, workers and commands can run.
 pub async fn pause() {
     let mut has_paused = false;
     std::future::poll_fn(|_| if std::mem::replace(&mut has_paused, true) { Poll::Ready(()) } else { Poll::Pending })
@@ -118,7 +118,7 @@ impl Sim {
         self.server.replace(Some((Fs::new(blocking(), setup).unwrap(), link)));
     }
 
-    /// `kill -9`, and the next server. A reply from the very last step is lost, as if it had not been sent yet.
+    /// Kills the server as `kill -9` would, and starts the next. A reply from the very last step is lost.
     pub fn restart(&self) {
         let (fs, link) = self.server.take().unwrap();
         link.disconnect();
@@ -160,13 +160,13 @@ impl Sim {
         }
     }
 
-    /// Gives every task and every worker that is not stalled one turn.
+    /// Runs every task, and every worker that is not stalled, for one step.
     pub fn round(self: &Rc<Self>) {
         (0..self.task_count().max(1)).rev().for_each(|index| self.poll(index));
         (0..self.host.job_count()).for_each(|_| self.host.work(0));
     }
 
-    /// Goes on for longer than anything takes that is not blocked.
+    /// Runs enough rounds for everything that is not blocked to finish.
     pub fn settle(self: &Rc<Self>) {
         (0..400).for_each(|_| self.round());
     }

@@ -1,5 +1,4 @@
-//! The core's way to the store. Whatever may wait for the disk takes a [`Blocking`] token here, since the store's own functions
-//! take none.
+//! The core's access to the store. The store's own functions take no [`Blocking`] token, so the wrappers here do.
 
 use std::fs::File;
 use std::io;
@@ -82,7 +81,7 @@ impl Storage {
         self.staging.salvage()
     }
 
-    /// The sink of a file of which the last server had taken `length` bytes.
+    /// Reopens the sink of a file of which the previous server had accepted `length` bytes.
     pub fn reopen_sink(
         &self,
         blocking: Blocking,
@@ -118,7 +117,7 @@ impl Storage {
         let is_rewrite = || known.packages.get(id).is_some_and(|old| old.h1 == candidate.package.h1);
         match self.store.publish(known, std::slice::from_ref(candidate), Existing::Keep, cause) {
             Ok((generation, mut outcomes)) => Ok((generation, outcomes.pop().unwrap_or(Outcome::Present))),
-            // A higher rank is not worth a failed install.
+            // A rewrite would only update the package's origin, so a full disk need not fail it.
             Err(error) if error.lack_of_space().is_some() && is_rewrite() => Ok((Arc::clone(known), Outcome::Present)),
             Err(error) => Err(error.into()),
         }

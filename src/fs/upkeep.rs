@@ -7,10 +7,10 @@ use super::ids::ThreadId;
 use super::install::{Install, Phase};
 use super::parts::Parts;
 
-/// How long an installer that lives on keeps a package that it has installed, should that be withdrawn.
+/// How long a running installer goes on seeing a package that it has installed, even if that is withdrawn.
 const INSTALL_KEPT_FOR: Duration = Duration::from_secs(600);
 
-/// Lets go of what ended processes have held. This reads `/proc`, but never waits for the store.
+/// Discards the installs of exited processes, and wakes lock waiters. Reads `/proc`, but never waits for the store.
 pub fn watch_processes(parts: &Parts, blocking: Blocking) {
     let (host, now) = (parts.host(), parts.host().now());
     for client in parts.clients().all() {
@@ -20,8 +20,8 @@ pub fn watch_processes(parts: &Parts, blocking: Blocking) {
             parts.discard(blocking, &client, install);
         }
     }
-    // An interrupted OpenTofu sends itself SIGUSR1 in a loop, to break its wait for a lock. The signal seldom reaches the
-    // waiting thread, and the kernel restarts the call when it does. It is pending only now and then, hence several looks.
+    // An interrupted OpenTofu sends itself SIGUSR1 in a loop, to break its wait for a lock. The signal seldom reaches
+    // the waiting thread, whose call is restarted anyway. It is pending only briefly, so check several times.
     for waiter in parts.locks().waiters() {
         if (0..8).any(|_| host.has_pending_signal(blocking, waiter.thread, libc::SIGUSR1)) {
             parts.locks().end_wait(waiter.request, libc::ECANCELED);

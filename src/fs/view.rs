@@ -28,8 +28,8 @@ pub struct View {
     journal: Arc<Journal>,
     epoch: u64,
     current: RwLock<Arc<Generation>>,
-    /// Held for a whole swap, so that generations are shown in the order in which they were read, and a second swap does
-    /// not return before the kernel has heard of the first.
+    /// Held for a whole swap, so that generations are shown in the order in which they were read, and a second swap
+    /// does not return before the kernel has heard of the first.
     swapping: Mutex<()>,
     /// The generations that have lately lost a package. Callers in another PID namespace cannot be told apart, so
     /// each of them is taken to have listed all of these.
@@ -37,7 +37,7 @@ pub struct View {
 }
 
 impl View {
-    /// With `is_fixed`, it shows `first` for ever.
+    /// Starts at generation `first`. With `is_fixed`, the view never moves on from it.
     pub fn new(
         store: Store,
         leases: Arc<Leases>,
@@ -63,8 +63,8 @@ impl View {
         Arc::clone(&self.current.read())
     }
 
-    /// Shows the store's current generation, and then calls `changed` with each directory that differs. Returns whether
-    /// that is another. `known` is any generation, the later the cheaper.
+    /// Switches to the store's current generation, and calls `changed` with each directory that differs. Returns
+    /// whether the generation changed. `known` is any loaded generation: the newer it is, the less must be read.
     pub fn swap(&self, blocking: Blocking, known: &Arc<Generation>, now: Instant, changed: impl FnMut(&str)) -> bool {
         let _swapping = self.swapping.lock();
         let old: Arc<Generation> = self.current();

@@ -1,4 +1,4 @@
-//! Every input of the two choices, chained as the kernel chains them in one system call.
+//! Every input of `on_lookup` and `on_open`, chained as the kernel chains them in one system call.
 
 use super::*;
 
@@ -33,7 +33,7 @@ fn every_open() -> Vec<Open> {
     all
 }
 
-/// What a retry's state can turn into between two requests: its time runs out, a lookup fails, or the server restarts.
+/// Whether a retry's state can change like this between two requests, by a timeout, a failed lookup or a restart.
 fn can_become(before: Retry, after: Retry) -> bool {
     after == before || after == Retry::Unknown || (before, after) == (Retry::ToShared, Retry::ToPrivate)
 }
@@ -77,7 +77,7 @@ fn no_caller_gets_estale_twice_and_no_writer_gets_an_inode_that_can_be_running()
         }
     }
 
-    // A private inode is its one caller's. Of the others, a start is served on these as they are.
+    // A private inode has only one caller. Any other kind on which an exec is served directly can be running.
     let starts = every_open().into_iter().filter(|open| open.access == Access::Run && on_open(*open) == Action::Serve);
     let can_be_running: Vec<Kind> = starts.map(|open| open.kind).filter(|kind| *kind != Kind::Private).collect();
     assert!(can_be_running.contains(&Kind::Shared));

@@ -10,10 +10,10 @@ use crate::fs::host::Details;
 use crate::package::Origin;
 use crate::terraform::programs;
 
-/// Cut to the 15 bytes that the kernel keeps of a name.
+/// Prefixes of plugins' process names, cut to the 15 bytes that the kernel keeps.
 const PLUGINS: [&str; 2] = ["terraform-provi", "tflint-ruleset-"];
 
-/// Tools that people use on a cache, and that would not install as the clients do even if they were let.
+/// Shell tools that people try on a cache. Their refusal does not suggest `--installer`, which would not help them.
 const EVERYDAY_TOOLS: [&str; 14] =
     ["bash", "cp", "dash", "gtar", "install", "ln", "mkdir", "mv", "rsync", "sh", "tar", "touch", "unzip", "zsh"];
 
@@ -21,7 +21,7 @@ const EVERYDAY_TOOLS: [&str; 14] =
 pub enum Program {
     /// Terraform, OpenTofu, TFLint, or what `--installer` names.
     Client,
-    /// It may run TFLint inside its own process, so it may install TFLint's plugins.
+    /// Terragrunt may run TFLint in its own process, so it may install TFLint's plugins.
     Terragrunt,
     Other,
 }
@@ -85,7 +85,7 @@ impl Policy {
         uid == self.owner && !self.distrusts_root
     }
 
-    /// On a shared mount, a private package is only for those who have got it from a source of their own.
+    /// Whether `uid` may read a package. On a shared mount, a private one is only for uids that obtained it themselves.
     pub fn may_read(&self, uid: u32, origin: &Origin) -> bool {
         !(origin.is_private && self.keeps_private_out)
             || origin.is_known_to(uid)

@@ -1,4 +1,4 @@
-//! From the thread in a request to its [`Client`].
+//! Maps the thread id in a request to its process's [`Client`].
 
 use std::collections::{BTreeMap, HashMap};
 use std::io;
@@ -16,9 +16,8 @@ use crate::fs::journal::{ClientRecord, Journal, Key};
 use crate::fs::quota::Quota;
 use crate::store::Generation;
 
-/// For this long after a thread was last identified or recalled, its id is taken to mean the same thread. The kernel reuses an
-/// id only after it has gone through all the others. What `/proc` has said of a process is trusted for as long, because an `exec`
-/// changes it.
+/// How long a cached identity is trusted. A thread id counts from its last use, since the kernel reuses an id only
+/// after all the others. A process's details count from their reading, since an exec changes them.
 const TRUSTED_FOR: Duration = Duration::from_millis(200);
 
 /// `None` for a caller that the server cannot see.
@@ -29,7 +28,7 @@ const MAX_INSTALLS_FOR_EACH_UID: usize = 4096;
 pub struct Clients {
     policy: Policy,
     pub install_quota: Quota,
-    /// Counted from the machine's start.
+    /// When the mount was made, since boot.
     mounted: Duration,
     journal: Arc<Journal>,
     table: Mutex<Table>,
@@ -37,9 +36,9 @@ pub struct Clients {
 
 #[derive(Default)]
 struct Table {
-    /// By id and time of start.
+    /// Keyed by pid and start time.
     processes: BTreeMap<(ProcessId, Duration), Arc<Client>>,
-    /// By thread and uid, with when it was last known to be that caller.
+    /// Keyed by thread and uid. The time is when the entry was last confirmed.
     threads: HashMap<(ThreadId, u32), (Seen, Instant)>,
     /// When `/proc` was last read for any thread of each process.
     identified: HashMap<ProcessId, Instant>,
@@ -60,8 +59,8 @@ impl Clients {
         Ok(Install::new(identity, permit, Arc::clone(&self.journal)))
     }
 
-    /// This does not read `/proc`, which could wait for an answer from the server that is still starting. The sweep
-    /// drops the process if it has ended.
+    /// Restores a client from the journal. Does not read `/proc`, which could block on this server while it is still
+    /// starting. The sweep drops the process if it has ended.
     pub fn restore(&self, record: ClientRecord, mut generation: impl FnMut(u64) -> Arc<Generation>, now: Instant) {
         let listings = record.listings.into_iter().map(|(path, number)| (path, generation(number))).collect();
         let details = Details { name: record.name, ..Details::default() };
@@ -96,7 +95,7 @@ impl Clients {
     }
 
     pub fn of_process(&self, Process { id, started, details }: Process) -> Arc<Client> {
-        // The kernel rounds a start down to a hundredth of a second.
+        // The kernel rounds a start time down to a hundredth of a second.
         let predates_mount: bool = started + Duration::from_millis(20) < self.mounted;
         let new = || {
             Arc::new(Client {
@@ -127,7 +126,7 @@ impl Clients {
         self.table.lock().processes.values().cloned().collect()
     }
 
-    /// Forgets the processes that have ended, and those of which there is nothing to remember.
+    /// Forgets the processes that have ended, and those with no state worth keeping.
     pub fn sweep(&self, blocking: Blocking, host: &dyn Host) {
         let now: Instant = host.now();
         let mut table = self.table.lock();

@@ -1,7 +1,7 @@
 //! The blobs that are registered with the kernel for passthrough.
 //!
-//! All open files of one inode must name the same registration, so an inode has one for as long as it is open. Two
-//! inodes never share one, because a damaged blob keeps its name when a sound copy replaces it.
+//! All open files of one inode must use the same registration, so an inode keeps one for as long as it is open. Two
+//! inodes never share one, because a repair replaces a damaged blob with another file of the same name.
 
 use std::collections::HashMap;
 use std::io;

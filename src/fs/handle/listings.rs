@@ -1,5 +1,5 @@
-//! The listings of open directories. Equal listings share their memory, so that a user cannot exhaust the server by opening a
-//! large directory many times.
+//! The listings of open directories. Equal listings share their memory, so that a user cannot exhaust the server by
+//! opening a large directory many times.
 
 use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};

@@ -65,7 +65,7 @@ impl Host for Linux {
         Reader::start(process.0, uid, package)
     }
 
-    /// The release that stopped trusting its cache brought the variable that turns the trust back on.
+    /// Searches the executable for `MAY_BREAK_VARIABLE`, which came with the release that stopped trusting the cache.
     fn trusts_any_cache(&self, _: Blocking, process: ProcessId) -> bool {
         !Proc::open(process.0).and_then(|found| found.program_has(MAY_BREAK_VARIABLE.as_bytes())).unwrap_or(false)
     }

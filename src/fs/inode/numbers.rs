@@ -9,7 +9,7 @@ use crate::fs::path::PublishedFile;
 use crate::package::digest::Hasher;
 
 pub const ROOT: InodeNo = InodeNo(1);
-/// This bit is set in every hashed number, and the counter never reaches it.
+/// Set in every hashed number. The counter never reaches this bit.
 const HASHED: u64 = 1 << 62;
 
 pub fn is_hashed(number: InodeNo) -> bool {

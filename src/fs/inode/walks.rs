@@ -1,7 +1,7 @@
 //! The path walk that each thread is in: the lookups of one system call, up to the request that uses the inode.
 //!
-//! This is the only state that belongs to a thread and not to its process. It tells whether the walk is the kernel's
-//! retry, and whether it is going round in circles. Retries are also in the journal, so that they outlast the server.
+//! A walk is the only state kept per thread and not per process. It tells whether the kernel is retrying, and whether
+//! the thread keeps repeating one lookup. Retries are also in the journal, so that they survive a restart.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -12,9 +12,9 @@ use crate::fs::ids::{InodeNo, InstallNo, ThreadId};
 use crate::fs::journal::{Journal, Key, Record};
 use crate::fs::path::{PublishedFile, is_above};
 
-/// A retry normally comes within microseconds. After this long, a lookup may be that of a later call, which may write.
+/// How long a retry leads to the shared inode. It normally takes microseconds, so a later lookup may be a writer's.
 const TO_SHARED_FOR: Duration = Duration::from_secs(5);
-/// A walk's record outlasts it by this long, because the last reply may be lost and the request sent again.
+/// How long a walk's journal record outlives the walk, since the last reply may be lost and the request sent again.
 const RECORD_KEPT_FOR: Duration = Duration::from_secs(1);
 /// An undisturbed walk looks a file up twice: to revalidate the last caller's dentry, and to replace it. One more
 /// is allowed, and the fourth counts as contention.
@@ -27,16 +27,16 @@ pub struct Walks {
 
 struct Walk {
     retry: Retry,
-    /// The number of the shared inode of the file that it is after.
+    /// The file that the walk is looking up, by the number of its shared inode.
     file: Option<InodeNo>,
     lookups: u32,
     /// The last directory that a retry has gone through, or all that it may be in after a restart.
     directories: Vec<InodeNo>,
-    /// The directory that its record names, which also stands for those above it.
+    /// The directory in the walk's journal record, which also covers its ancestors.
     recorded_directory: String,
-    /// The inode that its latest lookup of a file has got.
+    /// The inode that the walk's latest lookup of a file returned.
     given: Option<InodeNo>,
-    /// It has asked for the attributes of what it found, so another lookup would be that of a new call.
+    /// The thread has sent `getattr` for what it found, so another lookup would belong to a new system call.
     has_arrived: bool,
     since: Instant,
     is_recorded: bool,
@@ -60,7 +60,7 @@ impl Walk {
 }
 
 impl Walks {
-    /// Carries on the walks in the last server's records.
+    /// Restores the walks in the previous server's records.
     pub fn new(journal: Arc<Journal>, records: &[Record], now: Instant) -> Self {
         let mut threads: HashMap<ThreadId, Walk> = HashMap::new();
         for record in records {
@@ -88,7 +88,7 @@ impl Walks {
         }
     }
 
-    /// `file` is the shared inode of the file that the thread is opening, and `directory` is where the retry is likely to lead.
+    /// Notes that a thread is answered `ESTALE`. `file` is the shared inode of what it opens, which is in `directory`.
     pub fn begin_retry(
         &mut self,
         thread: ThreadId,
@@ -98,7 +98,7 @@ impl Walks {
         now: Instant,
     ) {
         self.journal.put(&Record::Stale { thread, directory: directory.to_owned() });
-        // Until its next lookup, the thread may still hold the inode that it was given for writing. A start must wait for that.
+        // Keep `given`: until its next lookup the thread may hold that inode for writing, and an exec must wait.
         let given: Option<InodeNo> = self.threads.get(&thread).and_then(|walk| walk.given);
         self.threads.insert(
             thread,
@@ -106,7 +106,7 @@ impl Walks {
         );
     }
 
-    /// The next server must know a directory that a retry goes through, even if that has been withdrawn by then.
+    /// Journals a directory that a retry goes through. The next server must know it even if it is withdrawn by then.
     pub fn note_directory(&mut self, thread: ThreadId, inode: InodeNo, directory: &str) {
         if let Some(walk) = self.threads.get_mut(&thread).filter(|walk| walk.retry != Retry::Unused) {
             walk.directories = vec![inode];
@@ -117,7 +117,7 @@ impl Walks {
         }
     }
 
-    /// The same for a file of an install.
+    /// Journals the inode of an install's file that a retry has found, so that the next server knows it.
     pub fn note_draft(&mut self, thread: ThreadId, node: InodeNo, install: InstallNo, path: &str) {
         if let Some(walk) = self.threads.get_mut(&thread).filter(|walk| walk.retry != Retry::Unused) {
             walk.given = Some(node);
@@ -126,12 +126,12 @@ impl Walks {
         }
     }
 
-    /// The same for a directory that the last server has recorded.
+    /// Adds a directory from the previous server's record to a thread's walk, so that the sweep keeps its inode.
     pub fn restore_directory(&mut self, thread: ThreadId, inode: InodeNo) {
         self.threads.entry(thread).and_modify(|walk| walk.directories.push(inode));
     }
 
-    /// Counts a lookup of a file. Returns whether the thread has made so many that others must be in its way.
+    /// Counts a lookup of a file. Returns whether the thread has made so many that the dentry must be contended.
     pub(super) fn count_lookup(&mut self, thread: ThreadId, file: InodeNo, now: Instant) -> bool {
         let walk = self.threads.entry(thread).or_insert_with(|| Walk::new(Retry::Unused, now, false));
         if walk.has_arrived {
@@ -144,7 +144,7 @@ impl Walks {
         walk.lookups > UNCONTENDED_LOOKUPS
     }
 
-    /// The next server must know this inode if it cannot send the thread round again, or if the inode is contended.
+    /// Notes the inode that a lookup returned. Journals it if the thread has no retry left, or if it is contended.
     pub(super) fn note_given(&mut self, thread: ThreadId, node: InodeNo, file: &PublishedFile, kind: Kind) {
         let Some(walk) = self.threads.get_mut(&thread) else { return };
         walk.given = Some(node);
@@ -154,15 +154,15 @@ impl Walks {
         }
     }
 
-    /// The call may end here, and the thread's next one may write. But the kernel may also look the name up once more.
+    /// Turns a retry towards a private inode. The call may have ended and the next may write, or the retry may go on.
     pub fn note_failed_lookup(&mut self, thread: ThreadId) {
         if let Some(walk) = self.threads.get_mut(&thread).filter(|walk| walk.retry == Retry::ToShared) {
             walk.retry = Retry::ToPrivate;
         }
     }
 
-    /// A request for attributes ends a `stat`, but an exec sends one too, just before its open. So a retry goes on until
-    /// the thread's next request shows which it was.
+    /// Ends the walk, unless it is a retry. A `getattr` ends a `stat`, but an exec sends one too, just before its open,
+    /// so a retry lasts until the thread's next request shows which it was.
     pub fn note_getattr(&mut self, thread: ThreadId, now: Instant) {
         match self.threads.get_mut(&thread) {
             Some(walk) if walk.retry != Retry::Unused => walk.has_arrived = true,
@@ -170,7 +170,7 @@ impl Walks {
         }
     }
 
-    /// The thread has used the inode that it walked to.
+    /// Ends a thread's walk. A journalled walk is only reset, so that the sweep erases its record later.
     pub fn end(&mut self, thread: ThreadId, now: Instant) {
         match self.threads.get_mut(&thread) {
             Some(walk) if walk.is_recorded => *walk = Walk::new(Retry::Unused, now, true),
@@ -197,7 +197,7 @@ impl Walks {
         self.threads.shrink_to(64);
     }
 
-    /// The threads whose walks are old but still there. They are frozen, or have died, or needed no request after their lookup.
+    /// The threads with old walks: they are frozen, have died, or needed no request after their lookup.
     pub fn unfinished(&self, now: Instant) -> Vec<ThreadId> {
         self.threads.iter().filter(|(_, walk)| now - walk.since > RECORD_KEPT_FOR).map(|(thread, _)| *thread).collect()
     }

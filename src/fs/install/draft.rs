@@ -1,14 +1,14 @@
-//! The state of one install: its phase, and the names and sizes of its files. Each method that changes this state also writes
-//! the change to the journal, so a caller cannot forget to.
+//! The state of one install: its phase, and the names and sizes of its files. Each method that changes this state also
+//! writes the change to the journal, so a caller cannot forget to.
 //!
 //! ```text
 //! Hidden ── begin_change ──► Writing ── begin_publishing ──► Publishing ── end_published ──► Published
 //!    └──────── fail, abandon ───┴─────────────► Failed ◄──── fail ───┘
 //! ```
 //!
-//! No system call says that an install is done: clients close, list and unlock after a failure too. Only after a
-//! success do Terraform and OpenTofu open every file again to hash it, and does TFLint close its one file while it is
-//! still alive.
+//! No system call says that an install is done: clients close, list and unlock after a failure too. The signs of
+//! success are that Terraform and OpenTofu open every file again to hash it, and that TFLint closes its one file while
+//! it is not exiting.
 
 mod recording;
 
@@ -38,8 +38,8 @@ pub enum Phase {
         generation: u64,
         since: Instant,
     },
-    /// A failure lasts until the process exits or deletes the package's directory, or else its later files could be published
-    /// without the earlier ones. The names stay, because the client's next scan must still succeed.
+    /// Failed with this errno until the process exits or deletes the package's directory, so that later files are never
+    /// published without the earlier ones. The names stay, because the client's next scan must still succeed.
     Failed(i32),
 }
 
@@ -54,11 +54,11 @@ pub struct Draft {
     is_copy: bool,
     /// The installer has made the package's directory with a mode that keeps other users out.
     is_private: bool,
-    /// The directory of the mirror that it copies, until the files that it leaves out have been added from there.
+    /// The mirror directory being copied. Cleared once the server has added the files that the client skips.
     mirror: Option<PathBuf>,
     /// The symlinks of the copy whose files have not been added yet.
     links: HashSet<String>,
-    /// The installer has unlocked the package, and the next waiter gets that lock only when the install has ended.
+    /// The installer has released its lock on the package, but the next waiter gets it only when the install ends.
     holds_lock_back: bool,
     changes: u64,
     files_created: u64,
@@ -73,7 +73,7 @@ pub struct DraftFile {
     pub length: u64,
     pub executable: bool,
     serial: u64,
-    /// The clients call `chmod` after a file's last write, and skip that if a write has failed.
+    /// The file has had a `chmod` since its last write. The clients skip that `chmod` if a write has failed.
     has_final_mode: bool,
     place: Bytes,
 }
@@ -85,7 +85,7 @@ pub struct Writer {
 }
 
 impl Draft {
-    /// The install's own record is not written before [`Self::start_recording`].
+    /// Makes an empty draft. The install's own journal record is not written before [`Self::start_recording`].
     pub(super) fn new(identity: Arc<Identity>, journal: Arc<Journal>) -> Self {
         Self {
             identity,
@@ -150,8 +150,8 @@ impl Draft {
         }
     }
 
-    /// Whether a living installer completes a TFLint plugin by closing this writer. A shell closes a descriptor that it
-    /// has just redirected, before anything is written, so an empty file does not count.
+    /// Whether closing this writer completes a TFLint plugin, provided that the installer is not exiting. An empty file
+    /// does not count, because a shell closes a descriptor that it has just redirected before anything is written.
     pub fn completes_plugin(&self, writer: &Writer) -> bool {
         self.is_writing() && self.file_of(writer).is_some_and(|file| file.length > 0)
     }
@@ -165,7 +165,7 @@ impl Draft {
         self.record_install();
     }
 
-    /// Must precede each change to the files. Returns the phase if that allows no change.
+    /// Call this before each change to the files. Fails with the current phase if that phase allows no change.
     pub(super) fn begin_change(&mut self) -> Result<(), Phase> {
         match &self.phase {
             Phase::Hidden => self.enter(Phase::Writing),
@@ -177,7 +177,7 @@ impl Draft {
         Ok(())
     }
 
-    /// The journal goes on saying `Writing`, because the next server gets the request that completed the install again.
+    /// Enters `Publishing` in memory only. The next server gets the completing request again, and must see `Writing`.
     pub(super) fn begin_publishing(&mut self) {
         self.phase = Phase::Publishing;
     }
@@ -229,7 +229,7 @@ impl Draft {
         self.close(writer);
     }
 
-    /// Until this is called, the next server would add the mirror's files again.
+    /// Marks the mirror's files as added. Until then, the next server would add them again.
     pub fn end_copy(&mut self) {
         self.mirror = None;
         self.record_install();
@@ -258,8 +258,8 @@ impl Draft {
         Ok(())
     }
 
-    /// Returns by how much a write would lengthen its file. A write may also repeat the last one, as it does when the kernel sends
-    /// it again to the next server.
+    /// Checks that a write appends, and returns by how much it lengthens the file. A repeat of the last write is also
+    /// allowed, because the kernel resends it to the next server.
     pub(super) fn check_append(&self, writer: &Writer, offset: u64, length: u64) -> Result<u64, Reason> {
         let fits = |file: &&DraftFile| [offset, offset + length].contains(&file.length);
         let growth: u64 = offset + length - self.file_of(writer).filter(fits).ok_or(Reason::Unsupported)?.length;
@@ -267,7 +267,7 @@ impl Draft {
         self.check_can_open(&writer.path).map(|()| growth)
     }
 
-    /// Call this only when the bytes are at `place`.
+    /// Records a write. Call this only once its bytes are at `place`.
     pub(super) fn append(&mut self, writer: &Writer, offset: u64, length: u64, place: Bytes) -> Result<(), Reason> {
         self.bytes += self.check_append(writer, offset, length)?;
         self.open.insert(writer.path.clone());
@@ -298,7 +298,7 @@ impl Draft {
         }
     }
 
-    /// A client unlinks a file only when it has given up on it, so this fails the install. Returns whether the file was there.
+    /// Removes a file and fails the install, since clients unlink only when they give up. Returns whether it existed.
     pub(super) fn unlink(&mut self, path: &str) -> bool {
         let was_there: bool = self.tree.files.remove(path).is_some();
         if was_there {

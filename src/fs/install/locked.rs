@@ -21,7 +21,7 @@ pub struct Publication {
     pub time: Instant,
 }
 
-/// An install that nobody else can change meanwhile.
+/// An install whose `sinks` lock is held, so that no other thread can change its files.
 pub struct Locked<'a> {
     pub install: &'a Install,
     blocking: Blocking,
@@ -49,8 +49,8 @@ impl Locked<'_> {
         }
     }
 
-    /// The sink of a file, and the spool that has its bytes now. A change may move them to another spool, so the caller must keep
-    /// this one until the journal names the other.
+    /// Returns a file's current spool (its staging file) and its sink. A change may move the bytes to another spool, so
+    /// the caller must hold the returned one until the journal names the new one.
     fn sink(&mut self, path: &str) -> Result<(Option<Spooled>, &mut Sink), Reason> {
         let sink: &mut Sink = self.sinks.files.get_mut(path).ok_or(Reason::Unsupported)?;
         Ok((sink.spooled(), sink))
@@ -66,7 +66,7 @@ impl Locked<'_> {
         self.sinks.files.insert(path, sink);
     }
 
-    /// Stages bytes that the last server has accepted.
+    /// Stages bytes that the previous server accepted but left in the journal.
     pub fn restore_bytes(&mut self, blobs: &Blobs, path: &str, offset: u64, data: &[u8]) -> Result<(), Reason> {
         let (install, blocking) = (self.install, self.blocking);
         let (_earlier, sink) = self.sink(path)?;
@@ -103,8 +103,8 @@ impl Locked<'_> {
             let (_earlier, sink) = this.sink(&writer.path)?;
             sink.write(blocking, blobs, offset, data)?;
             install.draft().append(writer, offset, length, sink.place())?;
-            // A zip may hold a name twice, and its last entry wins. So any other file that differs has until the
-            // read-back to come right. TFLint makes no read-back.
+            // Only a differing executable fails at once. A zip may hold a name twice and its last entry wins, so other
+            // files are judged at the read-back. TFLint makes no read-back, but its one file is the executable.
             if matches!(sink, Sink::Discard) && install.id.is_executable(&writer.path) {
                 return Err(install.differs(&writer.path));
             }

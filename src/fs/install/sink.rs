@@ -15,7 +15,7 @@ pub enum Sink {
     Stage(BlobWriter),
     /// A rewrite: compared with the published blob, then dropped.
     ///
-    /// If the published package would give way to this install, the sink has the staging to go on in when the bytes differ.
+    /// The `Staging` is present if this install may supersede the published package. Bytes that differ then go there.
     Compare(OpenBlob, Option<Arc<Staging>>),
     /// Nowhere. The bytes differ from the published ones, or the install is over.
     Discard,
@@ -28,7 +28,7 @@ pub enum Written {
 }
 
 impl Sink {
-    /// Whether it has these bytes already, as far as that can be told without the disk.
+    /// Whether the sink already has exactly these bytes at `offset`. False if finding out would need the disk.
     pub fn has_in_memory(&self, blobs: &Blobs, offset: u64, data: &[u8]) -> bool {
         let known: Option<Vec<u8>> = match self {
             Self::Stage(writer) => writer
@@ -67,7 +67,7 @@ impl Sink {
         }
     }
 
-    /// `None` if these `length` bytes are not the published ones, and may not take their place.
+    /// Ends the file at `length`. `None` if its bytes differ from the published ones and may not replace them.
     pub fn finish(&mut self, length: u64) -> Result<Option<Written>, Reason> {
         if matches!(self, Self::Compare(blob, _) if blob.file.entry.size != length) {
             self.diverge(length)?;
@@ -82,7 +82,7 @@ impl Sink {
         })
     }
 
-    /// Stops comparing, after this many bytes that agreed.
+    /// Stops comparing after `agreed` matching bytes, and switches to staging if that is allowed, or else to `Discard`.
     fn diverge(&mut self, agreed: u64) -> Result<(), Reason> {
         *self = match self {
             Self::Compare(OpenBlob { file, .. }, Some(staging)) => {

@@ -16,7 +16,7 @@ use crate::package::{self, FileEntry, Origin, Package, PackageId};
 /// A server refuses a journal of a later version than its own.
 pub const VERSION: u32 = 3;
 
-/// The `request` of an open file is the one that opened it. If the kernel sends that again, it never got the handle.
+/// An open file's `request` is the request that opened it. If the kernel resends that request, it never got the handle.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Record {
@@ -29,10 +29,10 @@ pub enum Record {
         file: FileRecord,
         uid: Option<u32>,
         request: Option<RequestId>,
-        /// It was opened to be run.
+        /// The file was opened by an exec.
         is_start: bool,
     },
-    /// A thread that has been told to look its path up again, and a directory that it has reached or is on its way to.
+    /// A thread that was answered `ESTALE`, and a directory that its retry has reached or is heading for.
     Stale {
         thread: ThreadId,
         directory: String,
@@ -43,14 +43,14 @@ pub enum Record {
         node: InodeNo,
         file: FileRecord,
     },
-    /// The same for a file of an install.
+    /// The inode of an install's file that a thread has got in its retry.
     RetryDraft {
         thread: ThreadId,
         node: InodeNo,
         install: InstallNo,
         path: String,
     },
-    /// An install that has begun. Without its draft it cannot go on.
+    /// An install that has begun. If `draft` is `None`, the next server must fail it.
     Install {
         pid: ProcessId,
         uid: u32,
@@ -72,7 +72,7 @@ pub enum Record {
         path: String,
         uid: u32,
     },
-    /// An empty directory. It is listed if it has the uid that made it.
+    /// An empty directory. `uid` is its creator while it is listed, and `None` once it is unlisted.
     Directory {
         path: String,
         uid: Option<u32>,
@@ -84,7 +84,7 @@ pub enum Record {
 pub struct ServerRecord {
     pub version: u32,
     pub epoch: u64,
-    /// The one that it shows.
+    /// The generation that the server shows.
     pub generation: u64,
 }
 
@@ -124,7 +124,7 @@ pub enum PhaseRecord {
 pub struct EntryRecord {
     pub install: InstallNo,
     pub path: String,
-    /// How many changes the draft had had. A read-back counts only if none has come since.
+    /// The draft's change count when this was written. A read-back counts only if no change has come since.
     pub changes: u64,
     pub kind: EntryKind,
 }
@@ -149,7 +149,7 @@ pub enum EntryKind {
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Bytes {
-    /// At the start of this spool.
+    /// At the start of this staging file.
     Staged {
         spool: String,
     },
@@ -161,8 +161,8 @@ pub enum Bytes {
     Discarded,
 }
 
-/// Bytes of a draft's file that may not be in staging yet. They are in a ring buffer that starts at `page`, each at its
-/// offset in the file modulo the buffer's size.
+/// Unstaged bytes of a draft's file, in a ring buffer that starts at `page`, each at its file offset modulo the
+/// buffer's size. This build only reads such records.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct TailRecord {
     pub install: InstallNo,
@@ -197,7 +197,7 @@ pub struct ClientRecord {
     pub started: Duration,
     pub name: String,
     pub has_started_afresh: bool,
-    /// Each directory with the generation that it showed.
+    /// Each listed directory, with the number of the generation that it showed.
     pub listings: Vec<(Arc<str>, u64)>,
     pub misses: Vec<String>,
 }

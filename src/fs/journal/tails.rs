@@ -1,5 +1,5 @@
-//! Reading a *tail*: the latest bytes of an install's file, which a server of this journal version may leave in the journal in
-//! place of staging. They are in a ring buffer, each of whose pages starts with a zero so that it holds no record.
+//! Reads a *tail*: unstaged bytes of an install's file. This build writes none, but the journal's version allows them.
+//! They are in a ring buffer, each of whose pages starts with a zero so that it is not taken for a record.
 
 use std::fs::File;
 use std::ops::Range;

@@ -1,8 +1,8 @@
 //! What `stat` shows, and how long the kernel may cache it.
 //!
 //! All processes share the kernel's caches, so only an answer that holds for everybody gets a time to live (TTL). A
-//! directory's dentry may outlive the directory. That is harmless: its attributes are invalidated at the swap, and every
-//! operation on it then answers `ENOENT`.
+//! directory's dentry may outlive the directory. That is harmless: its attributes are invalidated at the swap, and
+//! every operation on it then answers `ENOENT`.
 
 use std::time::Duration;
 
@@ -20,7 +20,7 @@ use crate::store::Generation;
 use crate::sys::files::Space;
 
 pub const FOR_EVER: Duration = Duration::from_secs(365 * 24 * 3600);
-/// This bounds the effect of an answer that was on its way while a swap invalidated the one before.
+/// How long a directory's attributes are cached. Bounds the staleness of a reply that races with an invalidation.
 const DIRECTORY_TTL: Duration = Duration::from_secs(30);
 const DAY: Duration = Duration::from_secs(24 * 3600);
 
@@ -39,16 +39,16 @@ pub struct Attributes {
 pub struct Entry {
     pub inode: InodeNo,
     pub attributes: Attributes,
-    /// Of the dentry.
+    /// How long the kernel may cache the dentry.
     pub ttl: Duration,
 }
 
-/// Counts a lookup of something whose kind of inode is decided.
+/// Counts a lookup of an inode whose kind is already decided, and builds the reply.
 pub fn new_entry(request: &Request, inode: Inode) -> Entry {
     entry(request, request.parts.inodes().look_up(inode.clone()), &inode)
 }
 
-/// For an inode whose lookup has been counted.
+/// Builds the lookup reply for an inode whose lookup has already been counted.
 pub fn entry(request: &Request, number: InodeNo, inode: &Inode) -> Entry {
     request.new_inode.set(Some(number));
     let mut attributes: Attributes = attributes(request, number, inode);
@@ -77,8 +77,8 @@ pub fn attributes(request: &Request, number: InodeNo, inode: &Inode) -> Attribut
             // Inside a package, a replacement could put a file where the directory was.
             let is_lasting: bool =
                 in_package(path).is_none_or(|place| place.inner.is_empty()) && is_published(&request.generation, path);
-            // Coder deletes packages whose newest time is 30 days old, and fails the build if it cannot. Otherwise the time
-            // changes only with the contents, or `tar` would complain.
+            // The mtime is never before today's midnight, because Coder deletes packages that are 30 days old and fails
+            // the build if it cannot. It is not `now`, because `tar` complains of a time that changes as it reads.
             let into_day = SignedDuration::new(now.as_second() % DAY.as_secs() as i64, now.subsec_nanosecond());
             let modified: Timestamp = (now - into_day).max(last_addition(&request.generation, path));
             let rest_of_day: Duration = DAY.saturating_sub(into_day.unsigned_abs());
@@ -119,7 +119,7 @@ fn last_addition(generation: &Generation, directory: &str) -> Timestamp {
     newest.unwrap_or_default()
 }
 
-/// A directory's inode is shared, but the directory may not exist for this caller.
+/// Fails with `ENOENT` unless the directory exists for this caller. Having its inode, which all share, proves nothing.
 pub fn require_directory(request: &Request, path: &str) -> Result<(), FsError> {
     match resolve(request, path)? {
         Some(Target::Directory(_)) => Ok(()),

@@ -32,7 +32,7 @@ pub fn child_path(request: &Request, parent: InodeNo, name: &OsStr) -> Result<St
     }
 }
 
-/// Inside the caller's own draft, a refusal fails the install, which would otherwise be published without that file.
+/// Refuses a change. Inside the caller's own draft this fails the install, so that it is not published incomplete.
 pub fn refuse<T>(request: &Request, path: &str, reason: Reason) -> Result<T, FsError> {
     match own_draft(request, path)? {
         Some((install, inner)) => install.lock(request.block_in(Queue::Install)?).refuse(inner, reason),
@@ -90,7 +90,7 @@ pub fn setattr(request: &Request, number: InodeNo, changes: Changes) -> Result<A
     let keeps_mode: bool = changes.mode.is_none_or(|mode| mode & 0o7777 == u32::from(before.mode));
     let is_about_permissions: bool = changes.mode.or(changes.uid).or(changes.gid).is_some() && changes.size.is_none();
     match &inode.target {
-        // A lock file keeps nothing, and takes whatever leaves it empty.
+        // A lock file stores no attributes, so accept any change that leaves it empty.
         Target::Lock(path) if changes.size.is_none_or(|size| size == 0) => {
             policy.admit_uid(request.caller.uid).map_err(|reason| reason.at(path))?;
         }
@@ -104,7 +104,7 @@ pub fn setattr(request: &Request, number: InodeNo, changes: Changes) -> Result<A
                 locked.chmod(path, mode & 0o111 != 0)?;
             }
         }
-        // Directories keep no mode.
+        // A draft's directories store no attributes, so ignore the change.
         Target::Directory(path) if own_draft(request, path)?.is_some() => {}
         _ if is_about_permissions && keeps_mode => {}
         target if is_about_permissions => return Err(Reason::FixedPermissions.at(path_of(target))),
@@ -126,9 +126,9 @@ pub fn unlink(request: &Request, parent: InodeNo, name: &OsStr) -> Result<(), Fs
     }
 }
 
-/// With an unpacked mirror, a client deletes the cached package in order to link to the mirror. That hides the package
-/// from this process alone. The answer is `ENOENT`, which Go takes as done. After a success, the kernel would mark the
-/// directory dead for everybody.
+/// Hides a package from the calling process alone. With an unpacked mirror, a client deletes the cached package in
+/// order to link to the mirror. The answer is `ENOENT`, which Go treats as done: a success would make the kernel mark
+/// the directory dead for everybody.
 pub fn rmdir(request: &Request, parent: InodeNo, name: &OsStr) -> Result<(), FsError> {
     let path: String = child_path(request, parent, name)?;
     if !is_package(&path) {

@@ -1,8 +1,8 @@
 //! A client's copy of an unpacked mirror.
 //!
-//! On a plain directory the client links the package to the mirror. Here that link is refused, because a mirror can change,
-//! and the client copies the package instead. Its copy leaves out dot-files, and repeats symlinks as symlinks. So the server
-//! adds those files itself when the client first lists its copy.
+//! In a plain cache the client symlinks the package to the mirror. The mount refuses that link, because a mirror can
+//! change, so the client copies the package instead. Its copy skips dot-files and keeps symlinks as symlinks, so the
+//! server adds those files itself when the client first lists its copy.
 
 use std::ffi::OsStr;
 use std::io;
@@ -39,7 +39,7 @@ pub fn symlink(request: &Request, parent: InodeNo, name: &OsStr, target: &Path) 
     }
 }
 
-/// Adds what the client has left out, if this directory is in a copy that the caller has made and not yet listed.
+/// Adds the files that the client skipped, if `directory` is in the caller's copy of a mirror and they are still due.
 pub fn complete_copy(request: &Request, directory: &str) -> Result<(), FsError> {
     let Some((install, _)) = own_draft(request, directory)? else { return Ok(()) };
     let mirror: Option<PathBuf> = {
@@ -56,7 +56,7 @@ pub fn complete_copy(request: &Request, directory: &str) -> Result<(), FsError> 
     let unreadable = |error: io::Error| Reason::UnreadableMirror { mirror: mirror.clone(), error };
     let mut reader: Reader = match request.parts.host().read_mirror(blocking, install.pid, install.uid, &mirror) {
         Ok(reader) => reader,
-        // Most mirrors have nothing that the client leaves out, so its copy stands unless it has made a link.
+        // Most mirrors have no files that the client skips, so accept its copy unless it contains a symlink.
         Err(error) if !install.draft().has_links() => {
             install.draft().end_copy();
             tracing::warn!(

@@ -32,7 +32,7 @@ pub fn readdir(request: &Request, number: InodeNo, handle: HandleId) -> Result<L
     match request.parts.handles().get(handle).as_deref() {
         Some(Handle::Directory(listing)) => Ok(Arc::clone(listing)),
         Some(_) => Err(BAD_HANDLE),
-        // An earlier server opened it.
+        // An earlier server opened the directory, and listings are not journalled, so list it afresh.
         None => Ok(Arc::new(list(request, number, request.directory(number)?)?)),
     }
 }

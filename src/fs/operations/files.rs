@@ -62,18 +62,18 @@ pub fn write(request: &Request, handle: HandleId, offset: u64, data: &[u8]) -> R
             request.block_in(Queue::Install)?;
             session.write(offset, data).map_err(FsError::Errno)
         }
-        // It was meant as a file with contents, and an empty one would mislead.
+        // The caller wants a file with contents, not a lock file. Remove it, since an empty one would mislead.
         Some(Handle::Lock(path)) => {
             request.parts.locks().unlink(path);
             Err(Reason::NotEmpty.at(path))
         }
         Some(_) => Err(BAD_HANDLE),
-        // An earlier server opened it.
+        // An earlier server opened the handle, and it was not restored.
         None => Err(FsError::Errno(libc::EIO)),
     }
 }
 
-/// The kernel sends this for each `close` of a descriptor, and waits for the answer.
+/// Handles `FUSE_FLUSH`, which the kernel sends for each `close` of a descriptor and waits for.
 pub fn flush(request: &Request, handle: HandleId, owner: LockOwner) -> Result<(), FsError> {
     match request.parts.handles().get(handle).as_deref() {
         Some(Handle::Writer(install, writer)) => return close_writer(request, install, writer),
@@ -105,7 +105,7 @@ fn close_writer(request: &Request, install: &Install, writer: &Writer) -> Result
         return Ok(());
     }
     let mut locked = install.lock(blocking);
-    // The last server may have refused this very request.
+    // The previous server may have failed the install on this same request, and died before replying.
     if let Phase::Failed(errno) = *install.draft().phase() {
         return Err(FsError::Errno(errno));
     }
@@ -113,10 +113,10 @@ fn close_writer(request: &Request, install: &Install, writer: &Writer) -> Result
     if is_complete { publish(request, blocking, &mut locked) } else { Ok(()) }
 }
 
-/// The last reference to an open file or directory has gone.
+/// Closes a handle once the last reference to its open file or directory has gone.
 ///
-/// This never waits, because the kernel has only so many releases and read-aheads under way, for all users together. What may
-/// touch the store is closed in the background.
+/// This never blocks, because the kernel limits the releases and read-aheads in flight for all users together. Whatever
+/// may touch the store is closed in the background.
 pub fn release(request: &Request, id: HandleId) -> Result<(), FsError> {
     let parts = request.parts;
     let Some(handle) = parts.handles().get(id) else { return Ok(()) };
@@ -149,7 +149,7 @@ pub fn release(request: &Request, id: HandleId) -> Result<(), FsError> {
         Some(other @ (Handle::Staged(_) | Handle::Inbox(_) | Handle::Lost { .. })) => {
             (Queue::Install, Box::new(move |_| drop((other, closing))))
         }
-        // With `None`, a worker still has it for a caller that was killed, and drops it afterwards.
+        // `None`: a worker still uses the handle for a caller that was killed, and drops it afterwards.
         Some(Handle::Directory(_) | Handle::Lock(_) | Handle::Bytes(_) | Handle::Record { .. }) | None => return Ok(()),
     };
     parts.host().spawn(queue, request.caller.uid, close);

@@ -1,4 +1,4 @@
-//! The steps of an install that several operations share: beginning it, starting a file, refusing, and publishing.
+//! The steps of an install that several operations share: beginning it, creating a file, refusing, and publishing.
 
 use std::sync::Arc;
 
@@ -31,7 +31,7 @@ pub enum Io {
     Direct,
     /// Through the inode's page cache, which is kept.
     Cached,
-    /// By itself, from the blob.
+    /// Directly from the blob, without the server.
     Passthrough(BackingId),
 }
 
@@ -42,7 +42,7 @@ pub fn own_draft<'a>(request: &Request, path: &'a str) -> Result<Option<(Arc<Ins
     Ok(install.map(|install| (install, place.inner)))
 }
 
-/// The same, but it begins an install if there is none.
+/// Like [`own_draft`], but checks that the caller may install, and begins an install if there is none.
 pub fn begin<'a>(request: &Request, path: &'a str, is_file: bool) -> Result<(Arc<Install>, &'a str), FsError> {
     let (blocking, parts) = (request.block_in(Queue::Install)?, request.parts);
     let client: &Client = request.installer()?.map_err(|reason| reason.at(path))?;
@@ -75,7 +75,7 @@ pub fn begin<'a>(request: &Request, path: &'a str, is_file: bool) -> Result<(Arc
     Ok((install, place.inner))
 }
 
-/// Writes a handle that has just been opened on a file of an install to the journal. Any other handle is passed over.
+/// Journals a handle that has just been opened on a file of an install. Ignores any other handle.
 pub fn record_open_draft(request: &Request, handle: HandleId, node: InodeNo) {
     let parts = request.parts;
     let Some(Target::Draft(install, path)) = parts.inodes().get(node).map(|inode| inode.target) else { return };
@@ -102,7 +102,7 @@ pub fn start_file(request: &Request, path: &str, executable: bool) -> Result<(Ta
 }
 
 pub fn open_sink(request: &Request, blocking: Blocking, install: &Install, inner: &str) -> Result<Sink, Reason> {
-    // A comparison that failed at the first wrong byte would give a private package's bytes away.
+    // Never compare with another user's private package: failing at the first wrong byte would leak its contents.
     let published = request.generation.packages.get(&install.id).filter(|package| !is_secret(request, package));
     request.parts.storage().open_sink(blocking, install, published, inner)
 }
@@ -126,8 +126,8 @@ pub fn path_of(target: &Target) -> String {
     }
 }
 
-/// The queue for a request that may complete this install. A rewrite needs no lock on the store, unless it may change the
-/// package's origin, or the package is withdrawn in that instant.
+/// The queue for a request that may complete this install. A rewrite needs no lock on the store, unless it may change
+/// the package's origin, or the package is withdrawn in that instant.
 pub fn lane_to_complete(request: &Request, install: &Install) -> Queue {
     match request.generation.packages.get(&install.id) {
         Some(package) if was_unlisted(request, package) => Queue::Publish,
@@ -163,7 +163,7 @@ fn add_to_store(
     if !Arc::ptr_eq(&generation, &request.generation) {
         parts.catch_up(blocking, &generation);
     }
-    // An install must not pass unless the mount can show it.
+    // An install must not succeed unless the mount can show it.
     parts.require_store()?;
     match outcome {
         Outcome::Conflict(difference) => return Err(Reason::Differs { id: id.clone(), difference }),

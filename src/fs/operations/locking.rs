@@ -13,7 +13,7 @@ use crate::fs::install::{Install, Publication};
 use crate::fs::path::locked_package;
 use crate::fs::request::Request;
 
-/// OpenTofu leaves a lock file for each package, so those last only while they are open. Any other stays until it is deleted.
+/// Creates and opens a lock file. OpenTofu never deletes its own, so those last only while open. Others stay.
 pub fn create_lock(request: &Request, path: String) -> Result<OpenFile, FsError> {
     let locks = request.parts.locks();
     let permit = locked_package(&path).is_none().then(|| locks.quota.take(request.caller.uid)).transpose();
@@ -33,8 +33,8 @@ pub fn open_lock(request: &Request, path: String, is_for_writing: bool) -> Resul
     Ok(OpenFile { handle, io: Io::Direct })
 }
 
-/// OpenTofu unzips nothing if it finds the package there while it holds the lock. That counts as its install, so it keeps
-/// the package as any installer does.
+/// Counts a published package as the caller's install if the caller holds its lock, so that it survives a withdrawal.
+/// OpenTofu unzips nothing when it finds the package there under the lock.
 pub fn keep_if_locked(request: &Request, client: &Client, path: &str) -> Result<(), FsError> {
     let parts = request.parts;
     let is_holder: bool = parts.locks().holder(&format!("{path}.lock")).is_some_and(|holder| holder.pid == client.pid);
@@ -66,7 +66,7 @@ fn lock_path(request: &Request, handle: HandleId) -> Option<String> {
 /// The part of `setlk` that comes before any wait. Returns the path to lock, if this is a lock file.
 pub fn prepare_lock(request: &Request, handle: HandleId, is_exclusive: bool) -> Result<Option<String>, FsError> {
     let Some(path) = lock_path(request, handle) else { return Ok(None) };
-    // OpenTofu takes no shared lock. Anybody who may read could, and would then hold up every install of the package.
+    // Grant a shared lock without taking it. OpenTofu uses none, and any reader could block installs with one.
     if !is_exclusive && locked_package(&path).is_some() {
         return Ok(None);
     }

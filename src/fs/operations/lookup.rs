@@ -60,7 +60,7 @@ pub fn lookup(request: &Request, parent: InodeNo, name: &OsStr) -> Result<Entry,
     }
 }
 
-/// A package that an installer finds missing stays missing for it, until it finds something inside.
+/// Like [`resolve`], but a package that an installer has just found missing stays so until it finds something inside.
 fn resolve_with_misses(request: &Request, path: &str) -> Result<Option<Target>, FsError> {
     let target: Option<Target> = resolve(request, path)?;
     let Some(InPackage { package, inner }) = in_package(path) else { return Ok(target) };
@@ -79,7 +79,7 @@ fn resolve_with_misses(request: &Request, path: &str) -> Result<Option<Target>, 
     Ok(target)
 }
 
-/// Other programs are left out, because one may go on to start the file through a descriptor or a bind mount.
+/// Whether the lookup is part of a client's scan. Other programs never count: they may exec the file without a path.
 fn is_scan(request: &Request, path: &str) -> Result<bool, FsError> {
     let Some(client) = request.client_at(path)? else { return Ok(false) };
     Ok(client.has_just_listed(path) && request.parts.policy().program(&client.details()) == Program::Client)
@@ -98,9 +98,9 @@ fn look_up_file(request: &Request, file: PublishedFile, is_scan: bool) -> Entry 
     entry(request, number, &Inode { target: Target::File(file), kind })
 }
 
-/// An unlisted name in the root for a shared inode. The next lookup of the file's own path replaces that dentry, but the
-/// alias's never expires, so the inode keeps its cached pages. The name must not be guessable, because an attempt to
-/// write through it could make somebody's exec fail.
+/// An unlisted name in the root for a shared inode. The next lookup of the file's own path replaces that dentry, but
+/// the alias's never expires, so the inode keeps its cached pages. The name must not be guessable, because an attempt
+/// to write through it could make somebody's exec fail.
 fn alias(request: &Request, number: InodeNo) -> String {
     format!("{ALIAS_PREFIX}{:x}-{}", request.parts.inodes().numbers.secret(), number.0)
 }

@@ -24,9 +24,9 @@ use crate::fs::request::Request;
 use crate::package::PackageId;
 use crate::store::User;
 
-/// The flag that the kernel adds to the open that an exec makes. It calls this `__FMODE_EXEC`.
+/// The kernel's `__FMODE_EXEC`, which it adds to the flags of an exec's open.
 const EXEC_FLAG: i32 = 0x20;
-/// How long the start of a contended inode waits for other threads that may be about to write it.
+/// How long the exec of a contended inode waits for other threads that may be about to write it.
 const RETIREMENT_WAIT: Duration = Duration::from_secs(1);
 
 pub fn open(request: &Request, number: InodeNo, flags: i32) -> Result<OpenFile, FsError> {
@@ -95,7 +95,7 @@ fn open_published(
     act(request, number, kind, file, access, action)
 }
 
-/// An installer keeps what it has just installed.
+/// Whether the file's package is gone for this caller. A process still sees a package that it has just installed.
 fn is_withdrawn(request: &Request, file: &PublishedFile) -> Result<bool, FsError> {
     let package: &str = file.package.id.path();
     Ok(!request.generation.packages.contains_key(package)
@@ -135,9 +135,9 @@ fn act(
     }
 }
 
-/// Any other thread that has got this inode from a lookup may be about to open it for writing, which the kernel would
-/// refuse once it runs. Such a thread normally sends its next request at once. If it is asleep instead, it has left its
-/// call, as after an open with `O_PATH`. If it is neither, the start gives way to it.
+/// Waits for the other threads that have looked this inode up: they may be about to open it for writing, which the
+/// kernel refuses once it runs. They normally send their next request at once. After the timeout, a sleeping thread has
+/// left its call (as after an `O_PATH` open), but a busy one fails the exec with `ETXTBSY`.
 fn wait_for_possible_writers(request: &Request, blocking: Blocking, number: InodeNo) -> Result<(), FsError> {
     let host = request.parts.host();
     let others = || -> Vec<ThreadId> {
@@ -153,7 +153,7 @@ fn wait_for_possible_writers(request: &Request, blocking: Blocking, number: Inod
 fn serve(request: &Request, number: InodeNo, file: &PublishedFile, access: Access) -> Result<OpenFile, FsError> {
     let (parts, path) = (request.parts, file.path());
     parts.require_readable(&file.package, request.caller.uid).map_err(|reason| reason.at(&path))?;
-    // The blob of a file that has been withdrawn or replaced may have been collected, which is no damage.
+    // `gc` may have deleted the blob of a withdrawn or replaced file. Report that as `ENOENT`, not as damage.
     let is_gone: bool = !file.is_in(&request.generation);
     let explain =
         |reason: Reason| if is_gone { NOT_FOUND } else { parts.require_store().err().unwrap_or(reason).at(&path) };
@@ -177,7 +177,7 @@ fn serve(request: &Request, number: InodeNo, file: &PublishedFile, access: Acces
     let handle = request.add_handle(Handle::Blob { blob, _backing: backing }, permit);
     let (uid, request) = (Some(request.caller.uid), Some(request.caller.request));
     let is_start: bool = access == Access::Run;
-    // Serving it unrecorded risks a failure at a restart, while refusing it would be a sure one.
+    // Serve the file even if it cannot be journalled: that fails only after a restart, and a refusal fails now.
     if !parts.handles().record(&Record::File {
         handle,
         node: number,
@@ -193,11 +193,11 @@ fn serve(request: &Request, number: InodeNo, file: &PublishedFile, access: Acces
     Ok(OpenFile { handle, io: backing_id.map_or(Io::Cached, Io::Passthrough) })
 }
 
-/// The caller, if this open is a use of the package: a start, or a client's read. So a backup is none. A caller that the
-/// server cannot see may be a client.
+/// The user to record, if this open counts as a use of the package: an exec, or a client's read, but not a backup's. A
+/// caller that the server cannot see counts too, since it may be a client.
 fn user(request: &Request, access: Access) -> Result<Option<User>, FsError> {
     let (parts, uid) = (request.parts, request.caller.uid);
-    // The lookup has just identified it, so a worker need not read `/proc` again.
+    // The lookup has just identified the caller, so even a worker tries the cache before `/proc`.
     let client: Option<Arc<Client>> = match parts.clients().recall(request.caller, request.now) {
         Some(client) => client,
         None => request.block_in(Queue::Process).map(|_| request.client().ok().flatten().cloned())?,
@@ -208,7 +208,7 @@ fn user(request: &Request, access: Access) -> Result<Option<User>, FsError> {
     Ok(is_use.then(|| User::new(uid, details.working_directory.as_deref())))
 }
 
-/// Lets a private inode stand for a new file of the caller's install.
+/// Turns a private inode into a new file of the caller's install, and opens it for writing.
 fn rewrite(request: &Request, number: InodeNo) -> Result<OpenFile, FsError> {
     let inode: Inode = request.inode(number)?;
     let executable: bool = attributes(request, number, &inode).mode & 0o111 != 0;
@@ -218,7 +218,7 @@ fn rewrite(request: &Request, number: InodeNo) -> Result<OpenFile, FsError> {
     Ok(file)
 }
 
-/// The open that completes an install publishes it, and is answered only after that.
+/// Handles an installer's open of its own file for reading. If that completes the install, publishes it first.
 fn read_back(request: &Request, install: &Arc<Install>, path: &str) -> Result<Written, FsError> {
     let blocking: Blocking = request.block_in(lane_to_complete(request, install))?;
     if !request.is_from(install.pid)? {
@@ -234,7 +234,7 @@ fn read_back(request: &Request, install: &Arc<Install>, path: &str) -> Result<Wr
     locked.contents(path)
 }
 
-/// The `inbox` module has the protocol and does the work.
+/// Opens an upload session for the wrapper. The `inbox` module has the protocol and does the work.
 fn open_inbox(request: &Request) -> Result<Handle, FsError> {
     let (parts, uid) = (request.parts, request.caller.uid);
     // The wrapper tries this at every `init`, so a uid that may only read is no cause for a log line.

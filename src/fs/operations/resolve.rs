@@ -43,7 +43,7 @@ pub fn generation_listed(request: &Request, path: &str) -> Result<Option<Arc<Gen
     })
 }
 
-/// The directory of another user's private package is there but empty, because the kernel caches that name for everybody.
+/// Resolves a path in a generation. Another user's private provider is an empty directory, as its dentry is shared.
 pub fn in_generation(request: &Request, generation: &Generation, path: &str) -> Option<Target> {
     match in_package(path) {
         Some(InPackage { package, inner }) => {

@@ -1,7 +1,7 @@
 //! Which published packages a caller is shown, on a mount that several users share.
 //!
-//! A client that is not shown a package downloads it. If it then installs the same files, it has proved that its own source
-//! gives them, and its uid sees the package from then on.
+//! A client that is not shown a package downloads it. If it then installs the same files, it has proved that its own
+//! source gives them, and its uid sees the package from then on.
 
 use std::sync::Arc;
 
@@ -11,13 +11,13 @@ use crate::fs::host::Queue;
 use crate::fs::request::Request;
 use crate::package::{Origin, Package};
 
-/// Whether the package is private, and the caller has not got it from a source of its own. Its files do not exist for the caller.
+/// Whether the package is private and the caller has not obtained it itself. Its files are then hidden.
 pub fn is_secret(request: &Request, package: &Package) -> bool {
     !request.parts.policy().may_read(request.caller.uid, &package.origin)
 }
 
-/// Whether the caller's listing of the directory above leaves the package out. Terraform finds cached packages only by listing.
-/// Before 1.4 it runs whatever it finds, so it must not find what only another user vouches for.
+/// Whether the package is left out of the caller's listings. Terraform finds cached packages only by listing, and
+/// before 1.4 runs whatever it finds, so it must not find a package that only another user vouches for.
 pub fn is_unlisted(request: &Request, package: &Package) -> Result<bool, FsError> {
     if is_secret(request, package) {
         return Ok(true);
@@ -34,7 +34,7 @@ pub fn is_unlisted(request: &Request, package: &Package) -> Result<bool, FsError
     Ok(*client.trusts_any_cache.get_or_init(|| found))
 }
 
-/// Whether [`is_unlisted`] has held for the caller, as far as memory tells.
+/// Like [`is_unlisted`], but from what is already known of the caller, so it never blocks.
 pub fn was_unlisted(request: &Request, package: &Package) -> bool {
     let is_trusting = |client: &Client| client.trusts_any_cache.get() == Some(&true);
     is_secret(request, package)

@@ -1,4 +1,4 @@
-//! The earlier generations that the journal's records name. One is read only if the current one will not do in its place.
+//! Loads the earlier generations that journal records name, but only where the current one cannot stand in.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -6,15 +6,15 @@ use std::sync::Arc;
 use crate::package::{Package, PackageId};
 use crate::store::{Generation, Store};
 
-/// More than this would make a restart slow, and the server large.
+/// The most earlier generations to load. More would make a restart slow, and the server large.
 const MAX_EARLIER: usize = 16;
 
 pub struct Generations<'a> {
     store: &'a Store,
     current: Arc<Generation>,
     earlier: HashMap<u64, Arc<Generation>>,
-    /// No generation after this one has withdrawn a package. Each client's records name several generations, and this spares
-    /// reading the manifests again for each.
+    /// No generation after this one has withdrawn a package. Cached because each client's record names several
+    /// generations, and each would need the manifests read again.
     whole_since: u64,
     has_found_withdrawal: bool,
 }
@@ -24,7 +24,7 @@ impl<'a> Generations<'a> {
         Self { store, whole_since: current.number, current, earlier: HashMap::new(), has_found_withdrawal: false }
     }
 
-    /// One that has every name that the generation with this number had, if possible.
+    /// A generation with every name that generation `number` had. Falls back to the current one if that cannot be read.
     pub fn with_names_of(&mut self, number: u64) -> Arc<Generation> {
         while number < self.whole_since && !self.has_found_withdrawal {
             self.has_found_withdrawal = self.store.may_have_withdrawn(self.whole_since);

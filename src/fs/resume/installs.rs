@@ -1,7 +1,7 @@
 //! Taking over the installs in progress, with their drafts, their staged bytes and their open files.
 //!
-//! The last server may have died at any point of a request, which the kernel then sends again. So each record is written
-//! only when what it says is true of the store, and each change to a draft can be repeated.
+//! The last server may have died at any point of a request, which the kernel then sends again. So each record is
+//! written only when what it says is true of the store, and each change to a draft can be repeated.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -61,7 +61,7 @@ impl<'a> Installs<'a> {
         Some(())
     }
 
-    /// For an install whose draft is not in the journal. Its later files must not be published without its first.
+    /// Restores an install with no journalled draft as failed, so that its later files are not published alone.
     pub fn restore_as_failed(&self, pid: ProcessId, uid: u32, id: PackageId) -> Option<()> {
         let parts = self.parts;
         let client: Arc<Client> =
@@ -134,7 +134,7 @@ impl<'a> Installs<'a> {
         Some(())
     }
 
-    /// Call this after the locks have been restored. Returns the installs.
+    /// Ends the salvage, holds back the installs' locks, and returns the installs. Call this after restoring the locks.
     pub fn finish(self) -> Vec<Arc<Install>> {
         self.salvage.finish();
         for install in self.installs.values().filter(|install| install.draft().holds_lock_back()) {

@@ -192,7 +192,7 @@ impl FakeLink {
         Self { mode, notices: notices.clone(), is_connected: AtomicBool::new(true) }
     }
 
-    /// A killed process runs no destructors, so what a dropped core does must not reach the kernel.
+    /// Ignores later closes of backings. A killed server runs no destructors, so a dropped core's must have no effect.
     pub fn disconnect(&self) {
         self.is_connected.store(false, Ordering::Relaxed);
     }

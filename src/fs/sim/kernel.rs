@@ -24,7 +24,7 @@ pub struct Kernel {
     pub log: RefCell<Vec<(ThreadId, &'static str)>>,
     pub releases: RefCell<Vec<HandleId>>,
     dentries: RefCell<BTreeMap<Name, Rc<Dentry>>>,
-    /// A name has one lookup at a time. Other threads wait for its dentry, and then revalidate that.
+    /// The names being looked up. Other threads wait for that lookup's dentry, and then revalidate it.
     in_lookup: RefCell<BTreeSet<Name>>,
     inodes: RefCell<BTreeMap<u64, Weak<Inode>>>,
     forgets: Rc<RefCell<Vec<(InodeNo, u64)>>>,
@@ -41,7 +41,7 @@ pub struct Inode {
     pub number: InodeNo,
     pub is_directory: bool,
     pub size: Cell<u64>,
-    /// Positive while it is open for writing, and negative while it runs.
+    /// Positive while the inode is open for writing, and negative while it runs.
     pub write_count: Cell<i32>,
     attributes_expire: Cell<Duration>,
     invalidations: Cell<u64>,
@@ -168,13 +168,13 @@ impl Thread {
         }
     }
 
-    /// SIGUSR1 is left out, because it seldom reaches the thread that waits.
+    /// The signal that would interrupt this thread. Never SIGUSR1, which seldom reaches the thread that waits.
     pub fn pending_signal(&self) -> Option<i32> {
         let pid = self.id.0 - self.id.0 % super::host::THREADS;
         self.sim.host.state().processes.get(&pid)?.pending_signal.filter(|signal| *signal != libc::SIGUSR1)
     }
 
-    /// With `revalidate`, as in the retry after `ESTALE`, no cached dentry is trusted.
+    /// Resolves a path. With `revalidate`, as in the retry after `ESTALE`, no cached dentry is trusted.
     pub async fn walk(&self, path: &str, revalidate: bool) -> Outcome<Rc<Inode>> {
         let mut inode = self.sim.kernel.root.clone();
         for name in path.split('/').filter(|name| !name.is_empty()) {
@@ -231,7 +231,7 @@ impl Thread {
         inode
     }
 
-    /// An answer that an invalidation has overtaken is not cached.
+    /// Caches attributes, unless the inode was invalidated while the request was in flight.
     fn cache(&self, inode: &Inode, attributes: &Attributes, invalidations: u64) {
         inode.size.set(attributes.size);
         if inode.invalidations.get() == invalidations {

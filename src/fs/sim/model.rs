@@ -29,7 +29,7 @@ pub enum Program {
     /// A client with an unpacked mirror.
     DeleteAndCopy,
     Scan,
-    /// These two meet the inode of a scan.
+    /// This and `ListAndRun` list the directory first, so they get the contended inode as a scan does.
     ListAndInstall,
     ListAndRun,
     Read,
@@ -42,7 +42,7 @@ pub enum Program {
 #[derive(Clone, Copy, Debug)]
 pub enum Step {
     Start(Program, Build),
-    /// These three take the task, job or process with this index, modulo their number.
+    /// `Poll`, `Work` and `Kill` pick the task, job or process with this index, modulo their number.
     Poll(usize),
     Work(usize),
     Kill(usize),
@@ -134,7 +134,7 @@ impl Model {
         })
     }
 
-    /// Without a command, the only change is that a complete install fills a gap, or supersedes what gives way to it.
+    /// Checks a new generation that no command made: a complete install must have added or superseded the package.
     fn note_publications(&self) {
         if self.sim.store.current_number().unwrap() == self.generation.get() {
             return;
@@ -183,7 +183,7 @@ impl Model {
                 expected[build.0] = None;
             }
             Step::RollBack => {
-                // It is refused if the earlier bytes have been collected.
+                // A rollback is refused if the earlier blobs have been collected.
                 let _ = sim.store.roll_back(None);
                 sim.fs().refresh(blocking());
                 expected = self.stored_view();
@@ -234,7 +234,7 @@ impl Model {
         });
     }
 
-    /// The failures that `docs/reliability.md` and `docs/semantics.md` allow.
+    /// Whether `docs/reliability.md` or `docs/semantics.md` allows this failure.
     fn excuses(&self, process: &Process, program: Program, build: Build, start: Moment, errno: i32) -> bool {
         let is_gone = errno == ENOENT && self.has_wavered(start, build.0);
         let has_met_other_bytes = self.builds_since(start, build.0).contains(&Some(1 - build.1));
@@ -242,12 +242,12 @@ impl Model {
             _ if errno == KERNEL_ETXTBSY => false,
             Program::Install | Program::ListAndInstall | Program::LockAndInstall | Program::DeleteAndCopy => {
                 let seconds = if program == Program::DeleteAndCopy { 10 } else { 600 };
-                // The directory that it has just found can be gone before it has made its first file there. Either it has
-                // been withdrawn, or the call that missed it then found the dentry of its publication.
+                // The directory that the installer has just found can be gone before its first file is made: either it
+                // was withdrawn, or the call that missed it then found the dentry of its publication.
                 let has_come_or_gone =
                     self.builds_since(start, build.0).windows(2).any(|pair| pair[0].is_some() != pair[1].is_some());
                 let has_begun = process.requests().contains(&"write");
-                // An answer that crosses a withdrawal leaves the directory cached, and the next server does not know it.
+                // A reply that races a withdrawal leaves the directory cached, and the next server does not know it.
                 let may_be_cached = self.withdrawals.borrow()[build.0]
                     .is_some_and(|then| self.has_restarted(then) && start.time < then.time + Duration::from_secs(30));
                 (errno == ENOENT && (has_come_or_gone || may_be_cached) && !has_begun)
@@ -372,7 +372,7 @@ impl Model {
     }
 }
 
-/// Passes on any other error, and takes a success for a broken promise.
+/// Turns the expected `errno` into `Ok`, and returns any other error. Panics on a success.
 fn expect(outcome: Outcome<()>, errno: i32) -> Outcome<()> {
     Some(outcome.expect_err("a forbidden change has succeeded")).filter(|found| *found != errno).map_or(Ok(()), Err)
 }
@@ -449,7 +449,7 @@ fn random_steps(seed: u64) -> Vec<Step> {
                 let build = Build(random.usize(..3), build.1);
                 steps.extend([Step::Start(program, build), Step::KillAtCall(random.u32(2..20).min(random.u32(2..20)))]);
             }
-            // A killed TFLint and a queue for a lock matter only while the package is missing, which chance seldom arranges.
+            // A killed TFLint and lock waiters matter only while the package is missing, which is rare by chance.
             48..52 => {
                 steps.extend([Step::Remove(PLUGIN), Step::Start(Install, PLUGIN), Step::KillAtCall(random.u32(4..12))]);
             }

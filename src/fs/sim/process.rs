@@ -16,7 +16,7 @@ use crate::fs::{FsError, HandleId, InodeNo, LockHolder, LockOwner, ProcessId, Re
 pub const READ: i32 = libc::O_RDONLY;
 pub const RUN: i32 = libc::O_RDONLY | 0x20;
 pub const CREATE: i32 = libc::O_RDWR | libc::O_CREAT | libc::O_TRUNC;
-/// In place of `ETXTBSY` when it comes from the kernel's count of writers, and not from the server.
+/// Stands for an `ETXTBSY` that comes from the kernel's count of writers, and not from the server.
 pub const KERNEL_ETXTBSY: i32 = -ETXTBSY;
 
 #[derive(Clone)]
@@ -45,7 +45,7 @@ pub struct File {
     pub inode: Rc<Inode>,
     pub handle: HandleId,
     io: Io,
-    /// What it has added to the inode's count of writers.
+    /// What this open has added to the inode's count of writers.
     writes: i32,
 }
 
@@ -80,7 +80,7 @@ impl Process {
         self.sim.spawn(async move { calls(&process).await })
     }
 
-    /// Makes some calls to their end.
+    /// Runs some calls to completion.
     #[track_caller]
     pub fn call<T: 'static>(&self, calls: impl AsyncFnOnce(&Self) -> T + 'static) -> T {
         self.sim.finish(self.begin(calls))
@@ -94,7 +94,7 @@ impl Process {
         self.thread(0).pending_signal() == Some(libc::SIGKILL)
     }
 
-    /// The operations that it has sent to the server.
+    /// The operations that the process has sent to the server.
     pub fn requests(&self) -> Vec<&'static str> {
         let log = self.sim.kernel.log.borrow();
         log.iter().filter(|(thread, _)| thread.0 / THREADS == self.pid / THREADS).map(|(_, name)| *name).collect()
@@ -125,7 +125,7 @@ impl Process {
         if self.is_killed() { Err(EINTR) } else { Ok(self.thread(self.calls.get())) }
     }
 
-    /// The kernel's one retry.
+    /// Makes a system call, and repeats it once after `ESTALE`, as the kernel does.
     async fn with_retry<T>(&self, call: impl AsyncFn(&Thread, bool) -> Outcome<T>) -> Outcome<T> {
         let thread = self.enter()?;
         self.sim.host.state().in_path_calls.insert(thread.id.0);
@@ -174,7 +174,7 @@ impl Process {
         self.with_retry(async |thread, _| self.open_inode(thread, inode.clone(), flags).await).await
     }
 
-    /// A writer counts from before the server hears of its open, and an exec from after the answer.
+    /// Opens an inode. A writer enters `write_count` before the server sees its open, and an exec after the reply.
     async fn open_inode(&self, thread: &Thread, inode: Rc<Inode>, flags: i32) -> Outcome<File> {
         let (number, writes) = (inode.number, i32::from(flags & libc::O_ACCMODE != libc::O_RDONLY));
         // The thread can be held up between its walk and its open.
@@ -220,7 +220,7 @@ impl Process {
         flushed
     }
 
-    /// Even with passthrough this asks the server, which shows that it still holds the blob.
+    /// Reads through the server even with passthrough, to check that the server still holds the blob.
     pub async fn read(&self, file: &File) -> Outcome<Vec<u8>> {
         let handle = file.handle;
         self.enter()?.send(ByHandle("read"), move |request| operations::read(request, handle, 0, 1 << 20)).await
@@ -284,7 +284,7 @@ impl Process {
         self.delete(path, "unlink", operations::unlink).await
     }
 
-    /// The kernel revalidates a name before it makes it.
+    /// Creates a name. The kernel always revalidates the name first.
     async fn make(&self, path: &str, operation: &'static str, work: OnName<operations::Entry>) -> Outcome<()> {
         let (directory, name) = path.rsplit_once('/').unwrap_or(("", path));
         self.with_retry(async |thread, is_retry| {

@@ -1,4 +1,4 @@
-//! Failures that were once found, each as the calls that show it.
+//! Regression tests, each reduced to the calls that trigger the failure.
 
 use std::time::Duration;
 

@@ -95,7 +95,7 @@ fn the_open_that_publishes_remembers_that_it_is_a_retry() {
         installer.call(async |installer| installer.unzip(PROVIDER).await).unwrap();
         installer.call(async |installer| installer.read_file(&format!("{}/LICENSE", PROVIDER.path())).await).unwrap();
         let reading = installer.begin(async |installer| installer.read_file(&PROVIDER.executable()).await);
-        // Its first walk meets an inode that the server does not know.
+        // Make the read's first walk meet an inode that the server does not know.
         let directory = sim.fs().parts().inodes().numbers.of_path(PROVIDER.path());
         sim.until(|| sim.fs().parts().inodes().get(directory).is_some());
         sim.fs().forget(directory, u64::MAX);

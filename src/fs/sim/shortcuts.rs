@@ -1,4 +1,4 @@
-//! What spares a caller a worker or a request: a shared spool, a blob's cached descriptor, a scan's inode, and a known thread.
+//! The fast paths: a shared staging file, a blob's cached descriptor, a scan's inode, and a known thread.
 
 use std::time::Duration;
 

@@ -19,14 +19,14 @@ use crate::store::Generation;
 const LISTED_FOR: Duration = Duration::from_secs(600);
 const UNLISTED_FOR: Duration = Duration::from_secs(3600);
 const MAX_FOR_EACH_UID: usize = 20_000;
-/// Each record takes a page of memory. Any directory beyond these is lost with the server.
+/// The most directories that are journalled, since each takes a page of memory. A restart loses any others.
 const MAX_RECORDED: usize = 4096;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Visibility {
-    /// Everybody sees it.
+    /// Everybody sees the directory.
     Listed,
-    /// Only an installer finds it, and only by name.
+    /// Only an installer finds the directory, and only by name.
     Unlisted,
 }
 
@@ -59,14 +59,14 @@ impl EmptyDirs {
         Ok(())
     }
 
-    /// For a directory whose last package has been withdrawn.
+    /// Keeps a directory as unlisted after its last package has been withdrawn.
     pub fn add_unlisted(&self, path: &str, now: Instant) {
         let mut directories = self.directories.lock();
         self.record(path, None, directories.len());
         directories.insert(path.to_owned(), EmptyDir { visibility: Visibility::Unlisted, since: now, permit: None });
     }
 
-    /// The same for one that is in the journal already. It stays listed if a directory below it is.
+    /// Restores an unlisted directory from the journal. It stays listed if a directory below it is.
     pub fn restore_unlisted(&self, path: &str, now: Instant) {
         let directory = EmptyDir { visibility: Visibility::Unlisted, since: now, permit: None };
         self.directories.lock().entry(path.to_owned()).or_insert(directory);
@@ -89,7 +89,7 @@ impl EmptyDirs {
         package::children(parent, listed.map(|(path, _)| path)).map(str::to_owned).collect()
     }
 
-    /// Drops those that have expired, and those that hold a package in the current generation. No swap may be under way.
+    /// Unlists or drops old directories, and drops those that now hold a package. No swap may be under way.
     pub fn sweep(&self, current: &Generation, now: Instant) {
         let mut directories = self.directories.lock();
         let count: usize = directories.len();

@@ -12,11 +12,11 @@ use crate::store::{Generation, Lease, Leases, Store, StoreError};
 pub struct Follower {
     store: Store,
     leases: Arc<Leases>,
-    /// Held by a mount of one fixed generation.
+    /// The lease on the generation, if the mount shows one fixed generation.
     fixed: Option<Lease>,
-    /// The store may be another than the one that is shown, and has not been found whole yet.
+    /// The store may have been replaced, and has not yet been checked to have all its blobs.
     is_unproven: AtomicBool,
-    /// Why that store cannot be served. The probe reads this.
+    /// Why the store cannot be served, for the status file.
     problem: Mutex<Option<String>>,
     is_damaged: AtomicBool,
     rules: Mutex<Arc<Rules>>,
@@ -38,13 +38,13 @@ impl Follower {
         self.problem.lock().clone()
     }
 
-    /// What is blocked, as of the last look at the store.
+    /// The block rules, as last read from the store.
     pub fn rules(&self) -> Arc<Rules> {
         Arc::clone(&self.rules.lock())
     }
 
-    /// The generation to show after `shown`, which is `shown` itself if no other can be read. `known` is any generation, the
-    /// later the cheaper. One thread at a time may call this.
+    /// The generation to show after `shown`, or `shown` itself if no other can be read. `known` is any loaded
+    /// generation: the newer it is, the less must be read. Only one thread at a time may call this.
     pub fn next(&self, _: Blocking, shown: &Arc<Generation>, known: &Arc<Generation>) -> Arc<Generation> {
         // If the rules cannot be read or have gone with the store, the last ones stand.
         if let Ok(mut rules) = self.store.blocks() {
@@ -65,7 +65,7 @@ impl Follower {
         outcome.unwrap_or_else(|| Arc::clone(shown))
     }
 
-    /// Damage to the same store is no problem for the probe: what is shown can still be served.
+    /// Reads the current generation. A failure is logged once but is no `problem`, since the shown one still serves.
     fn advance(&self, known: &Arc<Generation>) -> Option<Arc<Generation>> {
         let outcome = self.store.advance(known);
         let was_damaged: bool = self.is_damaged.swap(outcome.is_err(), Ordering::Relaxed);

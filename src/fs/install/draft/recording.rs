@@ -10,13 +10,13 @@ pub(super) enum Recording {
     Running,
     /// The install has been discarded, or the journal says that the next server must fail it.
     Stopped,
-    /// Not even that could be written.
+    /// A record could not be written, and neither could the marker that makes the next server fail the install.
     Impossible,
 }
 
 impl Draft {
-    /// Call this once the process has the install. A process's installs of one package have the same key in the journal, so one
-    /// that is only being prepared must not write there.
+    /// Starts journalling the install. Call this only once its `Client` has registered it: a process's installs of one
+    /// package share a journal key, so one that is still being prepared must not write there.
     pub fn start_recording(&mut self) {
         if self.recording == Recording::NotStarted {
             self.recording = Recording::Running;
@@ -24,7 +24,7 @@ impl Draft {
         }
     }
 
-    /// Whether the next server would know nothing of the install, and so could publish its later files without its first.
+    /// Whether the install is missing from the journal, so that the next server could publish only its later files.
     pub fn is_unrecorded(&self) -> bool {
         self.recording == Recording::Impossible
     }
@@ -87,7 +87,7 @@ impl Draft {
         Record::Install { pid: self.identity.pid, uid: self.identity.uid, package: self.identity.id.clone(), draft }
     }
 
-    /// If a record does not fit, the next server must fail the install and not go on with part of it.
+    /// Writes a record. If that fails, marks the install so that the next server fails it instead of resuming a part.
     fn record(&mut self, record: &Record) {
         let is_due: bool = match self.recording {
             Recording::NotStarted => matches!(record, Record::Entry(_)),
@@ -100,7 +100,7 @@ impl Draft {
         }
     }
 
-    /// Takes over the last server's record of the install. The caller must find a published package itself.
+    /// Restores the install from the previous server's record. The caller must restore a `Published` phase itself.
     pub fn restore_install(&mut self, record: &DraftRecord) {
         (self.is_copy, self.is_private) = (record.is_copy, record.is_private);
         (self.mirror, self.holds_lock_back) = (record.mirror.clone(), record.holds_lock_back);
@@ -111,7 +111,7 @@ impl Draft {
         }
     }
 
-    /// Takes over the last server's record of one name. The records may come in any order.
+    /// Restores one name from the previous server's record. The records may come in any order.
     pub fn restore_entry(&mut self, EntryRecord { path, changes, kind, .. }: &EntryRecord) -> Result<(), Reason> {
         if *changes > self.changes {
             self.changes = *changes;
