@@ -58,6 +58,21 @@ build_release() (
     cd "$source" && build_static && install -D "$PROVIDERFS_STATIC" "$binary"
 )
 
+# Makes a debug build of a commit, as $PROVIDERFS_TEST_TOOLS/releases/COMMIT/debug. It is built under target, so that it shares the
+# crates that are compiled there. Further arguments go to cargo.
+build_debug_release() (
+    local binary=$PROVIDERFS_TEST_TOOLS/releases/$1/debug target
+    [[ ! -e $binary ]] || exit 0
+    if ! git cat-file -e "$1" 2>/dev/null; then
+        echo "cannot build $1 without this repository's history" >&2
+        exit 0
+    fi
+    target=$(realpath -m "${CARGO_TARGET_DIR:-target}")
+    trap 'rm -rf "$target/earlier"' EXIT
+    mkdir -p "$target/earlier" && git archive "$1" | tar -xm -C "$target/earlier"
+    cd "$target/earlier" && cargo build --locked --target-dir "$target" "${@:2}" && install -D "$target/debug/providerfs" "$binary"
+)
+
 # Installs NAME=VERSION from conda-forge into $PROVIDERFS_TEST_TOOLS/NAME-VERSION: by itself, unless
 # there is a second argument.
 install_conda_package() {

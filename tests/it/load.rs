@@ -39,7 +39,12 @@ fn a_stalled_write_delays_no_reader_and_no_probe() {
     let calls: Vec<usize> = installers.iter_mut().map(|installer| installer.send_install(&package, &from)).collect();
     wait_until("all are in a write", || {
         let installs = status()["installs"].as_array().unwrap().clone();
-        installs.len() == 16 && installs.iter().all(|install| install["bytes"] != 0)
+        let is_waiting = |install: &serde_json::Value| {
+            let threads = fs::read_dir(format!("/proc/{}/task", install["pid"])).unwrap().flatten();
+            let call = |thread: fs::DirEntry| fs::read_to_string(thread.path().join("syscall")).unwrap_or_default();
+            threads.map(call).any(|call| call.starts_with(&format!("{} ", libc::SYS_write)))
+        };
+        installs.len() == 16 && installs.iter().all(is_waiting)
     });
 
     assert_eq!(sh(other.executable()).ok(), "other 1.0.0");

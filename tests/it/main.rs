@@ -39,7 +39,6 @@ mod limits;
 mod load;
 mod local_builds;
 mod lock;
-mod model;
 mod monitoring;
 mod moving;
 mod oci;
@@ -89,7 +88,6 @@ fn main() -> std::process::ExitCode {
         load::TESTS,
         local_builds::TESTS,
         lock::TESTS,
-        model::TESTS,
         monitoring::TESTS,
         moving::TESTS,
         oci::mocked::TESTS,

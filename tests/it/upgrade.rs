@@ -1,4 +1,4 @@
-//! Live mounts of earlier releases, reloaded into this build. `tests/upgrade` builds those releases.
+//! Live mounts of earlier releases, reloaded into this build. `tests/run` builds those releases.
 
 use crate::support::*;
 
@@ -16,9 +16,9 @@ const FIRST_RELEASE: &str = "642a023";
 const UPGRADE: &str = "cp bin/providerfs home/new && mv home/new home/providerfs && providerfs reload";
 
 fn mount_with(release: &str) {
-    let program = format!("/tmp/tools/releases/{release}/providerfs");
+    let program = format!("/tmp/tools/releases/{release}/debug");
     if !fs::exists(&program).unwrap() {
-        harness::leave_out("needs builds of earlier releases: run tests/upgrade");
+        harness::leave_out("needs builds of earlier releases: run tests/run in a full clone");
     }
     need_fuse();
     sh(format!("cp {program} home/providerfs && home/providerfs mount {}", read_path_flag())).ok();

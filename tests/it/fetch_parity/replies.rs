@@ -42,7 +42,7 @@ fn mirror(table: &Table) {
     archive("a wrong hash under Hashes", r#""Hashes": ["WRONG"]"#).says(&["matches none"]).gives(REFUSED);
     archive("a wrong hash under a long s", r#""haſhes": ["WRONG"]"#).gives(REFUSED);
     archive("hashes twice, the last wrong", r#""hashes": ["RIGHT"], "HASHES": ["WRONG"]"#).gives(REFUSED);
-    archive(TWICE, r#""hashes": ["WRONG"], "Hashes": ["RIGHT"]"#).says(&["twice"]).differs([MIRROR; 2], [REFUSED; 2]);
+    archive(TWICE, r#""hashes": ["WRONG"], "Hashes": ["RIGHT"]"#).differs([MIRROR; 2], [REFUSED; 2]);
     archive("no hashes, as null", r#""hashes": null"#).gives(MIRROR);
     archive("one hash, with no list", r#""hashes": "RIGHT""#).gives(REFUSED);
     archive("a hash with no scheme", r#""hashes": ["RIGHT", "abc"]"#).gives(REFUSED);

@@ -20,13 +20,12 @@ fn index_of(mut descriptor: Value) -> Value {
 
 /// Makes the registry on this port the only source, and adds `more` to the configuration.
 fn configure(port: u16, more: &str) {
-    let template = format!(
-        "localhost:{port}/${{hostname == \"registry.opentofu.org\" ? \"tofu\" : \"other\"}}/${{namespace}}/${{type}}"
-    );
+    let template = format!("localhost:{port}/tofu/${{namespace}}/${{type}}");
+    let include = "include = [\"registry.opentofu.org/*/*\"]";
     write(
         "home/.tofurc",
         format!(
-            "provider_installation {{\n  oci_mirror {{\n    repository_template = \"{template}\"\n  }}\n}}\n{more}"
+            "provider_installation {{\n  oci_mirror {{\n    repository_template = \"{template}\"\n    {include}\n  }}\n}}\n{more}"
         ),
     );
 }

@@ -92,7 +92,9 @@ pub fn main(modules: &[&'static [Test]]) -> ExitCode {
     }
     let trials = cases.into_iter().map(|(name, ..)| Trial::ignorable_test(name.clone(), move || isolate(&name)));
     // Cargo adds this flag for the benchmarks, which run as tests do.
-    let arguments = Arguments::from_iter(env::args().filter(|argument| argument != "--bench"));
+    let mut arguments = Arguments::from_iter(env::args().filter(|argument| argument != "--bench"));
+    // Some tests mostly wait, so there is one thread more than there are cores.
+    arguments.test_threads.get_or_insert(thread::available_parallelism().unwrap().get() + 1);
     libtest_mimic::run(&arguments, trials.collect()).exit_code()
 }
 
