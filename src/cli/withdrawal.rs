@@ -31,10 +31,11 @@ pub fn announce(store: &Store, packages: &[Arc<Package>]) {
 }
 
 pub fn announce_as(store: &Store, packages: &[Arc<Package>], verb: &str) {
-    let leases = store.leases().ok();
+    let (leases, running) = (store.leases().ok(), store.running_copies());
     for package in packages {
         tracing::info!("{verb} {}", package.id);
-        let is_open: bool = leases.as_ref().is_some_and(|leases| leases.runs(package).unwrap_or(false));
+        let is_open: bool = running.contains(&package.id)
+            || leases.as_ref().is_some_and(|leases| leases.runs(package).unwrap_or(false));
         let recently = store.last_use(package).filter(|used| *used + RECENT > jiff::Timestamp::now());
         let usage: Option<String> = is_open
             .then(|| "is in use now".to_owned())

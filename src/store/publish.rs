@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use super::{Cause, Context, Existing, Generation, Outcome, StagedBlob, Store, StoreError, StoreLock};
 use crate::package::digest::Digest;
-use crate::package::{Package, PackageId};
+use crate::package::{Origin, Package, PackageId};
 use crate::sys;
 
 const SMALL_BLOB: u64 = 64 << 10;
@@ -111,8 +111,9 @@ impl Store {
 /// Clears `is_checked`, which a manifest does not record, so that the package equals what a later reader loads.
 fn as_stored(package: &Arc<Package>) -> Arc<Package> {
     let mut package: Arc<Package> = Arc::clone(package);
-    if package.origin.is_checked {
-        Arc::make_mut(&mut package).origin.is_checked = false;
+    if package.origin.is_checked || package.origin.is_from_guest {
+        let origin: &mut Origin = &mut Arc::make_mut(&mut package).origin;
+        (origin.is_checked, origin.is_from_guest) = (false, false);
     }
     package
 }
@@ -122,7 +123,7 @@ mod tests {
     use std::os::unix::fs::MetadataExt;
 
     use super::*;
-    use crate::package::{FileEntry, Origin};
+    use crate::package::FileEntry;
 
     #[test]
     fn a_small_blob_is_written_again_only_if_it_has_rotted() {

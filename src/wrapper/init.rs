@@ -87,6 +87,8 @@ fn read_inputs(call: &Call<'_>, init: Init, cache_fault: Option<&Reason>) -> Inp
 /// session. With `is_init`, hashes that only the wrapper added are undone, since the new `init` may fail.
 pub fn recover(call: &Call<'_>, is_init: bool) {
     for session in Session::abandoned(&call.workdir) {
+        // An `init` holds this lock already, and sweeps by itself.
+        let workdir_lock: Option<File> = if is_init { None } else { lock_workdir(&call.workdir) };
         let release: &Release = &session.journal.release;
         let config: Option<Arc<Config>> = call.read_config(release.client).ok();
         let cache: Option<Caches> = call.open_caches().ok();
@@ -98,7 +100,7 @@ pub fn recover(call: &Call<'_>, is_init: bool) {
             tracing::warn!("an init that was killed here has been undone: {error:#}");
         }
         call.workdir.sweep();
-        lockfile::sweep(&call.workdir.project);
+        workdir_lock.iter().for_each(|_| lockfile::sweep(&call.workdir.project));
         end(&session);
     }
 }

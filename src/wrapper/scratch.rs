@@ -3,7 +3,7 @@
 use std::fs::{DirBuilder, File};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 
@@ -58,9 +58,11 @@ pub fn sweep(min_idle: Duration, older_than: Option<Duration>) {
 /// Each lock is one byte of a scratch file. Locking the directory itself would wait for a caller's `flock . CMD`.
 pub fn lock_directories(directories: &[&Path], limit: Duration, other: &str) -> Option<File> {
     let file: File = File::options().append(true).create(true).open(directory().ok()?.join("locks")).ok()?;
+    let start: Instant = Instant::now();
     for path in directories.iter().flat_map(|path| sys::files::resolve(path)) {
         let byte: i64 = (Digest::of(path.as_os_str().as_encoded_bytes()).prefix() >> 2).cast_signed();
-        sys::files::lock_byte_within(&file, byte, limit, || tracing::info!("waiting for another {other}")).ok()?;
+        let left: Duration = limit.saturating_sub(start.elapsed());
+        sys::files::lock_byte_within(&file, byte, left, || tracing::info!("waiting for another {other}")).ok()?;
     }
     Some(file)
 }

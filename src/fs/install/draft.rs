@@ -244,6 +244,7 @@ impl Draft {
     pub(super) fn create(&mut self, path: &str, executable: bool, place: Bytes) -> Result<Writer, Reason> {
         self.check_can_open(path)?;
         self.files_created += 1;
+        self.bytes -= self.tree.files.get(path).map_or(0, |replaced| replaced.length);
         let serial: u64 = self.files_created;
         self.tree.add_file(path, DraftFile { length: 0, executable, serial, has_final_mode: false, place })?;
         self.open.insert(path.to_owned());

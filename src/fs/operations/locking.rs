@@ -80,7 +80,10 @@ pub fn prepare_lock(request: &Request, handle: HandleId, is_exclusive: bool) -> 
 pub fn unlock(request: &Request, handle: HandleId, owner: LockOwner) {
     let Some(path) = lock_path(request, handle) else { return };
     let pending = || -> Option<Arc<Install>> {
-        let client = request.parts.clients().with_pid(request.parts.locks().holder(&path)?.pid)?;
+        let client = request
+            .parts
+            .clients()
+            .with_pid(request.parts.locks().holder(&path).filter(|holder| holder.owner == owner)?.pid)?;
         client.install(locked_package(&path)?.path()).filter(|install| install.draft().is_pending())
     };
     let pending: Option<Arc<Install>> = pending();

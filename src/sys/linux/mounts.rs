@@ -1,6 +1,6 @@
 //! The mount table, and unmounting with or without privileges.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io;
 use std::os::fd::AsFd;
@@ -110,10 +110,11 @@ pub fn unmount(point: &Path, lazy: bool) -> io::Result<()> {
 }
 
 fn unmount_with_helper(point: &Path, lazy: bool) -> io::Result<()> {
-    let run = |helper: &str| -> io::Result<Output> {
+    let run = |helper: &OsStr| -> io::Result<Output> {
         Command::new(helper).env("LC_ALL", "C").arg(if lazy { "-uz" } else { "-u" }).arg("--").arg(point).output()
     };
-    let output: Output = run("fusermount3").or_else(|_| run("fusermount")).map_err(|error| {
+    let chosen: OsString = std::env::var_os("FUSERMOUNT_PATH").unwrap_or("fusermount3".into());
+    let output: Output = run(&chosen).or_else(|_| run("fusermount".as_ref())).map_err(|error| {
         io::Error::other(format!("only root can unmount without fusermount3, which did not start: {error}"))
     })?;
     let message: String = String::from_utf8_lossy(&output.stderr).trim().to_owned();
