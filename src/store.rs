@@ -36,6 +36,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 use crate::package::Package;
 use crate::package::blocks::Rules;
@@ -50,8 +52,7 @@ pub use collect::{Collection, Limits};
 pub use copies::Check;
 use error::Context;
 pub use error::StoreError;
-pub use generation::{Cause, Generation};
-pub use history::Change;
+pub use generation::{Cause, Generation, Manifest};
 pub use judge::{Existing, Outcome};
 pub use leases::{Lease, Leases};
 #[cfg(target_os = "linux")]
@@ -203,6 +204,12 @@ impl Store {
         })
     }
 
+    fn write_json(&self, lock: &StoreLock, name: &str, value: &impl Serialize) -> Result<(), StoreError> {
+        let path: PathBuf = self.root.join(name);
+        let bytes: Vec<u8> = serde_json::to_vec(value).map_err(io::Error::from).context("write", &path)?;
+        self.with_reserve(lock, || replace_file(lock, &path, &bytes))
+    }
+
     fn blob_path(&self, blob: Digest) -> PathBuf {
         self.root.join(format!("blobs/{blob}"))
     }
@@ -237,6 +244,16 @@ fn mount_key(mountpoint: &Path) -> String {
     let name = mountpoint.file_name().unwrap_or_default().to_string_lossy();
     let name: String = name.chars().filter(|c| c.is_ascii_alphanumeric() || *c == '-').take(40).collect();
     format!("{}-{:016x}", name.trim_start_matches('-'), Digest::of(mountpoint.as_os_str().as_encoded_bytes()).prefix())
+}
+
+/// Reads one of the store's optional JSON files. A missing file gives the default.
+fn read_json<T: DeserializeOwned + Default>(path: PathBuf) -> Result<T, StoreError> {
+    match std::fs::read(&path).context("read", &path) {
+        Err(error) if error.is_not_found() => Ok(T::default()),
+        bytes => {
+            serde_json::from_slice(&bytes?).map_err(|error| StoreError::Damaged { path, cause: error.to_string() })
+        }
+    }
 }
 
 fn private_file() -> OpenOptions {

@@ -64,14 +64,14 @@ pub fn run(
     } else if let Some(init) = Init::parse(arguments) {
         if program.take_on(arguments::chdir(arguments).unwrap_or(Path::new("."))) {
             let call: Call<'_> = Call::new(program, arguments, store, progress);
-            return init::run(&call, init)?.map_or_else(|| become_client(&call.program, arguments), Ok);
+            return init::run(&call, init)?.map_or_else(|| exec_client(&call.program, arguments), Ok);
         }
         // An outer wrapper is already handling this `init`, and has set up the environment.
-        return program.become_it(program.command(arguments));
+        return program.exec(program.command(arguments));
     } else if arguments::uses_providers(arguments) {
         return run_other(&Call::new(program, arguments, store, progress));
     }
-    become_client(&program, arguments)
+    exec_client(&program, arguments)
 }
 
 fn run_other(call: &Call<'_>) -> Result<ExitStatus> {
@@ -83,13 +83,13 @@ fn run_other(call: &Call<'_>) -> Result<ExitStatus> {
     let mut words: Vec<OsString> = call.arguments.to_vec();
     words.retain(|word| !arguments::is_cache_flag(word) || matches!(call.setting, Setting::Mount(_)));
     let _held: Vec<Caches> = restore::restore(call);
-    become_client(&call.program, &words)
+    exec_client(&call.program, &words)
 }
 
-fn become_client(program: &Program, arguments: &[OsString]) -> Result<ExitStatus> {
+fn exec_client(program: &Program, arguments: &[OsString]) -> Result<ExitStatus> {
     let mut command: Command = program.command(arguments);
     if config::wants_no_mount() {
         command.env_remove(CACHE_VARIABLE);
     }
-    program.become_it(command)
+    program.exec(command)
 }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
@@ -100,7 +101,7 @@ impl Run {
             let path: Result<PathBuf> = served.map_or_else(|| store.own_path(), Ok);
             super::fetch::prefetch(path.and_then(|path| store.open_at(&path)), program.as_ref());
         }
-        let error = sys::child::become_command(Command::new(program).args(arguments).envs(variables));
+        let error = Command::new(program).args(arguments).envs(variables).exec();
         Err(anyhow!("cannot run {}: {error}; check its name, its permissions and PATH", program.display()))
     }
 }

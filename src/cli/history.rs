@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::places::StorePlace;
 use super::{output, withdrawal};
 use crate::package::Package;
-use crate::store::{Cause, Change, Generation, Store};
+use crate::store::{Cause, Generation, Manifest, Store};
 use crate::{sys, text};
 
 /// List the generations, the latest first: when, by whom and why each was made
@@ -25,23 +25,24 @@ pub struct Generations {
 
 impl Generations {
     pub fn run(self, store: &StorePlace) -> Result<()> {
-        let history: Vec<Change> = store.open()?.history(self.limit.unwrap_or(usize::MAX))?;
+        let history: Vec<Manifest> = store.open()?.history(self.limit.unwrap_or(usize::MAX))?;
         if self.json {
-            let row =
-                |Change { number, created, cause: Cause { reason, program, uid, pid }, added, removed }: &Change| {
-                    let added: Vec<&str> = added.iter().map(|package| package.id.path()).collect();
-                    json!({
-                        "number": number, "created": created, "reason": reason, "program": program, "uid": uid, "pid": pid,
-                        "added": added, "removed": removed,
-                    })
-                };
+            let row = |Manifest {
+                           number, created, cause: Cause { reason, program, uid, pid }, added, removed, ..
+                       }: &Manifest| {
+                let added: Vec<&str> = added.iter().map(|package| package.id.path()).collect();
+                json!({
+                    "number": number, "created": created, "reason": reason, "program": program, "uid": uid, "pid": pid,
+                    "added": added, "removed": removed,
+                })
+            };
             return output::json(&history.iter().map(row).collect::<Vec<Value>>());
         }
         if history.is_empty() {
             tracing::info!("the store has no generations yet");
             return Ok(());
         }
-        let row = |Change { number, created, cause, added, removed }: Change| {
+        let row = |Manifest { number, created, cause, added, removed, .. }: Manifest| {
             let (change, user) = (format!("+{} -{}", added.len(), removed.len()), sys::user::name(cause.uid));
             [number.to_string(), output::ago(created), change, user, cause.program, cause.reason]
         };

@@ -17,8 +17,7 @@ pub struct Pin {
 impl Pin {
     pub fn run(self, store: &StorePlace) -> Result<()> {
         let pinned: Vec<PackageId> = store.open()?.change_pins(|generation, pins| {
-            select(&self.packages, generation.packages.keys(), "package", "pinned")
-                .inspect(|ids| pins.extend(ids.iter().cloned()))
+            select(&self.packages, generation.packages.keys(), "pinned").inspect(|ids| pins.extend(ids.iter().cloned()))
         })?;
         pinned.iter().for_each(|id| tracing::info!("pinned {id}"));
         Ok(())
@@ -37,7 +36,7 @@ impl Unpin {
     pub fn run(self, store: &StorePlace) -> Result<()> {
         let unpinned: Vec<PackageId> = store.open()?.change_pins(|generation, pins| {
             let ids: Vec<PackageId> =
-                select(&self.packages, pins.iter().chain(generation.packages.keys()), "package", "unpinned")?;
+                select(&self.packages, pins.iter().chain(generation.packages.keys()), "unpinned")?;
             anyhow::Ok(ids.into_iter().filter(|id| pins.remove(id)).collect())
         })?;
         unpinned.iter().for_each(|id| tracing::info!("unpinned {id}"));

@@ -40,7 +40,7 @@ impl Remove {
     }
 
     fn choose(&self, generation: &Generation) -> Result<Vec<Arc<Package>>> {
-        let ids = withdrawal::select(&self.packages, generation.packages.keys(), "package", "removed")?;
+        let ids = withdrawal::select(&self.packages, generation.packages.keys(), "removed")?;
         Ok(ids.iter().filter_map(|id| generation.packages.get(id)).cloned().collect())
     }
 }

@@ -17,11 +17,10 @@ const RECENT: Duration = Duration::from_secs(7 * 24 * 3600);
 pub fn select<'a>(
     selectors: &[Selector],
     ids: impl Iterator<Item = &'a PackageId> + Clone,
-    kind: &str,
     done: &str,
 ) -> Result<Vec<PackageId>> {
     if let Some(unknown) = selectors.iter().find(|selector| !ids.clone().any(|id| selector.matches(id))) {
-        bail!("no {kind} matches {unknown}, so nothing was {done}; `providerfs list` shows what there is");
+        bail!("no package matches {unknown}, so nothing was {done}; `providerfs list` shows what there is");
     }
     Ok(ids.filter(|id| selectors.iter().any(|selector| selector.matches(id))).cloned().collect())
 }

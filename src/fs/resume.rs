@@ -112,9 +112,9 @@ impl Resumption<'_> {
                 self.restore_inode(node, file.into(), false, false);
             }
             Record::RetryDraft { node, install, path, .. } => drop(self.installs.restore_inode(node, install, path)),
-            Record::File { handle, node, backing, file, uid, request, is_start } => {
+            Record::File { handle, node, backing, file, uid, request, is_exec } => {
                 let file: PublishedFile = file.into();
-                self.restore_inode(node, file.clone(), true, is_start);
+                self.restore_inode(node, file.clone(), true, is_exec);
                 let backing = backing.and_then(|id| parts.handles().backings.of(node, || Ok(id)).ok());
                 let open: Handle = match parts.storage().blobs().open(self.blocking, &file) {
                     Ok((mut blob, _)) => {

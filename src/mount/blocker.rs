@@ -46,6 +46,6 @@ pub fn keep_out(store: &Store, fs: &Fs, options: &MountOptions) {
             withdraw(store);
             fs.refresh(Blocking::not_a_request_thread());
         }
-        seen = now.filter(|_| has_work);
+        seen = now;
     }
 }

@@ -30,7 +30,7 @@ impl fmt::Display for Rank {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Origin {
     /// How the package arrived: `install`, `import`, `fetch`, or `upload` for a zip that another user's wrapper sent.
     pub kind: String,
@@ -68,20 +68,7 @@ pub struct Origin {
 
 impl Origin {
     pub fn new(kind: &str, source: impl Into<String>) -> Self {
-        let (kind, source) = (kind.to_owned(), source.into());
-        Self {
-            kind,
-            source,
-            signing_key: None,
-            uids: BTreeSet::new(),
-            installers: BTreeSet::new(),
-            zip_ids: BTreeMap::new(),
-            is_private: false,
-            uid: None,
-            rank: None,
-            is_checked: false,
-            is_from_guest: false,
-        }
+        Self { kind: kind.to_owned(), source: source.into(), ..Self::default() }
     }
 
     /// Whether the store's owner fetched the package from its source.

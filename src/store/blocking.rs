@@ -6,7 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::{Cause, Context, Generation, Store, StoreError, StoreLock, replace_file};
+use super::{Cause, Generation, Store, StoreError, StoreLock, read_json};
 use crate::package::blocks::{Rule, Rules};
 use crate::package::{Package, PackageId};
 use crate::sys;
@@ -18,9 +18,9 @@ fn copy_path(root: &Path) -> PathBuf {
     sys::files::resolve(root).unwrap_or_else(|_| root.to_owned()).with_added_extension(FILE)
 }
 
-fn write_copy(path: &Path, bytes: &[u8]) -> io::Result<()> {
+fn write_copy(path: &Path, rules: &[Rule]) -> io::Result<()> {
     let mut file = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path))?;
-    file.write_all(bytes).and_then(|()| file.as_file().sync_all())?;
+    file.write_all(&serde_json::to_vec(rules)?).and_then(|()| file.as_file().sync_all())?;
     Ok(file.persist(path).map(drop)?)
 }
 
@@ -33,12 +33,7 @@ impl Store {
         if path.try_exists().is_ok_and(|exists| !exists) {
             path = Some(copy_path(root)).filter(is_own).unwrap_or(path);
         }
-        match std::fs::read(&path).context("read", &path) {
-            Err(error) if error.is_not_found() => Ok(Vec::new()),
-            bytes => {
-                serde_json::from_slice(&bytes?).map_err(|error| StoreError::Damaged { path, cause: error.to_string() })
-            }
-        }
+        read_json(path)
     }
 
     /// Returns the store's own rules, together with the block files' rules that were passed to [`Self::obey`].
@@ -62,13 +57,11 @@ impl Store {
         let lock: StoreLock = self.lock()?;
         let mut rules: Vec<Rule> = Self::rules_at(&self.root)?;
         let outcome: T = change(&mut rules);
-        let path: PathBuf = self.root.join(FILE);
-        let bytes: Vec<u8> = serde_json::to_vec(&rules).map_err(io::Error::from).context("write", &path)?;
-        self.with_reserve(&lock, || replace_file(&lock, &path, &bytes))?;
+        self.write_json(&lock, FILE, &rules)?;
         let copy: PathBuf = copy_path(&self.root);
         // An outdated copy must not stay if the new one cannot be written.
         let _there_may_be_none = std::fs::remove_file(&copy);
-        if let Some(Err(error)) = (!rules.is_empty()).then(|| write_copy(&copy, &bytes)) {
+        if let Some(Err(error)) = (!rules.is_empty()).then(|| write_copy(&copy, &rules)) {
             tracing::warn!(
                 "cannot write {}: {error}; the rules will go if the store is deleted, unless they are in a block file too",
                 copy.display()

@@ -184,16 +184,13 @@ impl Store {
         let damage: Option<String> = self.copy_of(&package.id).map(|_| damage);
 
         let staged = self.staging().staged_directory()?;
-        make_directories(package, staged.path()).context("write", staged.path())?;
-        faults
-            .files
-            .iter()
-            .try_for_each(|file| self.write_read_only(package, file, &staged.path().join(&file.path)))?;
+        make_directories(package, &staged.path).context("write", &staged.path)?;
+        faults.files.iter().try_for_each(|file| self.write_read_only(package, file, &&staged.path.join(&file.path)))?;
         let lock: StoreLock = self.lock()?;
         // Place the copy only if its package is still current: a withdrawal has already deleted its copies.
         if self.advance(known)?.packages.get(&package.id).is_some_and(|current| current.h1 == package.h1) {
             let target: PathBuf = self.copy_path(&package.id);
-            self.place(&lock, package, &faults, staged.path()).context("write", &target)?;
+            self.place(&lock, package, &faults, &staged.path).context("write", &target)?;
         }
         Ok(damage)
     }
@@ -243,7 +240,7 @@ impl Store {
     /// Deletes copies, each in one rename unless the disk is too full for that. What is running keeps its bytes.
     pub(super) fn delete_copies(&self, lock: &StoreLock, ids: &[PackageId]) {
         for path in ids.iter().filter_map(|id| self.copy_of(id)) {
-            let _ = self.staging().staged_directory().map(|staged| std::fs::rename(&path, staged.path()));
+            let _ = self.staging().staged_directory().map(|staged| std::fs::rename(&path, &staged.path));
             if let Err(error) = delete(&path) {
                 tracing::warn!("cannot delete {}: {error}; delete it by hand", path.display());
             }

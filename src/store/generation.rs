@@ -37,7 +37,7 @@ impl Cause {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub(super) struct Manifest {
+pub struct Manifest {
     pub number: u64,
     pub created: Timestamp,
     #[serde(flatten)]
@@ -54,7 +54,7 @@ pub(super) struct Manifest {
     pub parent: Option<String>,
     /// The stamp of the file that this manifest was read from.
     #[serde(skip)]
-    pub stamp: Option<Stamp>,
+    pub(super) stamp: Option<Stamp>,
 }
 
 impl Manifest {
@@ -79,7 +79,6 @@ impl Manifest {
 #[derive(Clone, Debug, Default)]
 pub struct Generation {
     pub number: u64,
-    pub created: Timestamp,
     pub packages: BTreeMap<PackageId, Arc<Package>>,
     /// Manifests since the last one with `kept`.
     chain: usize,
@@ -108,7 +107,7 @@ impl Generation {
             self.packages.extend(added);
         }
         self.size = OnceLock::new();
-        (self.number, self.created) = (manifest.number, manifest.created);
+        self.number = manifest.number;
         (self.id, self.stamp) = (manifest.id, manifest.stamp);
     }
 

@@ -3,21 +3,10 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use jiff::Timestamp;
-
 use super::generation::Manifest;
 use super::{Cause, Context, Generation, Store, StoreError, StoreLock};
 use crate::package::{Package, PackageId};
 use crate::text;
-
-/// The change that one generation made to the one before.
-pub struct Change {
-    pub number: u64,
-    pub created: Timestamp,
-    pub cause: Cause,
-    pub added: Vec<Arc<Package>>,
-    pub removed: Vec<PackageId>,
-}
 
 impl Store {
     /// The numbers of the manifests on the disk, in order. Those above `current` are garbage.
@@ -31,14 +20,9 @@ impl Store {
     }
 
     /// At most `limit` changes, the latest first.
-    pub fn history(&self, limit: usize) -> Result<Vec<Change>, StoreError> {
+    pub fn history(&self, limit: usize) -> Result<Vec<Manifest>, StoreError> {
         let manifests = (1..=self.current_number()?).rev().take(limit).map(|number| self.manifest(number));
-        let left = manifests.take_while(|outcome| !outcome.as_ref().is_err_and(StoreError::is_not_found));
-        left.map(|manifest| {
-            let Manifest { number, created, cause, added, removed, .. } = manifest?;
-            Ok(Change { number, created, cause, added, removed })
-        })
-        .collect()
+        manifests.take_while(|outcome| !outcome.as_ref().is_err_and(StoreError::is_not_found)).collect()
     }
 
     /// Makes a new generation with the packages of an earlier one, by default the one before the

@@ -1,22 +1,16 @@
 //! The packages that nothing may withdraw. Pins are no part of a generation, so a rollback keeps them.
 
 use std::collections::BTreeSet;
-use std::io;
-use std::path::PathBuf;
 
-use super::{Context, Generation, Store, StoreError, StoreLock, replace_file};
+use super::{Generation, Store, StoreError, StoreLock, read_json};
 use crate::package::PackageId;
 use crate::text;
 
+const FILE: &str = "pins.json";
+
 impl Store {
     pub fn pins(&self) -> Result<BTreeSet<PackageId>, StoreError> {
-        let path: PathBuf = self.root.join("pins.json");
-        match std::fs::read(&path).context("read", &path) {
-            Err(error) if error.is_not_found() => Ok(BTreeSet::new()),
-            bytes => {
-                serde_json::from_slice(&bytes?).map_err(|error| StoreError::Damaged { path, cause: error.to_string() })
-            }
-        }
+        read_json(self.root.join(FILE))
     }
 
     /// Lets `change` edit the pins, and saves them. The store's lock is held throughout, so no collection interferes.
@@ -27,9 +21,7 @@ impl Store {
         let lock: StoreLock = self.lock()?;
         let mut pins: BTreeSet<PackageId> = self.pins()?;
         let outcome: T = change(&*self.current()?, &mut pins)?;
-        let path: PathBuf = self.root.join("pins.json");
-        let bytes: Vec<u8> = serde_json::to_vec(&pins).map_err(io::Error::from).context("write", &path)?;
-        self.with_reserve(&lock, || replace_file(&lock, &path, &bytes))?;
+        self.write_json(&lock, FILE, &pins)?;
         Ok(outcome)
     }
 

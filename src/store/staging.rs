@@ -129,14 +129,8 @@ impl Staging {
 
 /// An unused path in staging at which to assemble a directory. Whatever is left there is deleted with the area.
 pub(super) struct StagedDirectory {
-    path: PathBuf,
+    pub path: PathBuf,
     _area: Arc<Area>,
-}
-
-impl StagedDirectory {
-    pub(super) fn path(&self) -> &Path {
-        &self.path
-    }
 }
 
 #[cfg(test)]

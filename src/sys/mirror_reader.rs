@@ -37,7 +37,7 @@ impl Reader {
     /// Starts the child. Fails if it cannot impersonate `pid`, or cannot list the package.
     pub fn start(pid: u32, uid: u32, package: &Path) -> io::Result<Self> {
         let mut command: Command = sys::daemon::program(sys::daemon::THIS_PROGRAM.as_ref());
-        command.args(["read-mirror", "--", &pid.to_string(), &uid.to_string()]).arg(package).env_clear();
+        command.args(["read-mirror", "--", &pid.to_string(), &uid.to_string()]).arg(package);
         let mut child: Child = command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?;
         let pipe: ChildStdout = child.stdout.take().ok_or(io::ErrorKind::BrokenPipe)?;
         let mut reader = Self { child, pipe: BufReader::new(pipe) };

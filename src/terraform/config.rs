@@ -153,7 +153,7 @@ impl Config {
                 "provider_installation" if key != "provider_installation" => {
                     return Err(at(
                         *offset,
-                        "the clients pass provider_installation over unless it is in small letters".to_owned(),
+                        "provider_installation must be lowercase, or the clients ignore it".to_owned(),
                     ));
                 }
                 "provider_installation" if self.methods.is_some() => {

@@ -8,10 +8,10 @@ use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::os::unix::fs::MetadataExt;
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus};
 
-use crate::sys;
 use crate::terraform::config::{self, Client};
 use crate::terraform::programs::is_client_name;
 
@@ -101,8 +101,8 @@ impl Program {
     }
 
     /// Execs `command`. Returns only if the exec fails.
-    pub fn become_it(&self, mut command: Command) -> anyhow::Result<ExitStatus> {
-        Err(self.cannot_run(sys::child::become_command(&mut command)).into())
+    pub fn exec(&self, mut command: Command) -> anyhow::Result<ExitStatus> {
+        Err(self.cannot_run(command.exec()).into())
     }
 
     pub fn cannot_run(&self, error: std::io::Error) -> NotRun {

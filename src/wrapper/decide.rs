@@ -56,14 +56,14 @@ pub struct Inputs {
 #[derive(Debug, PartialEq)]
 pub enum Decision {
     /// The client will fail before it installs anything.
-    BecomeClient,
+    ExecClient,
     StandAside(Reason),
     Assist,
 }
 
 pub fn decide(Inputs { init, has_directory, release, config, hint, faults, .. }: &Inputs) -> Decision {
     if !has_directory {
-        return Decision::BecomeClient;
+        return Decision::ExecClient;
     }
     let trusts_all_hashes: bool = config.methods.iter().flatten().any(|method| method.trusts_all_hashes);
     let reasons: [(bool, Reason); 4] = [
@@ -185,7 +185,7 @@ mod tests {
         let table: [(Change, Decision); 9] = [
             (|_| {}, Decision::Assist),
             (|i| i.hint = Hint::default(), Decision::Assist),
-            (|i| i.has_directory = false, Decision::BecomeClient),
+            (|i| i.has_directory = false, Decision::ExecClient),
             (|i| i.init.has_plugin_dir = true, Decision::StandAside(Reason::PluginDir)),
             (|i| i.init.copies_a_module = true, Decision::StandAside(Reason::FromModule)),
             (|i| i.hint.has_state_store = true, Decision::StandAside(Reason::StateStore)),

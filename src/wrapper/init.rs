@@ -52,7 +52,7 @@ pub fn run(call: &Call<'_>, init: Init) -> Result<Option<ExitStatus>> {
     let inputs: Inputs = read_inputs(call, init, cache.as_ref().err());
     let decision: Decision = decide::decide(&inputs);
     match &decision {
-        Decision::BecomeClient => return Ok(None),
+        Decision::ExecClient => return Ok(None),
         Decision::StandAside(reason) => tracing::warn!("leaving this init to {}: {reason}", call.program.name()),
         Decision::Assist => {}
     }

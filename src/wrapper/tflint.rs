@@ -53,7 +53,7 @@ pub fn run(mut program: Program, arguments: &[OsString], store: Option<&Path>) -
         // Bypass the mount if other users may install (TFLint never rechecks a plugin), or if it hides a project's own.
         let has_guests: bool = live_mount::summary(&mount).is_none_or(|summary| summary.has_guests());
         if !has_guests && !has_own_plugins(directory, is_recursive) {
-            return program.become_it(command);
+            return program.exec(command);
         }
         if !has_guests && is_recursive {
             copy_home(&mount).unwrap_or_else(|error| {
@@ -63,7 +63,7 @@ pub fn run(mut program: Program, arguments: &[OsString], store: Option<&Path>) -
         (named, _) = (None, command.env_remove(TFLINT_VARIABLE));
     }
     if !is_init {
-        return program.become_it(command);
+        return program.exec(command);
     }
     let root: Option<PathBuf> =
         plugin_directory(named, directory, is_recursive).and_then(|root| sys::files::resolve(&root).ok());
@@ -89,7 +89,7 @@ fn init(program: &Program, mut command: Command, root: Option<PathBuf>, store: O
         Ok(private) => private,
         Err(error) => {
             tracing::warn!("leaving this init to {}: cannot write to {}: {error}", program.name(), root.display());
-            return program.become_it(command);
+            return program.exec(command);
         }
     };
     command.env(TFLINT_VARIABLE, private.path());

@@ -288,7 +288,7 @@ fn two_drivers_take_turns_and_keep_the_connection() {
 
 fn bad_settings_fail_at_the_start() {
     prepare_node();
-    for (flag, remedy) in [("--name a:b", "small letters"), ("--install-namespace a,,b", "a namespace's name")] {
+    for (flag, remedy) in [("--name a:b", "lowercase"), ("--install-namespace a,,b", "a namespace's name")] {
         assert_has(&sh(format!("{DRIVER} {flag}")).exits(2).err, &[remedy]);
     }
     sh(DRIVER.replace("dir kubelet", "dir home")).fails(&["no directory /tmp/home/pods", "--root-dir"]);

@@ -34,7 +34,7 @@ pub fn plain_cache() -> Verdict {
         Some((path, setting)) => (
             Level::Warning,
             format!(
-                "{setting} is {}, which the wrapper passes over but a client that misses it would share unsafely; unset it",
+                "{setting} is {}, which the wrapper ignores but a client that misses it would share unsafely; unset it",
                 path.display()
             ),
         ),

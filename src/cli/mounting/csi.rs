@@ -62,7 +62,7 @@ fn driver_name(text: &str) -> Result<String, String> {
         (1..=63).contains(&text.len()) && text.chars().all(is_allowed) && text.trim_matches(['-', '.']) == text;
     is_valid
         .then(|| text.to_owned())
-        .ok_or_else(|| "give up to 63 small letters and digits, with `-` or `.` between them".to_owned())
+        .ok_or_else(|| "give up to 63 lowercase letters and digits, with `-` or `.` between them".to_owned())
 }
 
 impl Csi {

@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 /// Options to ignore: they are meant for mount(8) or systemd, or are true of every providerfs mount.
-const PASSED_OVER: [&str; 17] = [
+const IGNORED: [&str; 17] = [
     "defaults", "rw", "auto", "noauto", "nofail", "_netdev", "user", "users", "nouser", "owner", "group", "nosuid",
     "nodev", "exec", "noatime", "relatime", "async",
 ];
@@ -18,7 +18,7 @@ pub struct Fstab {
     /// Check the options, and mount nothing
     #[arg(short)]
     pub fake: bool,
-    /// Pass over unknown options
+    /// Ignore unknown options
     #[arg(short)]
     sloppy: bool,
     #[arg(short)]
@@ -39,7 +39,7 @@ impl Fstab {
                 option.split_once('=').map_or((option, None), |(name, value)| (name, Some(value)));
             let flag: String = if name == "ro" { "read-only".to_owned() } else { name.replace('_', "-") };
             match value {
-                _ if PASSED_OVER.contains(&name) || name == "comment" || name.to_lowercase().starts_with("x-") => {}
+                _ if IGNORED.contains(&name) || name == "comment" || name.to_lowercase().starts_with("x-") => {}
                 _ if name == "noexec" => {
                     return Err("providers cannot run from a noexec mount; add the option exec".to_owned());
                 }

@@ -30,7 +30,8 @@ pub enum Record {
         uid: Option<u32>,
         request: Option<RequestId>,
         /// The file was opened by an exec.
-        is_start: bool,
+        #[serde(rename = "is_start")]
+        is_exec: bool,
     },
     /// A thread that was answered `ESTALE`, and a directory that its retry has reached or is heading for.
     Stale {

@@ -3,7 +3,7 @@
 use std::io::{Read, Seek, SeekFrom};
 use std::sync::Arc;
 
-use super::installing::{lane_to_complete, publish};
+use super::installing::{publish, queue_to_complete};
 use super::locking::unlock;
 use crate::fs::blobs::Blobs;
 use crate::fs::error::{BAD_HANDLE, FsError, Reason};
@@ -88,7 +88,7 @@ fn close_writer(request: &Request, install: &Install, writer: &Writer) -> Result
         install.draft().close(writer);
         return Ok(());
     }
-    let queue: Queue = if install.id.is_provider() { Queue::Process } else { lane_to_complete(request, install) };
+    let queue: Queue = if install.id.is_provider() { Queue::Process } else { queue_to_complete(request, install) };
     let (blocking, host, thread) = (request.block_in(queue)?, request.parts.host(), request.caller.thread);
     let closer = host.process_of(blocking, thread);
     // A forked child closes what it has inherited, which says nothing about the install.

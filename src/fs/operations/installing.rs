@@ -128,7 +128,7 @@ pub fn path_of(target: &Target) -> String {
 
 /// The queue for a request that may complete this install. A rewrite needs no lock on the store, unless it may change
 /// the package's origin, or the package is withdrawn in that instant.
-pub fn lane_to_complete(request: &Request, install: &Install) -> Queue {
+pub fn queue_to_complete(request: &Request, install: &Install) -> Queue {
     match request.generation.packages.get(&install.id) {
         Some(package) if was_unlisted(request, package) => Queue::Publish,
         Some(package) if package.origin.rank(package.zh.is_some()) >= Rank::Installed => Queue::Install,

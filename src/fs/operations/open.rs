@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::attributes::attributes;
 use super::installing::{
-    Io, OpenFile, lane_to_complete, path_of, publish, record_open_draft, refuse_change, start_file,
+    Io, OpenFile, path_of, publish, queue_to_complete, record_open_draft, refuse_change, start_file,
 };
 use super::locking::open_lock;
 use super::resolve::own_install;
@@ -176,7 +176,7 @@ fn serve(request: &Request, number: InodeNo, file: &PublishedFile, access: Acces
     let backing_id = backing.as_ref().map(|backing| backing.id);
     let handle = request.add_handle(Handle::Blob { blob, _backing: backing }, permit);
     let (uid, request) = (Some(request.caller.uid), Some(request.caller.request));
-    let is_start: bool = access == Access::Run;
+    let is_exec: bool = access == Access::Run;
     // Serve the file even if it cannot be journalled: that fails only after a restart, and a refusal fails now.
     if !parts.handles().record(&Record::File {
         handle,
@@ -185,7 +185,7 @@ fn serve(request: &Request, number: InodeNo, file: &PublishedFile, access: Acces
         file: file.into(),
         uid,
         request,
-        is_start,
+        is_exec,
     }) {
         parts.warn(format!("{path:?} is open but not in the journal, so it will be lost if the server restarts"));
     }
@@ -220,7 +220,7 @@ fn rewrite(request: &Request, number: InodeNo) -> Result<OpenFile, FsError> {
 
 /// Handles an installer's open of its own file for reading. If that completes the install, publishes it first.
 fn read_back(request: &Request, install: &Arc<Install>, path: &str) -> Result<Written, FsError> {
-    let blocking: Blocking = request.block_in(lane_to_complete(request, install))?;
+    let blocking: Blocking = request.block_in(queue_to_complete(request, install))?;
     if !request.is_from(install.pid)? {
         return Err(NOT_FOUND);
     }

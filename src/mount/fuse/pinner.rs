@@ -23,7 +23,6 @@ pub(super) fn ask_to_pin(name: String) {
     let _ = writeln!(io::stdout(), "{}", serde_json::json!(Message { lookup: name }));
 }
 
-#[derive(Clone)]
 pub struct Pinner(SyncSender<String>);
 
 impl Pinner {

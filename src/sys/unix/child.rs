@@ -3,7 +3,7 @@
 use std::io::{self, Read, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
-use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::os::unix::process::ExitStatusExt;
 use std::process::{Child, Command, ExitStatus};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -124,11 +124,6 @@ pub fn exit_like(status: ExitStatus) -> ! {
         let _ = signal_hook::low_level::emulate_default_handler(signal);
     }
     std::process::exit(status.code().unwrap_or(128 + status.signal().unwrap_or(0)))
-}
-
-/// Execs the command. Returns only on failure.
-pub fn become_command(command: &mut Command) -> io::Error {
-    command.exec()
 }
 
 /// Whether whoever started this process has turned the signal off, as `nohup` does.

@@ -34,7 +34,7 @@ fn syntax(table: &Table) {
         table.case("Lines that end in a carriage return alone").config("# Ours\rprovider_installation {\rMIRROR\r}\r");
     old_mac.differs([REGISTRY; 2], [MIRROR; 2]);
     let in_capitals = table.case("`Provider_Installation`").config("Provider_Installation {\n  MIRROR\n}");
-    in_capitals.says(&["small letters"]).differs([REGISTRY; 2], [REFUSED; 2]);
+    in_capitals.says(&["lowercase"]).differs([REGISTRY; 2], [REFUSED; 2]);
 }
 
 fn methods(table: &Table) {

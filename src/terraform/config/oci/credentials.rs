@@ -129,7 +129,7 @@ impl OciCredentials {
                     return Err(format!("cannot read {}: {error}; fix docker_style_config_files", path.display()));
                 }
                 (Err(error), None) if error.kind() == io::ErrorKind::NotFound => {}
-                (Err(error), None) => tracing::warn!("passing over the logins in {}: {error}", path.display()),
+                (Err(error), None) => tracing::warn!("ignoring the logins in {}: {error}", path.display()),
             }
         }
         let covers = |(prefix, _): &Rule| {
