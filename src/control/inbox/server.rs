@@ -59,6 +59,8 @@ struct State {
     claim: Option<StoreClaim>,
     /// The zip being uploaded, and its length so far.
     zip: Option<(BlobWriter, u64)>,
+    /// Why the zip was dropped. The kernel reports a write that failed halfway as a short one, and only the next gets the error.
+    write_error: Option<i32>,
     unpacked: Option<Candidate>,
 }
 
@@ -115,7 +117,7 @@ impl Session {
         if offset == ZIP_OFFSET {
             state.zip = Some((self.inbox.staging.writer().map_err(errno)?, 0));
         }
-        let (mut writer, length) = state.zip.take().ok_or(libc::EINVAL)?;
+        let (mut writer, length) = state.zip.take().ok_or(state.write_error.unwrap_or(libc::EINVAL))?;
         let new_length: u64 = length + bytes.len() as u64;
         if offset != ZIP_OFFSET + length {
             return Err(libc::EINVAL);
@@ -123,7 +125,7 @@ impl Session {
         if new_length > MAX_ZIP_SIZE {
             return Err(libc::EFBIG);
         }
-        writer.write(bytes).map_err(errno)?;
+        writer.write(bytes).map_err(|error| *state.write_error.insert(errno(error)))?;
         state.zip = Some((writer, new_length));
         Ok(())
     }
