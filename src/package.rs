@@ -17,7 +17,7 @@ use serde::{Deserialize, Serialize};
 use digest::Digest;
 use executable::ReadAt;
 
-pub use id::{PACKAGE_DEPTH, PackageId, RULESET_PREFIX, split_path};
+pub use id::{Kind, PACKAGE_DEPTH, PackageId, RULESET_PREFIX, split_path};
 pub use origin::{OWNER, Origin, Rank, Voucher};
 pub use selector::Selector;
 pub use tree::{
@@ -78,7 +78,7 @@ impl Package {
     /// Checks that the paths stay inside the package and the size is within the limit. Call it on any read from disk.
     pub fn check_shape(&self) -> Result<(), Flaw> {
         let paths = self.files.iter().map(|file| &file.path).chain(&self.directories);
-        let is_clean = |path: &String| match self.id.is_provider() {
+        let is_clean = |path: &String| match self.id.is_directory() {
             true => path.split('/').all(|name| !matches!(name, "" | "." | "..")) && !path.contains('\0'),
             false => path.is_empty(),
         };
@@ -107,7 +107,7 @@ impl Package {
     }
 
     pub fn has_directory(&self, path: &str) -> bool {
-        if path.is_empty() { self.id.is_provider() } else { self.directories.contains(path) }
+        if path.is_empty() { self.id.is_directory() } else { self.directories.contains(path) }
     }
 
     /// The file that the client will run.
@@ -128,7 +128,7 @@ impl Package {
             Err(flaw) => return Ok(Err(flaw)),
         };
         // An empty plugin is truncated: TFLint creates the file before it writes, and would count it as installed.
-        let least: u64 = u64::from(!self.id.is_provider());
+        let least: u64 = u64::from(!self.id.is_directory());
         let declared: u64 = executable::declared_length(read_at, file.size)?.max(least);
         let name: String = self.id.file_name(&file.path).to_owned();
         Ok(if declared > file.size { Err(Flaw::Truncated { name, size: file.size, declared }) } else { Ok(()) })

@@ -5,7 +5,8 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use crate::package::{PackageId, split_path};
+use crate::package::{PACKAGE_DEPTH, PackageId, RULESET_PREFIX, split_path};
+use crate::store::Store;
 use crate::sys::mounts::MountEntry;
 use crate::sys::process::Process;
 
@@ -27,8 +28,9 @@ fn package_at(path: &Path) -> Option<PackageId> {
 
 /// Returns the package whose shared copy holds `path`. With no `store`, a copy in any store counts.
 fn copied_package(path: &Path, store: Option<&Path>) -> Option<PackageId> {
-    let is_store = |root: &Path| store.map_or_else(|| root.join("leases").exists(), |store| store == root);
-    let copies: &Path = path.ancestors().find(|one| one.ends_with("copies") && one.parent().is_some_and(is_store))?;
+    let is_store = |root: &&Path| store.map_or_else(|| Store::id_at(root).is_some(), |store| store == *root);
+    let mut roots = path.ancestors().filter(|root| path.starts_with(Store::copies_at(root)));
+    let copies: PathBuf = Store::copies_at(roots.find(is_store)?);
     package_at(path.strip_prefix(copies).ok()?)
 }
 
@@ -38,7 +40,9 @@ pub fn find(store: Option<&Path>) -> Vec<PluginUser> {
     for process in Process::all() {
         let mut held: Vec<PathBuf> = process.holds();
         // Skip paths that cannot be a plugin's, since reading every process's mounts would be slow on a busy node.
-        held.retain(|path| path.components().count() > 5 || path.to_string_lossy().contains("tflint-ruleset-"));
+        held.retain(|path| {
+            path.components().count() > PACKAGE_DEPTH || path.to_string_lossy().contains(RULESET_PREFIX)
+        });
         if held.is_empty() {
             continue;
         }

@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use super::output;
 use super::places::StorePlace;
-use crate::package::{Origin, Package, PackageId, Rank, Selector};
+use crate::package::{Kind, Origin, Package, PackageId, Rank, Selector};
 use crate::store::{Generation, Leases, Store};
 use crate::text;
 
@@ -47,7 +47,10 @@ struct Row<'a> {
 impl<'a> Row<'a> {
     fn new(store: &Store, package: &'a Package, open: bool, pinned: bool) -> Self {
         Self {
-            kind: if package.id.is_provider() { "provider" } else { "tflint-plugin" },
+            kind: match package.id.kind() {
+                Kind::Provider => "provider",
+                Kind::TflintPlugin => "tflint-plugin",
+            },
             address: package.id.address(),
             version: package.id.version(),
             platform: package.id.platform(),

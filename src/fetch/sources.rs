@@ -2,6 +2,10 @@
 //!
 //! The versions are those of every method that covers the provider, and a package comes from the
 //! first method that has it. Any failure but "not found" is final.
+//!
+//! A configured method has a `Location`. For one provider that becomes a `Site`, and connecting to a site gives an
+//! `Endpoint`, which speaks its protocol. The answer is a `Found`, whose `Place` is a remote `Offer` or a local package.
+//! `import` calls such a package a `Source`.
 
 use std::collections::{BTreeSet, HashMap};
 use std::hash::Hash;
@@ -155,7 +159,7 @@ impl Sources {
         Ok(Stock { versions: self.versions.get((site.clone(), address.clone()), listing)?, site })
     }
 
-    /// Whether only registries and network mirrors can supply the provider. This makes no request.
+    /// Whether no local directory can supply the provider. This makes no request.
     pub fn is_remote(&self, address: &Address) -> bool {
         let is_remote = |location: &Location| match location {
             Location::Directory(_) => self.stock(location, address).is_ok_and(|stock| stock.versions.is_none()),

@@ -80,7 +80,7 @@ fn directories_of(generation: &Generation) -> HashSet<String> {
 
 fn add_package<'a>(directories: &mut HashSet<String>, id: &PackageId, inner: impl IntoIterator<Item = &'a String>) {
     let path: &str = id.path();
-    directories.extend(ancestors(path).chain(id.is_provider().then_some(path)).map(str::to_owned));
+    directories.extend(ancestors(path).chain(id.is_directory().then_some(path)).map(str::to_owned));
     directories.extend(inner.into_iter().map(|inner| package::join(path, inner)));
 }
 

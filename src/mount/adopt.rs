@@ -5,6 +5,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 
 use super::{MountPoint, originals};
+use crate::package::Kind;
 use crate::package::blocks::Rules;
 use crate::store::import::{self, ImportError, Mode, Source};
 use crate::store::{Adoptions, Cause, CutInstalls, Outcome, Store};
@@ -62,7 +63,7 @@ fn leave_out_cut_installs(store: &Store, point: &MountPoint, found: &mut Vec<Sou
 pub fn adopt_plugins(store: &Store, directory: &Path, is_shared: bool, progress: &dyn Progress) -> Result<()> {
     let mut found: Vec<Source> = import::scan_cache(directory)?;
     found.retain(|source| {
-        !source.id.is_provider() && (!is_shared || sys::files::is_public(&source.path, Path::new("/")))
+        source.id.kind() == Kind::TflintPlugin && (!is_shared || sys::files::is_public(&source.path, Path::new("/")))
     });
     let added: usize = import_once(store, directory, Path::new("/"), found, progress)?;
     if added > 0 {

@@ -9,6 +9,7 @@ use super::handover::Handover;
 use super::handover::offers::{self, HOLDER, SUPERVISOR};
 use super::listener::Listener;
 use super::{MountPoint, State};
+use crate::store::Sockets;
 use crate::sys;
 use crate::sys::mounts::{MountEntry, TableWatch};
 use crate::text::units;
@@ -120,7 +121,7 @@ impl Holder {
     fn take(&self) -> Result<Option<Held>> {
         let Some(entry) = &self.entry else { return Ok(None) };
         anyhow::ensure!(
-            entry.source.join("mounts").read_dir().is_ok(),
+            Sockets::are_in_reach(&entry.source),
             "its store {} is out of reach; give this process the store at that path, and the store's owner as its user",
             entry.source.display()
         );

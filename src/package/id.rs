@@ -25,6 +25,13 @@ pub const PACKAGE_DEPTH: usize = 5;
 #[serde(try_from = "String")]
 pub struct PackageId(Arc<str>);
 
+/// Providers and TFLint's plugins also differ in how an install completes: see `fs/install/draft.rs`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Provider,
+    TflintPlugin,
+}
+
 /// Splits a path under the cache root into the package's own path and the path inside the package. Returns `None` for a
 /// directory above the packages.
 pub fn split_path(path: &str) -> Option<(&str, &str)> {
@@ -47,8 +54,20 @@ impl PackageId {
         self.0.rsplit('/').next().unwrap_or_default()
     }
 
+    pub fn kind(&self) -> Kind {
+        if self.last().starts_with(RULESET_PREFIX) { Kind::TflintPlugin } else { Kind::Provider }
+    }
+
     pub fn is_provider(&self) -> bool {
-        !self.last().starts_with(RULESET_PREFIX)
+        self.kind() == Kind::Provider
+    }
+
+    /// Whether the package is a directory of files, and not one file.
+    pub fn is_directory(&self) -> bool {
+        match self.kind() {
+            Kind::Provider => true,
+            Kind::TflintPlugin => false,
+        }
     }
 
     /// `HOST/NAMESPACE/TYPE`, a plugin's `HOST/OWNER/REPO`, or a hand-installed plugin's file name.
@@ -84,7 +103,7 @@ impl PackageId {
 
     /// Whether the client would run a file at this path inside the package.
     pub fn is_executable(&self, path: &str) -> bool {
-        if !self.is_provider() {
+        if !self.is_directory() {
             return path.is_empty();
         }
         let suffix: Option<&str> = path.strip_prefix(&self.executable_name());

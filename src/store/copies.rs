@@ -79,7 +79,11 @@ fn delete(path: &Path) -> io::Result<()> {
 impl Store {
     /// The directory of the shared copies, which is laid out as a plugin cache.
     pub fn copies_directory(&self) -> PathBuf {
-        self.root.join("copies")
+        Self::copies_at(&self.root)
+    }
+
+    pub fn copies_at(root: &Path) -> PathBuf {
+        root.join("copies")
     }
 
     fn copy_path(&self, id: &PackageId) -> PathBuf {

@@ -132,7 +132,7 @@ impl<'a> Export<'a> {
 
     fn copy(&self, package: &Package, draft: &Path, progress: &dyn Progress) -> Result<()> {
         let task = progress.begin(&package.id.to_string(), package.size());
-        let own = package.id.is_provider().then(|| draft.to_owned()).into_iter();
+        let own = package.id.is_directory().then(|| draft.to_owned()).into_iter();
         let directories: Vec<PathBuf> = own.chain(package.directories.iter().map(|path| draft.join(path))).collect();
         directories.iter().try_for_each(std::fs::create_dir_all)?;
         for entry in &package.files {

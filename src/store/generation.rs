@@ -163,7 +163,7 @@ impl Generation {
                 Some((name, true))
             } else {
                 from = Bound::Excluded(id.path().to_owned());
-                Some((rest, id.is_provider()))
+                Some((rest, id.is_directory()))
             }
         })
     }

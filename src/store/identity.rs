@@ -26,6 +26,10 @@ pub(super) fn id_of(file: &Metadata) -> String {
 }
 
 impl Store {
+    pub fn is_at(root: &Path) -> bool {
+        root.join("format").exists()
+    }
+
     /// Returns the id of the store at `root`, or `None` if there is no store that this process may look at.
     pub fn id_at(root: &Path) -> Option<String> {
         root.join("leases").metadata().ok().as_ref().map(id_of)

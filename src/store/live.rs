@@ -35,6 +35,10 @@ pub struct Socket {
 }
 
 impl Sockets {
+    pub fn are_in_reach(store: &Path) -> bool {
+        Self::notify_sockets(store).directory.read_dir().is_ok()
+    }
+
     pub fn notify_sockets(store: &Path) -> Self {
         Self { directory: store.join("mounts"), suffix: ".sock".to_owned() }
     }

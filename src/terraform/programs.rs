@@ -1,4 +1,5 @@
 //! The names under which the clients are installed. The wrapper, the mount and `doctor` all go by this one list.
+//! The mount lets any program install whose name starts with one, unless `PLUGINS` in `fs/client/policy.rs` excludes it.
 
 use std::ffi::OsStr;
 

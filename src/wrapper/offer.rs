@@ -158,11 +158,15 @@ impl Offerer<'_> {
             locked.iter().copied().zip(parallel::map(&locked, ask)).collect();
         let failures: Vec<(&Wanted, FetchError)> =
             answers.into_iter().filter_map(|(one, answer)| Some((one, answer.err()?))).collect();
-        // A locked provider that the hint lacks may be left over from a closed registry. Its failure counts only if all
-        // fail and going offline is harmless: `-plugin-dir` cuts off every source, which is fine for a lone mirror.
+        // Say that a remote module has moved from `old.example/a` to `new.example/a`, and the old registry has closed. The lock
+        // file still has the old provider, but the client will drop it and pass. `-plugin-dir` would cut it off from the new
+        // registry. So a provider that the `.tf` files do not name counts only if going offline loses no working source.
+        let is_only_source = |method: &Method| match method.location {
+            Location::Network(_) | Location::Oci(_) => true,
+            Location::Direct | Location::Directory(_) | Location::Faulty(_) => false,
+        };
         let methods: &[Method] = self.inputs.config.methods.as_deref().unwrap_or_default();
-        let is_harmless: bool =
-            way == Offline::Mirror || matches!(methods, [Method { location: Location::Network(_), .. }]);
+        let is_harmless: bool = way == Offline::Mirror || matches!(methods, [method] if is_only_source(method));
         let matters: bool = (is_harmless && failures.len() == locked.len())
             || failures.iter().any(|(wanted, _)| named.contains(&&wanted.address));
         !failures.is_empty() && matters && failures.iter().all(|(_, failure)| failure.is_outage())

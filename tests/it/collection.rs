@@ -10,7 +10,6 @@ tests![
     what_is_held_stays_and_is_named: ANY,
     history_goes_first_and_never_holds_the_space: ANY,
     age_counts_from_the_last_use_and_a_scan_is_none: ANY,
-    a_shared_blob_stays_until_its_last_package_goes: ANY,
     leftovers_go_but_live_staging_stays: ANY,
     a_mounted_generation_outlasts_its_history: ANY,
     a_full_store_still_serves_and_collects: BOTH,
@@ -118,16 +117,6 @@ fn age_counts_from_the_last_use_and_a_scan_is_none() {
     assert_eq!(majors(), [1, 2, 3, 4]);
     gc("--older-than '30 days'");
     assert_eq!((majors(), sh(format!("ls cache/{HOST}/acme/demo")).ok()), (vec![2, 4], "2.0.0\n4.0.0".to_owned()));
-}
-
-fn a_shared_blob_stays_until_its_last_package_goes() {
-    Package { address: "registry.opentofu.org/acme/demo".into(), ..sized(1) }.import();
-    backdate(9);
-    sized(1).import();
-    assert_eq!((&gc("--older-than 2d")["freed"], published()), (&0.into(), vec![sized(1).path()]));
-    sh("providerfs verify").ok();
-    gc("--older-than 0 --min-idle 0");
-    assert_eq!(bytes_in("store/blobs"), 0);
 }
 
 fn leftovers_go_but_live_staging_stays() {

@@ -130,7 +130,8 @@ pub fn credentials(point: &Path) -> Option<Verdict> {
     let has_login = |config: Config| {
         let is_closed = |location: &Location| match location {
             Location::Network(url) => Mirror::new(&config, url).is_ok_and(|mirror| mirror.has_credentials()),
-            _ => false,
+            // An OCI registry asks for its login only later, and the private store then shows it.
+            Location::Oci(_) | Location::Direct | Location::Directory(_) | Location::Faulty(_) => false,
         };
         config.methods.iter().flatten().any(|method| is_closed(&method.location))
     };

@@ -52,7 +52,7 @@ pub fn disk(store: &Path) -> Verdict {
 }
 
 pub fn packages(path: &Path) -> Vec<Verdict> {
-    if !path.join("format").exists() {
+    if !Store::is_at(path) {
         return vec![fine("there is no store here that this user can read")];
     }
     let (generation, store) = match Store::open(path).and_then(|store| Ok((store.current()?, store))) {

@@ -113,7 +113,7 @@ fn names_above_packages(
         if child != package {
             names.insert(name.to_owned(), true);
         } else if in_install(Arc::clone(install), package, "").is_some() {
-            names.insert(name.to_owned(), install.id.is_provider());
+            names.insert(name.to_owned(), install.id.is_directory());
         } else {
             names.remove(name);
         }

@@ -49,7 +49,7 @@ pub fn begin<'a>(request: &Request, path: &'a str, is_file: bool) -> Result<(Arc
     let place = in_package(path).ok_or_else(|| Reason::misplaced(path).at(path))?;
     let id: PackageId = place.package.parse().map_err(|_| Reason::NotAPackage.at(path))?;
     // A provider is a directory, and a TFLint plugin is a file under a version.
-    let fits = if id.is_provider() { !(is_file && place.inner.is_empty()) } else { is_file && id.version().is_some() };
+    let fits = if id.is_directory() { !(is_file && place.inner.is_empty()) } else { is_file && id.version().is_some() };
     if !fits {
         return Err(Reason::NotAPackage.at(path));
     }

@@ -48,7 +48,7 @@ pub fn in_generation(request: &Request, generation: &Generation, path: &str) -> 
     match in_package(path) {
         Some(InPackage { package, inner }) => {
             let package: &Arc<Package> = generation.packages.get(package)?;
-            let is_shown: bool = !is_secret(request, package) || (inner.is_empty() && package.id.is_provider());
+            let is_shown: bool = !is_secret(request, package) || (inner.is_empty() && package.id.is_directory());
             in_published(package, path, inner).filter(|_| is_shown)
         }
         None => is_published(generation, path).then(|| Target::Directory(path.into())),
@@ -66,7 +66,7 @@ pub fn in_install(install: Arc<Install>, path: &str, inner: &str) -> Option<Targ
         Phase::Hidden => None,
         Phase::Published { package, .. } => in_published(package, path, inner),
         _ if draft.tree().files.contains_key(inner) => Some(Target::Draft(Arc::clone(&install), inner.to_owned())),
-        _ if inner.is_empty() => install.id.is_provider().then(|| Target::Directory(path.into())),
+        _ if inner.is_empty() => install.id.is_directory().then(|| Target::Directory(path.into())),
         _ => draft.tree().directories.contains(inner).then(|| Target::Directory(path.into())),
     }
 }

@@ -13,7 +13,8 @@ use crate::package::digest::Digest;
 use crate::package::{Package, PackageId};
 use crate::store::{Generation, Leases, Store, StoreError};
 
-/// Why a package or a blob may not be collected.
+/// Why a package or a blob may not be collected. In `collect.rs`, `shortfall` words each of these, and the collection checks
+/// `Open` and `Recent` once more after it has withdrawn its packages.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Hold {
@@ -55,6 +56,7 @@ impl CollectionPlan {
         }
     }
 
+    /// The rules that make something go. They judge both current packages and the blobs that only history has.
     fn must_go(&self, idle: Duration, limits: &Limits) -> bool {
         limits.max_size.is_some_and(|most| self.size > most) || limits.older_than.is_some_and(|most| idle > most)
     }
@@ -126,7 +128,7 @@ impl Store {
         packages.sort_by_key(|(idle, _)| std::cmp::Reverse(*idle));
         for (idle, package) in packages {
             if !plan.must_go(idle, limits) {
-                break;
+                continue;
             }
             let mut is_open: bool = running.contains(&package.id) || leases.runs(package)?;
             for file in package.files.iter().filter(|file| users.get(&file.blob) == Some(&1)) {
@@ -180,5 +182,52 @@ impl Store {
             blobs.into_iter().map(|blob| (left_at.get(&blob).map_or(Duration::MAX, age), blob)).collect();
         aged.sort_unstable_by(|a, b| b.cmp(a));
         aged
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::package::{FileEntry, Origin};
+    use crate::store::{Candidate, Cause, Existing};
+
+    /// Publishes a package of one file, which was added so many days ago.
+    fn add(store: &Store, name: &str, days: u64, bytes: &[u8]) {
+        let mut writer = store.staging().writer().unwrap();
+        writer.write(bytes).unwrap();
+        let files = vec![FileEntry { path: "a".into(), size: 10, blob: Digest::of(bytes), executable: true }];
+        let id = format!("h/n/{name}/1.0.0/a_b").parse().unwrap();
+        let added = Timestamp::now() - Duration::from_hours(24 * days);
+        let package = Arc::new(Package { added, ..Package::new(id, files, BTreeSet::new(), Origin::default()) });
+        let candidates = [Candidate { package, blobs: vec![writer.finish().unwrap()] }];
+        store.publish(&Arc::default(), &candidates, Existing::Keep, Cause::command("")).unwrap();
+    }
+
+    #[test]
+    fn what_goes() {
+        let scratch = tempfile::tempdir().unwrap();
+        let store = Store::open(scratch.path()).unwrap();
+        // `a` and `c` share a blob, and only history has `e`'s. That makes four blobs of 10 bytes.
+        for (name, days, byte) in [("a", 9, 1), ("b", 7, 2), ("c", 5, 1), ("d", 0, 3), ("e", 0, 4)] {
+            add(&store, name, days, &[byte; 10]);
+        }
+        let last = |all: &Generation| Ok::<_, StoreError>(all.packages.values().last().cloned().into_iter().collect());
+        let (base, _) = store.withdraw(Cause::command(""), last).unwrap();
+        let size = |bytes| Limits::of_size(bytes, None);
+        let table = [
+            (size(40), "", 0),
+            (size(30), "", 1),
+            (size(20), "ab", 2),
+            (size(0), "abc", 3),
+            (Limits { min_idle: Duration::ZERO, ..size(0) }, "abcd", 4),
+            (Limits { locked: ["h/n/c@1.0.0".to_owned()].into(), ..size(0) }, "ab", 2),
+            (Limits { older_than: Some(Duration::from_hours(24 * 8)), ..size(40) }, "a", 0),
+            (Limits { generations: 1, ..size(40) }, "", 1),
+        ];
+        for (row, (limits, withdrawn, blobs)) in table.into_iter().enumerate() {
+            let plan = store.plan(&base, &store.leases().unwrap(), &limits).unwrap();
+            let names: String = plan.withdrawn.iter().map(|package| &package.id.address()[4..]).collect();
+            assert_eq!((names.as_str(), plan.blobs.len()), (withdrawn, blobs), "row {row}");
+        }
     }
 }

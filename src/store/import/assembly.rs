@@ -56,7 +56,7 @@ impl<'a> Assembly<'a> {
 
     /// Checks a file's name and place, so that a bad one is refused before any bytes are read.
     pub fn reserve_file(&mut self, path: &str) -> Result<(), Flaw> {
-        if path.is_empty() && self.id.is_provider() {
+        if path.is_empty() && self.id.is_directory() {
             return Err(Flaw::FileAndDirectory(".".to_owned()));
         }
         self.tree.add_file(path, None)

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use super::{Form, ImportError, Source};
-use crate::package::{PackageId, RULESET_PREFIX};
+use crate::package::{PACKAGE_DEPTH, PackageId, RULESET_PREFIX};
 use crate::sys;
 use crate::terraform::address::{Address, Invalid, Platform, Version};
 
@@ -65,7 +65,7 @@ fn classify(trail: &[String]) -> Option<(PackageId, Form)> {
 
 fn walk(path: &Path, trail: &mut Vec<String>, found: &mut BTreeMap<PackageId, Source>) -> Result<(), ImportError> {
     if let Some((id, form)) = classify(trail) {
-        let wants_directory: bool = id.is_provider() && form == Form::Unpacked;
+        let wants_directory: bool = id.is_directory() && form == Form::Unpacked;
         // Keep a dangling link, so that the import can warn of it.
         let fits: bool = !path.exists() || path.is_dir() == wants_directory;
         // As for the clients, the unpacked form wins over a zip.
@@ -78,7 +78,7 @@ fn walk(path: &Path, trail: &mut Vec<String>, found: &mut BTreeMap<PackageId, So
         }
         return Ok(());
     }
-    if trail.len() >= 5 || !path.is_dir() {
+    if trail.len() >= PACKAGE_DEPTH || !path.is_dir() {
         return Ok(());
     }
     let entries = path
@@ -128,7 +128,7 @@ fn scan_anywhere(path: &Path) -> Result<Vec<Source>, ImportError> {
     }
     .map_err(ImportError::reading(path))?;
     let names: Vec<String> = absolute.iter().skip(1).map(|name| name.to_string_lossy().into_owned()).collect();
-    for depth in 0..=names.len().min(5) {
+    for depth in 0..=names.len().min(PACKAGE_DEPTH) {
         let trail: Vec<String> = names.iter().skip(names.len() - depth).cloned().collect();
         // Almost any directory name is a valid host name, so insist on one that looks like a host.
         if trail.first().is_none_or(|host| host.contains(['.', ':']) || host == "localhost") {
