@@ -69,7 +69,7 @@ use crate::control::status::Status;
 use crate::store::{Generation, Store, StoreError};
 
 pub use client::Policy;
-pub use dispatch::{Operation, Reply, Work, WorkOn};
+pub use dispatch::{Operation, Reply, Work};
 pub use error::FsError;
 pub use handle::Listing;
 pub use host::{Blocking, Host, Kernel, Linux};
@@ -114,18 +114,6 @@ impl Fs {
     /// Carries out one of the [`operations`], and passes its result to `reply`, perhaps later and on another thread.
     pub fn run<T: 'static>(&self, caller: Caller, operation: Operation, work: impl Work<T>, reply: impl Reply<T>) {
         self.dispatcher.run(caller, operation, work, reply);
-    }
-
-    /// Like [`Self::run`], with a borrowed argument that is copied only if the operation moves to a worker.
-    pub fn run_on<A: ToOwned<Owned: Send + 'static> + ?Sized, T: 'static>(
-        &self,
-        caller: Caller,
-        operation: Operation,
-        argument: &A,
-        work: impl WorkOn<A, T>,
-        reply: impl Reply<T>,
-    ) {
-        self.dispatcher.run_on(caller, operation, argument, work, reply);
     }
 
     /// Takes an `fcntl` lock. A caller that must wait is put in a queue, and holds no thread.

@@ -40,18 +40,11 @@ impl OpenBlob {
     }
 }
 
-#[derive(Clone)]
-struct Descriptor {
-    file: Arc<File>,
-    /// The blob's link count when it was opened. `None` if that was zero or unknown.
-    links: Option<u32>,
-}
-
 pub struct Blobs {
     host: Arc<dyn Host>,
     store: Store,
     leases: Arc<Leases>,
-    descriptors: Mutex<LruCache<Digest, Descriptor>>,
+    descriptors: Mutex<LruCache<Digest, Arc<File>>>,
     spares: Mutex<HashMap<Digest, Weak<File>>>,
     uses: Mutex<LruCache<(PackageId, Option<User>), Instant>>,
     /// The blobs that the server has read, each with its size and whether that was since the last sweep.
@@ -71,22 +64,9 @@ impl Blobs {
 
     pub fn open(&self, blocking: Blocking, file: &PublishedFile) -> Result<(OpenBlob, Arc<File>), Reason> {
         let lease: Lease = self.leases.hold_blob(file.entry.blob)?;
-        Ok(self.opened(file, lease, self.open_descriptor(blocking, file)?))
-    }
-
-    /// Like [`Self::open`], but only if the blob's descriptor is cached. Safe on a request thread, because taking a
-    /// lease needs no disk.
-    pub fn open_from_memory(&self, file: &PublishedFile) -> Option<(OpenBlob, Arc<File>)> {
-        let Descriptor { file: descriptor, links } = self.descriptors.lock().get(&file.entry.blob).cloned()?;
-        let lease: Lease = self.leases.hold_blob(file.entry.blob).ok()?;
-        // A changed link count means that the blob was deleted or replaced before we got the lease.
-        let is_unchanged: bool = sys::daemon::links_and_size(&descriptor)? == (links?, file.entry.size);
-        is_unchanged.then(|| self.opened(file, lease, descriptor))
-    }
-
-    fn opened(&self, file: &PublishedFile, lease: Lease, descriptor: Arc<File>) -> (OpenBlob, Arc<File>) {
+        let descriptor: Arc<File> = self.open_descriptor(blocking, file)?;
         let spare: Option<Arc<File>> = self.spare_for(file, &descriptor);
-        (OpenBlob { file: file.clone(), lease: Arc::new(lease), is_use: false, spare }, descriptor)
+        Ok((OpenBlob { file: file.clone(), lease: Arc::new(lease), is_use: false, spare }, descriptor))
     }
 
     /// The descriptor that all opens of an executable share. `None` for other files, or if too many are held already.
@@ -114,7 +94,7 @@ impl Blobs {
     }
 
     fn cached_descriptor(&self, blob: Digest) -> Option<Arc<File>> {
-        self.descriptors.lock().get(&blob).map(|descriptor| Arc::clone(&descriptor.file))
+        self.descriptors.lock().get(&blob).cloned()
     }
 
     fn descriptor(&self, blocking: Blocking, blob: &OpenBlob) -> Result<Arc<File>, Reason> {
@@ -131,9 +111,8 @@ impl Blobs {
     ) -> Result<Arc<File>, Reason> {
         let opened = self.store.open_blob(entry.blob, entry.size);
         let file: Arc<File> = Arc::new(opened.map_err(|error| Reason::unreadable(&package.id, error))?);
-        let links: Option<u32> = sys::daemon::links_and_size(&file).map(|(links, _)| links).filter(|links| *links > 0);
         // Closing a deleted blob frees its space, so that happens after the lock is released.
-        let _evicted = self.descriptors.lock().push(entry.blob, Descriptor { file: Arc::clone(&file), links });
+        let _evicted = self.descriptors.lock().push(entry.blob, Arc::clone(&file));
         Ok(file)
     }
 

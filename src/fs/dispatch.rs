@@ -5,7 +5,6 @@
 //! see an outsider's signals, so any signal ends an outsider's wait for the store's lock. The only such outsider is the
 //! wrapper, which then leaves the install to the client.
 
-use std::borrow::Borrow;
 use std::collections::HashMap;
 use std::sync::Arc;
 
@@ -55,10 +54,6 @@ impl Operation {
 pub trait Work<T>: Fn(&Request) -> Result<T, FsError> + Send + 'static {}
 impl<T, F: Fn(&Request) -> Result<T, FsError> + Send + 'static> Work<T> for F {}
 
-/// An operation that borrows its last argument.
-pub trait WorkOn<A: ?Sized, T>: Fn(&Request, &A) -> Result<T, FsError> + Send + 'static {}
-impl<A: ?Sized, T, F: Fn(&Request, &A) -> Result<T, FsError> + Send + 'static> WorkOn<A, T> for F {}
-
 /// Sends the result, or an error number, to the kernel.
 pub trait Reply<T>: FnOnce(Result<T, i32>) + Send + 'static {}
 impl<T, F: FnOnce(Result<T, i32>) + Send + 'static> Reply<T> for F {}
@@ -91,18 +86,6 @@ impl Dispatcher {
         work: impl Work<T>,
         reply: impl Reply<T>,
     ) {
-        self.run_on(caller, operation, &(), move |request: &Request, (): &()| work(request), reply);
-    }
-
-    /// Like [`Self::run`], with an argument borrowed from the kernel's request and copied only if a worker needs it.
-    pub fn run_on<A: ToOwned<Owned: Send + 'static> + ?Sized, T: 'static>(
-        self: &Arc<Self>,
-        caller: Caller,
-        operation: Operation,
-        argument: &A,
-        work: impl WorkOn<A, T>,
-        reply: impl Reply<T>,
-    ) {
         if operation.ends_walk()
             && let Some(handle) = self.parts.handles().take_undelivered(caller.request)
         {
@@ -112,7 +95,7 @@ impl Dispatcher {
             Queue::Install
         } else {
             let request = Request::new(&self.parts, caller, None);
-            let queue: Queue = match conclude(&request, operation, work(&request, argument)) {
+            let queue: Queue = match conclude(&request, operation, work(&request)) {
                 Ok(answer) => return reply(answer),
                 Err(queue) => queue,
             };
@@ -120,8 +103,7 @@ impl Dispatcher {
             // A stalled disk must not hold up the workers that lookups need.
             if let (Operation::Open, Queue::Process) = (operation, queue) { Queue::Read } else { queue }
         };
-        let argument: A::Owned = argument.to_owned();
-        self.run_on_worker(queue, caller, operation, move |request: &Request| work(request, argument.borrow()), reply);
+        self.run_on_worker(queue, caller, operation, work, reply);
     }
 
     fn run_on_worker<T: 'static>(

@@ -189,7 +189,7 @@ impl Store {
 
         let staged = self.staging().staged_directory()?;
         make_directories(package, &staged.path).context("write", &staged.path)?;
-        faults.files.iter().try_for_each(|file| self.write_read_only(package, file, &&staged.path.join(&file.path)))?;
+        faults.files.iter().try_for_each(|file| self.write_read_only(package, file, &staged.path.join(&file.path)))?;
         let lock: StoreLock = self.lock()?;
         // Place the copy only if its package is still current: a withdrawal has already deleted its copies.
         if self.advance(known)?.packages.get(&package.id).is_some_and(|current| current.h1 == package.h1) {

@@ -12,8 +12,6 @@ use crate::package::digest::Digest;
 use crate::package::{Origin, Package, PackageId};
 use crate::sys;
 
-const SMALL_BLOB: u64 = 64 << 10;
-
 /// A checked package, with those of its blobs that the store may lack.
 #[derive(Clone)]
 pub struct Candidate {
@@ -37,7 +35,7 @@ impl Store {
         if fresh.is_empty() {
             return Ok((base, outcomes));
         }
-        let blobs: HashMap<Digest, &StagedBlob> = self.blobs_to_add(&fresh);
+        let blobs: HashMap<Digest, &StagedBlob> = staged_blobs(&fresh);
         blobs.values().for_each(|blob| blob.start_write_back());
         blobs.values().try_for_each(|blob| blob.sync())?;
 
@@ -58,19 +56,8 @@ impl Store {
         Ok((next?, outcomes))
     }
 
-    fn blobs_to_add<'a>(&self, candidates: &'a [Candidate]) -> HashMap<Digest, &'a StagedBlob> {
-        let staged = candidates.iter().flat_map(|candidate| &candidate.blobs);
-        staged.filter(|blob| !self.has_small_and_intact(blob.digest)).map(|blob| (blob.digest, blob)).collect()
-    }
-
-    /// Whether the store has this blob, small and intact. Hashing a shared licence costs less than syncing another.
-    fn has_small_and_intact(&self, blob: Digest) -> bool {
-        self.blob_path(blob).symlink_metadata().is_ok_and(|file| file.is_file() && file.len() <= SMALL_BLOB)
-            && self.examine(blob, |_| {}).is_none()
-    }
-
     fn add_blobs(&self, fresh: &[Candidate], created: &mut Vec<PathBuf>) -> Result<(), StoreError> {
-        let staged: HashMap<Digest, &StagedBlob> = self.blobs_to_add(fresh);
+        let staged: HashMap<Digest, &StagedBlob> = staged_blobs(fresh);
         for blob in staged.values() {
             let path: PathBuf = self.blob_path(blob.digest);
             if !path.exists() {
@@ -118,32 +105,6 @@ fn as_stored(package: &Arc<Package>) -> Arc<Package> {
     package
 }
 
-#[cfg(test)]
-mod tests {
-    use std::os::unix::fs::MetadataExt;
-
-    use super::*;
-    use crate::package::FileEntry;
-
-    #[test]
-    fn a_small_blob_is_written_again_only_if_it_has_rotted() {
-        let scratch = tempfile::tempdir().unwrap();
-        let store = Store::open(scratch.path()).unwrap();
-        let (blob, path) = (Digest::of(b"text"), store.blob_path(Digest::of(b"text")));
-        let publish = |version: u32| {
-            let mut writer = store.staging().writer().unwrap();
-            writer.write(b"text").unwrap();
-            let files = vec![FileEntry { path: "LICENSE".into(), size: 4, blob, executable: false }];
-            let id = format!("h/n/t/{version}.0.0/a_b").parse().unwrap();
-            let package = Arc::new(Package::new(id, files, Default::default(), Origin::new("import", "test")));
-            let candidates = [Candidate { package, blobs: vec![writer.finish().unwrap()] }];
-            store.publish(&Arc::default(), &candidates, Existing::Keep, Cause::command("test")).unwrap();
-            path.metadata().unwrap().ino()
-        };
-        assert_eq!(publish(1), publish(2));
-        std::fs::remove_file(&path).unwrap();
-        std::fs::write(&path, "tExt").unwrap();
-        publish(3);
-        assert_eq!(std::fs::read(&path).unwrap(), b"text");
-    }
+fn staged_blobs(candidates: &[Candidate]) -> HashMap<Digest, &StagedBlob> {
+    candidates.iter().flat_map(|candidate| &candidate.blobs).map(|blob| (blob.digest, blob)).collect()
 }

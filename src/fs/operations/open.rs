@@ -151,18 +151,15 @@ fn wait_for_possible_writers(request: &Request, blocking: Blocking, number: Inod
 }
 
 fn serve(request: &Request, number: InodeNo, file: &PublishedFile, access: Access) -> Result<OpenFile, FsError> {
-    let (parts, path) = (request.parts, file.path());
+    let (blocking, parts, path) = (request.block_in(Queue::Read)?, request.parts, file.path());
     parts.require_readable(&file.package, request.caller.uid).map_err(|reason| reason.at(&path))?;
     // `gc` may have deleted the blob of a withdrawn or replaced file. Report that as `ENOENT`, not as damage.
     let is_gone: bool = !file.is_in(&request.generation);
     let explain =
         |reason: Reason| if is_gone { NOT_FOUND } else { parts.require_store().err().unwrap_or(reason).at(&path) };
     let permit = request.permit(&parts.handles().quota, &path)?;
-    let user: Option<User> = user(request, access)?;
-    let (mut blob, descriptor) = match parts.storage().blobs().open_from_memory(file) {
-        Some(opened) => opened,
-        None => parts.storage().blobs().open(request.block_in(Queue::Read)?, file).map_err(explain)?,
-    };
+    let user: Option<User> = user(request, access);
+    let (mut blob, descriptor) = parts.storage().blobs().open(blocking, file).map_err(explain)?;
     if user.is_some() {
         parts.storage().blobs().begin_use(&mut blob, user);
     }
@@ -195,17 +192,15 @@ fn serve(request: &Request, number: InodeNo, file: &PublishedFile, access: Acces
 
 /// The user to record, if this open counts as a use of the package: an exec, or a client's read, but not a backup's. A
 /// caller that the server cannot see counts too, since it may be a client.
-fn user(request: &Request, access: Access) -> Result<Option<User>, FsError> {
+fn user(request: &Request, access: Access) -> Option<User> {
     let (parts, uid) = (request.parts, request.caller.uid);
     // The lookup has just identified the caller, so even a worker tries the cache before `/proc`.
-    let client: Option<Arc<Client>> = match parts.clients().recall(request.caller, request.now) {
-        Some(client) => client,
-        None => request.block_in(Queue::Process).map(|_| request.client().ok().flatten().cloned())?,
-    };
-    let Some(client) = client else { return Ok(Some(User::new(uid, None))) };
+    let recalled = parts.clients().recall(request.caller, request.now);
+    let client: Option<Arc<Client>> = recalled.unwrap_or_else(|| request.client().ok().flatten().cloned());
+    let Some(client) = client else { return Some(User::new(uid, None)) };
     let details: Arc<Details> = client.details();
     let is_use: bool = access == Access::Run || parts.policy().program(&details) != Program::Other;
-    Ok(is_use.then(|| User::new(uid, details.working_directory.as_deref())))
+    is_use.then(|| User::new(uid, details.working_directory.as_deref()))
 }
 
 /// Turns a private inode into a new file of the caller's install, and opens it for writing.

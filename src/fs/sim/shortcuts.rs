@@ -1,4 +1,4 @@
-//! The fast paths: a shared staging file, a blob's cached descriptor, a scan's inode, and a known thread.
+//! The fast paths: a shared staging file, a scan's inode, and a known thread.
 
 use std::time::Duration;
 
@@ -65,24 +65,6 @@ fn a_file_that_is_created_again_gets_nothing_from_its_first_writer() {
             assert_eq!(installer.read_file(&path).await.unwrap(), b"the other try");
             assert_eq!(installer.write(&first, 13, b"more").await, Err(libc::EROFS));
         });
-    });
-}
-
-#[test]
-fn a_second_open_needs_no_worker_unless_the_blob_has_gone() {
-    Sim::run(Mode::Passthrough, |sim| {
-        sim.import(PROVIDER);
-        let reader = Process::start(sim, "terraform").on_one_thread();
-        let reopen = async |reader: &Process| reader.close(reader.open(&PROVIDER.executable(), READ).await?).await;
-        reader.call(reopen).unwrap();
-        sim.host.state().stalled = vec![Queue::Process, Queue::Read];
-        reader.call(reopen).unwrap();
-        sim.settle();
-        assert_eq!(sim.fs().open_files(), 0);
-        sim.host.state().stalled.clear();
-        let blob = crate::package::digest::Digest::of(&PROVIDER.bytes());
-        std::fs::remove_file(sim.store.root().join(format!("blobs/{blob}"))).unwrap();
-        assert_eq!(reader.call(reopen), Err(libc::EIO));
     });
 }
 

@@ -1,7 +1,7 @@
 //! Passes each FUSE request to the core's operation of the same name. The core decides everything else, including
 //! which thread answers.
 
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -19,7 +19,7 @@ use crate::fs::Operation::{ByHandle, ByPath, Change, Getattr, Lookup, Open};
 use crate::fs::operations::{self, Changes};
 use crate::fs::{
     self, Caller, Fs, FsError, HandleId, InodeNo, LockHolder, LockOwner, LockRequest, Operation, ProcessId, RequestId,
-    ThreadId, Work, WorkOn,
+    ThreadId, Work,
 };
 
 pub struct Adapter {
@@ -39,19 +39,7 @@ fn caller(request: &Request) -> Caller {
 
 impl Adapter {
     fn run<T: 'static>(&self, request: &Request, operation: Operation, reply: impl Carries<T>, work: impl Work<T>) {
-        self.run_on(request, operation, &(), reply, move |core, ()| work(core));
-    }
-
-    /// Like [`Self::run`], for an operation that borrows bytes or a name from the request.
-    fn run_on<A: ToOwned<Owned: Send + 'static> + ?Sized, T: 'static>(
-        &self,
-        request: &Request,
-        operation: Operation,
-        argument: &A,
-        reply: impl Carries<T>,
-        work: impl WorkOn<A, T>,
-    ) {
-        let run = || self.fs.run_on(caller(request), operation, argument, work, reply.into_reply());
+        let run = || self.fs.run(caller(request), operation, work, reply.into_reply());
         self.gate.pass(matches!(operation, Lookup), run);
     }
 
@@ -64,7 +52,8 @@ impl Adapter {
         reply: impl Carries<T>,
         work: impl Fn(&fs::Request, InodeNo, &OsStr) -> Result<T, FsError> + Send + 'static,
     ) {
-        self.run_on(request, operation, name, reply, move |core, name| work(core, InodeNo(parent.0), name));
+        let name: OsString = name.to_owned();
+        self.run(request, operation, reply, move |core| work(core, InodeNo(parent.0), &name));
     }
 }
 
@@ -243,8 +232,9 @@ impl Filesystem for Adapter {
         _: Option<fuser::LockOwner>,
         reply: ReplyWrite,
     ) {
-        self.run_on(request, ByHandle("write"), data, reply, move |core, data| {
-            operations::write(core, HandleId(handle.0), offset, data).map(|()| data.len())
+        let data: Vec<u8> = data.to_vec();
+        self.run(request, ByHandle("write"), reply, move |core| {
+            operations::write(core, HandleId(handle.0), offset, &data).map(|()| data.len())
         });
     }
 

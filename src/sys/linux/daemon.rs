@@ -137,17 +137,6 @@ pub fn read_from_page_cache(file: &File, offset: u64, size: usize) -> Option<Vec
     Some(buffer)
 }
 
-/// An open file's link count and size, from the kernel's cache. Sends no request to a network or FUSE filesystem.
-pub fn links_and_size(file: &File) -> Option<(u32, u64)> {
-    let (flags, wanted) = (libc::AT_EMPTY_PATH | libc::AT_STATX_DONT_SYNC, libc::STATX_NLINK | libc::STATX_SIZE);
-    // SAFETY: `statx` is plain integers. The call reads a terminated path, and fills the one structure.
-    unsafe {
-        let mut found: libc::statx = std::mem::zeroed();
-        let result: i32 = libc::statx(file.as_raw_fd(), c"".as_ptr(), flags, wanted, &raw mut found);
-        (result == 0).then_some((found.stx_nlink, found.stx_size))
-    }
-}
-
 /// The `/proc/self/fd` path of an open file. Opening it gives a new open file description, with its own locks.
 pub fn path_of(file: &File) -> PathBuf {
     format!("/proc/self/fd/{}", file.as_raw_fd()).into()
