@@ -10,6 +10,8 @@ mod env;
 mod export;
 mod fetch;
 mod gc;
+mod git;
+mod help;
 mod history;
 #[cfg(target_os = "linux")]
 mod holders;
@@ -27,6 +29,8 @@ mod pin;
 mod places;
 mod progress;
 mod remove;
+mod shell;
+mod stats;
 mod users;
 mod variables;
 mod verify;
@@ -37,7 +41,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 #[cfg(all(target_os = "linux", any(test, fuzzing)))]
 pub use mounting::mount_flags;
@@ -45,9 +49,16 @@ pub use mounting::mount_flags;
 use no_mounting as mounting;
 use places::StorePlace;
 
+const AFTER_HELP: &str = "\
+To begin, put `providerfs run --` before any command. `providerfs help COMMAND` describes a command's flags.
+
+A client is Terraform, OpenTofu or TFLint, and a package is one version of a provider or a TFLint plugin. \
+The store is the directory in which providerfs keeps packages and modules. The mount shows the packages as a \
+plugin cache. The wrapper runs in front of a client, and downloads only what the store lacks.";
+
 /// A plugin cache that Terraform, OpenTofu and TFLint can share safely.
 #[derive(Parser)]
-#[command(name = "providerfs", version, max_term_width = 110)]
+#[command(name = "providerfs", version, after_help = AFTER_HELP, max_term_width = 110)]
 struct Arguments {
     /// Where packages are kept [default: $PROVIDERFS_STORE, else the mount's, else providerfs in the XDG data directory]
     #[arg(long, global = true, value_name = "DIR", help_heading = "Global options")]
@@ -79,6 +90,7 @@ enum Command {
     Fetch(fetch::Fetch),
     Lock(lock::Lock),
     List(list::List),
+    Stats(stats::Stats),
     Users(users::Users),
     Generations(history::Generations),
     Diff(history::Diff),
@@ -104,11 +116,13 @@ struct Reported;
 /// Runs the command that this process's arguments name.
 pub fn main() -> ExitCode {
     crate::sys::use_built_in_name_services();
-    if let Some(code) = wrap::act_as_client() {
+    if let Some(code) = git::act_as_git().or_else(wrap::act_as_client) {
         return code;
     }
     let Arguments { store, log_format, command } =
-        Arguments::try_parse().and_then(mounting::translate).unwrap_or_else(|error| error.exit());
+        Arguments::from_arg_matches(&help::with_groups(Arguments::command()).get_matches())
+            .and_then(mounting::translate)
+            .unwrap_or_else(|error| error.exit());
     mounting::pass_on(log_format);
     log::start(
         log_format,
@@ -141,6 +155,7 @@ fn dispatch(store: &StorePlace, command: Command) -> Result<()> {
         Command::Fetch(command) => command.run(store),
         Command::Lock(command) => command.run(store),
         Command::List(command) => command.run(store),
+        Command::Stats(command) => command.run(store),
         Command::Users(command) => command.run(store),
         Command::Remove(command) => command.run(store),
         Command::Generations(command) => command.run(store),

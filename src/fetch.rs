@@ -137,7 +137,7 @@ impl Fetch<'_> {
         let keeps_private_out: bool = live_mount::keeps_private_out(self.store.root());
         let unpack = |found: Found| match keeps_private_out && found.is_private() {
             true => Err(FetchError::Private),
-            false => found.unpack(&staging, true, &progress),
+            false => found.unpack(self.store, &staging, true, &progress),
         };
         // Stage even the files that the store already has, since `gc` may delete them meanwhile.
         let results = parallel::map(&ours, |wanted| contain(|| unpack(self.sources.find(wanted)?)));

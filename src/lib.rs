@@ -8,7 +8,7 @@
 //! 8 cli
 //! 7 csi
 //! 6 mount wrapper
-//! 5 fetch fs
+//! 5 fetch fs modules
 //! 4 control
 //! 3 store
 //! 2 package
@@ -32,6 +32,7 @@ mod fetch;
 mod fs;
 #[cfg(all(target_os = "linux", any(test, fuzzing)))]
 pub mod fuzz;
+mod modules;
 #[cfg(target_os = "linux")]
 mod mount;
 mod package;

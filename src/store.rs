@@ -11,6 +11,7 @@ mod copies;
 mod error;
 pub mod export;
 mod generation;
+pub mod git_mirrors;
 mod hashes;
 mod history;
 mod identity;
@@ -19,10 +20,13 @@ mod judge;
 mod leases;
 #[cfg(target_os = "linux")]
 mod live;
+mod notes;
 mod pins;
 mod publish;
 mod replacement;
 mod reserve;
+pub mod runs;
+pub mod savings;
 mod staging;
 mod usage;
 mod verify;
@@ -102,6 +106,11 @@ impl Store {
             Some(found) if found > FORMAT => Err(StoreError::NewerFormat { root, found, supported: FORMAT }),
             _ => Err(StoreError::Damaged { path: format, cause: "it names no format".to_owned() }),
         }
+    }
+
+    /// Like [`Self::open`], but `None` if that fails or the store is another user's.
+    pub fn open_own(path: &Path) -> Option<Self> {
+        Self::open(path).ok().filter(|store| store.require_owner().is_ok())
     }
 
     /// Recreates the empty directories and `leases`, which some CI caches drop. A failure shows when one is needed.
@@ -184,9 +193,10 @@ impl Store {
             .collect())
     }
 
-    /// The bytes of all blobs, those of earlier generations too, and of the shared copies.
+    /// The bytes of all blobs, those of earlier generations too, of the shared copies and of the git mirrors.
     pub fn size(&self) -> Result<u64, StoreError> {
-        Ok(self.blobs()?.values().chain(self.copies().values()).sum())
+        let mirrors: u64 = self.git_mirrors().iter().map(git_mirrors::GitMirror::size).sum();
+        Ok(self.blobs()?.values().chain(self.copies().values()).sum::<u64>() + mirrors)
     }
 
     /// Returns a warning if the package's executable was not built for the platform that it is filed under.

@@ -21,7 +21,7 @@ use linux as os;
 #[cfg(all(target_os = "linux", feature = "csi"))]
 pub use linux::binds;
 #[cfg(target_os = "linux")]
-pub use linux::{buffers, daemon, fuse, mounts, passing, process};
+pub use linux::{arrivals, buffers, daemon, fuse, mounts, passing, process, volumes};
 #[cfg(target_os = "macos")]
 use macos as os;
 pub use os::{

@@ -32,11 +32,11 @@ unpack_debian_packages() (
     done
 )
 
-# Squid, with the libraries that a Debian 12 may lack, and an OCI registry. Without them their tests are left out.
+# Squid, an OCI registry, an SSH server and Git LFS, with the libraries that a Debian 12 may lack. Without them their tests are left out.
 unpack_test_servers() {
     if command -v apt-get >/dev/null; then
-        unpack_debian_packages docker-registry squid squid-langpack lib{ecap3,ltdl7,netfilter-conntrack3,nfnetlink0,mnl0} ||
-            echo "cannot unpack squid and docker-registry" >&2
+        unpack_debian_packages docker-registry git-lfs openssh-server squid squid-langpack lib{wrap0,nsl2,ecap3,ltdl7,netfilter-conntrack3,nfnetlink0,mnl0} ||
+            echo "cannot unpack squid, docker-registry, openssh-server and git-lfs" >&2
     fi
 }
 

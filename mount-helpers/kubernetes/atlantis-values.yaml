@@ -2,15 +2,21 @@
 statefulSet:
   shareProcessNamespace: true
 
+# The wrapper, and wrappers for the image's other versions, such as terraform1.9.8. Add any extraPath of your own after them.
+extraPath: /providerfs/bin:/atlantis-data/bin/.providerfs
+
+# /atlantis-data, here and above, is the chart's atlantisDataDirectory.
 environment:
   TF_PLUGIN_CACHE_DIR: /providerfs/cache
-  # The wrapper's directory, and then the image's own PATH.
-  PATH: /providerfs/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin
+  # Each version that Atlantis downloads to this directory is wrapped.
+  PROVIDERFS_WATCH: /atlantis-data/bin
+  # The mirrors of git modules and the record of inits then outlive the pod.
+  PROVIDERFS_STORE: /atlantis-data/providerfs
 
 initContainers:
   - name: providerfs-wrapper
     image: providerfs:0.2.0
-    # Name only clients that the app's image has. Add versioned ones, such as terraform1.9.8, if projects ask for them.
+    # Name only clients that the app's image has.
     args: [wrap, /providerfs/bin, --copy, "--name=terraform,tofu"]
     securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
     volumeMounts:

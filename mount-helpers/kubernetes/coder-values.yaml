@@ -4,6 +4,10 @@ coder:
     - {name: CODER_CACHE_DIRECTORY, value: /coder-cache}
     # Keep this equal to the number of links below.
     - {name: CODER_PROVISIONER_DAEMONS, value: "3"}
+    # Coder shows every line of standard error as an error, so the wrapper writes there only when it fails.
+    - {name: PROVIDERFS_LOG, value: error}
+    # For the mirrors of git modules and the record of inits.
+    - {name: PROVIDERFS_STORE, value: /coder-cache/providerfs}
     # The wrapper's directory, and then the image's own PATH.
     - {name: PATH, value: "/providerfs/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin:/opt"}
 
@@ -34,5 +38,6 @@ coder:
     - {name: providerfs, mountPath: /providerfs, mountPropagation: HostToContainer}
 
   volumes:
+    # For the mirrors to outlive the pod, give a persistentVolumeClaim that uid 1000 may write to.
     - {name: coder-cache, emptyDir: {}}
     - {name: providerfs, csi: {driver: providerfs}}

@@ -21,7 +21,7 @@ spec:
     - name: providerfs
       csi:
         driver: providerfs
-        # Set this one. A readOnly in volumeMounts does not reach the cache.
+        # With true, the kernel keeps the cache read-only for this pod.
         readOnly: false
         # Name only clients that the image has, such as "terraform,tofu".
         volumeAttributes: {clients: terraform}

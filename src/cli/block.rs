@@ -12,7 +12,7 @@ use crate::package::{Package, Selector};
 use crate::store::Store;
 use crate::text;
 
-/// Withdraw releases, and refuse them from now on
+/// Remove a release, and keep it from being installed again
 ///
 /// What is running keeps its bytes, but nothing that is blocked starts again, even if it is pinned. With no
 /// PACKAGE, this lists the rules, and the exit status is 1 if a block file has a mistake.
@@ -79,7 +79,7 @@ impl Block {
     }
 }
 
-/// Delete rules that `block` has made; the next install or fetch brings their releases back
+/// Allow a blocked release again
 #[derive(clap::Args)]
 pub struct Unblock {
     /// A rule's package and constraint, as `providerfs block` lists them

@@ -5,12 +5,14 @@ mod clients;
 mod mounting;
 #[cfg(not(target_os = "linux"))]
 mod no_mounting;
+mod reach;
 mod storage;
 
 use std::path::Path;
 
 use serde::Serialize;
 
+use crate::store::runs::Run;
 pub use mounting::store_at;
 #[cfg(not(target_os = "linux"))]
 use no_mounting as mounting;
@@ -45,13 +47,14 @@ fn fine(message: impl Into<String>) -> Verdict {
 }
 
 /// Runs every check on a store and a mount point. Both paths must already be resolved.
-pub fn examine(store: &Path, point: &Path) -> anyhow::Result<Vec<Finding>> {
+pub fn examine(store: &Path, point: &Path, runs: &[Run]) -> anyhow::Result<Vec<Finding>> {
     let Mounting { is_alone, mut checks } = mounting::examine(point)?;
     if is_alone {
-        checks.extend([("cache-dir", clients::plain_cache()), ("wrapper", clients::wrappers())]);
+        checks.push(("cache-dir", clients::plain_cache()));
     }
     let mut verdicts: Vec<(&str, Vec<Verdict>)> = checks.into_iter().map(|(name, one)| (name, vec![one])).collect();
     verdicts.extend([
+        ("wrapper", reach::wrappers(runs)),
         ("mirror", clients::mirrors(point)),
         ("credentials", Vec::from_iter(clients::credentials(point))),
         ("mirror", clients::rebuilt_providers(store)),
@@ -59,6 +62,7 @@ pub fn examine(store: &Path, point: &Path) -> anyhow::Result<Vec<Finding>> {
         ("store", vec![storage::store_filesystem(store)]),
         ("disk", vec![storage::disk(store)]),
         ("packages", storage::packages(store)),
+        ("modules", vec![storage::module_cache(store, point)]),
         ("clients", clients::architectures()),
     ]);
     let findings = verdicts

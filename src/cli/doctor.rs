@@ -7,7 +7,7 @@ use super::places::{Directory, StorePlace};
 use crate::cli::checks::{self, Finding, Level};
 use crate::{sys, text};
 
-/// Check this machine, the mount and the clients' settings, and give a remedy for what is wrong
+/// Check your setup, and say how to fix what is wrong
 ///
 /// The exit status is 1 if there is a problem. Warnings do not count.
 #[derive(clap::Args)]
@@ -23,9 +23,10 @@ pub struct Doctor {
 impl Doctor {
     pub fn run(self, store: &StorePlace) -> Result<()> {
         let point: PathBuf = sys::files::resolve(&self.directory.path()?)?;
+        let (_, runs) = super::stats::gather(store, &point);
         let mounted: Option<PathBuf> = checks::store_at(&point)?.filter(|_| !store.is_explicit());
         let store: PathBuf = sys::files::resolve(&mounted.map_or_else(|| store.path_to_mount(&point), Ok)?)?;
-        let findings: Vec<Finding> = checks::examine(&store, &point)?;
+        let findings: Vec<Finding> = checks::examine(&store, &point, &runs)?;
         let problems: usize = findings.iter().filter(|finding| finding.level == Level::Problem).count();
         if self.json {
             output::json(&findings)?;

@@ -10,6 +10,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, ensure};
 
 use super::places::{self, Directory, StorePlace};
+use super::shell::Shell;
 use super::variables::{self, Cache, Settings};
 use super::{mounting, output};
 use crate::control::mount_options::{Impossible, MountOptions};
@@ -20,12 +21,12 @@ use crate::terraform::config;
 use crate::terraform::config::{TFLINT_PLUGINS, TFLINT_VARIABLE};
 use crate::terraform::programs;
 use crate::text::units;
-use crate::{sys, text, wrapper};
+use crate::{sys, wrapper};
 
-/// Mount if need be, put the wrapper in front of the clients, and become a command
+/// Run a command with the cache, such as `terraform init`
 ///
-/// The mount stays afterwards, because working directories link into it. Where nothing can be mounted,
-/// the wrapper works alone.
+/// This mounts the cache if need be, and puts the wrapper in front of every client that the command starts. The mount
+/// stays afterwards, because working directories link into it. Where nothing can be mounted, the wrapper works alone.
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("fixed").args(["read_only", "generation"]).multiple(true).conflicts_with("no_mount"))]
 pub struct Run {
@@ -141,14 +142,10 @@ fn keep_within(store: &Path, max_size: u64, min_idle: Option<Duration>) -> Resul
     Ok(())
 }
 
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum Shell {
-    #[value(alias = "bash", alias = "zsh")]
-    Sh,
-    Fish,
-}
-
-/// Print the clients' variables, for `eval "$(providerfs env)"`
+/// Use the cache in this shell: eval "$(providerfs env)"
+///
+/// This prints the variables that `run` would set. Run `providerfs mount` once first; after a reboot, this mounts again.
+/// It also prints a hook that puts the wrapper first on PATH once more at the next prompt, after the rest of your profile.
 #[derive(clap::Args)]
 pub struct Env {
     #[command(flatten)]
@@ -164,6 +161,10 @@ pub struct Env {
     /// Print a JSON object instead
     #[arg(long, conflicts_with = "shell")]
     json: bool,
+
+    /// Print only PATH, for the prompt hook
+    #[arg(long, hide = true)]
+    path_only: bool,
 }
 
 impl Env {
@@ -190,9 +191,13 @@ impl Env {
     }
 
     pub fn run(self, store: &StorePlace) -> Result<()> {
-        let cache: Cache = self.settings.choose(store, false, || self.find_mount())?;
+        let wanted: Vec<(&str, OsString)> = if self.path_only {
+            Vec::from_iter(self.settings.path())
+        } else {
+            self.settings.variables(&self.settings.choose(store, false, || self.find_mount())?)
+        };
         let mut variables: BTreeMap<&str, String> = BTreeMap::new();
-        for (name, value) in self.settings.variables(&cache) {
+        for (name, value) in wanted {
             let value = value
                 .into_string()
                 .map_err(|value| anyhow!("{} is not UTF-8; use `providerfs run`", value.display()))?;
@@ -201,10 +206,9 @@ impl Env {
         if self.json {
             return output::json(&variables);
         }
-        let line = |(name, value): (&&str, &String)| match self.shell {
-            Shell::Sh => format!("export {name}={}\n", text::shell_word(value)),
-            Shell::Fish => format!("set -gx {name} '{}';\n", value.replace('\\', "\\\\").replace('\'', "\\'")),
-        };
-        output::print(variables.iter().map(line).collect::<String>())
+        let needs_hook: bool = !self.path_only && !self.settings.no_wrapper;
+        let hook = wrapper::this_program().ok().filter(|_| needs_hook).and_then(|program| self.shell.hook(&program));
+        let exports = variables.iter().map(|(name, value)| self.shell.export(name, value));
+        output::print(hook.into_iter().chain(exports).collect::<String>())
     }
 }

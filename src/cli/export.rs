@@ -14,7 +14,7 @@ use crate::terraform::address::Platform;
 use crate::terraform::lockfile::{self, Locked};
 use crate::text;
 
-/// Write the packages to a plain directory, which works as a cache or as a filesystem mirror
+/// Copy packages to a plain directory, as a cache or a mirror
 ///
 /// Each package appears whole, and a second run copies only what is missing. The files are copies or
 /// reflinks, so writing to them cannot harm the store.

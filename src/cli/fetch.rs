@@ -36,7 +36,7 @@ impl FromStr for Requirement {
     }
 }
 
-/// Download providers into the store, checked as Terraform checks them
+/// Download providers ahead of time
 ///
 /// Sources and credentials come from the client's CLI configuration. A stored package is downloaded
 /// once more if neither an earlier fetch nor a lock file vouches for it. A package that cannot be fetched is reported, the others still arrive, and the exit

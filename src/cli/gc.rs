@@ -12,11 +12,14 @@ use crate::terraform::lockfile;
 use crate::text::units;
 use crate::{text, wrapper};
 
-/// Free space, least recently used first
+/// Shrink the store to a size, or drop what is long unused
+///
+/// The least recently used goes first. `mount --max-size` does the same by itself.
 ///
 /// It never takes what is pinned, open or running, or was added or used within --min-idle. With no
-/// limit it only clears dead staging, old generations and the blobs that nothing needs. If a limit
-/// cannot be met, it says what holds the space, and the exit status is still 0.
+/// limit it only clears abandoned installs, old history and files that nothing needs. If a limit
+/// cannot be met, it says what holds the space, and the exit status is still 0. Its last line counts
+/// the store's files as blobs, and ends with the size of what is left.
 #[derive(clap::Args)]
 pub struct Gc {
     /// Bring the store within this size, such as 5G or 5Gi
@@ -75,9 +78,10 @@ impl Gc {
         }
         let collection: Collection = store.open()?.collect(&limits, dry_run, Cause::command("gc"))?;
 
-        let Collection { withdrawn, blobs, copies, generations, freed, size, held } = &collection;
+        let Collection { withdrawn, blobs, copies, generations, mirrors, freed, size, held } = &collection;
         let (took, gave): (&str, &str) = if dry_run { ("would collect", "would free") } else { ("collected", "freed") };
         withdrawn.iter().for_each(|package| tracing::info!("{took} {}, {}", package.id, text::size(package.size())));
+        mirrors.iter().for_each(|(url, size)| tracing::info!("{took} the git mirror of {url}, {}", text::size(*size)));
         let of_copies: String = match copies {
             0 => String::new(),
             1 => "1 shared copy, ".to_owned(),
@@ -97,10 +101,11 @@ impl Gc {
         }
         let packages: Vec<Value> = withdrawn.iter().map(|package| output::package(package)).collect();
         let held: Vec<Value> =
-            held.iter().map(|(hold, id, size)| json!({ "reason": hold, "path": id, "size": size })).collect();
+            held.iter().map(|one| json!({ "reason": one.reason, "path": one.path, "size": one.size })).collect();
+        let mirrors: Vec<Value> = mirrors.iter().map(|(url, size)| json!({ "url": url, "size": size })).collect();
         output::json(&json!({
             "dry_run": dry_run, "packages": packages, "blobs": blobs, "generations": generations, "freed": freed, "size": size,
-            "within_limit": shortfall.is_none(), "held": held, "copies": copies,
+            "within_limit": shortfall.is_none(), "held": held, "copies": copies, "modules": mirrors,
         }))
     }
 }

@@ -11,7 +11,9 @@ use crate::package::Package;
 use crate::store::{Cause, Generation, Manifest, Store};
 use crate::{sys, text};
 
-/// List the generations, the latest first: when, by whom and why each was made
+/// List the changes to the cache, each with its number
+///
+/// Each change makes a generation, which is a numbered set of packages. This shows when, by whom and why, the latest first.
 #[derive(clap::Args)]
 pub struct Generations {
     /// Only the latest N
@@ -50,7 +52,7 @@ impl Generations {
     }
 }
 
-/// Show what changed between two generations
+/// Compare the cache after two of those changes
 #[derive(clap::Args)]
 pub struct Diff {
     /// The generation to start from; 0 is the empty store
@@ -103,7 +105,7 @@ impl Diff {
     }
 }
 
-/// Serve the packages of an earlier generation again, as a new generation
+/// Undo the last change, or go back to a numbered one
 #[derive(clap::Args)]
 pub struct Rollback {
     /// The generation to go back to [default: the one before the last change, even if that was a rollback]

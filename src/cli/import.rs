@@ -11,9 +11,9 @@ use crate::store::{Cause, Store};
 use crate::terraform::address::Platform;
 use crate::text;
 
-/// Add provider zips, mirrors, caches and TFLint plugin directories to the store
+/// Add packages from zips, mirrors or another cache
 ///
-/// One call makes one generation. A package that cannot be imported is reported, the others still
+/// They arrive all at once. A package that cannot be imported is reported, the others still
 /// arrive, and the exit status is 1.
 #[derive(clap::Args)]
 pub struct Import {

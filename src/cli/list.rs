@@ -8,17 +8,24 @@ use serde::Serialize;
 use super::output;
 use super::places::StorePlace;
 use crate::package::{Kind, Origin, Package, PackageId, Rank, Selector};
+use crate::store::git_mirrors::GitMirror;
 use crate::store::{Generation, Leases, Store};
 use crate::text;
 
-/// List the packages in the store
+/// List the cached providers, TFLint plugins and modules
+///
+/// The rank says how far a package is trusted. The best is verified: providerfs had its zip itself.
 #[derive(clap::Args)]
 pub struct List {
     /// Only these: [HOST/]NAMESPACE/TYPE[@CONSTRAINT], with * for any name
     #[arg(value_name = "PACKAGE")]
     packages: Vec<Selector>,
 
-    /// Print a JSON array, with hashes
+    /// Only the git mirrors
+    #[arg(long, conflicts_with = "packages")]
+    modules: bool,
+
+    /// Print a JSON array: of the packages, with hashes, or with --modules of the git mirrors
     #[arg(long)]
     json: bool,
 }
@@ -90,9 +97,41 @@ impl<'a> Row<'a> {
     }
 }
 
+#[derive(Serialize)]
+struct MirrorRow {
+    url: String,
+    size: u64,
+    public: bool,
+    last_used: Option<Timestamp>,
+}
+
+fn mirror_rows(store: &Store) -> Vec<MirrorRow> {
+    let row = |mirror: GitMirror| MirrorRow {
+        url: mirror.name(),
+        size: mirror.size(),
+        public: mirror.record().is_some_and(|record| record.is_public),
+        last_used: mirror.last_use().and_then(|time| time.try_into().ok()),
+    };
+    let mut rows: Vec<MirrorRow> = store.git_mirrors().into_iter().map(row).collect();
+    rows.sort_by(|a, b| a.url.cmp(&b.url));
+    rows
+}
+
+fn print_mirrors(rows: Vec<MirrorRow>) -> Result<()> {
+    let cells = |MirrorRow { url, size, public, last_used }: MirrorRow| {
+        let used: String = last_used.map_or_else(|| "never".to_owned(), output::ago);
+        [url, text::size(size), used, if public { "public" } else { "private" }.to_owned()]
+    };
+    output::table(["MODULE REPOSITORY", ">SIZE", "LAST USED", "ACCESS"], rows.into_iter().map(cells))
+}
+
 impl List {
     pub fn run(self, store: &StorePlace) -> Result<()> {
         let store: Store = store.open()?;
+        let mirrors: Vec<MirrorRow> = if self.packages.is_empty() { mirror_rows(&store) } else { Vec::new() };
+        if self.modules {
+            return if self.json { output::json(&mirrors) } else { print_mirrors(mirrors) };
+        }
         let generation: Arc<Generation> = store.current()?;
         let leases: Arc<Leases> = store.leases()?;
         let pins: BTreeSet<PackageId> = store.pins()?;
@@ -116,11 +155,16 @@ impl List {
                 if self.packages.is_empty() { "" } else { "such " },
                 store.root().display()
             );
+        } else {
+            output::table(
+                ["PACKAGE", "VERSION", "PLATFORM", ">SIZE", "LAST USED", "RANK?", "ADDED?", "SIGNED BY?", "ORIGIN?"],
+                rows.iter().map(Row::cells),
+            )?;
+        }
+        if mirrors.is_empty() {
             return Ok(());
         }
-        output::table(
-            ["PACKAGE", "VERSION", "PLATFORM", ">SIZE", "LAST USED", "RANK?", "ADDED?", "SIGNED BY?", "ORIGIN?"],
-            rows.iter().map(Row::cells),
-        )
+        output::print(if rows.is_empty() { "" } else { "\n" })?;
+        print_mirrors(mirrors)
     }
 }

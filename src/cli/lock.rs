@@ -15,10 +15,10 @@ use crate::terraform::config::{Client, Location};
 use crate::terraform::lockfile::LockFile;
 use crate::text;
 
-/// Add each platform's hashes to lock files, as `terraform providers lock` does
+/// Add the hashes for other platforms to lock files
 ///
-/// A zip is downloaded once for all the files, and not at all if its hash is known. Versions, other
-/// hashes, comments and line ends stay as they are.
+/// The result is that of `terraform providers lock`, but a zip is downloaded once for all the files, and not at all if its
+/// hash is known. Versions, other hashes, comments and line ends stay as they are.
 #[derive(clap::Args)]
 pub struct Lock {
     /// Lock files, and directories to search for .terraform.lock.hcl

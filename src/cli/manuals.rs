@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 
 use super::output;
 
-/// Print the script that completes this command in a shell
+/// Print a completion script for your shell
 #[derive(clap::Args)]
 pub struct Completions {
     shell: clap_complete::Shell,
@@ -20,10 +20,10 @@ impl Completions {
     }
 }
 
-/// Write the manual pages to a directory, such as /usr/local/share/man/man1
+/// Write the manual pages to a directory
 #[derive(clap::Args)]
 pub struct Man {
-    /// Made if it does not exist
+    /// Such as /usr/local/share/man/man1; made if it does not exist
     dir: PathBuf,
 }
 

@@ -6,7 +6,7 @@ use super::places::StorePlace;
 use super::withdrawal::select;
 use crate::package::{PackageId, Selector};
 
-/// Keep packages from `gc`, `remove` and `rollback`
+/// Protect packages from `gc`, `remove` and `rollback`
 #[derive(clap::Args)]
 pub struct Pin {
     /// [HOST/]NAMESPACE/TYPE[@CONSTRAINT], with * for any name; what is left out matches everything that is there now
@@ -24,7 +24,7 @@ impl Pin {
     }
 }
 
-/// Let pinned packages be collected again
+/// Stop protecting packages
 #[derive(clap::Args)]
 pub struct Unpin {
     /// [HOST/]NAMESPACE/TYPE[@CONSTRAINT], with * for any name; what is left out matches everything

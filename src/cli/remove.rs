@@ -7,9 +7,9 @@ use super::withdrawal;
 use crate::package::{Package, Selector};
 use crate::store::{Cause, Generation, Store};
 
-/// Withdraw packages from the cache
+/// Take packages out of the cache
 ///
-/// What is running keeps its bytes. Working directories that link to a withdrawn package need a new
+/// What is running keeps its bytes. Working directories that link to a removed package need a new
 /// `init`. The bytes stay in the store, for `rollback`, until `gc` takes them.
 #[derive(clap::Args)]
 pub struct Remove {

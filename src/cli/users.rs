@@ -7,7 +7,7 @@ use crate::package::{PackageId, Selector};
 use crate::store::{Usage, User};
 use crate::sys;
 
-/// Show the working directories and users that have lately used packages
+/// Show who has used a package, and in which directory
 ///
 /// The latest 128 of each package are remembered, also for 30 days after it has been removed or blocked.
 #[derive(clap::Args)]

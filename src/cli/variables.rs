@@ -15,12 +15,12 @@ use crate::terraform::programs;
 use crate::wrapper;
 
 /// The variables that tell Terragrunt which client to run.
-const TERRAGRUNT_VARIABLES: [&str; 2] = ["TG_TF_PATH", "TERRAGRUNT_TFPATH"];
+pub const TERRAGRUNT_VARIABLES: [&str; 2] = ["TG_TF_PATH", "TERRAGRUNT_TFPATH"];
 /// The flags that tell Terragrunt which client to run.
 const TERRAGRUNT_FLAGS: [&str; 2] = ["--tf-path", "--terragrunt-tfpath"];
 
 pub fn leads_to_wrapper(variable: &str) -> bool {
-    variable == "PATH" || TERRAGRUNT_VARIABLES.contains(&variable)
+    ["PATH", wrapper::mise::CONFIG_VARIABLE].contains(&variable) || TERRAGRUNT_VARIABLES.contains(&variable)
 }
 
 /// Where the clients get their packages.
@@ -140,8 +140,9 @@ impl Settings {
                 (CACHE_VARIABLE, OsString::new()),
             ]),
         }
-        if let Some(path) = self.try_wrapping(wrapper::path_with_wrappers) {
-            variables.push(("PATH", path));
+        variables.extend(self.path());
+        if let Some(file) = self.try_wrapping(wrapper::for_mise) {
+            variables.push((wrapper::mise::CONFIG_VARIABLE, file.into()));
         }
         for name in TERRAGRUNT_VARIABLES {
             if let Some(wrapper) = config::path_variable(name).and_then(|client| self.wrapper_for(&client)) {
@@ -149,6 +150,11 @@ impl Settings {
             }
         }
         variables
+    }
+
+    /// `PATH` with the wrapper first, if it has a client.
+    pub fn path(&self) -> Option<(&'static str, OsString)> {
+        self.try_wrapping(wrapper::path_with_wrappers).map(|path| ("PATH", path))
     }
 
     /// Runs `wrap`, unless `--no-wrapper` is given. The clients work without the wrapper, so a failure only warns.

@@ -7,16 +7,17 @@ use super::places::StorePlace;
 use super::progress::Bars;
 use super::{output, withdrawal};
 use crate::package::{Package, Rank};
+use crate::store::git_mirrors::GitMirror;
 use crate::store::{Check, Store, Verdict};
 use crate::text;
 
-/// Hash everything in the store again, and name what is damaged
+/// Check the store for damage; --repair fixes it
 ///
 /// The exit status is 1 if there is damage that was not repaired.
 #[derive(clap::Args)]
 pub struct Verify {
-    /// Withdraw the damaged packages, so that the next install or fetch restores them, and replace
-    /// the damaged shared copies
+    /// Withdraw the damaged packages, so that the next install or fetch restores them, replace the
+    /// damaged shared copies, and delete the damaged git mirrors
     #[arg(long)]
     repair: bool,
 
@@ -45,8 +46,12 @@ impl Verify {
             tracing::warn!("the shared copy of {} is damaged: {damage}", package.id);
         }
         history.iter().for_each(|error| tracing::warn!("{error}"));
+        let (sound_mirrors, mirrors): (Vec<GitMirror>, Vec<GitMirror>) =
+            store.git_mirrors().into_iter().partition(GitMirror::is_sound);
+        let urls: Vec<String> = mirrors.iter().map(GitMirror::name).collect();
+        urls.iter().for_each(|url| tracing::warn!("the git mirror of {url} is damaged"));
         let has_sound_blobs: bool = !was_rebuilt && blobs.is_empty() && packages.is_empty() && history.is_empty();
-        let is_sound: bool = has_sound_blobs && copies.is_empty();
+        let is_sound: bool = has_sound_blobs && copies.is_empty() && mirrors.is_empty();
         if self.repair && !has_sound_blobs {
             withdrawal::announce(&store, &store.repair(&verdict)?);
             tracing::info!("repaired; the next `init` or `providerfs fetch` restores what was removed");
@@ -55,6 +60,10 @@ impl Verify {
             store.ensure_copy(generation, package, Check::Thorough)?;
             tracing::info!("replaced the shared copy of {}", package.id);
         }
+        for (mirror, url) in mirrors.iter().zip(&urls).filter(|_| self.repair) {
+            mirror.delete()?;
+            tracing::info!("deleted the git mirror of {url}; the next `init` makes it again");
+        }
         if self.json {
             let describe = |damaged: &[(Arc<Package>, String)]| -> Vec<Value> {
                 damaged.iter().map(|(package, how)| output::package_with(package, "damage", how.as_str())).collect()
@@ -62,12 +71,16 @@ impl Verify {
             output::json(&json!({
                 "sound": is_sound, "repaired": self.repair && !is_sound, "blobs": count, "size": size,
                 "damaged": describe(packages), "damaged_copies": describe(copies),
-                "damaged_blobs": blobs.keys().collect::<Vec<_>>(),
+                "damaged_blobs": blobs.keys().collect::<Vec<_>>(), "damaged_modules": urls,
             }))?;
         }
         if is_sound {
+            let of_mirrors: String = match sound_mirrors.len() {
+                0 => String::new(),
+                count => format!(", and {}", text::count(count, "git mirror")),
+            };
             tracing::info!(
-                "all is sound: {}, {}",
+                "all is sound: {}, {}{of_mirrors}",
                 text::count(generation.packages.len(), "package"),
                 text::size(*size)
             );

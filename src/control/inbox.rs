@@ -22,9 +22,10 @@ mod server;
 use serde::{Deserialize, Serialize};
 
 use crate::package::{Origin, Package, PackageId};
+use crate::store::savings::Savings;
 
 pub use client::{Connection, InboxClaim, InboxError, open_record, read_recent};
-pub use server::{Inbox, MAX_SESSIONS, Savings, Sender, Session};
+pub use server::{Inbox, MAX_SESSIONS, Sender, Session};
 
 pub const FILE_NAME: &str = ".providerfs-inbox";
 pub const RECENT_FILE: &str = ".providerfs-recent";
@@ -51,6 +52,8 @@ pub struct Record {
     pub h1: String,
     pub zh: Option<String>,
     pub zip_h1: Option<String>,
+    #[serde(default)]
+    pub zip_size: Option<u64>,
     pub checksums: Vec<String>,
     pub origin: Origin,
     /// The name of the file that the client runs.
@@ -69,6 +72,7 @@ impl Record {
             h1: package.h1.clone(),
             zh: package.zh.clone(),
             zip_h1: package.zip_h1.clone(),
+            zip_size: package.zip_size,
             checksums: package.checksums.clone(),
             origin: Origin { source: without_path(&package.origin.source), ..package.origin.clone() },
             executable: package.executable().map(|file| file.path.clone()).unwrap_or_default(),
@@ -109,8 +113,8 @@ pub enum Request {
     /// Publishes files that a client has unzipped, if they have this `h1:`. The uploaded zip only carries them, so its
     /// own hashes are not recorded.
     Install { id: PackageId, h1: String, program: String, zip_id: Option<String>, is_private: bool },
-    /// Counts packages that needed no download.
-    Reused { ids: Vec<PackageId> },
+    /// Adds a wrapped command's hits and downloads to the store's counts.
+    Count { savings: Savings },
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -8,6 +8,7 @@ use std::time::Duration;
 use serde::Deserialize;
 
 use crate::package::blocks::Rule;
+use crate::store::savings::Savings;
 use crate::sys;
 
 /// The file that holds what `status --json` prints.
@@ -26,6 +27,7 @@ pub struct Summary {
     pub store_problem: Option<String>,
     pub blocks: Vec<Rule>,
     pub block_holds: Vec<Rule>,
+    pub savings: Savings,
     /// The mount's flags.
     options: Vec<String>,
 }

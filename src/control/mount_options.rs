@@ -70,7 +70,7 @@ pub struct MountOptions {
     #[arg(long, value_name = "GLOB", conflicts_with_all = ["read_only", "generation"])]
     pub installer: Vec<Glob>,
 
-    /// Send reads through the server even where the kernel could read blobs itself
+    /// Send reads through the server even where the kernel could read the store's files itself
     #[arg(long)]
     pub no_passthrough: bool,
 

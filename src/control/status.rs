@@ -6,8 +6,8 @@
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::control::inbox::Savings;
 use crate::package::blocks::Rule;
+use crate::store::savings::Savings;
 
 /// The part of the status that is fixed for the life of a server.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

@@ -1,7 +1,7 @@
 //! The mounts that make up the pods' volumes.
 //!
 //! ```text
-//! TARGET          a read-only tmpfs, whose source in the mount table is the volume's `Label`
+//! TARGET          a read-only tmpfs, or under SELinux a ramfs, whose source in the mount table is the volume's `Label`
 //! TARGET/bin      links to the wrapper, under the clients' names
 //! TARGET/wrapper  a read-only bind of the node's copy of this program
 //! TARGET/cache    a bind of the node's mount, which is read-only unless the volume may install
@@ -23,6 +23,7 @@ use crate::mount::MountPoint;
 use crate::package::digest::Digest;
 use crate::sys::binds::{self, Bind};
 use crate::sys::mounts::{self, MountEntry};
+use crate::sys::volumes::CSI_MARK;
 
 #[derive(Debug, thiserror::Error)]
 pub enum VolumeError {
@@ -49,7 +50,7 @@ pub struct Order<'a> {
     pub clients: BTreeSet<String>,
 }
 
-/// What a later driver must know of a volume, as `DRIVER:ID:SETTINGS:rw` or `…:ro`. Add fields only at the end.
+/// What a later driver must know of a volume, as `DRIVER:ID:SETTINGS:rw` or `…:ro`, and then [`CSI_MARK`].
 struct Label {
     /// `id` and `settings` are hashes.
     id: String,
@@ -69,16 +70,15 @@ impl Label {
     }
 
     fn write(&self, driver: &str) -> String {
-        format!("{driver}:{}:{}:{}", self.id, self.settings, if self.is_writable { "rw" } else { "ro" })
+        format!("{driver}:{}:{}:{}:{CSI_MARK}", self.id, self.settings, if self.is_writable { "rw" } else { "ro" })
     }
 
     /// `None` for any mount but a volume of this driver's.
     fn read(entry: &MountEntry, driver: &str) -> Option<Self> {
         let fields: Vec<&str> = entry.source.to_str()?.split(':').collect();
+        let is_in_memory: bool = ["tmpfs", "ramfs"].contains(&entry.kind.as_str());
         match fields.as_slice() {
-            [name, id, settings, access, ..]
-                if *name == driver && entry.kind == "tmpfs" && entry.root == Path::new("/") =>
-            {
+            [name, id, settings, access, ..] if *name == driver && is_in_memory && entry.root == Path::new("/") => {
                 Some(Self { id: (*id).to_owned(), settings: (*settings).to_owned(), is_writable: *access == "rw" })
             }
             _ => None,
@@ -156,7 +156,13 @@ impl Volumes {
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists && !target.is_symlink() => {}
             outcome => outcome.map_err(failure("make", &target))?,
         }
-        binds::mount_tmpfs(&wanted.write(&self.driver), &target).map_err(failure("mount on", &target))?;
+        let has_selinux: bool = table.0.iter().any(|entry| entry.has_labels);
+        if has_selinux {
+            // A policy that refuses this, as Bottlerocket's does, lets containers run the node's files as they are.
+            let paths: [&Path; 2] = [&self.wrapper, &self.wrapper.join("providerfs")];
+            let _refused = paths.into_iter().try_for_each(binds::label_for_containers);
+        }
+        binds::mount_memory(&wanted.write(&self.driver), &target, has_selinux).map_err(failure("mount on", &target))?;
         let filled = self.fill(&target, &order.clients).map_err(failure("fill", &target));
         let outcome = filled.and_then(|()| self.bind_cache(&Table::read()?, &target, &wanted));
         if outcome.is_err() {
@@ -174,7 +180,7 @@ impl Volumes {
         for name in clients.iter().map(String::as_str).chain(["providerfs"]) {
             symlink("../wrapper/providerfs", target.join("bin").join(name))?;
         }
-        binds::freeze_tmpfs(target)?;
+        binds::freeze(target)?;
         Bind::of(&self.wrapper, false)?.attach(&target.join("wrapper"))
     }
 

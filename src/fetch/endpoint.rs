@@ -52,6 +52,10 @@ impl Endpoint {
         }
     }
 
+    pub fn is_at(&self, other: &Registry) -> bool {
+        matches!(self, Self::Registry(registry) if registry.is_at_same_address(other))
+    }
+
     pub fn local(&self) -> &[Source] {
         if let Self::Directory(sources) = self { sources } else { &[] }
     }

@@ -4,10 +4,11 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::FetchError;
-use crate::fetch::remote::{self, Http, Offer, Sink};
+use crate::fetch::remote::{self, Downloaded, Http, Offer, Sink};
 use crate::package::{Origin, PackageId};
 use crate::store::import::{self, Form, Source};
-use crate::store::{BlobWriter, Candidate, StagedBlob, Staging};
+use crate::store::savings::{Miss, Savings, Tally};
+use crate::store::{BlobWriter, Candidate, StagedBlob, Staging, Store};
 use crate::sys;
 use crate::text::progress::Progress;
 
@@ -59,7 +60,13 @@ impl Found {
 
     /// Downloads the package into `area`, unpacks it, and checks it against the source's hashes. Without `keep_files`,
     /// its files are only hashed.
-    pub fn unpack(&self, area: &Staging, keep_files: bool, progress: &dyn Progress) -> Result<Candidate, FetchError> {
+    pub fn unpack(
+        &self,
+        store: &Store,
+        area: &Staging,
+        keep_files: bool,
+        progress: &dyn Progress,
+    ) -> Result<Candidate, FetchError> {
         let staging: Option<&Staging> = keep_files.then_some(area);
         let mut origin = Origin { is_private: self.is_private(), ..Origin::new("fetch", &self.name) };
         let (http, offer) = match &self.place {
@@ -69,7 +76,9 @@ impl Found {
         origin.signing_key.clone_from(&offer.signing_key);
         origin.is_checked = offer.has_hash();
         let mut sink = StagedZip { staging: area, writer: area.writer()? };
-        remote::download(http, offer, &self.id.to_string(), &mut sink, progress)?;
+        let Downloaded { size, time, .. } = remote::download(http, offer, &self.id.to_string(), &mut sink, progress)?;
+        let savings: Savings = Savings::of_providers(Tally::download(Miss::Fetched, size, time));
+        let _the_count_is_not_worth_an_error = store.add_savings(&savings, |_| {});
         origin.is_private = self.is_private();
         let zip: StagedBlob = sink.writer.finish()?;
         let source = Source { id: self.id.clone(), path: zip.path().to_owned(), form: Form::Zip(Some(zip.digest)) };

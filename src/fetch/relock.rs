@@ -76,7 +76,7 @@ impl Relock<'_> {
         }
         // Store this platform's package, since `init` is about to need it. A private one is left to that `init`.
         let is_kept: bool = *platform == Platform::native() && found.offer().is_some() && !found.is_private();
-        let candidate: Candidate = found.unpack(staging, is_kept, self.progress)?;
+        let candidate: Candidate = found.unpack(self.store, staging, is_kept, self.progress)?;
         let package: Arc<Package> = Arc::clone(&candidate.package);
         if let Some(zip) = package.zh.as_deref().and_then(zip_digest) {
             self.store.record_h1(zip, &package.h1)?;

@@ -155,8 +155,24 @@ impl Sources {
 
     fn stock(&self, location: &Location, address: &Address) -> Result<Stock, FetchError> {
         let site: Site = Site::of(location, address)?;
-        let listing = || -> Listing { Ok(self.endpoint(&site, address)?.versions(address)?.map(Arc::new)) };
+        let listing = || -> Listing { Ok(self.list(&site, address)?.map(Arc::new)) };
         Ok(Stock { versions: self.versions.get((site.clone(), address.clone()), listing)?, site })
+    }
+
+    /// Asks a site for the provider's versions. A public registry is asked at its usual address while discovery is still
+    /// under way, since each `init` waits for both before the client starts. That answer counts only if the two agree.
+    fn list(&self, site: &Site, address: &Address) -> Result<Option<Versions>, RemoteError> {
+        let config: Option<Arc<Config>> = self.config(address).ok().filter(|_| matches!(site, Site::Registry(_)));
+        let client: Client = self.client_for(address.host.as_str());
+        let presumed: Option<Registry> = config.and_then(|config| Registry::presumed(&config, client, &address.host));
+        std::thread::scope(|scope| {
+            let ask =
+                |usual| std::thread::Builder::new().spawn_scoped(scope, move || Registry::versions(usual, address));
+            let early = presumed.as_ref().and_then(|usual| Some((usual, ask(usual).ok()?)));
+            let endpoint: Arc<Endpoint> = self.endpoint(site, address)?;
+            let answer = early.and_then(|(usual, thread)| thread.join().ok().filter(|_| endpoint.is_at(usual)));
+            answer.unwrap_or_else(|| endpoint.versions(address))
+        })
     }
 
     /// Whether no local directory can supply the provider. This makes no request.

@@ -7,12 +7,13 @@ mod policy;
 mod table;
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::host::{Blocking, Details};
+use super::host::{Blocking, Details, Host};
 use super::ids::ProcessId;
 use super::install::Install;
 use super::journal::{ClientRecord, Journal, Key, Record};
@@ -34,8 +35,9 @@ pub struct Client {
     pub pid: ProcessId,
     /// The process's start time, since boot.
     pub started: Duration,
-    /// Whether the process is a Terraform older than 1.4. Computed on first use.
-    pub trusts_any_cache: OnceLock<bool>,
+    /// Whether the process is a Terraform older than 1.4 that can install for itself. Computed on first use.
+    pub needs_own_packages: OnceLock<bool>,
+    has_read_only_view: OnceLock<bool>,
     journal: Arc<Journal>,
     /// The process is older than the mount, so it may have written a package's first files somewhere else.
     predates_mount: bool,
@@ -53,6 +55,8 @@ struct State {
     /// A scan goes depth first, so no other directory can still be in use.
     listings: Vec<(Arc<str>, Arc<Generation>)>,
     last_listed: Option<Instant>,
+    /// The temporary file of the last download that was counted.
+    last_download: Option<PathBuf>,
     /// Packages that the process just found missing, which stay missing for it. With an unpacked mirror a client
     /// deletes a package and treats `EEXIST` from its `mkdir` as fatal, and another process may publish in between.
     misses: Vec<(String, Instant)>,
@@ -68,6 +72,16 @@ impl Client {
     pub fn full_name(&self) -> String {
         let details: Arc<Details> = self.details();
         text::uncut_name(details.name.clone(), || details.executable.clone())
+    }
+
+    /// Returns whether this download is another than the last.
+    pub fn note_download(&self, zip: PathBuf) -> bool {
+        self.state.lock().last_download.replace(zip.clone()) != Some(zip)
+    }
+
+    /// Whether the process was given the mount read-only, as by a container's `readOnly` volume.
+    pub fn has_read_only_view(&self, blocking: Blocking, host: &dyn Host) -> bool {
+        *self.has_read_only_view.get_or_init(|| host.has_read_only_view(blocking, self.pid))
     }
 
     /// Whether the server is sure to see this process's next install from its first file.

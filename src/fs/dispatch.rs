@@ -196,8 +196,8 @@ fn conclude<T>(request: &Request, operation: Operation, outcome: Result<T, FsErr
     match operation {
         Operation::Lookup if answer.is_err() => inodes.walks().note_failed_lookup(thread),
         Operation::Getattr => inodes.walks().note_getattr(thread, request.now),
-        Operation::ByPath(_) | Operation::Open | Operation::Change(_) => inodes.walks().end(thread, request.now),
-        Operation::Lookup | Operation::ByHandle(_) => {}
+        _ if operation.ends_walk() => inodes.walks().end(thread, request.now),
+        _ => {}
     }
     Ok(answer)
 }

@@ -37,6 +37,8 @@ pub enum Reason {
         "the mount is read-only; add packages with `providerfs fetch` or `providerfs import`, or mount without --read-only"
     )]
     ReadOnlyMount,
+    #[error("the caller's volume is mounted read-only; remove its readOnly, or run the client through the wrapper")]
+    ReadOnlyVolume,
     #[error(
         "only Terraform, OpenTofu and TFLint may install; change the cache with `providerfs import` or `providerfs \
          remove`, or if this is a renamed client, mount with --installer {}",
@@ -119,6 +121,7 @@ impl Reason {
     pub fn errno(&self) -> i32 {
         match self {
             Self::ReadOnlyMount
+            | Self::ReadOnlyVolume
             | Self::NotAnInstaller(_)
             | Self::ByHand
             | Self::ProviderCacheServer

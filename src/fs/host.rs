@@ -75,6 +75,10 @@ pub trait Host: Send + Sync {
     fn read_mirror(&self, blocking: Blocking, process: ProcessId, uid: u32, package: &Path) -> io::Result<Reader>;
     /// Whether the process uses cached packages without checking a hash, as Terraform does before 1.4. True if unsure.
     fn trusts_any_cache(&self, blocking: Blocking, process: ProcessId) -> bool;
+    /// Whether the process has the mount read-only, or in a read-only volume. False if unsure.
+    fn has_read_only_view(&self, blocking: Blocking, process: ProcessId) -> bool;
+    /// The temporary file into which the process has downloaded a provider, while it has that open.
+    fn open_download(&self, blocking: Blocking, process: ProcessId) -> Option<PathBuf>;
     fn is_alive(&self, blocking: Blocking, process: ProcessId) -> bool;
     /// Whether the thread is running, or in an uninterruptible sleep.
     fn is_busy(&self, blocking: Blocking, thread: ThreadId) -> bool;

@@ -90,9 +90,12 @@ impl<'a> Request<'a> {
 
     /// The calling process, or why it may not install. Moves to a worker, to decide on a fresh reading of `/proc`.
     pub(super) fn installer(&self) -> Result<Result<&Arc<Client>, Reason>, FsError> {
-        self.block_in(Queue::Process)?;
+        let blocking: Blocking = self.block_in(Queue::Process)?;
         let Some(client) = self.client()? else { return Ok(Err(Reason::Invisible)) };
-        Ok(self.parts.policy().admit(self.caller.uid, &client.details()).map(|()| client))
+        Ok(match self.parts.policy().admit(self.caller.uid, &client.details()) {
+            Ok(()) if client.has_read_only_view(blocking, &**self.parts.host()) => Err(Reason::ReadOnlyVolume),
+            verdict => verdict.map(|()| client),
+        })
     }
 
     pub(super) fn inode(&self, number: InodeNo) -> Result<Inode, FsError> {

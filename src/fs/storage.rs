@@ -4,15 +4,18 @@ use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::blobs::Blobs;
 use super::error::Reason;
-use super::host::{Blocking, Host};
+use super::host::{Blocking, Details, Host};
 use super::install::{Install, Sink};
 use super::journal::Bytes;
 use super::path::PublishedFile;
 use crate::control::inbox::Inbox;
 use crate::package::{Origin, Package, PackageId};
+use crate::store::runs::{self, Item, Run, Supply};
+use crate::store::savings::{Miss, Savings, Tally};
 use crate::store::{Candidate, Cause, Existing, Generation, Leases, Outcome, Salvage, Staging, Store};
 use crate::sys::files::{self, Space};
 
@@ -26,9 +29,11 @@ pub struct Storage {
 
 impl Storage {
     pub fn new(host: Arc<dyn Host>, store: Store, leases: Arc<Leases>) -> Self {
+        let inbox: Arc<Inbox> = Inbox::new(store.clone());
+        inbox.load_savings();
         Self {
             staging: Arc::new(store.leased_staging(Arc::clone(&leases))),
-            inbox: Inbox::new(store.clone()),
+            inbox,
             blobs: Arc::new(Blobs::new(host, store.clone(), leases)),
             store,
         }
@@ -40,6 +45,20 @@ impl Storage {
 
     pub fn inbox(&self) -> &Arc<Inbox> {
         &self.inbox
+    }
+
+    /// Counts a provider that a client has downloaded for itself. A wrapped client never installs into the mount.
+    ///
+    /// With `own`, the client is the store's owner's, and so its path and its directory may be recorded there.
+    pub fn count_bare_download(&self, _: Blocking, package: &Package, program: &str, own: Option<&Details>) {
+        let size: u64 = package.zip_size.unwrap_or(0);
+        let item: Item = Item::new(package.id.selector(), Supply::Download(Miss::NotWrapped), size, Duration::ZERO);
+        let providers: Tally = runs::tally(std::slice::from_ref(&item));
+        self.inbox.count(&Savings { providers, not_wrapped: [(program.to_owned(), 1)].into(), ..Savings::default() });
+        if let Some(Details { executable: Some(path), working_directory: Some(directory), .. }) = own {
+            let run: Run = Run::bare(path.display().to_string(), directory.display().to_string(), item);
+            let _the_disk_may_be_full = self.store.record_run(run);
+        }
     }
 
     pub fn space(&self, _: Blocking) -> io::Result<Space> {

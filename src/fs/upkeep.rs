@@ -48,6 +48,7 @@ pub fn sweep(parts: &Parts, blocking: Blocking) {
     parts.inodes().sweep(&parts.view().current());
     parts.handles().sweep();
     parts.report().sweep(blocking);
+    parts.storage().inbox().load_savings();
     parts.storage().blobs().close_descriptors(blocking);
     parts.storage().blobs().sweep_pages(blocking, !parts.has_passthrough());
 }

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use crate::control::status::Status;
 use crate::fs::Fs;
 use crate::store::Store;
+use crate::store::savings::{Miss, Savings, Tally};
 use crate::{sys, text};
 
 const TIMEOUT: Duration = Duration::from_secs(2);
@@ -72,22 +73,21 @@ fn label(value: &str) -> String {
 }
 
 fn render(fs: &Fs, store: &Store) -> String {
-    let Status {
-        mount, counters, savings, generation, packages, size, read_path, open_files, inodes, installs, ..
-    } = fs.status();
+    let Status { mount, counters, generation, packages, size, read_path, open_files, inodes, installs, .. } =
+        fs.status();
     let info: String = format!(
         "info{{version=\"{}\",mountpoint=\"{}\",read_path=\"{read_path}\"}}",
         mount.version,
         label(&mount.mountpoint)
     );
     let free: Option<u64> = sys::files::space(store.root()).ok().map(|space| space.available_bytes());
-    let metrics: [(&str, Option<u64>, &str); 22] = [
+    let metrics: [(&str, Option<u64>, &str); 18] = [
         (&info, Some(1), "The build, the mount point and the read path"),
         ("start_time_seconds", mount.started.as_second().try_into().ok(), "When the server started"),
         ("generation", Some(generation), "The generation that is served"),
         ("packages", Some(packages as u64), "Packages in that generation"),
         ("generation_bytes", Some(size), "The size of that generation"),
-        ("store_bytes", store.size().ok(), "The size of all blobs, which --max-size limits"),
+        ("store_bytes", store.size().ok(), "The size of the store, which --max-size limits"),
         ("disk_available_bytes", free, "Free space on the store's disk"),
         ("open_files", Some(open_files as u64), "Open files and directories"),
         ("inodes", Some(inodes as u64), "Inodes that the kernel knows"),
@@ -100,18 +100,38 @@ fn render(fs: &Fs, store: &Store) -> String {
         ("refusals_total", Some(counters.refusals), "Operations that were refused"),
         ("collected_total", Some(counters.collected), "Packages that --max-size has withdrawn"),
         ("dropped_log_lines_total", Some(counters.dropped_log_lines), "Lines lost because the log had stalled"),
-        ("hits_total", Some(savings.hits), "Packages that the wrapper found in the store"),
-        ("saved_bytes_total", Some(savings.saved_bytes), "The size of the zips that those hits did not need"),
-        ("downloads_total", Some(savings.downloads), "Zips that the wrapper downloaded or read from a mirror"),
-        ("downloaded_bytes_total", Some(savings.downloaded_bytes), "The size of those zips"),
     ];
     let line = |(series, value, help): (&str, Option<u64>, &str)| {
-        let name: &str = series.split('{').next()?;
-        let kind: &str = if name.ends_with("_total") { "counter" } else { "gauge" };
-        Some(format!(
-            "# HELP providerfs_{name} {help}.\n# TYPE providerfs_{name} {kind}\nproviderfs_{series} {}\n",
-            value?
-        ))
+        Some(family(series.split('{').next()?, help, [(series.to_owned(), value?.to_string())]))
     };
-    metrics.into_iter().filter_map(line).collect()
+    let Savings { providers, modules, .. } = store.savings();
+    let counts: [String; 2] = [tally("", "Providers", providers), tally("module_", "Modules", modules)];
+    metrics.into_iter().filter_map(line).chain(counts).collect()
+}
+
+/// One metric, with each of its series and that series's value.
+fn family(name: &str, help: &str, series: impl IntoIterator<Item = (String, String)>) -> String {
+    let kind: &str = if name.ends_with("_total") { "counter" } else { "gauge" };
+    let lines: String = series.into_iter().map(|(series, value)| format!("providerfs_{series} {value}\n")).collect();
+    format!("# HELP providerfs_{name} {help}.\n# TYPE providerfs_{name} {kind}\n{lines}")
+}
+
+/// The counts of `providerfs stats`.
+fn tally(prefix: &str, what: &str, mut tally: Tally) -> String {
+    let seconds: f64 = tally.download_milliseconds as f64 / 1000.0;
+    let plain: [(&str, String, &str); 4] = [
+        ("hits_total", tally.hits.to_string(), "that came from the store"),
+        ("saved_bytes_total", tally.saved_bytes.to_string(), "that came from the store: the bytes that this saved"),
+        ("downloaded_bytes_total", tally.downloaded_bytes.to_string(), "that were downloaded: their size, where known"),
+        ("download_seconds_total", seconds.to_string(), "that were downloaded: the time that took, where known"),
+    ];
+    let plain = plain.map(|(name, value, help)| {
+        family(&format!("{prefix}{name}"), &format!("{what} {help}"), [(format!("{prefix}{name}"), value)])
+    });
+    // A metric with no series could not be told from one that is missing.
+    tally.reasons.entry(Miss::FirstUse).or_default();
+    let name: String = format!("{prefix}downloads_total");
+    let series =
+        tally.reasons.iter().map(|(why, count)| (format!("{name}{{reason=\"{}\"}}", why.name()), count.to_string()));
+    plain.concat() + &family(&name, &format!("{what} that were downloaded, by reason"), series)
 }

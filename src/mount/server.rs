@@ -87,7 +87,7 @@ fn load(spec: &MountSpec, handover: &Handover) -> Result<Setup> {
         version: env!("CARGO_PKG_VERSION").to_owned(),
     };
     Ok(Setup {
-        host: Arc::new(Linux::start().context("cannot start a thread")?),
+        host: Arc::new(Linux::start(spec.point.path()).context("cannot start a thread")?),
         kernel: Arc::new(fuse::Link::new(handover.device.try_clone()?, &handover.params.init)),
         store: spec.store.clone(),
         info,

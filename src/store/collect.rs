@@ -13,11 +13,11 @@ use super::{Cause, Context, Generation, Leases, Store, StoreError, StoreLock};
 use crate::package::digest::Digest;
 use crate::package::{Package, PackageId};
 use crate::{sys, text};
-use plan::{CollectionPlan, Hold};
+use plan::{CollectionPlan, Held, Hold};
 
 #[derive(Clone, Debug)]
 pub struct Limits {
-    /// The limit on the blobs and the shared copies together, which are nearly all of a store.
+    /// The limit on the blobs, the shared copies and the git mirrors together, which are nearly all of a store.
     pub max_size: Option<u64>,
     pub older_than: Option<Duration>,
     pub min_idle: Duration,
@@ -53,24 +53,23 @@ pub struct Collection {
     pub blobs: usize,
     pub copies: usize,
     pub generations: usize,
-    /// The bytes of the deleted blobs and copies, and of dead staging.
+    /// The name and the size of each deleted git mirror.
+    pub mirrors: Vec<(String, u64)>,
+    /// The bytes of the deleted blobs, copies and git mirrors, and of dead staging.
     pub freed: u64,
-    /// The bytes of the blobs and copies that are left.
+    /// The bytes of those that are left.
     pub size: u64,
-    /// What had to stay: the reason, the package and its size. A blob of no current package has no package id.
-    pub held: Vec<(Hold, Option<PackageId>, u64)>,
+    pub held: Vec<Held>,
 }
 
 impl Collection {
     /// Returns a message that says what holds the space, if the store is still above `max_size`.
     pub fn shortfall(&self, max_size: u64) -> Option<String> {
         let describe = |(hold, what): (Hold, &str)| {
-            let mut held: Vec<&(Hold, Option<PackageId>, u64)> =
-                self.held.iter().filter(|(other, ..)| *other == hold).collect();
-            held.sort_by_key(|(.., size)| std::cmp::Reverse(*size));
-            let names =
-                held.iter().map(|(_, id, _)| id.as_ref().map_or("a withdrawn file".to_owned(), PackageId::selector));
-            let size: String = text::size(held.iter().map(|(.., size)| size).sum());
+            let mut held: Vec<&Held> = self.held.iter().filter(|one| one.reason == hold).collect();
+            held.sort_by_key(|one| std::cmp::Reverse(one.size));
+            let names = held.iter().map(|one| &one.name);
+            let size: String = text::size(held.iter().map(|one| one.size).sum());
             (!held.is_empty()).then(|| format!("; {size} {what}: {}", text::some_of(names, 3)))
         };
         let holds: [(Hold, &str); 5] = [
@@ -96,6 +95,8 @@ impl Store {
         let dead_staging: u64 = self.clear_staging(dry_run)?;
         let mut plan: CollectionPlan = self.plan(&base, &leases, limits)?;
         if !dry_run {
+            // Git mirrors go first, since deleting one needs no room on the disk.
+            plan.doomed_mirrors.iter().try_for_each(|(mirror, ..)| mirror.delete())?;
             base = self.withdraw_idle(&lock, base, &leases, &mut plan, limits, cause)?;
             plan.doomed_copies.retain(|id| !base.packages.contains_key(id));
             self.delete_copies(&lock, &plan.doomed_copies);
@@ -113,9 +114,11 @@ impl Store {
             self.clear_leftovers(&lock, &base)?;
         }
         let copies = plan.doomed_copies.iter().filter_map(|id| plan.copies.get(id));
-        let freed: u64 = plan.blobs.iter().filter_map(|blob| plan.sizes.get(blob)).chain(copies).sum();
+        let mirrors = plan.doomed_mirrors.iter().map(|(.., size)| size);
+        let freed: u64 = plan.blobs.iter().filter_map(|blob| plan.sizes.get(blob)).chain(copies).chain(mirrors).sum();
         Ok(Collection {
-            size: plan.sizes.values().chain(plan.copies.values()).sum::<u64>() - freed,
+            size: plan.sizes.values().chain(plan.copies.values()).sum::<u64>() + plan.mirrors_size - freed,
+            mirrors: plan.doomed_mirrors.into_iter().map(|(_, name, size)| (name, size)).collect(),
             freed: freed + dead_staging,
             blobs: plan.blobs.len(),
             copies: plan.doomed_copies.len(),
@@ -181,6 +184,7 @@ impl Store {
             }
         }
         self.tidy_copies(lock);
+        self.clear_unfinished_git_mirrors();
         if !base.packages.is_empty() {
             self.set_reserve_aside(lock);
         }

@@ -30,6 +30,15 @@ impl Store {
         root.join("format").exists()
     }
 
+    /// Fails unless the store is still there, and this user's. A file in an emptied store would keep a new one from being made.
+    pub(super) fn require_in_place(&self) -> Result<(), StoreError> {
+        if Self::is_at(&self.root) {
+            self.require_owner()
+        } else {
+            Err(StoreError::Vanished { root: self.root.clone() })
+        }
+    }
+
     /// Returns the id of the store at `root`, or `None` if there is no store that this process may look at.
     pub fn id_at(root: &Path) -> Option<String> {
         root.join("leases").metadata().ok().as_ref().map(id_of)

@@ -119,6 +119,15 @@ impl Store {
         if package.origin.is_private && package.origin.uid != old.origin.uid {
             package.origin.installers.insert(old.origin.uid.unwrap_or(self.owner));
         }
+        // Whoever brings the same files may read a private package. Two users can finish one at the same moment.
+        let is_owners = |uid: u32| package.origin.uid.is_none() && uid == self.owner && !new.origin.is_from_guest;
+        if let Some(uid) = new.origin.uid
+            && package.origin.is_private
+            && !package.origin.is_known_to(uid)
+            && !is_owners(uid)
+        {
+            package.origin.installers.insert(uid);
+        }
         (package != *old).then_some(package)
     }
 

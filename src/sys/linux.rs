@@ -1,5 +1,6 @@
 //! Linux: what the mount needs, in the modules below, and the calls that macOS makes in another way.
 
+pub mod arrivals;
 #[cfg(feature = "csi")]
 pub mod binds;
 pub mod buffers;
@@ -8,6 +9,7 @@ pub mod fuse;
 pub mod mounts;
 pub mod passing;
 pub mod process;
+pub mod volumes;
 
 use std::collections::BTreeMap;
 use std::fs::File;

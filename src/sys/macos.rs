@@ -1,4 +1,16 @@
 //! macOS. This is written from Apple's manual pages and kernel source, and has been type-checked but never run.
+//!
+//! The store relies on these calls too. What follows is true of macOS 15's kernel; APFS is closed, so its part is unconfirmed.
+//!
+//! - `F_OFD_SETLK`, for leases, is documented since macOS 14. It may lock past a file's end, and fails where locks are not local.
+//! - `flock` takes directories too. It conflicts with `fcntl` locks, so no file gets both kinds.
+//! - `fsync` does not flush the drive. Rust uses `F_FULLFSYNC`, which does, and which fails on SMB.
+//! - `rename` of a directory needs it to be writable, as those of a shared copy are.
+//! - `fclonefileat` makes shared copies and exports. Rust copies the bytes where the filesystem has no clones.
+//!
+//! macOS remembers a file's code signature, and kills a program whose file was rewritten, so a damaged copy is always replaced
+//! by new files. Unlike on Linux, a client outlives a wrapper that gets SIGKILL, and a wrapper in a terminal's foreground takes
+//! each SIGINT for Ctrl-C, which the client has had too, and does not pass it on.
 
 use std::ffi::{CStr, CString, OsStr};
 use std::fs::File;

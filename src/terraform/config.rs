@@ -82,8 +82,13 @@ pub fn is_true(value: &str) -> bool {
 }
 
 pub fn wants_no_mount() -> bool {
+    is_switched_on(NO_MOUNT_VARIABLE)
+}
+
+/// Whether one of providerfs's own yes-or-no variables is set to anything but a no.
+pub fn is_switched_on(name: &str) -> bool {
     let is_off = |value: &str| ["0", "false", "no", "off"].contains(&value.trim().to_lowercase().as_str());
-    variable(NO_MOUNT_VARIABLE).is_some_and(|value| !is_off(&value))
+    variable(name).is_some_and(|value| !is_off(&value))
 }
 
 /// A fault in a CLI configuration. Never quotes the file, which may hold tokens.

@@ -4,12 +4,13 @@
 //! lock file's `constraints`. Reading never fails: what cannot be read makes the hint incomplete.
 
 mod module;
-mod scanner;
+pub mod scanner;
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
+use serde_json::Value;
 
 use crate::terraform::address::{Address, Constraint};
 use crate::text;
@@ -62,15 +63,41 @@ struct Manifest {
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct Installed {
+pub struct Installed {
     /// The names of the module calls that lead to this module, joined by dots.
-    key: String,
+    pub key: String,
+    #[serde(default)]
+    pub source: String,
+    /// Empty unless the module is from a registry.
+    #[serde(default)]
+    pub version: String,
     dir: PathBuf,
+}
+
+/// The modules that the client has recorded. None if that record cannot be read.
+pub fn installed_modules(data_directory: &Path) -> Vec<Installed> {
+    let text: String = text::read_file(&data_directory.join("modules/modules.json"), MAX_MANIFEST).unwrap_or_default();
+    serde_json::from_str::<Manifest>(&text).unwrap_or_default().modules
+}
+
+/// Takes one module out of the record in `directory`, which holds the installed modules. The rest stays as it is.
+pub fn forget_module(directory: &Path, key: &str) -> std::io::Result<()> {
+    let path: PathBuf = directory.join("modules.json");
+    let mut manifest: Value =
+        serde_json::from_str(&text::read_file(&path, MAX_MANIFEST).unwrap_or_default()).unwrap_or_default();
+    let Some(modules) = manifest.get_mut("Modules").and_then(Value::as_array_mut) else { return Ok(()) };
+    if modules.extract_if(.., |module| module.get("Key").is_some_and(|own| own == key)).count() == 0 {
+        return Ok(());
+    }
+    // In place, as the client writes it. The client reads an empty file as having no modules.
+    std::fs::write(path, manifest.to_string())
 }
 
 impl Project<'_> {
     pub fn hint(&self) -> Hint {
-        let installed: HashMap<String, PathBuf> = self.installed_modules();
+        let place = |module: Installed| (module.key, self.directory.join(module.dir));
+        let installed: HashMap<String, PathBuf> =
+            installed_modules(self.data_directory).into_iter().map(place).collect();
         let mut hint = Hint { is_complete: true, ..Hint::default() };
         // Many calls can share one module, which is read once.
         let mut calls_in: HashMap<PathBuf, BTreeMap<String, Option<String>>> = HashMap::new();
@@ -105,13 +132,6 @@ impl Project<'_> {
         }
         module.add_to(hint, self.dialect);
         module.calls
-    }
-
-    fn installed_modules(&self) -> HashMap<String, PathBuf> {
-        let path: PathBuf = self.data_directory.join("modules/modules.json");
-        let text: String = text::read_file(&path, MAX_MANIFEST).unwrap_or_default();
-        let Manifest { modules } = serde_json::from_str(&text).unwrap_or_default();
-        modules.into_iter().map(|module| (module.key, self.directory.join(module.dir))).collect()
     }
 }
 

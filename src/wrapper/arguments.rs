@@ -33,6 +33,10 @@ pub fn uses_providers(arguments: &[OsString]) -> bool {
     command.is_some_and(|command| !["fmt", "get", "login", "logout", "version"].iter().any(|idle| command == idle))
 }
 
+pub fn is_get(arguments: &[OsString]) -> bool {
+    command_position(arguments).and_then(|position| arguments.get(position)).is_some_and(|command| command == "get")
+}
+
 /// Whether the command is `providers lock`, which a project may need in order to move off a blocked version.
 pub fn is_about_lock_file(arguments: &[OsString]) -> bool {
     let rest: Option<&[OsString]> = command_position(arguments).and_then(|position| arguments.get(position..));

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use super::copies::Copies;
-use crate::control::inbox::{self, Connection, InboxClaim, InboxError, Record, Request};
+use crate::control::inbox::{self, Connection, InboxClaim, InboxError, Record};
 use crate::package::PackageId;
 use crate::store::{self, Heartbeat};
 use crate::sys;
@@ -93,13 +93,6 @@ impl Cache {
     pub fn pass_on_leases(&self) {
         if let Self::Copies(copies) = self {
             copies.pass_on_leases();
-        }
-    }
-
-    /// Reports cache hits to the mount, which ignores a uid that may not install. Does nothing without a mount.
-    pub fn count_hits(&self, ids: Vec<PackageId>) {
-        if matches!(self, Self::Mount(_)) && !ids.is_empty() {
-            let _ = self.connect().and_then(|connection| connection.ask(&Request::Reused { ids }));
         }
     }
 }

@@ -2,7 +2,8 @@
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::process::ExitStatus;
+use std::sync::{Arc, OnceLock};
 
 use super::arguments;
 use super::blocked;
@@ -11,9 +12,12 @@ use super::caches::Caches;
 use super::client::Program;
 use super::copies::Copies;
 use super::decide::Reason;
+use super::report::Report;
+use super::scratch;
 use super::workdir::Workdir;
 use crate::control::{inbox, live_mount};
 use crate::package::blocks::Rules;
+use crate::store::Store;
 use crate::sys;
 use crate::terraform::config::{self, Client, Config, Location, NO_MOUNT_VARIABLE};
 use crate::text::progress::Progress;
@@ -37,7 +41,17 @@ pub struct Call<'a> {
     /// The user's own store, used only when there is no mount.
     pub store: Option<&'a Path>,
     pub progress: &'a dyn Progress,
+    pub report: Report,
     file_rules: Rules,
+    user_store: OnceLock<Option<Store>>,
+}
+
+/// The stores that may hold what is this user's alone, the best first: the mount's, the user's own, the private one.
+/// The mount's comes first because its size limit then covers the git mirrors. It counts only if the user owns it.
+pub fn user_stores(mount: Option<&Path>, own: Option<&Path>) -> impl Iterator<Item = PathBuf> + use<> {
+    let served: Option<PathBuf> = mount.and_then(sys::filesystem_of).and_then(|found| found.served_store);
+    let stores = served.filter(|path| Store::is_at(path)).into_iter().chain(own.map(Path::to_owned));
+    stores.chain(std::iter::once_with(scratch::private_store).flatten())
 }
 
 fn find_setting(client: Client, arguments: &[OsString], project: &Path) -> Setting {
@@ -61,13 +75,31 @@ impl<'a> Call<'a> {
     ) -> Self {
         let workdir: Workdir = Workdir::of(arguments::chdir(arguments).unwrap_or(Path::new(".")));
         let setting: Setting = find_setting(program.client_by_name(), arguments, &workdir.project);
-        Self { program, arguments, workdir, setting, store, progress, file_rules: blocked::file_rules() }
+        let (file_rules, user_store) = (blocked::file_rules(), OnceLock::new());
+        Self { program, arguments, workdir, setting, store, progress, report: Report::start(), file_rules, user_store }
+    }
+
+    fn mount(&self) -> Option<&Path> {
+        if let Setting::Mount(mount) = &self.setting { Some(mount) } else { None }
+    }
+
+    /// Adds the report's hits and downloads to the counts.
+    pub fn count(&self) {
+        self.report.count(self.mount(), || self.user_store());
+    }
+
+    /// Like [`Self::count`], and adds this `init` or `get` to the user's latest runs.
+    pub fn record(&self, command: &str, outcome: &anyhow::Result<ExitStatus>) {
+        self.count();
+        let directory: String = self.workdir.project.canonicalize().unwrap_or_default().display().to_string();
+        let passed: bool = outcome.as_ref().is_ok_and(ExitStatus::success);
+        let run = self.report.to_run(directory, format!("{} {command}", self.program.name()), passed);
+        let _the_disk_may_be_full = self.user_store().map(|store| store.record_run(run));
     }
 
     /// The block rules as they are now.
     pub fn rules(&self) -> Rules {
-        let mount: Option<&Path> = if let Setting::Mount(mount) = &self.setting { Some(mount) } else { None };
-        blocked::with_stored_rules(self.file_rules.clone(), mount, self.store)
+        blocked::with_stored_rules(self.file_rules.clone(), self.mount(), self.store)
     }
 
     pub fn open_caches(&self) -> Result<Caches, Reason> {
@@ -99,6 +131,13 @@ impl<'a> Call<'a> {
         let copies: Copies =
             Copies::open(self.store, project).map_err(|error| Reason::NoStore(format!("{error:#}")))?;
         Ok(Caches::new(Cache::Copies(copies), false, project))
+    }
+
+    /// The store for what is this user's alone, such as git mirrors: the first of [`user_stores`] that can be opened.
+    pub fn user_store(&self) -> Option<&Store> {
+        self.user_store
+            .get_or_init(|| user_stores(self.mount(), self.store).find_map(|path| Store::open_own(&path)))
+            .as_ref()
     }
 
     pub fn read_config(&self, client: Client) -> Result<Arc<Config>, Reason> {

@@ -12,8 +12,10 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus};
 
+use super::in_place::script;
+use super::mise;
 use crate::terraform::config::{self, Client};
-use crate::terraform::programs::is_client_name;
+use crate::terraform::programs::{first_name, is_client_name, is_real_client};
 
 /// A word `PROGRAM:CALL` for each client that a wrapper has started above this process. Both are hashes.
 const CALLS_VARIABLE: &str = "PROVIDERFS_CALLS";
@@ -35,7 +37,11 @@ pub struct Program {
 
 /// The names of the real clients on `PATH`.
 pub fn names_on_path() -> BTreeSet<OsString> {
-    let entries = config::search_path().into_iter().flat_map(|directory| directory.read_dir()).flatten().flatten();
+    names_in(config::search_path())
+}
+
+pub fn names_in(directories: Vec<PathBuf>) -> BTreeSet<OsString> {
+    let entries = directories.into_iter().flat_map(|directory| directory.read_dir()).flatten().flatten();
     let clients = entries.filter(|entry| is_client_name(&entry.file_name()) && is_real(&entry.path()));
     clients.map(|entry| entry.file_name()).collect()
 }
@@ -66,8 +72,12 @@ fn call_fingerprint(arguments: &[OsString]) -> String {
 }
 
 impl Program {
+    /// `invoked_as` is the wrapper's own name or path, or else the path of a client that has been wrapped in place.
     pub fn find(invoked_as: &Path, arguments: &[OsString]) -> Result<Self, NotRun> {
         let name: &OsStr = invoked_as.file_name().unwrap_or_default();
+        if first_name(name).is_some() {
+            return Ok(Self { path: invoked_as.to_owned(), project: None });
+        }
         let noted: String = config::variable(CALLS_VARIABLE).unwrap_or_default();
         let calls: Vec<(&str, &str)> = noted.split(' ').filter_map(|word| word.split_once(':')).collect();
         let this_call: String = call_fingerprint(arguments);
@@ -78,7 +88,8 @@ impl Program {
         };
         let chosen: Option<PathBuf> = pointer_of(invoked_as).read_link().ok().filter(|_| invoked_as != name);
         // An empty entry of PATH is the working directory.
-        let on_path = config::search_path().into_iter().map(|directory| Path::new(".").join(directory).join(name));
+        let on_path =
+            mise::search_path(invoked_as).into_iter().map(|directory| Path::new(".").join(directory).join(name));
         let candidates: Vec<PathBuf> = chosen.map_or_else(|| on_path.collect(), |client| vec![client]);
         let Some(path) = candidates.into_iter().find(|path| is_real(path) && !is_looping(path)) else {
             return Err(NotRun(format!(
@@ -87,7 +98,8 @@ impl Program {
                 name.display()
             )));
         };
-        Ok(Self { path, project: None })
+        // The script of a client that has been wrapped in place would only start a second wrapper.
+        Ok(Self { path: script::read(&path).map_or(path, |script| script.client), project: None })
     }
 
     /// Marks this project's `init` as handled by this process. Returns `false` if an outer wrapper already handles it.
@@ -97,7 +109,8 @@ impl Program {
     }
 
     pub fn name(&self) -> impl std::fmt::Display {
-        self.path.file_name().unwrap_or_default().display()
+        let name: &OsStr = self.path.file_name().unwrap_or_default();
+        first_name(name).as_deref().unwrap_or(name).to_string_lossy().into_owned()
     }
 
     /// Execs `command`. Returns only if the exec fails.
@@ -118,10 +131,21 @@ impl Program {
         Client::of_program(&self.path)
     }
 
+    fn bare_command(&self) -> Command {
+        let Some(name) = self.path.file_name().and_then(first_name) else { return Command::new(&self.path) };
+        let first: PathBuf = self.path.with_file_name(name);
+        // `wrap --undo` may have put the client back since this wrapper started.
+        let is_restored: bool = !self.path.exists() && is_real_client(&first);
+        let mut command = Command::new(if is_restored { &first } else { &self.path });
+        // A client names itself by this argument, as when it installs its completions.
+        command.arg0(first);
+        command
+    }
+
     pub fn command(&self, arguments: &[OsString]) -> Command {
         let earlier: String = config::variable(CALLS_VARIABLE).unwrap_or_default();
         let calls: String = format!("{earlier} {}:{}", fingerprint(&self.path), call_fingerprint(arguments));
-        let mut command = Command::new(&self.path);
+        let mut command: Command = self.bare_command();
         command.args(arguments).env(CALLS_VARIABLE, calls.trim_start());
         command.envs(self.project.iter().map(|project| (PROJECT_VARIABLE, project)));
         command

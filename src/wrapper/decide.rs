@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::arguments::Init;
 use super::release::Release;
+use crate::store::savings::Miss;
 use crate::terraform::address::{Address, Constraint, DEFAULT_HOST, DEFAULT_NAMESPACE, Version};
 use crate::terraform::config::{CACHE_VARIABLE, Client, Config, NO_MOUNT_VARIABLE};
 use crate::terraform::lockfile::Locked;
@@ -36,6 +37,24 @@ pub enum Reason {
     StateStore,
     #[error("the wrapper does not follow trust_all_hashes")]
     TrustsAllHashes,
+}
+
+impl Reason {
+    /// How the client's downloads are counted. `None` if it makes none, or the wrapper cannot see them.
+    pub fn miss(&self) -> Option<Miss> {
+        Some(match self {
+            Self::NoCache => Miss::NoCache,
+            Self::NoStore(_) => Miss::NoStore,
+            Self::UnknownClient => Miss::UnknownClient,
+            Self::Stream(_) => Miss::PipedConfig,
+            Self::UnreadableConfig(_) => Miss::UnreadableConfig,
+            Self::UnreadableLock(_) => Miss::UnreadableLock,
+            Self::OldMount(_) | Self::PluginDir => return None,
+            Self::FromModule => Miss::FromModule,
+            Self::StateStore => Miss::StateStore,
+            Self::TrustsAllHashes => Miss::TrustAllHashes,
+        })
+    }
 }
 
 /// What is known before the client runs.

@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io::{self, BufWriter, Seek, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use crate::control::inbox::{Connection, Inbox, InboxError, Record, Reply, Request};
 use crate::fetch::remote::{self, Downloaded, Offer, RemoteError, Sink};
@@ -28,6 +29,8 @@ pub struct Zip {
     pub digest: Digest,
     /// The `ETag`, set only if the source gives no hash. Empty if the server gives no `ETag` either.
     etag: Option<String>,
+    /// The size and the time of its download, if there was one.
+    pub download: Option<(u64, Duration)>,
 }
 
 /// A temporary file in `TMPDIR`, where the client downloads too.
@@ -52,7 +55,8 @@ fn lacks_room(error: io::Error) -> String {
 
 impl Zip {
     fn open(path: &Path) -> Result<Self, FetchError> {
-        let hash = |file: File| Ok(Self { digest: Digest::of_reader(&file, |_| {})?, file, etag: None });
+        let hash =
+            |file: File| Ok(Self { digest: Digest::of_reader(&file, |_| {})?, file, etag: None, download: None });
         let unreadable = |error: io::Error| RemoteError::Other(format!("cannot read {}: {error}", path.display()));
         Ok(File::open(path).and_then(hash).map_err(unreadable)?)
     }
@@ -64,9 +68,14 @@ impl Zip {
             Place::Remote(http, offer) => (*http, offer),
         };
         let file: File = tempfile::tempfile().map_err(|error| RemoteError::Other(lacks_room(error)))?;
-        let Downloaded { digest, etag } =
+        let Downloaded { digest, etag, size, time } =
             remote::download(http, offer, &found.id.to_string(), &mut Spool(&file), progress)?;
-        Ok(Self { file, digest, etag: (!offer.has_hash()).then(|| etag.unwrap_or_default()) })
+        Ok(Self {
+            file,
+            digest,
+            etag: (!offer.has_hash()).then(|| etag.unwrap_or_default()),
+            download: Some((size, time)),
+        })
     }
 
     /// Sends the zip to the store to be unpacked, and returns its hashes.

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 
+use super::accounting::Accountant;
 use super::arguments::{self, Init};
 use super::caches::Caches;
 use super::call::Call;
@@ -21,7 +22,7 @@ use super::release::Release;
 use super::session::Session;
 use super::supply::{self, Supplied, Supplier, SupplyError};
 use super::workdir::{USUAL_NAME, Workdir};
-use super::{scratch, setup, takeover};
+use super::{get, scratch, setup, takeover};
 use crate::package::PackageId;
 use crate::package::blocks::Rules;
 use crate::sys::child::Forwarder;
@@ -61,10 +62,15 @@ pub fn run(call: &Call<'_>, init: Init) -> Result<Option<ExitStatus>> {
         if inputs.init.copies_a_module { workdir.project.join(USUAL_NAME) } else { workdir.data.clone() };
     // If the wrapper cannot write there, the client cannot install there either, so just exec it.
     let Ok(mut session) = Session::begin(workdir, &home) else { return Ok(None) };
+    if std::fs::create_dir(session.cache()).is_err() {
+        end(&session);
+        return Ok(None);
+    }
     let config: Option<&Arc<Config>> = (decision == Decision::Assist).then_some(&inputs.config);
     let run = Run { call, inputs: &inputs, cache: cache.as_ref().ok(), config };
     let outcome: Result<ExitStatus> = run.run(&mut session, &decision);
     end(&session);
+    call.record("init", &outcome);
     outcome.map(Some)
 }
 
@@ -105,7 +111,7 @@ pub fn recover(call: &Call<'_>, is_init: bool) {
     }
 }
 
-fn end(session: &Session) {
+pub fn end(session: &Session) {
     if let Err(error) = session.end() {
         tracing::warn!("cannot clear {} away: {error}; the next command tries again", session.path().display());
     }
@@ -139,7 +145,10 @@ impl Run<'_> {
         if !matches!(decision, Decision::StandAside(Reason::NoCache | Reason::OldMount(_))) {
             setup::point_at_cache(&mut command, session);
         }
-        let status: io::Result<ExitStatus> = forwarder.run(command);
+        let unpacked: Vec<PackageId> = workdir.unpacked();
+        let status: io::Result<ExitStatus> = get::run_client(self.call, session, &mut forwarder, command);
+        let accountant = Accountant { report: &self.call.report, inputs, decision };
+        accountant.note_downloads(session, &offer, &unpacked);
         let has_failed: bool = !status.as_ref().is_ok_and(ExitStatus::success)
             && session.journal.lock.writer(&workdir.project) != Writer::Client;
         if has_failed {
@@ -158,6 +167,7 @@ impl Run<'_> {
         }
         let finisher = Finisher { session, supplier: self.supplier(session), rules: &self.call.rules() };
         finisher.finish(&mut offer.checked, false)?;
+        accountant.note_others(session, &offer);
         finisher.supplier.inspect(|supplier| self.share(supplier, &offer));
         Ok(status)
     }
@@ -180,10 +190,8 @@ impl Run<'_> {
                 tracing::warn!("{id}: {}", supply::why_private(&refusal));
             }
         }
-        let hits = offer.checked.iter().filter(|supplied| supplied.is_hit && !supplied.was_in_workdir);
         if has_installs || offer.checked.iter().any(|supplied| !supplied.is_hit) {
             supplier.caches.bound_private_store();
         }
-        supplier.caches.main.count_hits(hits.map(|supplied| supplied.wanted.id.clone()).collect());
     }
 }

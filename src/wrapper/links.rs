@@ -8,22 +8,23 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 
 use super::client::{self, fingerprint, is_wrapper};
+use super::mise;
 use super::scratch::{self, WRAPPER_PREFIX};
 use crate::sys::files::set_link;
 use crate::terraform::config;
 use crate::terraform::programs::is_client_name;
 
-fn this_program() -> Result<PathBuf> {
+pub fn this_program() -> Result<PathBuf> {
     // On macOS, `current_exe` returns the path that was typed, which may be a symlink.
     let resolved = |path: PathBuf| path.canonicalize().unwrap_or(path);
     std::env::current_exe().map(resolved).context("cannot find the path of providerfs itself")
 }
 
-/// Returns `PATH` with a directory of wrappers in front, or `None` if `PATH` has no client.
+/// Returns `PATH` with a directory of wrappers in front, or `None` if no client on `PATH` needs one.
 ///
 /// The directory has only the names that `PATH` has, since tools choose a client by which names exist.
 pub fn path_with_wrappers() -> Result<Option<OsString>> {
-    let names: BTreeSet<OsString> = client::names_on_path();
+    let names: BTreeSet<OsString> = client::names_in(mise::uncovered(config::search_path()));
     if names.is_empty() {
         return Ok(None);
     }
@@ -32,9 +33,24 @@ pub fn path_with_wrappers() -> Result<Option<OsString>> {
     for name in &names {
         set_link(&directory.join(name), &program).with_context(|| format!("cannot write {}", directory.display()))?;
     }
-    let others = config::search_path().into_iter().filter(|entry| entry.parent() != Some(&scratch));
+    let is_replaced = |entry: &PathBuf| entry.parent() == Some(&scratch) && !mise::has_wrappers(entry);
+    let others = config::search_path().into_iter().filter(|entry| !is_replaced(entry));
     let path = std::env::join_paths([directory].into_iter().chain(others));
     path.map(Some).with_context(|| format!("{} has a colon in it; set XDG_CACHE_HOME to another", scratch.display()))
+}
+
+/// Returns the configuration that has mise put wrappers ahead of its clients, or `None` if it is absent or cannot be told.
+pub fn for_mise() -> Result<Option<PathBuf>> {
+    if !mise::is_present() || mise::obstacle().is_some() {
+        return Ok(None);
+    }
+    let program: PathBuf = this_program()?;
+    let base: PathBuf = scratch::directory()?.join(format!("{WRAPPER_PREFIX}mise-{}", fingerprint(&program)));
+    for (directory, names) in mise::directories(&base) {
+        let linked: io::Result<()> = names.iter().try_for_each(|name| set_link(&directory.join(name), &program));
+        linked.with_context(|| format!("cannot write {}", directory.display()))?;
+    }
+    mise::write_config(&base).map(Some)
 }
 
 /// Makes a wrapper for a client named by its path. Returns `None` for a bare name, a wrapper or a non-executable.

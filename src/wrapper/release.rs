@@ -14,11 +14,8 @@ use crate::store::Limits;
 use crate::sys;
 use crate::terraform::address::{Platform, Version};
 use crate::terraform::config::Client;
-use crate::terraform::programs::is_client_name;
+use crate::terraform::programs::is_real_client;
 use crate::terraform::project::Dialect;
-
-/// The size that tells a real client, which is larger, from a shim with the same name.
-const LEAST_CLIENT_SIZE: u64 = 40 << 20;
 
 /// What differs between client releases. An unknown newer release is treated as the newest known one.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -111,14 +108,16 @@ fn version_command(program: &Program, chdir: Option<&Path>) -> Command {
         command.env_remove(name);
     }
     command.envs([("TF_CLI_CONFIG_FILE", "/dev/null"), ("CHECKPOINT_DISABLE", "1")]).stdin(Stdio::null());
+    // The script of GitHub's `setup-terraform` would record this answer as the step's output.
+    command.env("GITHUB_OUTPUT", "/dev/null");
     sys::die_with_this_process(&mut command);
     command
 }
 
 /// The file that caches the `version` answer of this exact binary. Returns `None` for a shim.
 fn cache_file(program: &Program) -> Option<PathBuf> {
-    let path: PathBuf = program.path.canonicalize().ok().filter(|path| path.file_name().is_some_and(is_client_name))?;
-    let file = path.metadata().ok().filter(|file| file.len() >= LEAST_CLIENT_SIZE)?;
+    let path: PathBuf = program.path.canonicalize().ok().filter(|path| is_real_client(path))?;
+    let file = path.metadata().ok()?;
     let identity: String =
         fingerprint((env!("CARGO_PKG_VERSION"), path, file.ino(), file.len(), file.ctime(), file.ctime_nsec()));
     Some(scratch::directory().ok()?.join(format!("{VERSION_PREFIX}{identity}")))

@@ -66,11 +66,10 @@ impl Session {
         let new_parents: usize = parent.ancestors().take_while(|path| !path.exists()).count();
         let directory: LockedDirectory = LockedDirectory::create(&parent, PREFIX)?;
         let journal = Journal { project: project_key(workdir), ..Journal::default() };
-        let session = Self { workdir: workdir.clone(), journal, directory, new_parents };
-        std::fs::create_dir(session.cache()).map(|()| session)
+        Ok(Self { workdir: workdir.clone(), journal, directory, new_parents })
     }
 
-    /// The sessions of this project whose wrappers were killed. Deletes any with no journal, which changed nothing.
+    /// The sessions of this project whose wrappers were killed. Deletes any with no journal, which need no finishing.
     pub fn abandoned(workdir: &Workdir) -> Vec<Self> {
         let mut sessions: Vec<Self> = Vec::new();
         let parents: [PathBuf; 2] = [workdir.data.clone(), workdir.project.join(USUAL_NAME)];

@@ -12,6 +12,7 @@ use super::caches::Caches;
 use super::call::Call;
 use super::delivery::{self, Zip};
 use super::release::Release;
+use super::report::Report;
 use super::session::Session;
 use super::workdir;
 use crate::control::inbox::{Connection, InboxError, Record};
@@ -21,6 +22,7 @@ use crate::package::PackageId;
 use crate::package::digest::Digest;
 use crate::store::Heartbeat;
 use crate::store::import::Form;
+use crate::store::savings::Miss;
 use crate::sys;
 use crate::terraform::config::Config;
 use crate::text::progress::Progress;
@@ -56,6 +58,8 @@ pub struct Supplied {
     pub is_stored: bool,
     /// Whether the package came from the store, with no download.
     pub is_hit: bool,
+    /// The size of its zip, or 0 if that is not known.
+    pub zip_size: u64,
     /// Whether the working directory already had something at the package's path.
     pub was_in_workdir: bool,
     /// What to tell the user if the client takes the package.
@@ -75,19 +79,20 @@ pub struct Supplier<'a> {
     pub release: &'a Release,
     pub session: &'a Session,
     pub progress: &'a dyn Progress,
+    report: &'a Report,
 }
 
 impl<'a> Supplier<'a> {
     /// Starts with no cached answers, so each supplier asks the sources afresh.
     pub fn new(
-        call: &Call<'a>,
+        call: &'a Call<'a>,
         caches: &'a Caches,
         config: Option<&Arc<Config>>,
         release: &'a Release,
         session: &'a Session,
     ) -> Self {
         let sources: Option<Sources> = config.map(|config| Sources::configured(release.client, Arc::clone(config)));
-        Self { caches, sources, release, session, progress: call.progress }
+        Self { caches, sources, release, session, progress: call.progress, report: &call.report }
     }
 
     /// Whether the provider is in `terraform.d/plugins`, where it may be a patched build that must not be shared.
@@ -161,7 +166,14 @@ impl<'a> Supplier<'a> {
             return Ok(None);
         };
         let refusal = InboxError::Failed("the stored package is damaged; run `providerfs verify --repair`".to_owned());
-        self.keep_private(wanted, &found, &[], None, &refusal).map(Some)
+        let zip: Zip = self.get_zip(&found, Miss::Damaged, self.progress)?;
+        self.keep_private(wanted, &found, &[], zip, &refusal).map(Some)
+    }
+
+    fn get_zip(&self, found: &Found, reason: Miss, progress: &dyn Progress) -> Result<Zip, FetchError> {
+        let zip: Zip = Zip::get(found, progress)?;
+        zip.download.inspect(|(size, time)| self.report.note_download(&found.id, reason, *size, *time));
+        Ok(zip)
     }
 
     fn supplied(&self, wanted: &Wanted, directory: PathBuf, h1: &str) -> Supplied {
@@ -173,6 +185,7 @@ impl<'a> Supplier<'a> {
             is_complete: false,
             is_stored: false,
             is_hit: false,
+            zip_size: 0,
             was_in_workdir: self.session.workdir.path_of(&wanted.id).exists(),
             warnings: Vec::new(),
             _executable: None,
@@ -184,6 +197,7 @@ impl<'a> Supplier<'a> {
         Ok(Supplied {
             is_stored: true,
             is_hit: true,
+            zip_size: record.zip_size.unwrap_or(0),
             _executable,
             ..self.supplied(wanted, cache.path_of(&wanted.id), &record.h1)
         })
@@ -203,7 +217,11 @@ impl<'a> Supplier<'a> {
             }
         }
         match outcome {
-            Err(SupplyError::Store(refusal)) => self.keep_private(wanted, found, locked, zip, &refusal),
+            Err(SupplyError::Store(refusal)) => {
+                self.report.explain(Some(&wanted.id), Miss::NotStored);
+                let zip: Zip = zip.map_or_else(|| self.get_zip(found, Miss::NotStored, self.progress), Ok)?;
+                self.keep_private(wanted, found, locked, zip, &refusal)
+            }
             outcome => outcome,
         }
     }
@@ -213,10 +231,9 @@ impl<'a> Supplier<'a> {
         wanted: &Wanted,
         found: &Found,
         locked: &[String],
-        zip: Option<Zip>,
+        zip: Zip,
         refusal: &InboxError,
     ) -> Result<Supplied, SupplyError> {
-        let zip: Zip = zip.map_or_else(|| Zip::get(found, self.progress), Ok)?;
         let send = |connection: &mut Connection| deliver(found, &zip, locked, connection);
         let (record, directory): (Record, PathBuf) = delivery::unpack_privately(&wanted.id, self.session.path(), send)?;
         let supplied =
@@ -275,11 +292,25 @@ impl<'a> Supplier<'a> {
         let heartbeat: Heartbeat = heartbeat.unwrap_or_default();
         let zip: &Zip = match zip {
             Some(zip) => zip,
-            None => zip.insert(Zip::get(found, &heartbeat.watching(self.progress))?),
+            None => zip.insert(self.get_zip(
+                found,
+                why_download(found, before.as_ref()),
+                &heartbeat.watching(self.progress),
+            )?),
         };
         let record: Record = heartbeat.during(|| deliver(found, zip, locked, &mut connection))?;
         drop(heartbeat);
         Ok(Supplied { is_hit: false, ..accept(cache, record)? })
+    }
+}
+
+/// Why the source's zip is needed, given what the store has by that name.
+fn why_download(found: &Found, stored: Option<&Record>) -> Miss {
+    match stored {
+        None => Miss::FirstUse,
+        Some(_) if found.offer().is_some_and(|offer| !offer.has_hash()) => Miss::NoHash,
+        Some(record) if record.zh.is_none() => Miss::Unproven,
+        Some(_) => Miss::Changed,
     }
 }
 

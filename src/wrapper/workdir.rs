@@ -55,13 +55,20 @@ impl Workdir {
         self.providers().join(id.path())
     }
 
+    /// Each installed provider, with its entry.
+    fn installed(&self) -> impl Iterator<Item = (PackageId, DirEntry)> {
+        let id_of = |entry: &DirEntry| entry.path().strip_prefix(self.providers()).ok()?.to_str()?.parse().ok();
+        entries_in(&self.providers()).filter_map(move |entry| Some((id_of(&entry)?, entry)))
+    }
+
     /// Each installed provider that is a link, with where it leads.
     pub fn links(&self) -> Vec<(PackageId, PathBuf)> {
-        let link = |entry: DirEntry| {
-            let id: PackageId = entry.path().strip_prefix(self.providers()).ok()?.to_str()?.parse().ok()?;
-            Some((id, entry.path().read_link().ok()?))
-        };
-        entries_in(&self.providers()).filter_map(link).collect()
+        self.installed().filter_map(|(id, entry)| Some((id, entry.path().read_link().ok()?))).collect()
+    }
+
+    /// Each installed provider that is a directory of files.
+    pub fn unpacked(&self) -> Vec<PackageId> {
+        self.installed().filter(|(_, entry)| entry.file_type().is_dir()).map(|(id, _)| id).collect()
     }
 
     /// Removes a link, but never a directory of files, and then the directories that held only that link.

@@ -6,6 +6,9 @@ use crate::support::*;
 
 tests![
     volumes_share_one_download_and_read_only_ones_change_nothing: ANY,
+    a_volume_that_a_container_mounts_read_only_changes_nothing: ANY,
+    so_does_a_host_path_that_is_mounted_read_only: ANY,
+    an_old_client_that_cannot_install_finds_another_users_package: ANY,
     repeated_and_reordered_calls_are_harmless: ANY,
     a_bad_request_is_refused_and_leaves_nothing: ANY,
     a_pod_gets_each_new_mount_and_loses_none_to_another_pod: ANY,
@@ -89,9 +92,15 @@ struct Container(Background);
 
 impl Container {
     fn of(pod: &str) -> Self {
-        let script = format!("mount --rbind {} volume && touch {pod}.up && exec sleep infinity", target(pod));
+        Self::with(&target(pod), "rw")
+    }
+
+    /// Mounts a directory as a runtime does, which applies `ro` or `rw` to the top mount alone.
+    fn with(directory: &str, access: &str) -> Self {
+        let binds = format!("mount --rbind {directory} volume && mount -o remount,bind,{access} volume");
+        let script = format!("{binds} && touch started && exec sleep infinity");
         let process = background(format!("mkdir -p volume; exec unshare --mount --propagation slave sh -c '{script}'"));
-        wait_until("it has started", || fs::exists(format!("{pod}.up")).unwrap());
+        wait_until("it has started", || fs::remove_file("started").is_ok());
         Self(process)
     }
 
@@ -145,6 +154,65 @@ fn volumes_share_one_download_and_read_only_ones_change_nothing() {
     // That is the remedy. Being root earns the package no better rank.
     writer.run(0, &init(terraform(), "0")).ok();
     assert_eq!(list().iter().map(|package| &package["rank"]).collect::<Vec<_>>(), ["installed"; 2]);
+}
+
+/// Requires that the reader gets what the writer has installed, and that neither kind of client adds anything.
+fn assert_only_the_writer_installs(writer: &Container, reader: &Container) {
+    let registry = Registry::public();
+    let ((package, _), (other, _)) = (registry.everywhere("demo", "1.0.0"), registry.everywhere("other", "1.0.0"));
+    project_of("1001/old", &[&package]);
+    project_of("1001/new", &[&other]);
+    sh("chown -R 1001 1001").ok();
+    writer.run(1001, &init(terraform(), "1001/old")).ok();
+    reader.run(1001, &format!("rm -r 1001/old/.terraform*; {}", init(terraform(), "1001/old"))).ok();
+    assert_eq!(registry.downloads(), 1);
+
+    let bare =
+        |client: &str| format!("rm -rf 1001/new/.terraform*; {}", init(&format!("/tmp/bin/{client}"), "1001/new"));
+    for client in [terraform(), tofu()] {
+        reader.run(1001, &bare(client)).fails(&["read-only file system"]);
+    }
+    assert_logged(&["volume is mounted read-only", "remove its readOnly"]);
+    reader.run(1001, &init(terraform(), "1001/new")).says(&["leaving it in the working directory", "readOnly"]);
+    assert_eq!(
+        reader.run(1001, "1001/new/.terraform/providers/*/*/*/*/*/terraform-provider-other").ok(),
+        "other 1.0.0"
+    );
+    assert_eq!((published(), generation()), (vec![package.path()], 1));
+    writer.run(1001, &bare(terraform())).ok();
+    assert_eq!(published().len(), 2);
+}
+
+fn a_volume_that_a_container_mounts_read_only_changes_nothing() {
+    let _driver = start_node();
+    publish(&with(request("a", "trusted"), "context/clients", terraform())).ok();
+    // Some runtimes leave a writable volume's flag as they find it.
+    assert_has(&sh(format!("findmnt -no VFS-OPTIONS {}", target("a"))).ok(), &["rw,"]);
+    assert_only_the_writer_installs(&Container::of("a"), &Container::with(&target("a"), "ro"));
+}
+
+fn so_does_a_host_path_that_is_mounted_read_only() {
+    need_root();
+    need_fuse();
+    sh(format!("mkdir shared cache && providerfs wrap shared/bin --name {}", terraform())).ok();
+    sh("mount --make-rshared /").ok();
+    // The test's own commands look for the mount at its usual path.
+    sh("providerfs mount --allow-install any shared/cache && mount --bind shared/cache cache").ok();
+    assert_only_the_writer_installs(&Container::with("shared", "rw"), &Container::with("shared", "ro"));
+}
+
+fn an_old_client_that_cannot_install_finds_another_users_package() {
+    let (_driver, registry) = (start_node(), Registry::public());
+    let (package, _) = registry.everywhere("demo", "1.0.0");
+    publish(&request("writer", "trusted")).ok();
+    publish(&request("stranger", "other")).ok();
+    ["1001", "1002"].iter().for_each(|directory| project_of(directory, &[&package]));
+    sh("chown -R 1001 1001 && chown -R 1002 1002").ok();
+    Container::of("writer").run(1001, &init(terraform(), "1001")).ok();
+    for reader in [Container::of("stranger"), Container::with(&target("writer"), "ro")] {
+        reader.run(1002, &format!("rm -rf 1002/.terraform*; {}", init(tool("terraform-1.3.9"), "1002"))).ok();
+    }
+    assert_eq!(registry.downloads(), 1);
 }
 
 fn repeated_and_reordered_calls_are_harmless() {

@@ -46,8 +46,8 @@ fn a_healthy_machine_has_no_findings() {
     sh(format!("providerfs import {}", NULL.zip().display())).ok();
     sh(format!("ln -s {} bin/terraform", terraform())).ok();
     mount("");
-    let table = sh("providerfs doctor").ok();
-    assert_eq!(table.lines().filter(|line| line.split_whitespace().nth(1) == Some("ok")).count(), 12, "{table}");
+    let table = sh(wrapped("providerfs doctor")).ok();
+    assert_eq!(table.lines().filter(|line| line.split_whitespace().nth(1) == Some("ok")).count(), 14, "{table}");
 }
 
 fn faults(script: &str) -> Vec<String> {

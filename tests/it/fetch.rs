@@ -248,7 +248,7 @@ fn what_is_unknown_says_what_there_is() {
     let registry = Registry::public();
     registry.small("demo", "1.0.0");
     registry.release_for(&Package::small("demo", "1.1.0"), &["darwin_arm64", "freebsd_386"]);
-    registry.put("/v1/-/demo/versions", Reply::json(&json!({ "id": "acme/demo", "versions": [] })));
+    registry.put("/v1/providers/-/demo/versions", Reply::json(&json!({ "id": "acme/demo", "versions": [] })));
     for (wanted, parts) in [
         ("hashicorp/demo", ["no such provider in registry.terraform.io", "there is registry.terraform.io/acme/demo"]),
         ("acme/missing@1.0.0", ["acme/missing", "no such provider"]),

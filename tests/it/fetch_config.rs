@@ -158,16 +158,16 @@ fn the_first_source_of_a_token_wins() {
 
     write(helper, "#!/bin/sh\necho the vault is sealed >&2; exit 3\n");
     sh("providerfs fetch acme/demo").fails(&["terraform-credentials-vault", "the vault is sealed"]);
-    registry.put("/v1/acme/demo/versions", Reply::status(403));
+    registry.put("/v1/providers/acme/demo/versions", Reply::status(403));
     sh(format!("providerfs fetch {}", package.address)).fails(&["was refused", "TF_TOKEN_my__own_example"]);
 }
 
 fn discovery_cannot_send_a_token_elsewhere_but_a_host_block_can() {
     let (home, elsewhere) = (Upstream::start(), Registry::private());
     elsewhere.small("demo", "1.0.0");
-    home.put("/.well-known/terraform.json", Reply::json(&json!({ "providers.v1": elsewhere.url("/v1/") })));
+    home.put("/.well-known/terraform.json", Reply::json(&json!({ "providers.v1": elsewhere.url("/v1/providers/") })));
     let fetch = format!("env TF_TOKEN_localhost:{0}=token providerfs fetch localhost:{0}/acme/demo", home.port);
-    elsewhere.put_first("/v1/acme/demo/versions", [Reply::status(401)]);
+    elsewhere.put_first("/v1/providers/acme/demo/versions", [Reply::status(401)]);
     let refusal = sh(&fetch).exits(1).err;
     assert_eq!((home.authorized().len(), elsewhere.authorized().len()), (1, 0));
     write("home/.terraformrc", refusal.split('`').nth(1).unwrap());

@@ -186,7 +186,7 @@ fn busy_servers_are_retried_and_others_are_not() {
 fn a_token_does_not_follow_a_redirect_to_another_host() {
     let (registry, other) = (Registry::private(), Upstream::start());
     let (package, release) = registry.small("demo", "1.0.0");
-    let versions = "/v1/acme/demo/versions";
+    let versions = "/v1/providers/acme/demo/versions";
     for path in [versions, &release.zip] {
         other.put(path, registry.get(path));
         registry.put("/moved", Reply::redirect(other.url(&format!("{versions}?signature=hush-query"))));
@@ -227,8 +227,8 @@ fn bad_replies_are_named() {
         (discovery, json("{\"providers.v1\": \"file:///etc/\"}"), "no HTTP or HTTPS URL"),
         (discovery, json(&" ".repeat(2 << 20)), "larger than the limit of 1.0 MiB"),
         (discovery, Reply::status(401), "there is no token for"),
-        ("/v1/acme/demo/versions", json("{\"versions\": ["), "it is not JSON"),
-        ("/v1/acme/demo/versions", json(&" ".repeat(17 << 20)), "larger than the limit of 16.0 MiB"),
+        ("/v1/providers/acme/demo/versions", json("{\"versions\": ["), "it is not JSON"),
+        ("/v1/providers/acme/demo/versions", json(&" ".repeat(17 << 20)), "larger than the limit of 16.0 MiB"),
         (&release.download, amended("shasum", "short"), "wrong type"),
         (&release.download, amended("os", "plan9"), "describes plan9"),
         (&release.zip, Reply::bytes("").header("Content-Length", 5u64 << 30), "larger than the limit of 4.0 GiB"),

@@ -10,6 +10,7 @@ use crate::support::*;
 tests![
     coders_cleanup_never_fails: BOTH,
     control_coders_cleanup_fails_on_an_old_read_only_directory: ANY,
+    a_good_coder_build_has_no_error_line: ANY,
     the_mount_helper_translates_options: ANY,
 ];
 
@@ -80,6 +81,35 @@ fn control_coders_cleanup_fails_on_an_old_read_only_directory() {
     Package::small("demo", "1.0.0").unpack_into("cache");
     sh("find cache -exec touch -d '60 days ago' {} + && mount --bind -o ro cache cache").ok();
     assert_eq!(coders_cleanup("/tmp/cache").unwrap_err().raw_os_error(), Some(libc::EROFS));
+}
+
+/// Coder logs each line of standard error at the level ERROR.
+fn a_good_coder_build_has_no_error_line() {
+    let registry = Registry::public();
+    let (package, _) = registry.everywhere("demo", "1.0.0");
+    mount("");
+    let values = read("source/mount-helpers/kubernetes/coder-values.yaml");
+    let level =
+        values.lines().find_map(|line| line.split_once("PROVIDERFS_LOG, value: ")).unwrap().1.trim_end_matches('}');
+    let client = terraform();
+    sh(format!("providerfs wrap wrappers --name {client} && mkdir provisioner-0 && ln -s /tmp/cache provisioner-0/tf"))
+        .ok();
+    project_of("p", &[&package]);
+    let build = |level: &str, before: &str| {
+        let variables =
+            format!("PROVIDERFS_LOG={level} PATH=/tmp/wrappers:$PATH TF_PLUGIN_CACHE_DIR=/tmp/provisioner-0/tf");
+        sh(format!("rm -rf p/.terraform; {before}; cd p && {variables} {client} init -no-color -input=false -json"))
+    };
+    let assert_quiet = |before: &str, usual_line: &str| {
+        build("", before).says(&[usual_line]);
+        assert_eq!(build(level, before).exits(0).err, "");
+    };
+    assert_quiet(&format!("rm -f p/{LOCK_FILE}; providerfs remove demo 2>/dev/null >&2"), "downloading");
+    assert_quiet(&format!("rm p/{LOCK_FILE}"), "checked and locked");
+    registry.put("/v1/providers/acme/demo/versions", Reply::status(503));
+    assert_quiet("true", "is down");
+    sh("providerfs block acme/demo --reason bad").ok();
+    build(level, "true").fails(&["is blocked: bad"]);
 }
 
 fn the_mount_helper_translates_options() {

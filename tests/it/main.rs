@@ -10,6 +10,7 @@
 mod support;
 
 mod alone;
+mod atlantis;
 mod blocking;
 mod clients;
 mod collection;
@@ -39,6 +40,7 @@ mod limits;
 mod load;
 mod local_builds;
 mod lock;
+mod modules;
 mod monitoring;
 mod moving;
 mod oci;
@@ -46,6 +48,7 @@ mod reading;
 mod recovery;
 mod restarts;
 mod scans;
+mod stats;
 mod storms;
 mod takeover;
 mod tidiness;
@@ -59,6 +62,7 @@ fn main() -> std::process::ExitCode {
         alone::copies::TESTS,
         alone::faults::TESTS,
         alone::tflint::TESTS,
+        atlantis::TESTS,
         blocking::TESTS,
         clients::TESTS,
         collection::TESTS,
@@ -88,6 +92,11 @@ fn main() -> std::process::ExitCode {
         load::TESTS,
         local_builds::TESTS,
         lock::TESTS,
+        modules::credentials::TESTS,
+        modules::faults::TESTS,
+        modules::housekeeping::TESTS,
+        modules::parity::TESTS,
+        modules::sharing::TESTS,
         monitoring::TESTS,
         moving::TESTS,
         oci::mocked::TESTS,
@@ -97,13 +106,16 @@ fn main() -> std::process::ExitCode {
         restarts::TESTS,
         takeover::TESTS,
         scans::TESTS,
+        stats::TESTS,
         storms::TESTS,
         tidiness::TESTS,
         upgrade::TESTS,
         verify::TESTS,
         wrapper::faults::TESTS,
+        wrapper::in_place::TESTS,
         wrapper::inputs::TESTS,
         wrapper::later::TESTS,
+        wrapper::managers::TESTS,
         wrapper::parity::TESTS,
         wrapper::placing::TESTS,
         wrapper::privacy::TESTS,

@@ -12,6 +12,7 @@ tests![
     a_probe_fails_on_a_hung_or_dead_mount: ANY,
     metrics_count_and_escape: ANY,
     the_log_can_be_json: ANY,
+    the_help_of_run_has_the_mounts_flags_apart: ANY,
     completions_and_manuals_cover_every_command: ANY,
 ];
 
@@ -103,15 +104,26 @@ fn the_log_can_be_json() {
     assert_eq!(serde_json::from_str::<Value>(&said).unwrap()["level"], "error");
 }
 
+fn the_help_of_run_has_the_mounts_flags_apart() {
+    let help = sh("providerfs run -h").ok();
+    let (own, mounts) = help.split_once("\nMount options:\n").unwrap();
+    for flag in ["--dir ", "--no-mount ", "--prefetch "] {
+        assert!(own.contains(flag) && !mounts.contains(flag), "{flag}");
+    }
+    for flag in ["--max-size <", "--allow-install <", "--metrics <"] {
+        assert!(mounts.contains(flag) && !own.contains(flag), "{flag}");
+    }
+}
+
 fn completions_and_manuals_cover_every_command() {
     sh("providerfs man pages && providerfs completions bash >bash && bash -n bash").ok();
     let help = sh("providerfs --help").ok();
-    let listed = help.split("Commands:\n").nth(1).unwrap().split("\n\n").next().unwrap().lines();
+    let listed = help.split("\nOptions:\n").next().unwrap().lines();
     let commands: Vec<&str> =
         listed.filter_map(|line| line.strip_prefix("  ")?.split(' ').next()).filter(|name| !name.is_empty()).collect();
-    assert!(commands.len() > 20);
+    assert!(commands.len() > 20 && commands[0] == "run");
     let scripts = ["bash", "zsh", "fish"].map(|shell| sh(format!("providerfs completions {shell}")).ok());
-    for command in commands.into_iter().filter(|command| *command != "help") {
+    for command in commands {
         assert_has(&read(format!("pages/providerfs-{command}.1")), &["SYNOPSIS"]);
         assert!(scripts.iter().all(|script| script.contains(command)));
         assert!(

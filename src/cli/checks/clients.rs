@@ -41,20 +41,6 @@ pub fn plain_cache() -> Verdict {
     }
 }
 
-pub fn wrappers() -> Verdict {
-    let names = programs::NAMES.into_iter();
-    match names.filter_map(config::program_on_path).find(|path| !wrapper::is_wrapper(path)) {
-        None => fine("it is in front of each client on PATH"),
-        Some(path) => (
-            Level::Warning,
-            format!(
-                "it is not in front of {}; run `eval \"$(providerfs env)\"`, or start clients with `providerfs run`",
-                path.display()
-            ),
-        ),
-    }
-}
-
 fn filesystem_mirrors(client: Client, config: &Config) -> Vec<PathBuf> {
     let Some(methods) = &config.methods else { return config::implicit_mirrors(client, [Path::new(".")].into_iter()) };
     let paths = methods.iter().filter_map(|method| match &method.location {
@@ -169,6 +155,7 @@ pub fn architectures() -> Vec<Verdict> {
     let native: Platform = Platform::native();
     let misfits = programs::NAMES.into_iter().chain(["terragrunt"]).filter_map(|name| {
         let path: PathBuf = config::program_on_path(name)?;
+        let path: PathBuf = wrapper::in_place::script::read(&path).map_or(path, |script| script.client);
         let target: Target =
             Target::of_file(&File::open(&path).ok()?).filter(|target| !target.suits(&native.os, &native.arch))?;
         let effect: &str =
@@ -178,5 +165,5 @@ pub fn architectures() -> Vec<Verdict> {
             format!("{} is built for {target}, so {effect}; install its {native} build", path.display()),
         ))
     });
-    or_fine(misfits, "none on PATH needs emulation")
+    or_fine(misfits, "each on PATH is built for this processor")
 }

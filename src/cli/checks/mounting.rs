@@ -80,7 +80,7 @@ fn passthrough(state: &State) -> Verdict {
     let remedy: &str =
         "that is safe, and a little slower; to have it, mount as root on Linux 6.9 or later, without --no-passthrough";
     reason.map_or_else(
-        || fine("the kernel can read blobs itself"),
+        || fine("the kernel can read the store's files itself"),
         |reason| fine(format!("off, because {reason}; {remedy}")),
     )
 }

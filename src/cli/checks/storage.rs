@@ -1,10 +1,12 @@
 //! The checks of the store.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use super::{Level, Verdict, fine, or_fine};
+use crate::cli::places::StorePlace;
+use crate::store::git_mirrors::GitMirror;
 use crate::store::{Check, Store, StoreError};
-use crate::{sys, text};
+use crate::{modules, sys, text, wrapper};
 
 const NETWORK_FILESYSTEMS: [&str; 17] = [
     "9p",
@@ -71,4 +73,27 @@ pub fn packages(path: &Path) -> Vec<Verdict> {
         misfits.chain(damaged).chain(unrunnable),
         "each executable is built for its platform, and no shared copy has been changed",
     )
+}
+
+pub fn module_cache(store: &Path, point: &Path) -> Verdict {
+    if modules::is_turned_off() {
+        return fine(format!("{} turns the module cache off", modules::OFF_VARIABLE));
+    }
+    if modules::find_git().is_none() {
+        return fine("there is no git on PATH, so no module can be cloned");
+    }
+    let own: Option<PathBuf> = StorePlace::new(None).own_path().ok();
+    let stores = [store.to_owned()].into_iter().chain(wrapper::user_stores(Some(point), own.as_deref()));
+    let Some(store) = stores.filter(|path| Store::is_at(path)).find_map(|path| Store::open_own(&path)) else {
+        return fine("no module has been cloned yet");
+    };
+    let (mirrors, root): (Vec<GitMirror>, _) = (store.git_mirrors(), store.root().display());
+    let damaged: String = text::some_of(mirrors.iter().filter(|one| !one.is_sound()).map(GitMirror::name), 3);
+    if !damaged.is_empty() {
+        let remedy: String = format!("providerfs --store {} verify --repair", text::shell_path(store.root()));
+        let cause: String = format!("the git mirror of {damaged} is damaged");
+        return (Level::Warning, format!("{cause}; the next `init` that needs it makes it again, or run `{remedy}`"));
+    }
+    let size: String = text::size(mirrors.iter().map(GitMirror::size).sum());
+    fine(format!("{}, {size}, in {root}", text::count(mirrors.len(), "git mirror")))
 }

@@ -10,7 +10,7 @@ use crate::csi::{self, Settings};
 use crate::mount::MountPoint;
 use crate::text::units;
 
-/// Run the CSI driver, which gives Kubernetes pods this node's mount; the Helm chart starts this
+/// Give Kubernetes pods this node's mount, as a CSI driver
 ///
 /// This stays in the foreground, and also does what `hold` does. It needs the mount point and the store at the same paths as
 /// the mount has them.

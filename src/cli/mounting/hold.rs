@@ -7,7 +7,7 @@ use crate::control::mount_options::TAKEOVER_TIMEOUT;
 use crate::mount::{self, MountPoint};
 use crate::text::units;
 
-/// Keep a mount's connection open from another container, so that a restart of the mount's own fails no run
+/// Keep a mount alive while its own container restarts
 ///
 /// This stays in the foreground. It needs the mount point and the store at the same paths as the mount has them. While the
 /// mount has no server, its clients wait, and the next `mount` takes the connection over. At SIGTERM or SIGINT this

@@ -15,10 +15,11 @@ use crate::store::Store;
 use crate::text::units;
 use crate::{sys, text};
 
-/// Mount the cache, and return once it serves
+/// Mount the cache in the background
 ///
 /// If the directory already holds a cache, that is imported first and left in place underneath, so
-/// existing working directories keep working. Mounting again changes nothing.
+/// existing working directories keep working. Mounting again changes nothing; to change a flag
+/// such as --max-size, unmount first.
 #[derive(clap::Args)]
 pub struct Mount {
     #[command(flatten)]
@@ -99,7 +100,7 @@ fn check_match(store: &StorePlace, point: &MountPoint, options: &MountOptions, m
     Ok(())
 }
 
-/// Unmount the cache, waiting a while if it is busy
+/// Unmount the cache; --keep-packages leaves a plain one
 #[derive(clap::Args)]
 pub struct Unmount {
     #[command(flatten)]
@@ -149,8 +150,8 @@ impl Unmount {
             false => "",
         };
         tracing::info!(
-            "{point} is a plain cache with the store's {}; stop using `providerfs run` and `providerfs env`, keep \
-             TF_PLUGIN_CACHE_DIR and TFLINT_PLUGIN_DIR pointed there, and then you may delete {}{loss}",
+            "{point} is a plain cache with the store's {}; your projects link to it, so keep it. Stop using \
+             `providerfs run` and `providerfs env`, undo each `wrap --in-place`, and then you may delete {}{loss}",
             text::count(packages, "package"),
             path.display()
         );
@@ -158,7 +159,7 @@ impl Unmount {
     }
 }
 
-/// Replace a mount's server with the providerfs that is installed now, without unmounting
+/// Switch a mount to a newly installed providerfs, as it runs
 ///
 /// Running providers and installs go on. The old server makes way only when the new one has loaded.
 #[derive(clap::Args)]

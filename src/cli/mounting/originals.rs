@@ -10,7 +10,7 @@ use crate::mount::{MountPoint, Original, Underneath};
 use crate::store::{Generation, Store};
 use crate::text;
 
-/// Show how much disk the cache that is hidden under a mount holds, or free it
+/// Show or delete your old cache, which the mount hides
 ///
 /// The first mount copied those packages into the store, and left the originals as they were.
 #[derive(clap::Args)]

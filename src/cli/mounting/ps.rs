@@ -9,7 +9,7 @@ use crate::cli::{Reported, output};
 use crate::sys::process::Process;
 use crate::{sys, text};
 
-/// List the processes that run or hold a plugin from a mount or a shared copy
+/// List the processes that are using a cached package
 ///
 /// Only root sees other users' processes. With --store, only that store's count.
 #[derive(clap::Args)]

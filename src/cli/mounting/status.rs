@@ -12,9 +12,14 @@ use crate::terraform::config::{self, NO_MOUNT_VARIABLE};
 use crate::text;
 use crate::text::units;
 
-/// Show whether a mount serves, and what it has been doing
+/// Show whether the mount works, and what it has refused
 ///
-/// The exit status is 1 unless it serves.
+/// The exit status is 1 unless it works. The first line has the mount's flags, such as --max-size.
+///
+/// A generation is the cache after one change. The read path is passthrough if the kernel reads the
+/// store itself, which needs root, and otherwise fallback, which is a little slower. An install is
+/// published if its package is new, and is a rewrite if a client without the wrapper has unzipped it
+/// again. A refusal is a write that the mount has turned down.
 #[derive(clap::Args)]
 pub struct Status {
     #[command(flatten)]
@@ -71,7 +76,7 @@ fn to_json(point: &MountPoint, state: &State) -> Result<Value> {
 }
 
 fn describe(point: &MountPoint, status: &status::Status) -> Vec<(&'static str, String)> {
-    let status::Status { mount, counters, savings, .. } = status;
+    let (status::Status { mount, counters, .. }, savings) = (status, &status.savings.providers);
     let mut rows: Vec<(&'static str, String)> = vec![
         (
             "Mount",

@@ -6,11 +6,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use parking_lot::Mutex;
-use serde::{Deserialize, Serialize};
 
 use super::{BEAT_OFFSET, Record, Reply, Request, ZIP_OFFSET};
 use crate::package::{MAX_ZIP_SIZE, OWNER, Origin, Package, PackageId};
 use crate::store::import::{self, Form, ImportError, Source};
+use crate::store::savings::Savings;
 use crate::store::{
     Attempt, BlobWriter, Candidate, Cause, Claim, Existing, Generation, Outcome, StagedBlob, Staging, Store,
     StoreClaim, StoreError,
@@ -21,21 +21,10 @@ pub const MAX_SESSIONS: usize = 1024;
 /// A longer zip id is not recorded, so that no sender can make a record too large to read.
 const MAX_ZIP_ID: usize = 256;
 
-/// What the wrapper has done through this server.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Savings {
-    /// Packages that the wrapper found in the store.
-    pub hits: u64,
-    /// The size of their zips, where the store knows it.
-    pub saved_bytes: u64,
-    pub downloads: u64,
-    pub downloaded_bytes: u64,
-}
-
 pub struct Inbox {
     store: Store,
     staging: Staging,
+    /// The store's counts as this process last saw them, since `status` must not wait for the disk.
     savings: Mutex<Savings>,
     open_sessions: AtomicUsize,
     held_claims: AtomicUsize,
@@ -89,6 +78,17 @@ impl Inbox {
 
     pub fn savings(&self) -> Savings {
         self.savings.lock().clone()
+    }
+
+    /// Reads the store's counts, to which other processes add too.
+    pub fn load_savings(&self) {
+        let savings: Savings = self.store.savings();
+        *self.savings.lock() = savings;
+    }
+
+    /// Adds to the store's counts. They are not worth an error, as on a full disk.
+    pub fn count(&self, more: &Savings) {
+        let _ = self.store.add_savings(more, |sums| self.savings.lock().clone_from(sums));
     }
 }
 
@@ -150,7 +150,10 @@ impl Session {
             Ok(Request::Install { id, h1, program, zip_id, is_private }) => self
                 .unpack_install(&mut state, id, &h1, program)
                 .and_then(|candidate| publish(candidate, zip_id, is_private)),
-            Ok(Request::Reused { ids }) => Ok(self.count_hits(known, &ids)),
+            Ok(Request::Count { savings }) => {
+                self.inbox.count(&savings);
+                Ok(Reply::Done)
+            }
             Err(_) => {
                 Err(Reply::Failed { cause: "the mount does not know this request; run `providerfs reload`".to_owned() })
             }
@@ -173,11 +176,6 @@ impl Session {
     }
 
     fn unpack(&self, state: &mut State, id: PackageId) -> Result<Reply, Reply> {
-        if let Some((_, length)) = &state.zip {
-            let mut savings = self.inbox.savings.lock();
-            savings.downloads += 1;
-            savings.downloaded_bytes += length;
-        }
         let origin = Origin { uids: [self.sender.uid].into(), ..Origin::new("upload", "") };
         let candidate: Candidate = self.unpack_zip(state, id, origin)?;
         let record = Box::new(Record::of(&candidate.package));
@@ -244,15 +242,6 @@ impl Session {
             _ => {}
         }
         Ok(generation)
-    }
-
-    fn count_hits(&self, generation: &Generation, ids: &[PackageId]) -> Reply {
-        let mut savings = self.inbox.savings.lock();
-        for package in ids.iter().filter_map(|id| generation.packages.get(id)) {
-            savings.hits += 1;
-            savings.saved_bytes = savings.saved_bytes.saturating_add(package.zip_size.unwrap_or(0));
-        }
-        Reply::Done
     }
 }
 

@@ -1,7 +1,7 @@
 //! Downloads a zip, and resumes if the connection is cut.
 
 use std::io::Read;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use ureq::http::HeaderMap;
 use url::Url;
@@ -63,6 +63,8 @@ pub struct Downloaded {
     pub digest: Digest,
     /// The server's strong `ETag` for these bytes.
     pub etag: Option<String>,
+    pub size: u64,
+    pub time: Duration,
 }
 
 /// The `ETag`, if it is strong. A weak one, like `Last-Modified`, can stay the same when the bytes change.
@@ -87,7 +89,7 @@ pub fn download(
     progress: &dyn Progress,
 ) -> Result<Downloaded, RemoteError> {
     let retries: Option<u32> = config::variable("TF_PROVIDER_DOWNLOAD_RETRY").and_then(|count| count.parse().ok());
-    let download: &Download = &offer.download;
+    let (download, start): (&Download, Instant) = (&offer.download, Instant::now());
     let mut http: Http = http.for_zips();
     http.retries = retries.unwrap_or(http.retries);
     let (hasher, usual_silence): (Hasher, Duration) = (Hasher::default(), http.silence);
@@ -110,7 +112,12 @@ pub fn download(
         _ if download.size.is_some_and(|size| size != transfer.length) => {
             Err(RemoteError::reply(&download.url, "its size is not the one in its manifest"))
         }
-        _ => Ok(Downloaded { digest, etag: transfer.validator.filter(|validator| validator.starts_with('"')) }),
+        _ => Ok(Downloaded {
+            digest,
+            size: transfer.length,
+            time: start.elapsed(),
+            etag: transfer.validator.filter(|validator| validator.starts_with('"')),
+        }),
     }
 }
 

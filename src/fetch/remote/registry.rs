@@ -125,6 +125,22 @@ impl Registry {
         Ok(Self { http, client, base, access })
     }
 
+    /// A public registry at its usual address, which [`Self::discover`] has yet to confirm. `None` for any other host.
+    pub fn presumed(config: &Config, client: Client, host: &Host) -> Option<Self> {
+        let is_usual: bool = [DEFAULT_HOST, OPENTOFU_HOST].contains(&host.as_str()) && !config.hosts.contains_key(host);
+        let base: Url = format!("https://{host}/v1/providers/").parse().ok().filter(|_| is_usual)?;
+        Some(Self {
+            http: Http::new(config),
+            client,
+            access: Access::token(&config.credentials, host, &base).ok()?,
+            base,
+        })
+    }
+
+    pub fn is_at_same_address(&self, other: &Self) -> bool {
+        self.base == other.base
+    }
+
     fn listing(&self, namespace: &str, name: &str) -> Result<Option<Versions>, RemoteError> {
         let url: Url = resolve(&self.base, &format!("{namespace}/{name}/versions"))?;
         self.http.get(&url, &self.access, MAX_VERSIONS)?.map(|document| document.json()).transpose()

@@ -102,7 +102,8 @@ impl Clients {
                 pid: id,
                 started,
                 journal: Arc::clone(&self.journal),
-                trusts_any_cache: Default::default(),
+                needs_own_packages: Default::default(),
+                has_read_only_view: Default::default(),
                 predates_mount,
                 state: Mutex::default(),
             })

@@ -1,7 +1,7 @@
 //! The real host.
 
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -12,13 +12,17 @@ use crate::fs::ids::{ProcessId, ThreadId};
 use crate::sys::mirror_reader::Reader;
 use crate::sys::process::{self, Process as Proc};
 use crate::sys::workers::Workers;
-use crate::terraform::config::MAY_BREAK_VARIABLE;
+use crate::sys::{mounts, volumes};
+use crate::terraform::config::{CACHE_VARIABLE, MAY_BREAK_VARIABLE};
 
-pub struct Linux(Arc<Workers<(Queue, u32)>>);
+pub struct Linux {
+    workers: Arc<Workers<(Queue, u32)>>,
+    mount_point: PathBuf,
+}
 
 impl Linux {
-    pub fn start() -> io::Result<Self> {
-        Workers::start().map(Self)
+    pub fn start(mount_point: &Path) -> io::Result<Self> {
+        Ok(Self { workers: Workers::start()?, mount_point: mount_point.to_owned() })
     }
 }
 
@@ -39,7 +43,7 @@ impl Host for Linux {
     }
 
     fn spawn(&self, queue: Queue, uid: u32, job: Job) {
-        self.0.run((queue, uid), Box::new(|| job(Blocking::not_a_request_thread())));
+        self.workers.run((queue, uid), Box::new(|| job(Blocking::not_a_request_thread())));
     }
 
     fn sleep(&self, _: Blocking, duration: Duration) {
@@ -68,6 +72,20 @@ impl Host for Linux {
     /// Searches the executable for `MAY_BREAK_VARIABLE`, which came with the release that stopped trusting the cache.
     fn trusts_any_cache(&self, _: Blocking, process: ProcessId) -> bool {
         !Proc::open(process.0).and_then(|found| found.program_has(MAY_BREAK_VARIABLE.as_bytes())).unwrap_or(false)
+    }
+
+    fn has_read_only_view(&self, _: Blocking, process: ProcessId) -> bool {
+        let Ok(found) = Proc::open(process.0) else { return false };
+        let cache_dir = || found.variable(CACHE_VARIABLE).map(PathBuf::from);
+        volumes::is_read_only_in(&found.mounts(), &mounts::table().unwrap_or_default(), &self.mount_point, cache_dir)
+    }
+
+    fn open_download(&self, _: Blocking, process: ProcessId) -> Option<PathBuf> {
+        let is_download = |path: &PathBuf| {
+            let number = path.file_name().and_then(|name| name.to_str()?.strip_prefix("terraform-provider"));
+            number.is_some_and(|number| number.parse::<u64>().is_ok())
+        };
+        Proc::open(process.0).ok()?.descriptors()?.into_iter().find(is_download)
     }
 
     fn is_alive(&self, _: Blocking, process: ProcessId) -> bool {

@@ -9,8 +9,8 @@ use crate::control::live_mount::STATUS_FILE;
 use crate::fs::client::{Client, Program};
 use crate::fs::error::{FsError, Reason};
 use crate::fs::handle::Handle;
-use crate::fs::host::{Blocking, Queue};
-use crate::fs::ids::{BackingId, HandleId, InodeNo};
+use crate::fs::host::{Blocking, Details, Queue};
+use crate::fs::ids::{BackingId, HandleId, InodeNo, ProcessId};
 use crate::fs::inode::Target;
 use crate::fs::install::{Identity, Install, Locked, Publication, Sink};
 use crate::fs::journal::{OpenDraftRecord, Purpose, Record};
@@ -18,6 +18,7 @@ use crate::fs::path::in_package;
 use crate::fs::request::Request;
 use crate::package::{Package, PackageId, Rank};
 use crate::store::{Candidate, Generation, Outcome};
+use crate::sys;
 
 pub struct OpenFile {
     pub handle: HandleId,
@@ -131,6 +132,7 @@ pub fn path_of(target: &Target) -> String {
 pub fn queue_to_complete(request: &Request, install: &Install) -> Queue {
     match request.generation.packages.get(&install.id) {
         Some(package) if was_unlisted(request, package) => Queue::Publish,
+        Some(package) if package.origin.is_private && !package.origin.is_known_to(install.uid) => Queue::Publish,
         Some(package) if package.origin.rank(package.zh.is_some()) >= Rank::Installed => Queue::Install,
         _ => Queue::Publish,
     }
@@ -152,6 +154,14 @@ pub fn publish(request: &Request, blocking: Blocking, locked: &mut Locked) -> Re
     outcome
 }
 
+/// Counts a download by the caller's process, for `providerfs stats`.
+pub fn count_bare_download(request: &Request, blocking: Blocking, package: &Package, pid: ProcessId, program: &str) {
+    let (parts, uid) = (request.parts, request.caller.uid);
+    let is_owners: bool = uid == sys::user::uid() && parts.policy().speaks_for_owner(uid);
+    let own: Option<Arc<Details>> = parts.clients().with_pid(pid).filter(|_| is_owners).map(|client| client.details());
+    parts.storage().count_bare_download(blocking, package, program, own.as_deref());
+}
+
 fn add_to_store(
     request: &Request,
     blocking: Blocking,
@@ -162,6 +172,15 @@ fn add_to_store(
     let (generation, outcome) = parts.storage().publish(blocking, &request.generation, install, candidate)?;
     if !Arc::ptr_eq(&generation, &request.generation) {
         parts.catch_up(blocking, &generation);
+    }
+    if id.is_provider() && candidate.package.origin.rank(false) != Rank::Copied {
+        count_bare_download(
+            request,
+            blocking,
+            generation.packages.get(id).unwrap_or(&candidate.package),
+            *pid,
+            program,
+        );
     }
     // An install must not succeed unless the mount can show it.
     parts.require_store()?;

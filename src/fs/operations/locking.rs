@@ -3,15 +3,16 @@
 
 use std::sync::Arc;
 
-use super::installing::{Io, OpenFile};
+use super::installing::{Io, OpenFile, count_bare_download};
 use crate::fs::client::Client;
 use crate::fs::error::FsError;
 use crate::fs::handle::Handle;
-use crate::fs::host::Queue;
+use crate::fs::host::{Blocking, Queue};
 use crate::fs::ids::{HandleId, LockOwner, ProcessId};
 use crate::fs::install::{Install, Publication};
 use crate::fs::path::locked_package;
 use crate::fs::request::Request;
+use crate::package::Package;
 
 /// Creates and opens a lock file. OpenTofu never deletes its own, so those last only while open. Others stay.
 pub fn create_lock(request: &Request, path: String) -> Result<OpenFile, FsError> {
@@ -54,6 +55,19 @@ pub fn keep_if_locked(request: &Request, client: &Client, path: &str) -> Result<
         client.add_install(blocking, install);
     }
     Ok(())
+}
+
+/// Counts a download that the mount would not otherwise see. OpenTofu writes nothing if a package has the files of the zip
+/// that it has just downloaded. It compares the two under the package's lock, with that zip still open.
+pub fn count_download_under_lock(request: &Request, blocking: Blocking, package: &Package) {
+    let parts = request.parts;
+    let Some(holder) = parts.locks().holder(&format!("{}.lock", package.id.path())) else { return };
+    let caller: Option<&Arc<Client>> = request.client().ok().flatten();
+    if let Some(client) = caller.filter(|client| client.pid == holder.pid)
+        && parts.host().open_download(blocking, client.pid).is_some_and(|zip| client.note_download(zip))
+    {
+        count_bare_download(request, blocking, package, client.pid, &client.full_name());
+    }
 }
 
 fn lock_path(request: &Request, handle: HandleId) -> Option<String> {

@@ -7,7 +7,7 @@ use super::attributes::attributes;
 use super::installing::{
     Io, OpenFile, path_of, publish, queue_to_complete, record_open_draft, refuse_change, start_file,
 };
-use super::locking::open_lock;
+use super::locking::{count_download_under_lock, open_lock};
 use super::resolve::own_install;
 use crate::control::inbox::{self, Sender};
 use crate::fs::choice::{self, Access, Action, Kind, Open};
@@ -163,6 +163,7 @@ fn serve(request: &Request, number: InodeNo, file: &PublishedFile, access: Acces
     if user.is_some() {
         parts.storage().blobs().begin_use(&mut blob, user);
     }
+    count_download_under_lock(request, blocking, &file.package);
     let mut backing = None;
     if parts.has_passthrough() {
         match parts.handles().backings.of(number, || parts.kernel().open_backing(&descriptor)) {
@@ -234,8 +235,11 @@ fn open_inbox(request: &Request) -> Result<Handle, FsError> {
     let (parts, uid) = (request.parts, request.caller.uid);
     // The wrapper tries this at every `init`, so a uid that may only read is no cause for a log line.
     parts.policy().admit_uid(uid).map_err(|reason| FsError::Errno(reason.errno()))?;
-    request.block_in(Queue::Process)?;
-    let pid: u32 = request.client()?.map_or(0, |client| client.pid.0);
+    let (blocking, client) = (request.block_in(Queue::Install)?, request.client()?);
+    if client.is_some_and(|client| client.has_read_only_view(blocking, &**parts.host())) {
+        return Err(FsError::Errno(Reason::ReadOnlyVolume.errno()));
+    }
+    let pid: u32 = client.map_or(0, |client| client.pid.0);
     let session = parts.storage().inbox().open(Sender { uid, pid, is_owner: parts.policy().speaks_for_owner(uid) });
     let full = || Reason::Limit("the inbox".to_owned(), inbox::MAX_SESSIONS, "sessions").at(inbox::FILE_NAME);
     session.map(Handle::Inbox).ok_or_else(full)

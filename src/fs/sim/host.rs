@@ -155,6 +155,14 @@ impl Host for FakeHost {
         false
     }
 
+    fn open_download(&self, _: Blocking, _: ProcessId) -> Option<std::path::PathBuf> {
+        None
+    }
+
+    fn has_read_only_view(&self, _: Blocking, _: ProcessId) -> bool {
+        false
+    }
+
     fn is_alive(&self, _: Blocking, process: ProcessId) -> bool {
         self.read_proc(process.0, |_| ()).is_some()
     }

@@ -1,6 +1,6 @@
 //! Plans what a collection will delete, without changing anything.
 //!
-//! Blobs that only history needs go before any current package, and both go least recently used first.
+//! Blobs that only history needs go before any current package or git mirror, and all go least recently used first.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
@@ -11,6 +11,7 @@ use jiff::Timestamp;
 use super::Limits;
 use crate::package::digest::Digest;
 use crate::package::{Package, PackageId};
+use crate::store::git_mirrors::GitMirror;
 use crate::store::{Generation, Leases, Store, StoreError};
 
 /// Why a package or a blob may not be collected. In `collect.rs`, `shortfall` words each of these, and the collection checks
@@ -25,6 +26,16 @@ pub enum Hold {
     Recent,
 }
 
+/// Something that a limit would have taken, but that has to stay.
+pub struct Held {
+    pub reason: Hold,
+    /// A package's path or a git mirror's URL. `None` for a blob of no current package.
+    pub path: Option<String>,
+    /// What a message calls it.
+    pub name: String,
+    pub size: u64,
+}
+
 #[derive(Default)]
 pub struct CollectionPlan {
     pub sizes: HashMap<Digest, u64>,
@@ -36,7 +47,11 @@ pub struct CollectionPlan {
     /// The oldest generation to keep. `forgotten` counts those before it.
     pub oldest: u64,
     pub forgotten: usize,
-    pub held: Vec<(Hold, Option<PackageId>, u64)>,
+    pub held: Vec<Held>,
+    /// The bytes of all git mirrors.
+    pub mirrors_size: u64,
+    /// The git mirrors that go, each with its name and size.
+    pub doomed_mirrors: Vec<(GitMirror, String, u64)>,
     /// The bytes that would be left.
     size: u64,
 }
@@ -56,7 +71,23 @@ impl CollectionPlan {
         }
     }
 
-    /// The rules that make something go. They judge both current packages and the blobs that only history has.
+    /// Judges the git mirrors that have been idle for at least `least`. `mirrors` has the most idle last.
+    fn take_mirrors(&mut self, mirrors: &mut Vec<(Duration, u64, GitMirror)>, least: Duration, limits: &Limits) {
+        while let Some((idle, size, mirror)) = mirrors.pop_if(|(idle, ..)| *idle >= least) {
+            match self.must_go(idle, limits).then(|| mirror.name()) {
+                Some(name) if idle < limits.min_idle => {
+                    self.held.push(Held { reason: Hold::Recent, path: Some(name.clone()), name, size });
+                }
+                Some(name) => {
+                    self.size -= size;
+                    self.doomed_mirrors.push((mirror, name, size));
+                }
+                None => {}
+            }
+        }
+    }
+
+    /// The rules that make something go. They judge packages, git mirrors and the blobs that only history has.
     fn must_go(&self, idle: Duration, limits: &Limits) -> bool {
         limits.max_size.is_some_and(|most| self.size > most) || limits.older_than.is_some_and(|most| idle > most)
     }
@@ -84,8 +115,13 @@ impl Store {
         let running: BTreeSet<PackageId> = self.running_copies();
         let is_stale = |id: &&PackageId| !base.packages.contains_key(*id) && !running.contains(*id);
         let stale: Vec<PackageId> = copies.keys().filter(is_stale).cloned().collect();
+        let mut mirrors: Vec<(Duration, u64, GitMirror)> =
+            self.git_mirrors().into_iter().map(|mirror| (mirror.idle_time(), mirror.size(), mirror)).collect();
+        mirrors.sort_by_key(|(idle, ..)| *idle);
+        let mirrors_size: u64 = mirrors.iter().map(|(_, size, _)| size).sum();
         let mut plan: CollectionPlan = CollectionPlan {
-            size: sizes.values().chain(copies.values()).sum(),
+            size: sizes.values().chain(copies.values()).sum::<u64>() + mirrors_size,
+            mirrors_size,
             sizes,
             copies,
             ..CollectionPlan::default()
@@ -116,7 +152,10 @@ impl Store {
                 fixed.contains(&blob).then_some(Hold::Mounted)
             };
             match hold {
-                Some(hold) => plan.held.push((hold, None, plan.sizes.get(&blob).copied().unwrap_or(0))),
+                Some(reason) => {
+                    let size: u64 = plan.sizes.get(&blob).copied().unwrap_or(0);
+                    plan.held.push(Held { reason, path: None, name: "a withdrawn file".to_owned(), size });
+                }
                 None if idle == Duration::MAX || plan.must_go(idle, limits) => plan.take(blob),
                 None => {}
             }
@@ -127,6 +166,7 @@ impl Store {
             base.packages.values().map(|one| (self.idle_time(one), one)).collect();
         packages.sort_by_key(|(idle, _)| std::cmp::Reverse(*idle));
         for (idle, package) in packages {
+            plan.take_mirrors(&mut mirrors, idle, limits);
             if !plan.must_go(idle, limits) {
                 continue;
             }
@@ -141,9 +181,14 @@ impl Store {
                 (limits.locked.contains(&package.id.selector()), Hold::Locked),
                 (idle < limits.min_idle, Hold::Recent),
             ];
-            if let Some((_, hold)) = holds.into_iter().find(|(applies, _)| *applies) {
+            if let Some((_, reason)) = holds.into_iter().find(|(applies, _)| *applies) {
                 let size: u64 = package.size() + plan.copies.get(&package.id).unwrap_or(&0);
-                plan.held.push((hold, Some(package.id.clone()), size));
+                plan.held.push(Held {
+                    reason,
+                    path: Some(package.id.path().to_owned()),
+                    name: package.id.selector(),
+                    size,
+                });
                 continue;
             }
             plan.withdrawn.push(Arc::clone(package));
@@ -156,6 +201,7 @@ impl Store {
                 }
             }
         }
+        plan.take_mirrors(&mut mirrors, Duration::ZERO, limits);
         Ok(plan)
     }
 

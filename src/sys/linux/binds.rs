@@ -11,14 +11,37 @@ use nix::mount::{MsFlags, mount};
 
 const HARMLESS: MsFlags = MsFlags::MS_NOSUID.union(MsFlags::MS_NODEV);
 
-/// Mounts a small, world-readable tmpfs. The mount table shows `source`.
-pub fn mount_tmpfs(source: &str, target: &Path) -> io::Result<()> {
-    Ok(mount(Some(source), target, Some("tmpfs"), HARMLESS, Some("mode=755,size=64k"))?)
+/// The SELinux label of files that every container may read and run.
+const CONTAINER_LABEL: &str = "system_u:object_r:container_file_t:s0";
+
+/// Mounts a small, world-readable filesystem in memory. The mount table shows `source`.
+///
+/// The kubelet has the runtime relabel a volume whose filesystem has SELinux labels, which fails on a read-only one.
+/// A filesystem that is mounted with one `context` has none. Bottlerocket forbids that option here, but its ramfs has
+/// no labels anyway, and every container may read it.
+pub fn mount_memory(source: &str, target: &Path, has_selinux: bool) -> io::Result<()> {
+    let attempt = |kind: &str, options: &str| mount(Some(source), target, Some(kind), HARMLESS, Some(options));
+    if !has_selinux {
+        return Ok(attempt("tmpfs", "mode=755,size=64k")?);
+    }
+    Ok(attempt("ramfs", &format!("mode=755,context={CONTAINER_LABEL}")).or_else(|_| attempt("ramfs", "mode=755"))?)
 }
 
-/// Makes the filesystem itself read-only, and so every copy of its mount.
-pub fn freeze_tmpfs(target: &Path) -> io::Result<()> {
-    Ok(mount(None::<&str>, target, None::<&str>, HARMLESS | MsFlags::MS_REMOUNT | MsFlags::MS_RDONLY, None::<&str>)?)
+/// Makes the filesystem itself read-only, and so every copy of its mount. Leaves the mount's own flag clear.
+pub fn freeze(target: &Path) -> io::Result<()> {
+    let remount = |flags: MsFlags| {
+        mount(None::<&str>, target, None::<&str>, HARMLESS | MsFlags::MS_REMOUNT | flags, None::<&str>)
+    };
+    Ok(remount(MsFlags::MS_RDONLY).and_then(|()| remount(MsFlags::MS_BIND))?)
+}
+
+/// Gives a file the SELinux label that lets every container read and run it.
+pub fn label_for_containers(path: &Path) -> io::Result<()> {
+    let (name, label): (&CStr, &str) = (c"security.selinux", CONTAINER_LABEL);
+    // SAFETY: the call reads two terminated strings and the label's bytes, which all outlive it.
+    let set =
+        |path: &CStr| unsafe { libc::setxattr(path.as_ptr(), name.as_ptr(), label.as_ptr().cast(), label.len(), 0) };
+    Ok(Errno::result(path.with_nix_path(set)?).map(drop)?)
 }
 
 /// A bind mount that is not attached anywhere yet.

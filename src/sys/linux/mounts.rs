@@ -21,6 +21,9 @@ pub const FUSE_DEVICE: &str = "/dev/fuse";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct MountEntry {
+    pub id: u64,
+    /// The id of the mount that this one is on.
+    pub parent: u64,
     /// `major:minor`, which tells one FUSE connection from another.
     pub device: String,
     /// The directory of the filesystem that is mounted, which is `/` except for a bind mount.
@@ -32,6 +35,10 @@ pub struct MountEntry {
     pub private_to: Option<(u32, u32)>,
     /// Whether the mount has shared propagation, so that mounts below it appear in other mount namespaces.
     pub is_shared: bool,
+    /// The flag of this one mount. The filesystem can be read-only without it.
+    pub is_read_only: bool,
+    /// Whether SELinux lets each file have a label of its own.
+    pub has_labels: bool,
 }
 
 impl MountEntry {
@@ -57,8 +64,11 @@ pub(super) fn parse(table: &[u8]) -> Vec<MountEntry> {
 
 fn parse_line(line: &[u8]) -> Option<MountEntry> {
     let mut fields = line.split(|byte| *byte == b' ');
-    let device: String = String::from_utf8_lossy(fields.nth(2)?).into_owned();
+    let mut next_id = || str::from_utf8(fields.next()?).ok()?.parse::<u64>().ok();
+    let (id, parent): (u64, u64) = (next_id()?, next_id()?);
+    let device: String = String::from_utf8_lossy(fields.next()?).into_owned();
     let (root, point): (PathBuf, PathBuf) = (unescape(fields.next()?), unescape(fields.next()?));
+    let is_read_only: bool = fields.next()?.split(|byte| *byte == b',').any(|flag| flag == b"ro");
     let optional: Vec<&[u8]> = fields.by_ref().take_while(|field| *field != b"-").collect();
     let is_shared: bool = optional.iter().any(|field| field.starts_with(b"shared:"));
     let kind: String = String::from_utf8_lossy(fields.next()?).into_owned();
@@ -66,7 +76,8 @@ fn parse_line(line: &[u8]) -> Option<MountEntry> {
     let options = String::from_utf8_lossy(fields.next().unwrap_or_default());
     let number = |name: &str| options.split(',').find_map(|option| option.strip_prefix(name)?.parse::<u32>().ok());
     let private_to = number("user_id=").zip(number("group_id=")).filter(|_| !options.contains("allow_other"));
-    Some(MountEntry { device, root, point, kind, source, private_to, is_shared })
+    let has_labels: bool = options.split(',').any(|option| option == "seclabel");
+    Some(MountEntry { id, parent, device, root, point, kind, source, private_to, is_shared, is_read_only, has_labels })
 }
 
 /// Decodes the `\ooo` escapes that the kernel writes for white space and backslashes.

@@ -173,7 +173,13 @@ impl Process {
     }
 
     pub fn was_started_with(&self, variable: &str) -> bool {
-        self.read("environ").is_ok_and(|all| all.split('\0').any(|entry| entry.split('=').next() == Some(variable)))
+        self.variable(variable).is_some()
+    }
+
+    /// The value with which the process was started.
+    pub fn variable(&self, name: &str) -> Option<String> {
+        let all: String = self.read("environ").ok()?;
+        all.split('\0').find_map(|entry| entry.strip_prefix(name)?.strip_prefix('=')).map(str::to_owned)
     }
 
     /// The process's mount table, which may be a container's.

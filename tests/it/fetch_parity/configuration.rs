@@ -91,11 +91,10 @@ fn credentials(table: &Table) {
         "credentials_helper \"a\" {}\ncredentials_helper \"b\" {}\ncredentials \"HOST\" { token = \"hush\" }",
     )
     .gives(REGISTRY);
-    let block =
-        "host \"https://registry.terraform.io\" { services = { \"providers.v1\" = \"https://localhost/v1/\" } }";
+    let block = "host \"https://registry.terraform.io\" { services = { \"providers.v1\" = \"https://localhost/v1/providers/\" } }";
     table.case("A `host` block for providers with a faulty label").config(block).differs([REGISTRY; 2], [REFUSED; 2]);
     let elsewhere = table.case_on("nowhere.example", "a host block in capitals");
     elsewhere
-        .config("Host \"nowhere.example\" { Services = { \"providers.v1\" = \"https://localhost/v1/\" } }")
+        .config("Host \"nowhere.example\" { Services = { \"providers.v1\" = \"https://localhost/v1/providers/\" } }")
         .gives(REGISTRY);
 }

@@ -71,7 +71,9 @@ fn mirror(table: &Table) {
 
 fn registry(table: &Table) {
     let versions = |name, reply: Reply| {
-        table.case(name).with(|case| table.registry.put(&format!("/v1/acme/{}/versions", case.package.name()), reply))
+        table
+            .case(name)
+            .with(|case| table.registry.put(&format!("/v1/providers/acme/{}/versions", case.package.name()), reply))
     };
     let listing = |name, value: Value| versions(name, Reply::json(&value));
     listing("a numeric id", json!({"id": 7, "moved_to": [], "versions": [{"version": "1.0.0"}]})).gives(REGISTRY);

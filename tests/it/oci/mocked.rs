@@ -105,7 +105,10 @@ fn a_token_is_asked_for_one_repository_and_renewed() {
     realm.put_first("/token", [Reply::json(&json!({ "token": "hush-old" }))]);
     fetch("", &mock.package).ok();
 
-    realm.put("/token", token.only_if(|request| request.body.contains("refresh_token=hush-refresh")));
+    realm.put(
+        "/token",
+        token.only_if(|request| String::from_utf8_lossy(&request.body).contains("refresh_token=hush-refresh")),
+    );
     mock.log_in("access_token = \"hush-token\"\nrefresh_token = \"hush-wrong\"");
     both("", &mock.package).ok();
     mock.log_in("access_token = \"hush-old\"\nrefresh_token = \"hush-wrong\"");

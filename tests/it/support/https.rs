@@ -48,7 +48,7 @@ fn tls_with(certificate: CertificateDer<'static>, key: PrivateKeyDer<'static>) -
 pub struct Request {
     pub path: String,
     pub query: String,
-    pub body: String,
+    pub body: Vec<u8>,
     /// By names in lower case.
     pub headers: HashMap<String, String>,
 }
@@ -156,9 +156,8 @@ fn converse(stream: impl Read + Write, answer: &dyn Fn(&Request) -> Reply) -> io
         let Some(path) = lines.first().and_then(|line| line.split(' ').nth(1)) else { return Ok(()) };
         let headers = lines.iter().filter_map(|line| line.split_once(": "));
         let headers: HashMap<_, _> = headers.map(|(name, value)| (name.to_lowercase(), value.to_owned())).collect();
-        let body = io::read_to_string(
-            (&mut stream).take(headers.get("content-length").map_or(0, |length| length.parse().unwrap())),
-        )?;
+        let mut body = vec![0; headers.get("content-length").map_or(0, |length| length.parse().unwrap())];
+        stream.read_exact(&mut body)?;
         let (path, query) = path.split_once('?').unwrap_or((path, ""));
         let request = Request { path: path.replace("%2B", "+"), query: query.to_owned(), body, headers };
         let mut reply = answer(&request);

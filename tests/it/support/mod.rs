@@ -3,6 +3,7 @@
 
 #[macro_use]
 pub mod harness;
+pub mod git;
 pub mod https;
 pub mod mount;
 pub mod packages;
@@ -16,6 +17,7 @@ pub mod upstream;
 
 pub use std::fs;
 
+pub use git::{GIT_LOGIN, GitHost, in_repository, release_module};
 pub use harness::{Test, need_root, tool};
 pub use https::{Fault, Reply};
 pub use mount::*;

@@ -98,7 +98,7 @@ impl Registry {
     }
 
     fn new(host: String, upstream: Upstream) -> Self {
-        upstream.put("/.well-known/terraform.json", Reply::json(&json!({ "providers.v1": "/v1/" })));
+        upstream.put("/.well-known/terraform.json", Reply::json(&json!({ "providers.v1": "/v1/providers/" })));
         let key = Key::new();
         Self { upstream, host, armor: key.armor(), key, versions: RefCell::default() }
     }
@@ -161,7 +161,7 @@ impl Registry {
                 "shasum": sha256(bytes), "shasums_url": sums, "shasums_signature_url": signature,
                 "signing_keys": { "gpg_public_keys": [{ "ascii_armor": self.armor }] },
             });
-            let download = format!("/v1/{provider}/{version}/download/{os}/{arch}");
+            let download = format!("/v1/providers/{provider}/{version}/download/{os}/{arch}");
             self.put(&download, Reply::json(&document));
             self.put(&zip, Reply::bytes(bytes));
             let (sums, signature, sums_text) = (sums.clone(), signature.clone(), sums_text.clone());
@@ -172,7 +172,7 @@ impl Registry {
         let mut all = self.versions.borrow_mut();
         let versions = all.entry(provider.to_owned()).or_default();
         versions.push(json!({ "version": version, "protocols": ["5.0"], "platforms": platforms }));
-        self.put(&format!("/v1/{provider}/versions"), Reply::json(&json!({ "versions": versions })));
+        self.put(&format!("/v1/providers/{provider}/versions"), Reply::json(&json!({ "versions": versions })));
         releases.swap_remove(0)
     }
 

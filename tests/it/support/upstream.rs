@@ -69,6 +69,12 @@ impl Upstream {
         self.state.lock().unwrap().replies[path].clone()
     }
 
+    /// Delays each reply that has been put so far.
+    #[allow(dead_code, reason = "only the benchmarks use it")]
+    pub fn delay_all(&self, delay: std::time::Duration) {
+        self.state.lock().unwrap().replies.values_mut().for_each(|reply| reply.delay = delay);
+    }
+
     pub fn put_first(&self, path: &str, replies: impl IntoIterator<Item = Reply>) {
         self.state.lock().unwrap().first.insert(path.to_owned(), replies.into_iter().collect());
     }

@@ -72,7 +72,7 @@ fn a_proxys_refusal_is_no_outage() {
         through(status).fails(&["Error: Failed to query"]);
     }
     through(502).says(&["source is down"]);
-    registry.put("/v1/acme/demo/versions", Reply::status(403));
+    registry.put("/v1/providers/acme/demo/versions", Reply::status(403));
     sh(wrapped(&init(terraform(), "p"))).fails(&["Error: Failed to query"]);
 }
 

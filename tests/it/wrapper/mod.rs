@@ -2,8 +2,10 @@
 
 mod cases;
 pub mod faults;
+pub mod in_place;
 pub mod inputs;
 pub mod later;
+pub mod managers;
 pub mod parity;
 pub mod placing;
 pub mod privacy;

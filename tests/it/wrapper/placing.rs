@@ -14,7 +14,7 @@ tests![
 
 /// Requires that the script, run in a new project, takes its provider from the store.
 #[track_caller]
-fn assert_wrapped(script: &str) {
+pub fn assert_wrapped(script: &str) {
     let before = saved("hits") + saved("downloads");
     sh("rm -rf p").ok();
     demo_project("p");

@@ -1,5 +1,7 @@
 //! What one user of a host must not get from another: variables, private packages, tokens and unchecked plugins.
 
+use nix::sys::stat::{Mode, umask};
+
 use super::provider_says;
 use super::users::{init_as, start};
 use crate::support::*;
@@ -10,6 +12,7 @@ tests![
     so_does_what_the_client_downloaded_with_one: ANY,
     so_does_what_fetch_got_with_one: ANY,
     so_does_what_a_bare_client_installs_under_a_closed_umask: ANY,
+    two_users_who_finish_a_private_package_at_once_both_get_it: ANY,
     an_old_client_does_not_run_another_users_bytes: ANY,
     a_token_in_a_mirrors_url_is_neither_stored_nor_shown: MOUNTED_AND_ALONE,
     adoption_lets_nobody_new_read_a_file: ANY,
@@ -98,6 +101,37 @@ fn so_does_what_a_bare_client_installs_under_a_closed_umask() {
         }
         sh("providerfs remove demo").ok();
     }
+}
+
+fn two_users_who_finish_a_private_package_at_once_both_get_it() {
+    need_root();
+    mount("--allow-install any");
+    let package = Package::small("demo", "1.0.0");
+    // The first puppet makes the link that the others start, while others may still enter its directory.
+    drop(Puppet::named("terraform"));
+    let usual = umask(Mode::from_bits_truncate(0o077));
+    let mut installers = [1001, 1002].map(|uid| Puppet::named_as("terraform", uid));
+    umask(usual);
+    let lock = fs::File::open("store/lock").unwrap();
+    lock.lock().unwrap();
+    for installer in &mut installers {
+        installer.unzip(&package).unwrap();
+        installer.must(&["hash", &format!("{}/LICENSE", package.directory())]);
+        installer.send(&["hash", &package.executable()]);
+    }
+    let waiting = format!("ls -l /proc/{}/fd | grep -c store/lock$", server_pid());
+    wait_until("both wait for the store's lock", || sh(&waiting).out.trim() == "2");
+    drop(lock);
+    for installer in &mut installers {
+        assert_eq!(installer.receive(), Ok(sha256(&package.entries[1].2)));
+    }
+    assert!(!another_user_can_read(&package.executable()));
+
+    let before = generation();
+    for uid in [1001, 1002] {
+        Puppet::named_as("terraform", uid).install(&package).unwrap();
+    }
+    assert_eq!(generation(), before);
 }
 
 fn an_old_client_does_not_run_another_users_bytes() {

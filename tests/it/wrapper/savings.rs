@@ -98,7 +98,7 @@ fn a_full_lock_file_needs_only_the_list_of_versions() {
         registry.requests().into_iter().skip(before).filter(|one| one.headers["user-agent"].starts_with("providerfs"));
     assert_eq!(
         own.map(|request| request.path).collect::<Vec<_>>(),
-        ["/.well-known/terraform.json", "/v1/acme/demo/versions"]
+        ["/.well-known/terraform.json", "/v1/providers/acme/demo/versions"]
     );
 }
 

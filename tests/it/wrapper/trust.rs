@@ -7,6 +7,7 @@ use crate::support::*;
 tests![
     a_change_at_the_registry_is_seen_at_once: MOUNTED_AND_ALONE,
     a_mirror_with_no_hashes_is_asked_whether_its_zip_has_changed: MOUNTED_AND_ALONE,
+    a_public_registrys_usual_address_counts_only_if_discovery_names_it: ANY,
     a_registry_on_another_host_gets_the_token: MOUNTED_AND_ALONE,
     a_new_release_is_seen_at_once: MOUNTED_AND_ALONE,
     a_rebuild_is_not_hidden_by_the_stored_build: ANY,
@@ -83,9 +84,22 @@ fn a_mirror_with_no_hashes_is_asked_whether_its_zip_has_changed() {
     }
 }
 
+fn a_public_registrys_usual_address_counts_only_if_discovery_names_it() {
+    let (registry, _, release) = demo();
+    let versions = "/v1/providers/acme/demo/versions";
+    registry.put("/.well-known/terraform.json", Reply::json(&serde_json::json!({ "providers.v1": "/moved/" })));
+    for path in [versions, &release.download] {
+        registry.put(&path.replace("/v1/providers/", "/moved/"), registry.get(path));
+    }
+    for usual in [Reply::json(&serde_json::json!({ "versions": [] })), Reply::status(403)] {
+        registry.put(versions, usual);
+        assert_eq!((remarks(&init_anew(terraform(), "p").exits(0)).as_str(), registry.downloads()), ("", 1));
+    }
+}
+
 fn a_registry_on_another_host_gets_the_token() {
     let (registry, _, release) = demo();
-    let discovery = Reply::json(&serde_json::json!({ "providers.v1": "https://my-own.example/v1/" }));
+    let discovery = Reply::json(&serde_json::json!({ "providers.v1": "https://my-own.example/v1/providers/" }));
     registry.put("/.well-known/terraform.json", discovery);
     registry.put(
         &release.download,

@@ -33,18 +33,18 @@ fn two_users_share_one_download_with_their_own_credentials() {
     let (registry, _, release) = start("--allow-install 1001,1002 --share-authenticated");
     let bare = bare_lock_file(terraform(), "bare");
     registry.hold_zips(true);
-    let first = background(init_as(1001, "TF_TOKEN_registry_terraform_io=first"));
+    let first = background(init_as(1001, "TF_TOKEN_registry_terraform_io=first-token"));
     wait_until("the first downloads", || registry.downloads() == 2);
-    assert_eq!(registry.authorized()[&release.download], "Bearer first");
-    let second = background(init_as(1002, "TF_TOKEN_registry_terraform_io=second"));
-    wait_until("the second has asked too", || registry.authorized()[&release.download] == "Bearer second");
+    assert_eq!(registry.authorized()[&release.download], "Bearer first-token");
+    let second = background(init_as(1002, "TF_TOKEN_registry_terraform_io=second-token"));
+    wait_until("the second has asked too", || registry.authorized()[&release.download] == "Bearer second-token");
     registry.hold_zips(false);
     for (uid, run) in [(1001, first.wait()), (1002, second.wait())] {
         assert_eq!((run.code, remarks(&run).as_str()), (0, ""));
         assert_eq!(read(format!("{uid}/{LOCK_FILE}")), bare);
     }
     assert_eq!((registry.downloads(), saved("downloads"), saved("hits"), counter("rewrites")), (2, 1, 1, 0));
-    assert_eq!(sh("grep -rl 'first\\|second' store").out, "");
+    assert_eq!(sh("grep -rl -e first-token -e second-token store").out, "");
 }
 
 fn a_false_package_passes_nobody_else() {
