@@ -16,6 +16,19 @@ build_image() {
     rm /tmp/image.tar
 }
 
+# Copies programs to the same paths under a root, with the libraries that they load.
+copy_with_libraries() {
+    ldd "${@:2}" | grep -o '\s/[^ ]*' | sort -u | xargs cp --parents --dereference --target-directory "$1" "${@:2}"
+}
+
+# An image of a build that is there already, such as the debug one.
+build_quick_image() {
+    install -D "$PROVIDERFS_TEST_BINARY" /tmp/quick/root/bin/providerfs
+    copy_with_libraries /tmp/quick/root "$PROVIDERFS_TEST_BINARY"
+    { printf 'FROM scratch\nCOPY root /\n' && tail -n 2 mount-helpers/Containerfile; } >/tmp/quick/Containerfile
+    build_image providerfs:0.2.0 /tmp/quick
+}
+
 # The Containerfile's first stage runs on this machine's own toolchain, bound into an empty image.
 build_product_image() {
     mkdir -p /tmp/builder/root/{usr,etc,tmp} /tmp/cargo-{work,changes}
@@ -45,6 +58,8 @@ build_app_images() {
     cp /usr/local/bin/{terraform,tflint,storm,load} $root/bin
     # Terraform needs no library, but it names the loader.
     cp --parents --dereference /lib64/ld-linux* $root
+    # A wrapper that is not the static build needs its libraries here too.
+    [[ -z $PROVIDERFS_TEST_BINARY ]] || copy_with_libraries $root "$PROVIDERFS_TEST_BINARY"
     cp /tmp/config/{ca.pem,terraformrc} $root/etc
     echo 'ENV PATH=/bin SSL_CERT_FILE=/etc/ca.pem TF_CLI_CONFIG_FILE=/etc/terraformrc' >>/tmp/app/Containerfile
     build_image terraform:1 /tmp/app
@@ -123,7 +138,7 @@ start_cluster() {
     list_hashes
     start_runtime
     build_app_images
-    build_product_image
+    if [[ -n $PROVIDERFS_TEST_BINARY ]]; then build_quick_image; else build_product_image; fi
     start_api_server
     start_node
 }
