@@ -12,11 +12,11 @@
 #[path = "../../tests/it/support/mod.rs"]
 mod support;
 
+mod bare;
 mod measure;
-mod operations;
+mod modules;
 mod report;
 mod repository;
-mod storms;
 mod wrapper;
 
 use std::process::ExitCode;
@@ -25,7 +25,7 @@ fn main() -> ExitCode {
     let arguments: Vec<String> = std::env::args().collect();
     match arguments.iter().skip_while(|argument| *argument != "--report").nth(1) {
         Some(directory) => report::write_all(directory),
-        None => return support::harness::main(&[wrapper::TESTS, storms::TESTS, operations::TESTS]),
+        None => return support::harness::main(&[wrapper::TESTS, modules::TESTS, bare::TESTS]),
     }
     ExitCode::SUCCESS
 }

@@ -1,12 +1,10 @@
-//! A storm: many projects with `null` and `random`, 15 at a time, `init` then `plan`, from a loopback registry.
+//! A storm: 30 projects with `null` and `random`, 15 at a time, `init` then `plan`, from a loopback registry.
 
 use crate::support::*;
 
-pub fn rounds() -> usize {
-    harness::setting("ROUNDS", 3)
-}
+pub const PROJECTS: usize = 30;
 
-/// Also leaves a plain cache of both providers in `warm`.
+/// Also leaves a plain cache of both providers in `warm`, and a locked project in `model`.
 pub fn registry() -> Registry {
     let registry: Registry = Registry::public();
     registry.release_real(&[NULL, RANDOM]);
@@ -16,16 +14,11 @@ pub fn registry() -> Registry {
 }
 
 /// Makes the projects in `repo` anew.
-pub fn fresh_projects(count: usize, kind: LockKind) -> Vec<String> {
-    mixed_projects(count, &[kind])
-}
-
-/// The same, with these kinds of lock file in turn.
-pub fn mixed_projects(count: usize, kinds: &[LockKind]) -> Vec<String> {
+pub fn fresh_projects(kind: LockKind) -> Vec<String> {
     sh("rm -rf repo").ok();
-    let locks: Vec<Option<String>> = kinds.iter().map(|kind| kind.make(terraform(), "model")).collect();
-    let directories: Vec<String> = projects("/tmp/repo", count);
-    for (directory, lock) in directories.iter().zip(locks.iter().cycle()) {
+    let lock: Option<String> = kind.make(terraform(), "model");
+    let directories: Vec<String> = projects("/tmp/repo", PROJECTS);
+    for directory in &directories {
         write(format!("{directory}/terragrunt.hcl"), "");
         lock.iter().for_each(|text| write(format!("{directory}/{LOCK_FILE}"), text));
     }
@@ -33,8 +26,8 @@ pub fn mixed_projects(count: usize, kinds: &[LockKind]) -> Vec<String> {
     directories
 }
 
-/// `variables` are exported to each client.
-pub fn run_all(variables: &str, directories: &[String]) {
-    let script = |directory: &String| format!("export {variables}; {}", init_and_plan(terraform(), directory));
+/// `setup` is a script that runs before each client.
+pub fn run_all(setup: &str, directories: &[String]) {
+    let script = |directory: &String| format!("{setup}; {}", init_and_plan(terraform(), directory));
     in_parallel(15, directories.iter().map(script)).into_iter().for_each(|run| drop(run.ok()));
 }
