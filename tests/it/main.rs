@@ -27,6 +27,7 @@ mod fetch_config;
 mod fetch_faults;
 mod fetch_locks;
 mod fetch_parity;
+mod guides;
 mod healing;
 mod history;
 mod hosts;
@@ -37,6 +38,7 @@ mod installs;
 mod layers;
 mod lifecycle;
 mod limits;
+mod links;
 mod load;
 mod local_builds;
 mod lock;
@@ -79,6 +81,7 @@ fn main() -> std::process::ExitCode {
         fetch_faults::TESTS,
         fetch_locks::TESTS,
         fetch_parity::TESTS,
+        guides::TESTS,
         healing::TESTS,
         history::TESTS,
         hosts::TESTS,
@@ -89,6 +92,7 @@ fn main() -> std::process::ExitCode {
         layers::TESTS,
         lifecycle::TESTS,
         limits::TESTS,
+        links::TESTS,
         load::TESTS,
         local_builds::TESTS,
         lock::TESTS,

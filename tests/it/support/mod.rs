@@ -5,6 +5,7 @@
 pub mod harness;
 pub mod git;
 pub mod https;
+pub mod markdown;
 pub mod mount;
 pub mod packages;
 pub mod projects;
