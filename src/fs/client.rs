@@ -35,8 +35,8 @@ pub struct Client {
     pub pid: ProcessId,
     /// The process's start time, since boot.
     pub started: Duration,
-    /// Whether the process is a Terraform older than 1.4 that can install for itself. Computed on first use.
-    pub needs_own_packages: OnceLock<bool>,
+    /// Whether the process is a Terraform older than 1.4. Computed on first use.
+    pub trusts_any_cache: OnceLock<bool>,
     has_read_only_view: OnceLock<bool>,
     journal: Arc<Journal>,
     /// The process is older than the mount, so it may have written a package's first files somewhere else.

@@ -8,7 +8,7 @@ tests![
     volumes_share_one_download_and_read_only_ones_change_nothing: ANY,
     a_volume_that_a_container_mounts_read_only_changes_nothing: ANY,
     so_does_a_host_path_that_is_mounted_read_only: ANY,
-    an_old_client_that_cannot_install_finds_another_users_package: ANY,
+    an_old_client_that_cannot_install_runs_no_unchecked_package: ANY,
     repeated_and_reordered_calls_are_harmless: ANY,
     a_bad_request_is_refused_and_leaves_nothing: ANY,
     a_pod_gets_each_new_mount_and_loses_none_to_another_pod: ANY,
@@ -201,18 +201,32 @@ fn so_does_a_host_path_that_is_mounted_read_only() {
     assert_only_the_writer_installs(&Container::with("shared", "rw"), &Container::with("shared", "ro"));
 }
 
-fn an_old_client_that_cannot_install_finds_another_users_package() {
+fn an_old_client_that_cannot_install_runs_no_unchecked_package() {
     let (_driver, registry) = (start_node(), Registry::public());
-    let (package, _) = registry.everywhere("demo", "1.0.0");
-    publish(&request("writer", "trusted")).ok();
-    publish(&request("stranger", "other")).ok();
+    let ((package, _), old) = (registry.everywhere("demo", "1.0.0"), tool("terraform-1.3.9"));
+    for (pod, namespace) in [("writer", "trusted"), ("stranger", "other")] {
+        publish(&with(request(pod, namespace), "context/clients", old)).ok();
+    }
     ["1001", "1002"].iter().for_each(|directory| project_of(directory, &[&package]));
     sh("chown -R 1001 1001 && chown -R 1002 1002").ok();
-    Container::of("writer").run(1001, &init(terraform(), "1001")).ok();
-    for reader in [Container::of("stranger"), Container::with(&target("writer"), "ro")] {
-        reader.run(1002, &format!("rm -rf 1002/.terraform*; {}", init(tool("terraform-1.3.9"), "1002"))).ok();
+    Container::of("writer").run(1001, &init(old, "1001")).ok();
+    let readers = [Container::of("stranger"), Container::with(&target("writer"), "ro")];
+    let init_in = |reader: &Container, client: &str| {
+        reader.run(1002, &format!("rm -rf 1002/.terraform*; {}", init(client, "1002")))
+    };
+    let bare = format!("/tmp/bin/{old}");
+    for reader in &readers {
+        init_in(reader, &bare).fails(&["read-only file system"]);
+        // One remedy is the wrapper, which checks the package against the source.
+        let before = registry.downloads();
+        init_in(reader, old).ok();
+        assert_eq!(registry.downloads(), before);
     }
-    assert_eq!(registry.downloads(), 1);
+    // The other is that the store's owner vouches for it.
+    sh("providerfs fetch acme/demo@1.0.0").ok();
+    let before = registry.downloads();
+    readers.iter().for_each(|reader| _ = init_in(reader, &bare).ok());
+    assert_eq!(registry.downloads(), before);
 }
 
 fn repeated_and_reordered_calls_are_harmless() {

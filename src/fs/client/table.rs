@@ -102,7 +102,7 @@ impl Clients {
                 pid: id,
                 started,
                 journal: Arc::clone(&self.journal),
-                needs_own_packages: Default::default(),
+                trusts_any_cache: Default::default(),
                 has_read_only_view: Default::default(),
                 predates_mount,
                 state: Mutex::default(),

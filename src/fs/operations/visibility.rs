@@ -17,8 +17,7 @@ pub fn is_secret(request: &Request, package: &Package) -> bool {
 }
 
 /// Whether the package is left out of the caller's listings. Terraform finds cached packages only by listing, and
-/// before 1.4 runs whatever it finds, so it must not find a package that only another user vouches for. A
-/// client that cannot install has no other way to get the package, so it is shown it.
+/// before 1.4 runs whatever it finds, so it must not find a package that only another user vouches for.
 pub fn is_unlisted(request: &Request, package: &Package) -> Result<bool, FsError> {
     if is_secret(request, package) {
         return Ok(true);
@@ -28,17 +27,16 @@ pub fn is_unlisted(request: &Request, package: &Package) -> Result<bool, FsError
     }
     let is_client = |client: &&Arc<Client>| request.parts.policy().program(&client.details()) == Program::Client;
     let Some(client) = request.client_at(package.id.path())?.filter(is_client) else { return Ok(false) };
-    if let Some(known) = client.needs_own_packages.get() {
+    if let Some(known) = client.trusts_any_cache.get() {
         return Ok(*known);
     }
-    let (blocking, host) = (request.block_in(Queue::Read)?, request.parts.host());
-    let found: bool = !client.has_read_only_view(blocking, &**host) && host.trusts_any_cache(blocking, client.pid);
-    Ok(*client.needs_own_packages.get_or_init(|| found))
+    let found: bool = request.parts.host().trusts_any_cache(request.block_in(Queue::Read)?, client.pid);
+    Ok(*client.trusts_any_cache.get_or_init(|| found))
 }
 
 /// Like [`is_unlisted`], but from what is already known of the caller, so it never blocks.
 pub fn was_unlisted(request: &Request, package: &Package) -> bool {
-    let is_trusting = |client: &Client| client.needs_own_packages.get() == Some(&true);
+    let is_trusting = |client: &Client| client.trusts_any_cache.get() == Some(&true);
     is_secret(request, package)
         || (is_strangers(request, &package.origin)
             && request
@@ -49,10 +47,8 @@ pub fn was_unlisted(request: &Request, package: &Package) -> bool {
                 .is_some_and(|one| is_trusting(&one)))
 }
 
-/// Whether neither the store's owner nor the caller vouches for a package that the caller could install for itself.
+/// Whether neither the store's owner nor the caller vouches for a package.
 fn is_strangers(request: &Request, origin: &Origin) -> bool {
-    let (policy, uid) = (request.parts.policy(), request.caller.uid);
-    origin.uid.is_some_and(|sender| !policy.speaks_for_owner(sender))
-        && !origin.is_known_to(uid)
-        && policy.admit_uid(uid).is_ok()
+    origin.uid.is_some_and(|sender| !request.parts.policy().speaks_for_owner(sender))
+        && !origin.is_known_to(request.caller.uid)
 }
