@@ -33,6 +33,7 @@ spec:
       env:
         - {name: PROVIDERFS_NO_MOUNT, value: "1"}
         - {name: PROVIDERFS_STORE, value: /providerfs/store}
+        - {name: PROVIDERFS_MAX_SIZE, value: 8Gi}
         # The wrapper's directory, and then the image's own PATH.
         - {name: PATH, value: "/providerfs/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"}
       volumeMounts:

@@ -5,7 +5,6 @@ use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 
@@ -16,11 +15,10 @@ use super::{mounting, output};
 use crate::control::mount_options::{Impossible, MountOptions};
 use crate::control::remembered::Remembered;
 use crate::package::blocks;
-use crate::store::{Cause, Collection, Limits, Store};
+use crate::store::Store;
 use crate::terraform::config;
 use crate::terraform::config::{TFLINT_PLUGINS, TFLINT_VARIABLE};
 use crate::terraform::programs;
-use crate::text::units;
 use crate::{sys, wrapper};
 
 /// Run a command with the cache, such as `terraform init`
@@ -87,9 +85,11 @@ impl Run {
             if command == self.command && !variables.iter().any(|(name, _)| variables::leads_to_wrapper(name)) {
                 tracing::warn!("there is no terraform, tofu or tflint on PATH to wrap, so no provider will be shared");
             }
-            if let Some(Err(error)) = self.options.max_size.map(|size| keep_within(store, size, self.options.min_idle))
+            if let Some(size) = self.options.max_size
+                && let Err(error) = Store::open(store)
+                    .and_then(|store| store.keep_within(size, self.options.min_idle, "run --max-size "))
             {
-                tracing::warn!("nothing was collected: {error:#}");
+                tracing::warn!("nothing was collected: {error}");
             }
         }
         if uses_provider_cache_server(&self.command) {
@@ -128,18 +128,6 @@ fn uses_provider_cache_server(command: &[OsString]) -> bool {
     };
     words.iter().any(is_flag)
         || config::terragrunt_variable("PROVIDER_CACHE").is_some_and(|(value, _)| config::is_true(&value))
-}
-
-/// Collects garbage if the store is above `max_size`. With no mount there is no server to do so, so each `run` does.
-fn keep_within(store: &Path, max_size: u64, min_idle: Option<Duration>) -> Result<()> {
-    let store: Store = Store::open(store)?;
-    if store.size()? > max_size {
-        let cause: Cause = Cause::command(format!("run --max-size {}", units::write_size(max_size)));
-        let collection: Collection = store.collect(&Limits::of_size(max_size, min_idle), false, cause)?;
-        collection.withdrawn.iter().for_each(|package| tracing::info!("collected {}", package.id));
-        collection.shortfall(max_size).inspect(|message| tracing::warn!("{message}"));
-    }
-    Ok(())
 }
 
 /// Use the cache in this shell: eval "$(providerfs env)"

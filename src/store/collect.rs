@@ -128,6 +128,18 @@ impl Store {
         })
     }
 
+    /// Collects if the store is above `max_size`, and logs what went. This is for a store with no mount, whose server would
+    /// do that. The history names the cause as `setting` followed by the size.
+    pub fn keep_within(&self, max_size: u64, min_idle: Option<Duration>, setting: &str) -> Result<(), StoreError> {
+        if self.size()? > max_size {
+            let cause: Cause = Cause::command(format!("{setting}{}", text::units::write_size(max_size)));
+            let collection: Collection = self.collect(&Limits::of_size(max_size, min_idle), false, cause)?;
+            collection.withdrawn.iter().for_each(|package| tracing::info!("collected {}", package.id));
+            collection.shortfall(max_size).inspect(|message| tracing::warn!("{message}"));
+        }
+        Ok(())
+    }
+
     /// Withdraws the plan's packages, and at once puts back any that came into use between the plan and the swap.
     fn withdraw_idle(
         &self,

@@ -9,6 +9,11 @@ use super::scratch;
 use crate::control::inbox::{InboxError, Record};
 use crate::package::PackageId;
 use crate::store::{Cause, Limits, Store};
+use crate::terraform::config;
+use crate::text::units;
+
+/// Limits the store's size where there is no mount.
+const MAX_SIZE_VARIABLE: &str = "PROVIDERFS_MAX_SIZE";
 
 pub struct Caches {
     pub main: Cache,
@@ -49,11 +54,26 @@ impl Caches {
         self.all().any(|cache| matches!(cache, Cache::Copies(copies) if copies.repair(id)))
     }
 
-    /// Collects stale packages from the private store, if it is open. No mount or timer runs `gc` on that store.
-    pub fn bound_private_store(&self) {
-        if let Some(Ok(Cache::Copies(copies))) = self.private.as_ref().and_then(OnceLock::get) {
+    /// Collects garbage in the stores that no mount serves: the main one by size, and the private one by age.
+    pub fn close(self, has_downloaded: bool) {
+        // Keep only the stores. The caches' leases would protect everything that the client was offered.
+        let main: Option<Store> = into_store(self.main);
+        let private: Option<Store> = self.private.and_then(|cache| into_store(cache.into_inner()?.ok()?));
+        if let (Some(store), Some(size)) = (main, config::variable(MAX_SIZE_VARIABLE)) {
+            let setting: String = format!("{MAX_SIZE_VARIABLE}=");
+            match units::size(&size).map(|size| store.keep_within(size, None, &setting)) {
+                Ok(Ok(())) => {}
+                Ok(Err(error)) => tracing::warn!("nothing was collected: {error}"),
+                Err(remedy) => tracing::warn!("ignoring {setting}{size}; {remedy}"),
+            }
+        }
+        if let Some(store) = private.filter(|_| has_downloaded) {
             let limits = Limits { max_size: None, older_than: Some(Limits::STALE), ..Limits::of_size(0, None) };
-            let _tried_again_next_time = copies.store().collect(&limits, false, Cause::command("gc"));
+            let _tried_again_next_time = store.collect(&limits, false, Cause::command("gc"));
         }
     }
+}
+
+fn into_store(cache: Cache) -> Option<Store> {
+    if let Cache::Copies(copies) = cache { Some(copies.store().clone()) } else { None }
 }

@@ -71,6 +71,9 @@ pub fn run(call: &Call<'_>, init: Init) -> Result<Option<ExitStatus>> {
     let outcome: Result<ExitStatus> = run.run(&mut session, &decision);
     end(&session);
     call.record("init", &outcome);
+    if let Ok(caches) = cache {
+        caches.close(call.report.has_provider_downloads());
+    }
     outcome.map(Some)
 }
 
@@ -179,7 +182,6 @@ impl Run<'_> {
         }
         let program: String = self.call.program.name().to_string();
         let installs: Vec<(PackageId, PathBuf)> = supplier.session.installs();
-        let has_installs: bool = !installs.is_empty();
         // Share nothing from `-plugin-dir`, which may hold a local build under a release's name.
         for (id, directory) in installs.into_iter().filter(|_| !self.inputs.init.has_plugin_dir) {
             match offer.left.iter().find(|(address, _)| address.to_string() == id.address()) {
@@ -189,9 +191,6 @@ impl Run<'_> {
             if let Err(refusal) = takeover::take_over(supplier, &id, &directory, &program) {
                 tracing::warn!("{id}: {}", supply::why_private(&refusal));
             }
-        }
-        if has_installs || offer.checked.iter().any(|supplied| !supplied.is_hit) {
-            supplier.caches.bound_private_store();
         }
     }
 }

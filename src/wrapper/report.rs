@@ -45,6 +45,10 @@ impl Report {
         }
     }
 
+    pub fn has_provider_downloads(&self) -> bool {
+        self.providers.lock().iter().any(|item| matches!(item.supply, Supply::Download(_)))
+    }
+
     pub fn note_modules(&self, items: Vec<Item>) {
         self.modules.lock().extend(items);
     }

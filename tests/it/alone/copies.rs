@@ -12,6 +12,7 @@ tests![
     what_the_client_installs_is_taken_over: ANY,
     what_nothing_vouches_for_stays_private: ANY,
     gc_counts_copies_and_spares_what_is_used: ANY,
+    an_init_keeps_the_store_within_its_limit: ALONE,
     a_running_provider_is_spared_and_survives_removal: ANY,
     a_store_is_kept_between_jobs: ANY,
 ];
@@ -215,6 +216,25 @@ fn gc_counts_copies_and_spares_what_is_used() {
     sh("providerfs gc").says(&["1 shared copy"]);
     sh("providerfs run --no-mount --max-size 1 --min-idle 0s -- true").says(&["collected", "acme/demo"]);
     assert_eq!(sh("find store/blobs store/copies -mindepth 1").ok(), "");
+}
+
+fn an_init_keeps_the_store_within_its_limit() {
+    let registry = Registry::public();
+    let [old, kept, new] = ["old", "kept", "new"].map(|name| registry.everywhere(name, "1.0.0").0);
+    let init_within = |size: &str, directory: &str, package: &Package| {
+        project_of(directory, &[package]);
+        sh(format!("export PROVIDERFS_MAX_SIZE='{size}'; {}", alone(&init(terraform(), directory))))
+    };
+    init_within("1Gi", "old", &old).ok();
+    backdate(30);
+    init_within("a lot", "kept", &kept).says(&["ignoring PROVIDERFS_MAX_SIZE=a lot", "such as 500M"]);
+    assert_eq!(published(), [kept.path(), old.path()]);
+
+    init_within("1", "new", &new).says(&["collected", "acme/old", "above the limit"]);
+    assert_eq!(published(), [kept.path(), new.path()]);
+    // The project that has lost its provider gets it again.
+    sh(alone(&format!("{} -chdir=old providers", terraform()))).ok();
+    assert_eq!(sh("old/.terraform/providers/*/*/*/*/*/terraform-provider-old").ok(), "old 1.0.0");
 }
 
 fn a_running_provider_is_spared_and_survives_removal() {

@@ -136,8 +136,12 @@ pub fn kill_supervisor_and_server() {
 
 /// Makes everything in the store look as if it was added, and last used, so many days ago.
 pub fn backdate(days: i64) {
+    backdate_in("store", days);
+}
+
+pub fn backdate_in(store: &str, days: i64) {
     let then = Value::from((jiff::Timestamp::now() - jiff::SignedDuration::from_hours(24 * days)).to_string());
-    for path in fs::read_dir("store/generations").unwrap().map(|entry| entry.unwrap().path()) {
+    for path in fs::read_dir(format!("{store}/generations")).unwrap().map(|entry| entry.unwrap().path()) {
         let mut manifest: Value = serde_json::from_str(&read(&path)).unwrap();
         manifest["created"] = then.clone();
         for list in ["added", "kept"] {
@@ -146,7 +150,7 @@ pub fn backdate(days: i64) {
         }
         fs::write(path, manifest.to_string()).unwrap();
     }
-    sh(format!("find store/used -type f -exec touch -d '{days} days ago' {{}} +")).ok();
+    sh(format!("find {store}/used -type f -exec touch -d '{days} days ago' {{}} +")).ok();
 }
 
 /// Requires a sound store in which a collection leaves only the current generation's blobs.

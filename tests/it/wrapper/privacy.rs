@@ -12,6 +12,7 @@ tests![
     so_does_what_the_client_downloaded_with_one: ANY,
     so_does_what_fetch_got_with_one: ANY,
     so_does_what_a_bare_client_installs_under_a_closed_umask: ANY,
+    a_private_store_loses_what_is_long_unused: ANY,
     two_users_who_finish_a_private_package_at_once_both_get_it: ANY,
     an_old_client_does_not_run_another_users_bytes: ANY,
     a_token_in_a_mirrors_url_is_neither_stored_nor_shown: MOUNTED_AND_ALONE,
@@ -101,6 +102,16 @@ fn so_does_what_a_bare_client_installs_under_a_closed_umask() {
         }
         sh("providerfs remove demo").ok();
     }
+}
+
+fn a_private_store_loses_what_is_long_unused() {
+    let (registry, ..) = start("--allow-install any");
+    let store = "1001/.cache/providerfs/store";
+    sh(init_as(1001, TOKEN)).ok();
+    backdate_in(store, 31);
+    project_of("1001", &[&registry.everywhere("other", "1.0.0").0]);
+    sh(format!("rm -r 1001/.terraform*; {}", init_as(1001, TOKEN))).ok();
+    assert_eq!(sh(format!("ls {store}/copies/*/acme")).ok(), "other");
 }
 
 fn two_users_who_finish_a_private_package_at_once_both_get_it() {
