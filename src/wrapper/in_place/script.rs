@@ -23,15 +23,28 @@ const PROGRAM_ASSIGNMENT: &str = "providerfs_program=";
 const MAX_SIZE: u64 = 32 << 10;
 
 /// The client is looked for beside the script, so the directory may move. Only a call through a symlink forks.
+///
+/// A shell would take an empty providerfs, as a failed upgrade leaves, for a script that passes. With `execfail`, bash
+/// goes on to the client if providerfs is being written. Bash also overwrites `SHELLOPTS` and `BASHOPTS`, from which a
+/// provisioner's own bash takes options such as `errexit`, so `env` puts back what the caller had exported.
 const BODY: &str = r#"providerfs_script=$0
 if [ ! -e "${providerfs_script%/*}/$providerfs_client" ]; then
     providerfs_script=$(command -p readlink -f -- "$0")
 fi
 set -- "${providerfs_script%/*}/$providerfs_client" "$@"
-if [ -x "$providerfs_program" ] && [ -f "$providerfs_program" ]; then
-    exec "$providerfs_program" --as-wrapper-of "$@"
+providerfs_options=
+if [ -n "${BASH_VERSINFO-}" ] && shopt -s execfail extglob && compgen -e -X '!@(SHELL|BASH)OPTS' >/dev/null 2>&1; then
+    while IFS= read -r -d '' providerfs_variable; do
+        case $providerfs_variable in
+        *[!A-Za-z0-9_:=-]*) ;;
+        SHELLOPTS=* | BASHOPTS=*) providerfs_options="$providerfs_options $providerfs_variable" ;;
+        esac
+    done 2>/dev/null <"/proc/$$/environ"
 fi
-exec "$@"
+if [ -x "$providerfs_program" ] && [ -f "$providerfs_program" ] && [ -s "$providerfs_program" ]; then
+    exec ${providerfs_options:+/usr/bin/env} $providerfs_options "$providerfs_program" --as-wrapper-of "$@"
+fi
+exec ${providerfs_options:+/usr/bin/env} $providerfs_options "$@"
 "#;
 
 pub struct Script {
@@ -41,10 +54,14 @@ pub struct Script {
 }
 
 /// Dash drops each variable that has a hyphen in its name, such as `TF_VAR_instance-type`, and the client would then
-/// silently use a default. Bash passes them on, and with `-p` it reads no startup file.
+/// silently use a default. Bash passes them on, and with `-p` it reads no startup file and takes no inherited options.
 fn first_line() -> &'static str {
-    let is_dash: bool = Path::new("/bin/sh").canonicalize().is_ok_and(|shell| shell.ends_with("dash"));
-    if is_dash && Path::new("/bin/bash").exists() { "#!/bin/bash -p\n" } else { "#!/bin/sh\n" }
+    let shell: PathBuf = Path::new("/bin/sh").canonicalize().unwrap_or_default();
+    if (shell.ends_with("dash") || shell.ends_with("bash")) && Path::new("/bin/bash").exists() {
+        "#!/bin/bash -p\n"
+    } else {
+        "#!/bin/sh\n"
+    }
 }
 
 pub fn text(unwrapped_name: &OsStr, providerfs: &Path) -> Result<Vec<u8>> {

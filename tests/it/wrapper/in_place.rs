@@ -8,6 +8,8 @@ tests![
     a_client_is_wrapped_and_restored_exactly: ANY,
     it_works_with_no_mount: ALONE,
     the_client_gets_what_the_script_got_with_or_without_providerfs: ANY,
+    a_provisioner_gets_the_callers_shell_options: ANY,
+    a_providerfs_that_is_being_replaced_leaves_the_bare_client: ANY,
     a_tree_of_versions_is_wrapped_but_not_its_shims: ANY,
     an_installer_has_the_last_word: ANY,
     a_kill_at_any_step_leaves_a_working_client: ANY,
@@ -86,6 +88,33 @@ fn the_client_gets_what_the_script_got_with_or_without_providerfs() {
     }
     sh(format!("providerfs wrap --in-place {odd}")).says(&["wrapped"]);
     assert_wrapped("terraform init");
+}
+
+fn a_provisioner_gets_the_callers_shell_options() {
+    install(CLIENTS[0], "opt/terraform");
+    sh("mkdir own && cp bin/providerfs own && own/providerfs wrap --in-place opt").ok();
+    let provisioner = "provisioner \"local-exec\" {\ncommand = \"shopt -q nullglob || exit 0; false | true; true\"";
+    write(
+        "p/main.tf",
+        format!("resource \"terraform_data\" \"a\" {{\n{provisioner}\ninterpreter = [\"bash\", \"-c\"]\n}}\n}}\n"),
+    );
+    let (bare, options) = (format!("bin/{}", terraform()), "env SHELLOPTS=errexit:pipefail BASHOPTS=nullglob");
+    for _without_providerfs in [false, true] {
+        for client in [&bare, "opt/terraform"] {
+            let apply =
+                |settings: &str| sh(format!("rm -f p/*.tfstate*; {settings} {client} -chdir=p apply -auto-approve"));
+            apply(options).fails(&["exit status 1"]);
+            apply("").ok();
+        }
+        sh("rm -f own/providerfs").ok();
+    }
+}
+
+fn a_providerfs_that_is_being_replaced_leaves_the_bare_client() {
+    install(CLIENTS[2], "opt/terraform");
+    sh("mkdir own && cp bin/providerfs own && own/providerfs wrap --in-place opt").ok();
+    assert_version("exec 3>>own/providerfs; opt/terraform", "v1.3.9");
+    assert_version(": >own/providerfs; opt/terraform", "v1.3.9");
 }
 
 fn a_tree_of_versions_is_wrapped_but_not_its_shims() {
