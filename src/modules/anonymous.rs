@@ -43,10 +43,14 @@ const KEPT_SETTINGS: [(&str, &str); 4] = [
 
 /// Returns what `ls-remote` lists for the repository that `clone` came from, or `None` if that needs credentials.
 pub fn list_refs(git: &Git, clone: &Path, url: &RepositoryUrl) -> Option<String> {
+    let target: RepositoryUrl = RepositoryUrl::parse(&url.name).filter(|target| target.may_be_public)?;
     // An `insteadOf` rule may lead to a gateway that logs in for this user, so it may only add a login to the URL.
     let rewritten: String = git.run_in(clone, &["ls-remote", "--get-url", "--", &url.name]).ok()?;
-    let target: RepositoryUrl = RepositoryUrl::parse(&url.name).filter(|target| target.may_be_public)?;
     if RepositoryUrl::parse(rewritten.trim())?.name != target.name {
+        return None;
+    }
+    // This request names no remote, so it would go around a remote's own proxy.
+    if git.run_in(clone, &["config", "--get-regexp", r"^remote\..*\.proxy$"]).is_ok() {
         return None;
     }
     let settings: String = git.run_in(clone, &["config", "--get-urlmatch", "http", &target.name]).unwrap_or_default();
@@ -66,6 +70,8 @@ pub fn list_refs(git: &Git, clone: &Path, url: &RepositoryUrl) -> Option<String>
     // With no `HOME` at all, curl would look up the user's home to find `.netrc`.
     command.envs([("HOME", "/dev/null"), ("GIT_DIR", "/dev/null")]);
     command.envs([("GIT_CONFIG_NOSYSTEM", "1"), ("GIT_TERMINAL_PROMPT", "0")]);
+    // Git's HTTP helper outlives a kill of git, so it must give up on a silent host by itself.
+    command.env("GIT_HTTP_LOW_SPEED_LIMIT", "1").env("GIT_HTTP_LOW_SPEED_TIME", TIMEOUT.as_secs().to_string());
     // `emptyAuth` would use a Kerberos ticket.
     command.args(["-c", "http.emptyAuth=false", "ls-remote", "--heads", "--tags", "--refs", "--", &target.name]);
     output_within(command, clone).ok()

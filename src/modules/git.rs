@@ -28,9 +28,9 @@ impl From<io::Error> for GitFailure {
     }
 }
 
-/// Whether `directory` has a stand-in, of this release or another.
-fn has_stand_in(directory: &Path) -> bool {
-    directory.file_name().is_some_and(|name| name == STAND_IN_DIRECTORY)
+/// The directories on `PATH`, apart from those with a stand-in, of this release or another.
+fn real_path() -> impl Iterator<Item = PathBuf> {
+    config::search_path().into_iter().filter(|directory| !directory.ends_with(STAND_IN_DIRECTORY))
 }
 
 /// The name of the directory that holds a stand-in.
@@ -38,8 +38,7 @@ pub const STAND_IN_DIRECTORY: &str = "providerfs-git";
 
 /// The real git, as a client would find it. Like Go, this refuses one that a relative entry of `PATH` leads to.
 pub fn find() -> Option<PathBuf> {
-    let directories = config::search_path().into_iter().filter(|directory| !has_stand_in(directory));
-    directories
+    real_path()
         .map(|directory| directory.join("git"))
         .find(|path| config::is_program(path))
         .filter(|path| path.is_absolute())
@@ -53,9 +52,8 @@ pub struct Git {
 
 impl Git {
     pub fn find() -> io::Result<Self> {
-        let others = config::search_path().into_iter().filter(|directory| !has_stand_in(directory));
         let program: PathBuf = find().ok_or_else(|| io::Error::other("there is no git on PATH"))?;
-        Ok(Self { program, path: std::env::join_paths(others).map_err(io::Error::other)? })
+        Ok(Self { program, path: std::env::join_paths(real_path()).map_err(io::Error::other)? })
     }
 
     pub fn path(&self) -> &OsString {
@@ -73,11 +71,11 @@ impl Git {
         run(self.command().current_dir(directory).args(arguments))
     }
 
-    /// Whether a ref has the same `.gitattributes` files as `HEAD`. `None` if the repository lacks either.
+    /// Whether a ref has the same `.gitattributes` files and LFS settings as `HEAD`. `None` if the repository lacks either.
     pub fn has_default_attributes(&self, git_directory: &Path, name: &str) -> Option<bool> {
-        let words: [&str; 8] =
-            ["--git-dir=.", "diff-tree", "-r", "--name-only", "HEAD", name, "--", ":(glob)**/.gitattributes"];
-        self.run_in(git_directory, &words).ok().map(|changed| changed.is_empty())
+        let words: [&str; 7] = ["--git-dir=.", "diff-tree", "-r", "--name-only", "HEAD", name, "--"];
+        let paths: [&str; 2] = [":(glob)**/.gitattributes", ".lfsconfig"];
+        self.run_in(git_directory, &[&words[..], &paths].concat()).ok().map(|changed| changed.is_empty())
     }
 }
 

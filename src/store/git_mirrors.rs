@@ -5,7 +5,7 @@
 
 use std::fs::{File, Permissions};
 use std::io::{self, Read};
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
@@ -75,6 +75,11 @@ fn crc32_of(repository: &Path) -> io::Result<u32> {
     Ok(sum.finalize())
 }
 
+/// Clones share a mirror's inodes, so one project's umask or `chmod` must not close them. The directories are private.
+fn make_readable(directory: &Path) -> io::Result<()> {
+    files_in(directory).try_for_each(|file| std::fs::set_permissions(file?.path(), Permissions::from_mode(0o444)))
+}
+
 /// Makes the directory of mirrors private again. A pod's `fsGroup` or a CI system's cache can have opened it.
 fn close_to_others(directory: &Path) -> io::Result<()> {
     std::fs::set_permissions(directory, Permissions::from_mode(0o700))
@@ -109,10 +114,7 @@ impl Store {
         let save = || -> io::Result<()> {
             let new: PathBuf = scratch.path().join("new");
             link_files(repository, &new.join(REPOSITORY))?;
-            // Later clones share these inodes, so one project's umask must not close them. The directories are private.
-            for file in files_in(&new) {
-                std::fs::set_permissions(file?.path(), Permissions::from_mode(0o444))?;
-            }
+            make_readable(&new)?;
             let record = GitRecord { url: url.to_owned(), is_public, crc32: crc32_of(&new.join(REPOSITORY))? };
             std::fs::write(new.join(RECORD), serde_json::to_vec(&record)?)?;
             let _there_may_be_none = std::fs::rename(&place, scratch.path().join("old"));
@@ -163,14 +165,23 @@ impl GitMirror {
 
     /// Reads the whole mirror.
     pub fn is_sound(&self) -> bool {
-        self.record().is_some_and(|record| crc32_of(&self.path.join(REPOSITORY)).is_ok_and(|sum| sum == record.crc32))
+        self.record().is_some_and(|record| self.is_sound_in(&self.path.join(REPOSITORY), &record))
+    }
+
+    /// Checks the repository, or a copy of it. A `chown -R` in a project reaches the mirror's files through their links,
+    /// and lets another user change them, so they must all still have the mirror's owner.
+    fn is_sound_in(&self, repository: &Path, record: &GitRecord) -> bool {
+        let owner_of = |path: &Path| path.metadata().ok().map(|found| found.uid());
+        let owner: Option<u32> = owner_of(&self.path);
+        files_in(&self.path).flatten().all(|file| owner_of(file.path()) == owner)
+            && crc32_of(repository).is_ok_and(|sum| sum == record.crc32)
     }
 
     /// Gives the new directory `to` the repository's files. Returns `None`, and leaves nothing, unless they are sound.
     pub fn copy_to(&self, to: &Path) -> Option<GitRecord> {
         let record: GitRecord = self.record()?;
-        if link_files(&self.path.join(REPOSITORY), to).and_then(|()| crc32_of(to)).is_ok_and(|sum| sum == record.crc32)
-        {
+        if link_files(&self.path.join(REPOSITORY), to).is_ok() && self.is_sound_in(to, &record) {
+            let _only_other_users_need_it = make_readable(to);
             return Some(record);
         }
         let _ = std::fs::remove_dir_all(to);

@@ -102,9 +102,14 @@ fn only_the_urls_own_host_can_show_that_it_is_public() {
 
     let source = format!("git::{}?ref={commit}", host.url("net"));
     let proxy = https::proxy(host.port).0;
-    sh("rm -r store/modules").ok();
-    as_bare(&host, &format!("https_proxy=http://me:word@localhost:{proxy} {init}"), &[&source]).0.ok();
-    assert!(!is_public());
+    for setting in [
+        format!("GIT_CONFIG_COUNT=1 GIT_CONFIG_KEY_0=remote.origin.proxy GIT_CONFIG_VALUE_0=http://localhost:{proxy}"),
+        format!("https_proxy=http://me:word@localhost:{proxy}"),
+    ] {
+        sh("rm -r store/modules").ok();
+        as_bare(&host, &format!("{setting} {init}"), &[&source]).0.ok();
+        assert!(!is_public(), "{setting}");
+    }
     // The host is asked again after an hour. A rule that only adds a token does not make a repository private.
     let with_login = host.url("").replace("://", &format!("://{GIT_LOGIN}@"));
     sh(format!("git config --global url.{with_login}.insteadOf {}", host.url(""))).ok();

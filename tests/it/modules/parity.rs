@@ -7,8 +7,11 @@ tests![
     registry_and_nested_modules_need_no_git_host: MOUNTED_AND_ALONE,
     a_ref_that_has_moved_or_gone_is_seen_at_once: ANY,
     an_edit_reaches_no_other_project: ANY,
+    a_chmod_or_chown_reaches_no_later_project: ANY,
+    a_groups_umask_ends_as_bare: ANY,
     attributes_hooks_and_odd_paths_end_as_bare: ANY,
     submodules_and_lfs_end_as_bare: ANY,
+    an_old_tag_gets_its_lfs_files_from_the_default_branchs_server: ANY,
     only_init_and_get_see_the_stand_in: ANY,
     terragrunts_units_share_their_modules: ANY,
 ];
@@ -95,6 +98,33 @@ fn an_edit_reaches_no_other_project() {
     assert_eq!(as_bare(&host, &format!("{} init", terraform()), &[&source]).1, 0);
 }
 
+fn a_chmod_or_chown_reaches_no_later_project() {
+    need_root();
+    let (host, commit) = host_with("net");
+    let source = format!("git::{}?ref={commit}", host.url("net"));
+    let packs_in = |directory: &str| {
+        sh(format!("stat -c '%a %u' {directory}/.terraform/modules/m0/.git/objects/pack/*.pack")).ok()
+    };
+    assert_eq!(packs_of_init(&host, "a", &source), 1);
+    sh("chmod -R go= a").ok();
+    assert_eq!((packs_of_init(&host, "b", &source), packs_in("b").as_str()), (0, "444 0"));
+    // The new owner could change the history, so the mirror is made again.
+    sh("chown -R 1001 b").ok();
+    assert_eq!((packs_of_init(&host, "c", &source), packs_in("c").as_str()), (1, "444 0"));
+}
+
+fn a_groups_umask_ends_as_bare() {
+    let (host, _) = host_with("net");
+    for client in clients() {
+        for command in ["init", "get"] {
+            as_bare(&host, &format!("umask 002; {client} {command}"), &[&format!("git::{}?ref=v1", host.url("net"))])
+                .0
+                .ok();
+            assert_eq!(sh("stat -c %a bare/.terraform p/.terraform").ok(), "775\n775", "{client} {command}");
+        }
+    }
+}
+
 fn attributes_hooks_and_odd_paths_end_as_bare() {
     let (host, commit) = host_with("net");
     release_module("net", "v3", &[("modules/.gitattributes", "*.tf text eol=crlf\n")]);
@@ -114,16 +144,23 @@ fn attributes_hooks_and_odd_paths_end_as_bare() {
     assert_eq!(host.requests(), requests);
 }
 
-fn submodules_and_lfs_end_as_bare() {
-    let (host, _) = host_with("part");
+/// Installs Git LFS, and starts a server that has one file.
+fn lfs_with(large: &str) -> Upstream {
     write_script("bin/git-lfs", &format!("exec {} \"$@\"", harness::debian_program("usr/bin/git-lfs", "git-lfs")));
-    let (lfs, large) = (Upstream::start(), "a large file\n");
+    let lfs = Upstream::start();
     let object = serde_json::json!({
         "oid": sha256(large.as_bytes()), "size": large.len(), "actions": { "download": { "href": lfs.url("/large") } },
     });
     lfs.put("/objects/batch", Reply::json(&serde_json::json!({ "objects": [object] })));
     lfs.put("/large", Reply::bytes(large));
-    sh(format!("git lfs install --skip-repo && git config --global lfs.url {}", lfs.url(""))).ok();
+    sh("git lfs install --skip-repo").ok();
+    lfs
+}
+
+fn submodules_and_lfs_end_as_bare() {
+    let ((host, _), large) = (host_with("part"), "a large file\n");
+    let lfs = lfs_with(large);
+    sh(format!("git config --global lfs.url {}", lfs.url(""))).ok();
     release_module("whole", "v0", &[("main.tf", ""), (".gitattributes", "*.bin filter=lfs -text\n"), ("a.bin", large)]);
     // The submodule's URL is relative to the true origin.
     in_repository("whole", "git -c protocol.file.allow=always submodule -q add ../part");
@@ -145,6 +182,19 @@ fn submodules_and_lfs_end_as_bare() {
             assert_eq!(sh("cd p/.terraform/modules/m0; cat a.bin part/new.txt").ok(), format!("{large}new"));
         }
         as_bare(&host, &format!("{client} init"), &[&at("?ref=broken")]).0.fails(&["No url found for submodule"]);
+    }
+}
+
+fn an_old_tag_gets_its_lfs_files_from_the_default_branchs_server() {
+    let (host, large) = (GitHost::start(), "a large file\n");
+    let lfs = lfs_with(large);
+    let settings = |path: &str| format!("[lfs]\nurl = {}\n", lfs.url(path));
+    let files = [("main.tf", ""), (".gitattributes", "*.bin filter=lfs -text\n"), ("a.bin", large)];
+    release_module("net", "v0", &files);
+    release_module("net", "v1", &[(".lfsconfig", &settings("/retired"))]);
+    release_module("net", "v2", &[(".lfsconfig", &settings(""))]);
+    for _ in ["cold", "warm"] {
+        as_bare(&host, &format!("{} init", terraform()), &[&format!("git::{}?ref=v1", host.url("net"))]).0.ok();
     }
 }
 
