@@ -77,7 +77,7 @@ fn seconds(milliseconds: u64) -> String {
 fn print_counts(Savings { providers, modules, not_wrapped, .. }: &Savings) -> Result<()> {
     let kinds: [(&str, &Tally); 2] = [("providers", providers), ("modules", modules)];
     let totals = kinds.map(|(kind, tally)| {
-        let (saved, downloaded) = (text::size(tally.saved_bytes), text::size(tally.downloaded_bytes));
+        let (saved, downloaded) = (text::size(tally.saved_bytes), tally.downloaded());
         let time: String = seconds(tally.download_milliseconds);
         [kind.to_owned(), tally.hits.to_string(), saved, tally.downloads.to_string(), downloaded, time]
     });

@@ -63,10 +63,12 @@ impl Arrivals {
     /// are named by their calls alone.
     pub fn list(&self, session: &Path) -> Vec<Item> {
         let lines: String = std::fs::read_to_string(session.join(CLONES)).unwrap_or_default();
-        let (cloned, mut items): (BTreeSet<String>, Vec<Item>) =
-            lines.lines().flat_map(serde_json::from_str::<(String, Item)>).unzip();
         let new: BTreeSet<String> =
             stamps(&self.data_directory).difference(&self.before).map(|stamp| stamp.0.clone()).collect();
+        // A clone that is left to git is noted beforehand, with no size. If it fails, git deletes its directory.
+        let has_arrived = |(key, item): &(String, Item)| item.bytes > 0 || new.contains(key);
+        let (cloned, mut items): (BTreeSet<String>, Vec<Item>) =
+            lines.lines().flat_map(serde_json::from_str::<(String, Item)>).filter(has_arrived).unzip();
         let mut modules: Vec<Installed> = project::installed_modules(&self.data_directory);
         modules.retain(|module| new.contains(&module.key));
         modules.sort_by_key(|module| (!cloned.contains(&module.key), module.key.clone()));

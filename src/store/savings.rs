@@ -7,6 +7,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{Store, StoreError};
+use crate::text;
 
 const FILE: &str = "savings.json";
 /// The most programs that are counted by name, and the longest name. Any uid that may install can add one.
@@ -62,7 +63,9 @@ impl Miss {
             Self::Damaged => "the stored package is damaged; run `providerfs verify --repair`",
             Self::Restored => "a working directory linked to a package that had gone; raise --min-idle or --max-size",
             Self::Fetched => "`providerfs fetch` or `providerfs lock` asked for it",
-            Self::Unforeseen => "it was not in the store, and only a module or the state names it",
+            Self::Unforeseen => {
+                "only a module or the state names it, so parallel inits each got it until one had ended; commit a lock file"
+            }
             Self::ReadonlyLock => "-lockfile=readonly, and no hash for this platform; run `providerfs lock`",
             Self::SourceFailed => "the wrapper could not use the source, and left it to the client",
             Self::NotWrapped => {
@@ -95,6 +98,8 @@ pub struct Tally {
     pub downloads: u64,
     pub downloaded_bytes: u64,
     pub download_milliseconds: u64,
+    /// The downloads whose size is not known.
+    pub unmeasured: u64,
     /// The downloads, by reason.
     pub reasons: BTreeMap<Miss, u64>,
 }
@@ -113,9 +118,15 @@ impl Tally {
             downloads: 1,
             downloaded_bytes: bytes,
             download_milliseconds: time.as_millis().try_into().unwrap_or(u64::MAX),
+            unmeasured: u64::from(bytes == 0),
             reasons: [(reason, 1)].into(),
             ..Self::default()
         }
+    }
+
+    /// The size of the downloads, as far as it is known.
+    pub fn downloaded(&self) -> String {
+        format!("{}{}", if self.unmeasured > 0 { "over " } else { "" }, text::size(self.downloaded_bytes))
     }
 
     pub fn add(&mut self, other: &Self) {
@@ -124,6 +135,7 @@ impl Tally {
         raise(&mut self.downloads, other.downloads);
         raise(&mut self.downloaded_bytes, other.downloaded_bytes);
         raise(&mut self.download_milliseconds, other.download_milliseconds);
+        raise(&mut self.unmeasured, other.unmeasured);
         other.reasons.iter().for_each(|(reason, count)| raise(self.reasons.entry(*reason).or_default(), *count));
     }
 }

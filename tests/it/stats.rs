@@ -204,9 +204,11 @@ fn modules_are_counted_and_listed() {
     assert!(latest("modules").is_empty());
     run("PROVIDERFS_NO_MODULE_CACHE=1 CLIENT get -update");
     assert_eq!(latest("modules"), ["a", "c", "d"].map(|name| format!("module.{name} download turned_off")));
+    write("gone/main.tf", format!("module \"m\" {{\n  source = \"git::{}?depth=1\"\n}}\n", host.url("gone")));
+    sh(wrapped(&init(terraform(), "gone"))).fails(&["Failed to download module"]);
 
     let modules = &stats()["modules"];
-    assert_eq!([&modules["hits"], &modules["downloads"]], [1, 11]);
+    assert_eq!([&modules["hits"], &modules["downloads"], &modules["unmeasured"]], [1, 11, 9]);
     assert!(["saved_bytes", "downloaded_bytes", "download_milliseconds"].iter().all(|field| modules[field] != 0));
     assert_has(&sh("providerfs stats").ok(), &["terraform-1.15.5 get in /tmp/p\\u{1b}[2J\\nq passed in"]);
     assert_eq!(sh("grep -rl s3cr3t store").out, "");

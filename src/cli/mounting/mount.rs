@@ -150,8 +150,8 @@ impl Unmount {
             false => "",
         };
         tracing::info!(
-            "{point} is a plain cache with the store's {}; your projects link to it, so keep it. Stop using \
-             `providerfs run` and `providerfs env`, undo each `wrap --in-place`, and then you may delete {}{loss}",
+            "{point} is a plain cache with the store's {}; your projects link to it, and need a new `init` if you delete \
+             it. Stop using `providerfs run` and `providerfs env`, undo any `wrap --in-place`, and then you may delete {}{loss}",
             text::count(packages, "package"),
             path.display()
         );

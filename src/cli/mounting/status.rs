@@ -120,7 +120,7 @@ fn describe(point: &MountPoint, status: &status::Status) -> Vec<(&'static str, S
                 text::count(savings.hits as usize, "hit"),
                 text::size(savings.saved_bytes),
                 text::count(savings.downloads as usize, "download"),
-                text::size(savings.downloaded_bytes)
+                savings.downloaded()
             ),
         ),
     ];
