@@ -58,6 +58,8 @@ build_app_images() {
     cp /usr/local/bin/{terraform,tflint,storm,load} $root/bin
     # Terraform needs no library, but it names the loader.
     cp --parents --dereference /lib64/ld-linux* $root
+    # Atlantis's image has bash, which a client that is wrapped in place needs.
+    copy_with_libraries $root /bin/bash
     # A wrapper that is not the static build needs its libraries here too.
     [[ -z $PROVIDERFS_TEST_BINARY ]] || copy_with_libraries $root "$PROVIDERFS_TEST_BINARY"
     cp /tmp/config/{ca.pem,terraformrc} $root/etc

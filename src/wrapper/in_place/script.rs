@@ -6,8 +6,9 @@
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use crate::terraform::programs;
 
@@ -27,6 +28,7 @@ const MAX_SIZE: u64 = 32 << 10;
 /// A shell would take an empty providerfs, as a failed upgrade leaves, for a script that passes. With `execfail`, bash
 /// goes on to the client if providerfs is being written. Bash also overwrites `SHELLOPTS` and `BASHOPTS`, from which a
 /// provisioner's own bash takes options such as `errexit`, so `env` puts back what the caller had exported.
+/// It cannot start a path with `=` in it.
 const BODY: &str = r#"providerfs_script=$0
 if [ ! -e "${providerfs_script%/*}/$providerfs_client" ]; then
     providerfs_script=$(command -p readlink -f -- "$0")
@@ -40,6 +42,7 @@ if [ -n "${BASH_VERSINFO-}" ] && shopt -s execfail extglob && compgen -e -X '!@(
         SHELLOPTS=* | BASHOPTS=*) providerfs_options="$providerfs_options $providerfs_variable" ;;
         esac
     done 2>/dev/null <"/proc/$$/environ"
+    case $providerfs_program$1 in *=*) providerfs_options= ;; esac
 fi
 if [ -x "$providerfs_program" ] && [ -f "$providerfs_program" ] && [ -s "$providerfs_program" ]; then
     exec ${providerfs_options:+/usr/bin/env} $providerfs_options "$providerfs_program" --as-wrapper-of "$@"
@@ -53,19 +56,22 @@ pub struct Script {
     pub providerfs: PathBuf,
 }
 
-/// Dash drops each variable that has a hyphen in its name, such as `TF_VAR_instance-type`, and the client would then
-/// silently use a default. Bash passes them on, and with `-p` it reads no startup file and takes no inherited options.
-fn first_line() -> &'static str {
-    let shell: PathBuf = Path::new("/bin/sh").canonicalize().unwrap_or_default();
-    if (shell.ends_with("dash") || shell.ends_with("bash")) && Path::new("/bin/bash").exists() {
-        "#!/bin/bash -p\n"
-    } else {
-        "#!/bin/sh\n"
+/// Dash and BusyBox drop each variable that has a hyphen in its name, such as `TF_VAR_instance-type`, and the client would
+/// then silently use a default. Bash passes them on, and with `-p` it reads no startup file and takes no inherited options.
+fn first_line() -> Result<&'static str> {
+    if Path::new("/bin/bash").exists() {
+        return Ok("#!/bin/bash -p\n");
     }
+    let passed_on = Command::new("/bin/sh").args(["-c", "exec env"]).env("PROVIDERFS-PROBE", "1").output();
+    ensure!(
+        passed_on.is_ok_and(|env| memchr::memmem::find(&env.stdout, b"PROVIDERFS-PROBE=").is_some()),
+        "there is no shell for its script that passes on a variable such as TF_VAR_a-b; install bash as /bin/bash"
+    );
+    Ok("#!/bin/sh\n")
 }
 
 pub fn text(unwrapped_name: &OsStr, providerfs: &Path) -> Result<Vec<u8>> {
-    let mut text: Vec<u8> = [first_line(), MARK].concat().into_bytes();
+    let mut text: Vec<u8> = [first_line()?, MARK].concat().into_bytes();
     for (assignment, value) in [(CLIENT_ASSIGNMENT, unwrapped_name), (PROGRAM_ASSIGNMENT, providerfs.as_os_str())] {
         text.extend([assignment.as_bytes(), &shlex::bytes::try_quote(value.as_bytes())?, b"\n"].concat());
     }

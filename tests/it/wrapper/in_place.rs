@@ -10,6 +10,7 @@ tests![
     the_client_gets_what_the_script_got_with_or_without_providerfs: ANY,
     a_provisioner_gets_the_callers_shell_options: ANY,
     a_providerfs_that_is_being_replaced_leaves_the_bare_client: ANY,
+    a_shell_that_would_drop_a_variable_is_refused: ANY,
     a_tree_of_versions_is_wrapped_but_not_its_shims: ANY,
     an_installer_has_the_last_word: ANY,
     a_kill_at_any_step_leaves_a_working_client: ANY,
@@ -108,6 +109,7 @@ fn a_provisioner_gets_the_callers_shell_options() {
         }
         sh("rm -f own/providerfs").ok();
     }
+    assert_version(&format!("mv opt a=b && PATH=/tmp/a=b:$PATH {options} terraform"), "v1.15.5");
 }
 
 fn a_providerfs_that_is_being_replaced_leaves_the_bare_client() {
@@ -115,6 +117,23 @@ fn a_providerfs_that_is_being_replaced_leaves_the_bare_client() {
     sh("mkdir own && cp bin/providerfs own && own/providerfs wrap --in-place opt").ok();
     assert_version("exec 3>>own/providerfs; opt/terraform", "v1.3.9");
     assert_version(": >own/providerfs; opt/terraform", "v1.3.9");
+}
+
+fn a_shell_that_would_drop_a_variable_is_refused() {
+    harness::need_root();
+    harness::need_program("dash", "dash");
+    install(CLIENTS[2], "opt/terraform");
+    let before = listing("opt");
+    // A machine whose /bin has only `env` and this shell, as `sh`.
+    let wrap_with = |shell: &str| {
+        let own = format!("mkdir -p only && cp -L /bin/{shell} only/sh && cp /usr/bin/env only");
+        sh(format!("{own} && unshare -m sh -c 'mount --bind only /bin && exec providerfs wrap --in-place opt'"))
+    };
+    wrap_with("dash").fails(&["TF_VAR_a-b", "install bash"]);
+    assert_eq!(listing("opt"), before);
+    wrap_with("bash").says(&["wrapped"]);
+    assert_eq!(sh("head -1 opt/terraform").ok(), "#!/bin/sh");
+    assert_version("opt/terraform", "v1.3.9");
 }
 
 fn a_tree_of_versions_is_wrapped_but_not_its_shims() {
