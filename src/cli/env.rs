@@ -180,7 +180,7 @@ impl Env {
 
     pub fn run(self, store: &StorePlace) -> Result<()> {
         let wanted: Vec<(&str, OsString)> = if self.path_only {
-            Vec::from_iter(self.settings.path())
+            Vec::from_iter(self.settings.path(true))
         } else {
             self.settings.variables(&self.settings.choose(store, false, || self.find_mount())?)
         };

@@ -13,10 +13,15 @@ pub enum Shell {
 
 /// Only an interactive bash or zsh has a prompt hook, but every `sh` must parse this. The function keeps `$?` for the
 /// prompt. `printf -v` fails quietly where an assignment to a read-only `PROMPT_COMMAND` would end the `eval`.
+///
+/// After its one run the function takes itself out of `PROMPT_COMMAND`, which may be exported to shells that lack it.
 const SH_HOOK: &str = "\
     case $- in *i*) _providerfs_due=1; \
     _providerfs_hook() { set -- $?; [ -z \"$_providerfs_due\" ] || eval \"$(PROGRAM env --path-only)\"; \
-    _providerfs_due=; return $1; }; \
+    _providerfs_due=; case ${PROMPT_COMMAND-} in _providerfs_hook) set -- $1 '';; \
+    *';_providerfs_hook') set -- $1 \"${PROMPT_COMMAND%;*}\";; \
+    *'_providerfs_hook;'*) set -- $1 \"${PROMPT_COMMAND/_providerfs_hook;/}\";; esac; \
+    [ $# = 1 ] || printf -v PROMPT_COMMAND %s \"$2\" 2>/dev/null; return $1; }; \
     case ${ZSH_VERSION:+zsh}${BASH_VERSION:+bash}:${PROMPT_COMMAND-}${precmd_functions-} in *_providerfs_hook*) ;; \
     zsh*) eval 'precmd_functions+=(_providerfs_hook)';; \
     bash*) printf -v PROMPT_COMMAND %s \"_providerfs_hook${PROMPT_COMMAND:+;$PROMPT_COMMAND}\" 2>/dev/null;; \

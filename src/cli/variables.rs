@@ -140,7 +140,7 @@ impl Settings {
                 (CACHE_VARIABLE, OsString::new()),
             ]),
         }
-        variables.extend(self.path());
+        variables.extend(self.path(false));
         if let Some(file) = self.try_wrapping(wrapper::for_mise) {
             variables.push((wrapper::mise::CONFIG_VARIABLE, file.into()));
         }
@@ -153,8 +153,8 @@ impl Settings {
     }
 
     /// `PATH` with the wrapper first, if it has a client.
-    pub fn path(&self) -> Option<(&'static str, OsString)> {
-        self.try_wrapping(wrapper::path_with_wrappers).map(|path| ("PATH", path))
+    pub fn path(&self, is_at_prompt: bool) -> Option<(&'static str, OsString)> {
+        self.try_wrapping(|| wrapper::path_with_wrappers(is_at_prompt)).map(|path| ("PATH", path))
     }
 
     /// Runs `wrap`, unless `--no-wrapper` is given. The clients work without the wrapper, so a failure only warns.

@@ -20,12 +20,13 @@ pub fn this_program() -> Result<PathBuf> {
     std::env::current_exe().map(resolved).context("cannot find the path of providerfs itself")
 }
 
-/// Returns `PATH` with a directory of wrappers in front, or `None` if no client on `PATH` needs one.
+/// Returns `PATH` with a directory of wrappers in front, or `None` if no client on `PATH` needs one. At a shell's
+/// prompt it always returns `PATH`, since the directory that the profile put there may have to go.
 ///
 /// The directory has only the names that `PATH` has, since tools choose a client by which names exist.
-pub fn path_with_wrappers() -> Result<Option<OsString>> {
-    let names: BTreeSet<OsString> = client::names_in(mise::uncovered(config::search_path()));
-    if names.is_empty() {
+pub fn path_with_wrappers(is_at_prompt: bool) -> Result<Option<OsString>> {
+    let names: BTreeSet<OsString> = client::names_in(mise::uncovered(config::search_path(), is_at_prompt));
+    if names.is_empty() && !is_at_prompt {
         return Ok(None);
     }
     let (program, scratch): (PathBuf, PathBuf) = (this_program()?, scratch::directory()?);
@@ -35,7 +36,7 @@ pub fn path_with_wrappers() -> Result<Option<OsString>> {
     }
     let is_replaced = |entry: &PathBuf| entry.parent() == Some(&scratch) && !mise::has_wrappers(entry);
     let others = config::search_path().into_iter().filter(|entry| !is_replaced(entry));
-    let path = std::env::join_paths([directory].into_iter().chain(others));
+    let path = std::env::join_paths((!names.is_empty()).then_some(directory).into_iter().chain(others));
     path.map(Some).with_context(|| format!("{} has a colon in it; set XDG_CACHE_HOME to another", scratch.display()))
 }
 

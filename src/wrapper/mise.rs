@@ -20,6 +20,15 @@ pub const CONFIG_VARIABLE: &str = "MISE_SYSTEM_CONFIG_FILE";
 const CONFIG_NAME: &str = "providerfs-mise.toml";
 /// The programs. The name of each one's tool ends in it, as `opentofu` and `aqua-hashicorp-terraform` do.
 const CLIENTS: [&str; 3] = ["terraform", "tofu", "tflint"];
+/// The tools that count even before mise has installed them.
+const USUAL_TOOLS: [&str; 6] = [
+    "terraform",
+    "opentofu",
+    "tflint",
+    "aqua-hashicorp-terraform",
+    "aqua-opentofu-opentofu",
+    "aqua-terraform-linters-tflint",
+];
 
 fn entries(directory: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     directory.read_dir().into_iter().flatten().flatten().map(|entry| entry.path())
@@ -86,14 +95,27 @@ pub(super) fn directories(base: &Path) -> Vec<(PathBuf, Vec<&'static str>)> {
     directories
 }
 
+/// A template's condition that the project has this client. With `tools = true`, a template sees a `PATH` that has each of
+/// the project's tools as `installs/TOOL/VERSION`.
+fn has_tool_of(client: &str) -> String {
+    let installs: PathBuf = installs_directory().unwrap_or_default();
+    let tools = entries(&installs).chain(USUAL_TOOLS.map(|tool| installs.join(tool)));
+    let name_of = |path: &Path| path.file_name()?.to_str().map(str::to_owned);
+    let is_plain = |name: &String| name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte));
+    let parent: String = name_of(&installs).filter(is_plain).map(|name| format!("/{name}")).unwrap_or_default();
+    let names = tools.filter_map(|tool| name_of(&tool)).filter(|name| name.ends_with(client) && is_plain(name));
+    let tests: BTreeSet<String> = names.map(|name| format!("'{parent}/{name}/' in env.PATH")).collect();
+    Vec::from_iter(tests).join(" or ")
+}
+
 /// Writes the configuration into the directory `base`, and returns its path.
 pub(super) fn write_config(base: &Path) -> Result<PathBuf> {
     let path: PathBuf = base.join(CONFIG_NAME);
-    // With `tools = true`, the template sees a PATH that has the project's tools, each as `TOOL/VERSION`.
-    let extensions = CLIENTS.map(|client| format!("{{% if '{client}/' in env.PATH %}}.{client}{{% endif %}}"));
+    let extensions = CLIENTS.map(|client| format!("{{% if {} %}}.{client}{{% endif %}}", has_tool_of(client)));
     // A JSON string is also a TOML string.
     let template: String = serde_json::to_string(&format!("{}{}", base.display(), extensions.concat()))?;
-    let text: String = format!("[env]\n_.path = {{ path = [{template}], tools = true }}\n");
+    // A list in place of this one string would crash mise 2025.8 and earlier.
+    let text: String = format!("[env]\n_.path = {{ path = {template}, tools = true }}\n");
     let write = || -> std::io::Result<()> {
         std::fs::create_dir_all(base)?;
         let mut file = tempfile::NamedTempFile::new_in(base)?;
@@ -114,9 +136,11 @@ pub(super) fn has_wrappers(directory: &Path) -> bool {
     base.is_some_and(|base| directories(&base).iter().any(|(wrappers, _)| wrappers == directory))
 }
 
-/// Returns `path` without mise's tools if mise has put wrappers on it. Others for those tools would outlast the project.
-pub(super) fn uncovered(mut path: Vec<PathBuf>) -> Vec<PathBuf> {
-    if let Some(installs) = installs_directory().filter(|_| path.iter().any(|entry| has_wrappers(entry))) {
+/// Returns `path` without mise's tools if mise has put wrappers on it, or is about to at a shell's prompt. Others for those
+/// tools would outlast the project.
+pub(super) fn uncovered(mut path: Vec<PathBuf>, is_at_prompt: bool) -> Vec<PathBuf> {
+    let is_due: bool = is_at_prompt && own_config().is_some() && config::variable("MISE_SHELL").is_some();
+    if let Some(installs) = installs_directory().filter(|_| is_due || path.iter().any(|entry| has_wrappers(entry))) {
         path.retain(|entry| !entry.starts_with(&installs));
     }
     path

@@ -153,8 +153,16 @@ fn mise_still_chooses_the_client() {
     let names = "for d in old open p; do cd /tmp/$d; for n in terraform tofu; do type -t $n || echo none; done; done";
     let found = sh(bash(&format!("{ENV}; eval \"$(mise activate bash)\"; {names}"))).ok();
     assert_eq!(found.replace('\n', " "), "file none none file none none");
-    let profile = ["cd /tmp/old", ENV, "eval \"$(mise activate bash)\""];
-    assert_has(&sh(typed("bash", &profile, "cd /tmp/open; echo type=$(type -t terraform).")).ok(), &["type=."]);
+    write("infra-terraform/mise.toml", read("open/mise.toml") + "[env]\n_.path = ['./bin']\n");
+    let names = "cd infra-terraform; providerfs run -- mise exec -- sh -c 'command -v terraform || echo none'";
+    assert_eq!(sh(names).ok(), "none");
+    // A terminal that opens in one project does not take that project's wrappers elsewhere.
+    for shell in ["bash", "zsh", "fish"] {
+        for [first, second] in profiles(shell, "") {
+            let commands = "terraform init </dev/null\ncd /tmp/open\nsh -c 'echo \"found $(command -v terraform).\"'";
+            assert_has(&assert_wrapped(&typed(shell, &["cd /tmp/old", &first, &second], commands), 1), &["found ."]);
+        }
+    }
     // Terragrunt prefers OpenTofu, which mise has, though not for this project.
     write("new/terragrunt.hcl", "");
     let terragrunt = format!("{} run --non-interactive -- init", tool("terragrunt-1.0.6"));
@@ -239,6 +247,12 @@ fn the_prompt_hook_disturbs_no_shell() {
             format!("(exit 7)\necho hooks=$(echo $PROMPT_COMMAND | grep -c 'hook.*hook'); cd p; {client} init");
         let output = assert_wrapped(&typed("bash", &["set -u", profile, ENV, ENV], &commands), 1);
         assert!(has(&output, "status=7") && has(&output, "hooks=0") && !has(&output, "bash:"), "{output}");
+    }
+    // A child shell inherits an exported variable, but not the function.
+    for [before, after] in [["export PROMPT_COMMAND=true", ""], ["", "export PROMPT_COMMAND=\"true;$PROMPT_COMMAND\""]]
+    {
+        let output = sh(typed("bash", &[before, ENV, after], "echo left=$(printenv PROMPT_COMMAND).")).ok();
+        assert_has(&output, &["left=true."]);
     }
 }
 
