@@ -1,3 +1,4 @@
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail};
@@ -5,16 +6,18 @@ use serde_json::{Value, json};
 
 use crate::cli::output;
 use crate::cli::places::Directory;
-use crate::control::mount_options::readable;
-use crate::control::status;
+use crate::control::mount_options::{MountOptions, readable};
+use crate::control::{live_mount, status};
 use crate::mount::{MountPoint, State, TooManyReaders};
+use crate::store::Store;
 use crate::terraform::config::{self, NO_MOUNT_VARIABLE};
 use crate::text;
 use crate::text::units;
 
 /// Show whether the mount works, and what it has refused
 ///
-/// The exit status is 1 unless it works. The first line has the mount's flags, such as --max-size.
+/// The exit status is 1 unless it works. Disk is the store's size with its modules, which is what
+/// `mount --max-size` limits. Only the store's owner sees it.
 ///
 /// A generation is the cache after one change. The read path is passthrough if the kernel reads the
 /// store itself, which needs root, and otherwise fallback, which is a little slower. An install is
@@ -49,7 +52,10 @@ impl Status {
         if self.json {
             output::json(&to_json(&point, &state)?)?;
         } else if let (State::Serving(status), false) = (&state, self.check) {
-            output::fields(describe(&point, status))?;
+            // The store's disk may have stalled, although the mount answers.
+            let mount: status::Status = status::Status::clone(status);
+            let disk: Option<String> = live_mount::within(self.timeout, move || disk_use(&mount)).flatten();
+            output::fields(describe(&point, status, disk))?;
         }
         if matches!(state, State::Unmounted) && config::wants_no_mount() {
             bail!(
@@ -75,7 +81,18 @@ fn to_json(point: &MountPoint, state: &State) -> Result<Value> {
     Ok(report)
 }
 
-fn describe(point: &MountPoint, status: &status::Status) -> Vec<(&'static str, String)> {
+/// The store's size beside its limit. `None` if the store is another user's, or in another container.
+fn disk_use(status: &status::Status) -> Option<String> {
+    let path: &Path = Path::new(&status.mount.store);
+    Store::id_at(path).filter(|id| status.store_id.as_ref() == Some(id))?;
+    let size: String = text::size(Store::open_own(path)?.size().ok()?);
+    Some(match MountOptions::from_arguments(&status.mount.options).ok()?.max_size {
+        Some(limit) => format!("{size}, of a limit of {}", text::size(limit)),
+        None => format!("{size}, with no limit"),
+    })
+}
+
+fn describe(point: &MountPoint, status: &status::Status, disk: Option<String>) -> Vec<(&'static str, String)> {
     let (status::Status { mount, counters, .. }, savings) = (status, &status.savings.providers);
     let mut rows: Vec<(&'static str, String)> = vec![
         (
@@ -93,6 +110,9 @@ fn describe(point: &MountPoint, status: &status::Status) -> Vec<(&'static str, S
             ),
         ),
         ("Store", mount.store.clone()),
+    ];
+    rows.extend(disk.map(|disk| ("Disk", disk)));
+    rows.extend([
         ("Log", mount.log.clone().unwrap_or_else(|| "standard error".to_owned())),
         (
             "Generation",
@@ -123,7 +143,7 @@ fn describe(point: &MountPoint, status: &status::Status) -> Vec<(&'static str, S
                 savings.downloaded()
             ),
         ),
-    ];
+    ]);
     rows.extend(status.installs.iter().map(|install| {
         let (size, started) = (text::size(install.bytes), output::age(install.started));
         ("Installing", format!("{} by {} (pid {}), {size} in {started}", install.package, install.program, install.pid))

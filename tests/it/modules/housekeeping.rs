@@ -5,6 +5,7 @@ use super::*;
 tests![
     mirrors_are_listed_checked_and_collected: MOUNTED_AND_ALONE,
     a_mounts_size_limit_covers_mirrors: ANY,
+    status_shows_the_owner_the_size_with_mirrors_beside_the_limit: ANY,
     a_stale_mirror_goes_with_no_gc: ALONE,
     a_store_that_a_ci_system_has_kept_needs_no_git_host: ALONE,
 ];
@@ -68,6 +69,17 @@ fn a_mounts_size_limit_covers_mirrors() {
     sh(format!("unset PROVIDERFS_STORE; {}", wrapped(&init(terraform(), "p")))).ok();
     wait_until("the mount collects", || sh("grep 'collected the git mirror' elsewhere/logs/*").code == 0);
     assert_eq!(read("p/.terraform/modules/m0/main.tf"), output("1"));
+}
+
+fn status_shows_the_owner_the_size_with_mirrors_beside_the_limit() {
+    need_root();
+    two_mirrors();
+    let size = bytesize::ByteSize(bytes_in("store/modules")).display().iec();
+    for (flags, limit) in [("", "with no limit"), ("--max-size 5Gi", "of a limit of 5.0 GiB")] {
+        sh(format!("providerfs unmount && providerfs mount --allow-other {flags}")).ok();
+        assert_has(&sh("providerfs status").ok(), &[&format!("Disk {size}, {limit}")]);
+        assert!(!sh(as_user(1001, "providerfs status")).ok().contains("Disk"));
+    }
 }
 
 fn a_stale_mirror_goes_with_no_gc() {
