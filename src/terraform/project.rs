@@ -48,6 +48,8 @@ pub struct Hint {
     pub has_files: bool,
     /// Whether every module could be read, and every source and constraint was a literal.
     pub is_complete: bool,
+    /// Whether the project calls any module, local or remote.
+    pub has_modules: bool,
     /// Whether any module is one that the client downloads. Only its installed copy is read, which may be out of date.
     pub has_remote_modules: bool,
     /// Whether a provider keeps the state, and so runs during `init`.
@@ -109,6 +111,7 @@ impl Project<'_> {
             for (name, source) in calls_in.entry(directory.clone()).or_insert_with(read) {
                 let child: String = if key.is_empty() { name.clone() } else { format!("{key}.{name}") };
                 followed += 1;
+                hint.has_modules = true;
                 if followed > MAX_NAMES || child.len() > MAX_KEY {
                     return Hint { is_complete: false, ..hint };
                 }

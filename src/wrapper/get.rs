@@ -36,7 +36,7 @@ pub fn run(call: &Call<'_>) -> Result<Option<ExitStatus>> {
         return Ok(None);
     }
     let mut forwarder: Forwarder = Forwarder::start()?;
-    let Ok(session) = Session::begin(&call.workdir, &call.workdir.data) else { return Ok(None) };
+    let Ok(session) = Session::begin(&call.workdir, &call.workdir.data, true) else { return Ok(None) };
     let client: Command = super::client_command(&call.program, call.arguments);
     let status: io::Result<ExitStatus> = run_client(call, &session, &mut forwarder, client);
     init::end(&session);

@@ -61,7 +61,7 @@ pub fn run(call: &Call<'_>, init: Init) -> Result<Option<ExitStatus>> {
     let home: PathBuf =
         if inputs.init.copies_a_module { workdir.project.join(USUAL_NAME) } else { workdir.data.clone() };
     // If the wrapper cannot write there, the client cannot install there either, so just exec it.
-    let Ok(mut session) = Session::begin(workdir, &home) else { return Ok(None) };
+    let Ok(mut session) = Session::begin(workdir, &home, inputs.hint.has_modules) else { return Ok(None) };
     if std::fs::create_dir(session.cache()).is_err() {
         end(&session);
         return Ok(None);

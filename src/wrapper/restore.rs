@@ -83,8 +83,8 @@ fn supply_again(call: &Call<'_>, id: &PackageId, entry: &Locked, held: &mut Vec<
     let release: Release = Release::newest(program.client_by_name());
     let wanted: Wanted = Wanted::new(&entry.address, &entry.version, &id.platform().unwrap_or_default().parse()?)?;
     // Fall back to `TMPDIR`: a read-only working directory works again once its link's target is restored.
-    let session: Session =
-        Session::begin(workdir, &workdir.data).or_else(|_| Session::begin(workdir, &std::env::temp_dir()))?;
+    let session: Session = Session::begin(workdir, &workdir.data, false)
+        .or_else(|_| Session::begin(workdir, &std::env::temp_dir(), false))?;
     let relink = || -> Result<()> {
         let supplier: Supplier<'_> =
             Supplier::new(call, &caches, call.read_config(release.client).ok().as_ref(), &release, &session);

@@ -61,11 +61,13 @@ fn project_key(workdir: &Workdir) -> Option<String> {
 }
 
 impl Session {
-    pub fn begin(workdir: &Workdir, parent: &Path) -> io::Result<Self> {
+    pub fn begin(workdir: &Workdir, parent: &Path, installs_modules: bool) -> io::Result<Self> {
         let parent: PathBuf = files::resolve(parent)?;
         let new_parents: usize = parent.ancestors().take_while(|path| !path.exists()).count();
-        // A client that installs modules leaves this directory's mode to the umask, so a group can share a checkout.
-        std::fs::create_dir_all(&parent)?;
+        // A client that installs modules leaves this directory's mode to the umask. Otherwise it is at most 0755.
+        if installs_modules {
+            std::fs::create_dir_all(&parent)?;
+        }
         let directory: LockedDirectory = LockedDirectory::create(&parent, PREFIX)?;
         let journal = Journal { project: project_key(workdir), ..Journal::default() };
         Ok(Self { workdir: workdir.clone(), journal, directory, new_parents })
