@@ -133,6 +133,11 @@ impl Session {
             let _the_client_may_not_have_written_it = std::fs::remove_file(self.workdir.plugin_path());
         }
         self.journal.lock.amended.iter().for_each(|_| lock::delete_backup(&self.workdir.project));
+        self.delete()
+    }
+
+    /// Deletes the session's directory, and the parents that were made for it. By itself, this ends a `get`.
+    pub fn delete(&self) -> io::Result<()> {
         self.directory.delete()?;
         let _still_in_use = self.path().ancestors().skip(1).take(self.new_parents).try_for_each(std::fs::remove_dir);
         Ok(())

@@ -23,7 +23,11 @@ const HARMLESS: [i32; 3] = [libc::SIGUSR1, libc::SIGUSR2, libc::SIGALRM];
 const SENDING_TIME: Duration = Duration::from_millis(20);
 
 /// Holds back the signals that would end this process, and passes them to the child that it runs.
-pub struct Forwarder(Signals);
+pub struct Forwarder {
+    signals: Signals,
+    /// Kept after its child has ended, so that it can exit while this process tidies up.
+    witness: Option<Witness>,
+}
 
 /// Leaves out the ignored signals. With no handler here, they stay ignored in the child.
 fn handled(signals: &[i32]) -> impl Iterator<Item = i32> {
@@ -32,24 +36,26 @@ fn handled(signals: &[i32]) -> impl Iterator<Item = i32> {
 
 impl Forwarder {
     pub fn start() -> io::Result<Self> {
-        Signals::new(handled(&ENDING).chain(handled(&HARMLESS)).chain([libc::SIGCHLD])).map(Self)
+        let signals: Signals = Signals::new(handled(&ENDING).chain(handled(&HARMLESS)).chain([libc::SIGCHLD]))?;
+        Ok(Self { signals, witness: None })
     }
 
     /// Runs the command to its end, on the main thread. A pending fatal signal skips it, and becomes the status.
     pub fn run(&mut self, mut command: Command) -> io::Result<ExitStatus> {
-        if let Some(signal) = self.0.pending().find(|signal| ENDING.contains(signal)) {
+        if let Some(signal) = self.signals.pending().find(|signal| ENDING.contains(signal)) {
             return Ok(ExitStatus::from_raw(signal));
         }
         let mut child: Child = die_with_this_process(&mut command).spawn()?;
-        let witness: Option<Witness> = Witness::start().ok();
+        self.witness = Witness::start().ok();
         // Our parent may have left SIGCHLD blocked.
         let _ = SigSet::from(Signal::SIGCHLD).thread_unblock();
         loop {
             if let Some(status) = child.try_wait()? {
+                self.witness.iter().for_each(Witness::stop);
                 return Ok(status);
             }
-            for signal in self.0.wait().filter(|signal| *signal != libc::SIGCHLD) {
-                if !witness.as_ref().is_some_and(|witness| witness.has_got(signal)) {
+            for signal in self.signals.wait().filter(|signal| *signal != libc::SIGCHLD) {
+                if !self.witness.as_ref().is_some_and(|witness| witness.has_got(signal)) {
                     signal_child(&child, signal);
                 }
             }
@@ -110,11 +116,16 @@ impl Witness {
         let (mut socket, mut answer): (&UnixStream, [u8; 1]) = (&self.socket, [0]);
         socket.write_all(&[signal as u8]).and_then(|()| socket.read_exact(&mut answer)).is_ok() && answer == [1]
     }
+
+    fn stop(&self) {
+        let _ = kill(self.pid, Signal::SIGKILL);
+    }
 }
 
 impl Drop for Witness {
     fn drop(&mut self) {
-        let _ = kill(self.pid, Signal::SIGKILL).and_then(|()| nix::sys::wait::waitpid(self.pid, None));
+        self.stop();
+        let _ = nix::sys::wait::waitpid(self.pid, None);
     }
 }
 
