@@ -39,7 +39,7 @@ pub fn run(call: &Call<'_>) -> Result<Option<ExitStatus>> {
     let Ok(session) = Session::begin(&call.workdir, &call.workdir.data, true) else { return Ok(None) };
     let client: Command = super::client_command(&call.program, call.arguments);
     let status: io::Result<ExitStatus> = run_client(call, &session, &mut forwarder, client);
-    let _the_next_command_tries_again = session.delete();
+    session.delete().unwrap_or_else(|error| session.warn_of_leftover(&error));
     let outcome: Result<ExitStatus> = status.map_err(|error| call.program.cannot_run(error).into());
     if call.report.has_modules() {
         call.record("get", &outcome);

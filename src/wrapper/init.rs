@@ -114,10 +114,8 @@ pub fn recover(call: &Call<'_>, is_init: bool) {
     }
 }
 
-pub fn end(session: &Session) {
-    if let Err(error) = session.end() {
-        tracing::warn!("cannot clear {} away: {error}; the next command tries again", session.path().display());
-    }
+fn end(session: &Session) {
+    session.end().unwrap_or_else(|error| session.warn_of_leftover(&error));
 }
 
 struct Run<'a> {

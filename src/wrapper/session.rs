@@ -142,4 +142,8 @@ impl Session {
         let _still_in_use = self.path().ancestors().skip(1).take(self.new_parents).try_for_each(std::fs::remove_dir);
         Ok(())
     }
+
+    pub fn warn_of_leftover(&self, error: &io::Error) {
+        tracing::warn!("cannot clear {} away: {error}; the next command tries again", self.path().display());
+    }
 }

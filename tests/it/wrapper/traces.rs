@@ -6,6 +6,7 @@ use crate::support::*;
 tests![
     a_failed_init_leaves_the_very_same_lock_file: MOUNTED_AND_ALONE,
     a_failed_init_leaves_the_locked_providers_installed: MOUNTED_AND_ALONE,
+    a_get_that_cannot_tidy_up_says_so_and_the_next_does: ANY,
     a_failed_init_takes_nothing_from_one_that_overlaps: MOUNTED_AND_ALONE,
     the_next_command_finishes_a_killed_init: MOUNTED_AND_ALONE,
     projects_can_share_a_data_directory: MOUNTED_AND_ALONE,
@@ -36,6 +37,16 @@ fn a_failed_init_leaves_the_locked_providers_installed() {
             },
         );
     assert_eq!(bare, wrapped);
+}
+
+fn a_get_that_cannot_tidy_up_says_so_and_the_next_does() {
+    need_root();
+    write("p/main.tf", "");
+    stand_in("terraform", terraform(), "cd .terraform/.providerfs-init-* && mkdir busy && mount -t tmpfs none busy");
+    sh(wrapped("cd p && terraform get")).says(&["cannot clear", "the next command tries again"]);
+    sh("umount p/.terraform/.providerfs-init-*/busy").ok();
+    sh(wrapped(&format!("cd p && {} get", terraform()))).ok();
+    assert_eq!(sh("find p -name '.providerfs*'").ok(), "");
 }
 
 fn a_failed_init_takes_nothing_from_one_that_overlaps() {
